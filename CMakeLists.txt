@@ -1,0 +1,31 @@
+cmake_minimum_required(VERSION 3.22)
+project(gradpool VERSION 0.1.0 LANGUAGES C CXX)
+
+option(GRADPOOL_BUILD_TESTS "Build the tests" ${PROJECT_IS_TOP_LEVEL})
+option(GRADPOOL_BUILD_EXAMPLES "Build the examples and benchmarks" ${PROJECT_IS_TOP_LEVEL})
+option(GRADPOOL_BUILD_AUTODIFF "Build the autodiff library" ON)
+option(GRADPOOL_WERROR "Treat warnings as errors" OFF)
+set(GRADPOOL_SANITIZER "" CACHE STRING "A value for -fsanitize=, such as thread")
+
+if(PROJECT_IS_TOP_LEVEL AND NOT CMAKE_BUILD_TYPE)
+  set(CMAKE_BUILD_TYPE Release CACHE STRING "" FORCE)
+endif()
+set(CMAKE_CXX_STANDARD 20)
+set(CMAKE_CXX_STANDARD_REQUIRED ON)
+set(CMAKE_CXX_EXTENSIONS OFF)
+set(CMAKE_CXX_SCAN_FOR_MODULES OFF)
+set(CMAKE_POSITION_INDEPENDENT_CODE ON)
+set(CMAKE_EXPORT_COMPILE_COMMANDS ON)
+set(CMAKE_RUNTIME_OUTPUT_DIRECTORY ${PROJECT_BINARY_DIR}/bin)
+
+include(cmake/dependencies.cmake)
+include(cmake/targets.cmake)
+
+foreach(folder base tensor proto)
+  add_subdirectory(${folder})
+endforeach()
+
+if(GRADPOOL_BUILD_TESTS)
+  enable_testing()
+  add_subdirectory(tests)
+endif()

@@ -1,0 +1,3 @@
+gradpool_library(base
+  absl::flat_hash_map absl::flat_hash_set absl::function_ref absl::inlined_vector absl::status
+  absl::statusor absl::str_format absl::strings absl::time Threads::Threads)

@@ -1,0 +1,21 @@
+#pragma once
+
+#include <cstddef>
+#include <memory>
+
+namespace gradpool {
+
+inline constexpr size_t kBufferAlignment = 64;
+
+// Uninitialised memory, aligned to kBufferAlignment. Large buffers come from a process-wide pool,
+// so that a steady workload faults in no new pages. Throws std::bad_alloc. Thread-safe.
+std::shared_ptr<std::byte> AllocateBuffer(size_t bytes);
+
+// Gives the system every pooled buffer that has lain unused since the previous call.
+void TrimBufferPool();
+
+// Stops glibc from returning freed memory to the kernel at once. gRPC allocates its receive
+// buffers anew for every message, and would otherwise fault them in again each round.
+void KeepFreedHeapMemory();
+
+}  // namespace gradpool

@@ -1,0 +1,56 @@
+# Helpers that give every target the same flags. A folder's sources are all its .cc files.
+
+if(GRADPOOL_SANITIZER)
+  add_compile_options(-fsanitize=${GRADPOOL_SANITIZER} -fno-omit-frame-pointer -g1 -O1)
+  add_link_options(-fsanitize=${GRADPOOL_SANITIZER})
+endif()
+
+function(gradpool_configure target)
+  target_include_directories(${target} PRIVATE ${PROJECT_SOURCE_DIR})
+  target_compile_options(${target} PRIVATE
+    -Wall -Wextra -Wno-missing-field-initializers -fno-semantic-interposition
+    $<$<CXX_COMPILER_ID:Clang>:-Wthread-safety>
+    # g++ 12 reports these inside the standard library and Abseil, for correct code.
+    $<$<COMPILE_LANG_AND_ID:CXX,GNU>:-Wno-restrict -Wno-maybe-uninitialized>
+    $<$<BOOL:${GRADPOOL_WERROR}>:-Werror>)
+endfunction()
+
+# gradpool_library(NAME [DEPS...]) builds this folder and those below it as gradpool::NAME.
+function(gradpool_library name)
+  file(GLOB_RECURSE sources CONFIGURE_DEPENDS *.cc)
+  list(FILTER sources EXCLUDE REGEX "/main\\.cc$")
+  add_library(gradpool_${name} STATIC ${sources})
+  add_library(gradpool::${name} ALIAS gradpool_${name})
+  gradpool_configure(gradpool_${name})
+  target_compile_features(gradpool_${name} PUBLIC cxx_std_20)
+  target_include_directories(gradpool_${name} PUBLIC
+    $<BUILD_INTERFACE:${PROJECT_SOURCE_DIR}/include>)
+  target_link_libraries(gradpool_${name} PUBLIC ${ARGN})
+endfunction()
+
+# gradpool_program(NAME SOURCES ... DEPS ...) builds bin/NAME.
+function(gradpool_program name)
+  cmake_parse_arguments(ARG "" "" "SOURCES;DEPS" ${ARGN})
+  add_executable(${name} ${ARG_SOURCES})
+  gradpool_configure(${name})
+  target_link_libraries(${name} PRIVATE ${ARG_DEPS})
+endfunction()
+
+# gradpool_proto(NAME FILE) generates the messages of proto/FILE as gradpool::NAME.
+function(gradpool_proto name file)
+  set(root ${PROJECT_SOURCE_DIR}/proto)
+  set(out ${PROJECT_BINARY_DIR}/generated)
+  file(MAKE_DIRECTORY ${out})
+  set(sources)
+  foreach(proto ${file} ${ARGN})
+    string(REGEX REPLACE "\\.proto$" ".pb" stem ${out}/${proto})
+    add_custom_command(OUTPUT ${stem}.cc ${stem}.h
+      COMMAND protobuf::protoc --proto_path=${root} --cpp_out=${out} ${root}/${proto}
+      DEPENDS ${root}/${proto} VERBATIM)
+    list(APPEND sources ${stem}.cc)
+  endforeach()
+  add_library(gradpool_${name} STATIC ${sources})
+  add_library(gradpool::${name} ALIAS gradpool_${name})
+  target_include_directories(gradpool_${name} SYSTEM PUBLIC $<BUILD_INTERFACE:${out}>)
+  target_link_libraries(gradpool_${name} PUBLIC protobuf::libprotobuf)
+endfunction()

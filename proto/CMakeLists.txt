@@ -1,0 +1,1 @@
+gradpool_proto(tensor_proto gradpool/v1/tensor.proto)

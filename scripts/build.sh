@@ -1,0 +1,22 @@
+# shellcheck shell=bash
+# Configures and builds with CMake.
+
+# Relative paths let clones in different folders share the cache.
+export CCACHE_BASEDIR=$PWD CCACHE_NOHASHDIR=1
+JOBS=${CMAKE_BUILD_PARALLEL_LEVEL:-$(nproc)}
+
+# build_in FOLDER 'CMAKE OPTIONS' [TARGET...]
+build_in() {
+  local folder=$1 options
+  read -ra options <<<"$2"
+  shift 2
+  if command -v ccache >/dev/null; then options+=(-DCMAKE_CXX_COMPILER_LAUNCHER=ccache); fi
+  if [[ ${CI:-} == true ]]; then options+=(-DGRADPOOL_WERROR=ON); fi
+  if [[ ! -f $folder/build.ninja || $(cat "$folder/options" 2>/dev/null) != "${options[*]}" ]]; then
+    cmake -S . -B "$folder" -G Ninja --log-level=WARNING "${options[@]}" >&2
+    echo "${options[*]}" >"$folder/options"
+  fi
+  cmake --build "$folder" --parallel "$JOBS" --target "${@:-all}" >&2
+}
+
+build() { build_in build "" "$@"; }

@@ -1,0 +1,20 @@
+# shellcheck shell=bash
+# ./run test [--full]
+
+full=false
+case ${1:-} in
+  "") ;;
+  --full) full=true ;;
+  *)
+    echo "./run test: unknown option '$1'; the only one is --full" >&2
+    exit 2
+    ;;
+esac
+
+install_packages "${BUILD_PACKAGES[@]}" dataset-fashion-mnist wordnet-base
+build
+
+# Tests with the label "full" are too slow or too large for every change.
+selection=(--label-exclude full)
+if $full; then selection=(); fi
+ctest --test-dir build --parallel "$JOBS" --output-on-failure --no-tests=error "${selection[@]}"

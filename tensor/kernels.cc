@@ -1,0 +1,257 @@
+#include "tensor/kernels.h"
+
+#include <algorithm>
+#include <cstdint>
+#include <cstring>
+
+// Highway includes this file again for each instruction set.
+#undef HWY_TARGET_INCLUDE
+#define HWY_TARGET_INCLUDE "tensor/kernels.cc"
+#include "hwy/foreach_target.h"
+#include "hwy/highway.h"
+
+HWY_BEFORE_NAMESPACE();
+namespace gradpool::kernels::HWY_NAMESPACE {
+namespace hn = hwy::HWY_NAMESPACE;
+
+// Calls `body(d, i)` with whole vectors, and then with single lanes for what is left.
+template <typename T, typename Body>
+HWY_INLINE void ForEachVector(size_t count, Body body) {
+  const hn::ScalableTag<T> whole;
+  size_t i = 0;
+  for (; i + hn::Lanes(whole) <= count; i += hn::Lanes(whole)) body(whole, i);
+  for (; i < count; ++i) body(hn::CappedTag<T, 1>(), i);
+}
+
+// The 16-bit conversions use integer arithmetic, because Highway's own neither round to even nor
+// keep infinities on every target.
+template <class D>
+HWY_INLINE auto LoadWide(D d, const hn::TFromD<D>* in) {
+  return hn::LoadU(d, in);
+}
+
+template <class D>
+HWY_INLINE auto LoadBits(D /*d*/, const void* in) {
+  return hn::PromoteTo(hn::RebindToUnsigned<D>(),
+                       hn::LoadU(hn::Rebind<uint16_t, D>(), static_cast<const uint16_t*>(in)));
+}
+
+template <class D>
+HWY_INLINE auto LoadWide(D d, const BFloat16* in) {
+  return hn::BitCast(d, hn::ShiftLeft<16>(LoadBits(d, in)));
+}
+
+template <class D>
+HWY_INLINE auto LoadWide(D d, const Float16* in) {
+  const hn::RebindToSigned<D> di;
+  const auto bits = hn::BitCast(di, LoadBits(d, in));
+  const auto rest = hn::And(bits, hn::Set(di, 0x7FFF));
+  const auto normal = hn::Add(hn::ShiftLeft<13>(rest), hn::Set(di, 112 << 23));
+  const auto special = hn::Or(normal, hn::Set(di, 0x7F800000));
+  const auto tiny = hn::BitCast(di, hn::Mul(hn::ConvertTo(d, rest), hn::Set(d, 0x1p-24F)));
+  auto magnitude = hn::IfThenElse(hn::Lt(rest, hn::Set(di, 0x400)), tiny, normal);
+  magnitude = hn::IfThenElse(hn::Gt(rest, hn::Set(di, 0x7BFF)), special, magnitude);
+  return hn::BitCast(d, hn::Or(magnitude, hn::ShiftLeft<16>(hn::Xor(bits, rest))));
+}
+
+// Drops the low kBits of non-negative lanes, to nearest with ties to even.
+template <int kBits, class DI, class V>
+HWY_INLINE V RoundOff(DI di, V bits) {
+  const V odd = hn::And(hn::ShiftRight<kBits>(bits), hn::Set(di, 1));
+  return hn::ShiftRight<kBits>(hn::Add(hn::Add(bits, odd), hn::Set(di, (1 << (kBits - 1)) - 1)));
+}
+
+template <bool kHalf>
+void StoreNarrow(const float* in, uint16_t* out, size_t count) {
+  ForEachVector<float>(count, [&](auto d, size_t i) HWY_ATTR {
+    const hn::RebindToSigned<decltype(d)> di;
+    const auto bits = hn::BitCast(di, hn::LoadU(d, in + i));
+    const auto rest = hn::And(bits, hn::Set(di, 0x7FFFFFFF));
+    const auto number = hn::Min(rest, hn::Set(di, 0x7F800000));
+    auto narrow = RoundOff<16>(di, number);
+    if constexpr (kHalf) {
+      const auto normal = hn::Sub(RoundOff<13>(di, number), hn::Set(di, 112 << 10));
+      // Adding 0.5 makes the hardware round to a multiple of the smallest float16.
+      const auto half = hn::Set(d, 0.5F);
+      const auto tiny =
+          hn::Sub(hn::BitCast(di, hn::Add(hn::BitCast(d, number), half)), hn::BitCast(di, half));
+      narrow = hn::IfThenElse(hn::Lt(number, hn::Set(di, 113 << 23)), tiny,
+                              hn::Min(normal, hn::Set(di, 0x7C00)));
+    }
+    narrow = hn::IfThenElse(hn::Gt(rest, number), hn::Set(di, kHalf ? 0x7E00 : 0x7FC0), narrow);
+    const auto sign = hn::And(hn::ShiftRight<16>(bits), hn::Set(di, 0x8000));
+    const hn::Rebind<uint16_t, decltype(d)> d16;
+    hn::StoreU(hn::DemoteTo(d16, hn::Or(narrow, sign)), d16, out + i);
+  });
+}
+
+void Narrow(const float* in, bool half, uint16_t* out, size_t count) {
+  half ? StoreNarrow<true>(in, out, count) : StoreNarrow<false>(in, out, count);
+}
+
+template <typename In, typename T>
+HWY_INLINE void Scale(const std::byte* bytes, T scale, bool add, T* out, size_t count) {
+  const auto* in = reinterpret_cast<const In*>(bytes);
+  if (add) {
+    ForEachVector<T>(count, [&](auto d, size_t i) HWY_ATTR {
+      const auto sum = hn::MulAdd(LoadWide(d, in + i), hn::Set(d, scale), hn::LoadU(d, out + i));
+      hn::StoreU(sum, d, out + i);
+    });
+  } else {
+    ForEachVector<T>(count, [&](auto d, size_t i) HWY_ATTR {
+      hn::StoreU(hn::Mul(LoadWide(d, in + i), hn::Set(d, scale)), d, out + i);
+    });
+  }
+}
+
+void ScaleFloats(DType dtype, const std::byte* in, float scale, bool add, std::span<float> out) {
+  if (dtype == DType::kFloat16) return Scale<Float16>(in, scale, add, out.data(), out.size());
+  if (dtype == DType::kBFloat16) return Scale<BFloat16>(in, scale, add, out.data(), out.size());
+  Scale<float>(in, scale, add, out.data(), out.size());
+}
+
+void ScaleDoubles(const std::byte* in, double scale, bool add, std::span<double> out) {
+  Scale<double>(in, scale, add, out.data(), out.size());
+}
+
+template <typename T>
+HWY_INLINE void DivideAll(std::span<T> values, T divisor) {
+  ForEachVector<T>(values.size(), [&](auto d, size_t i) HWY_ATTR {
+    hn::StoreU(hn::Div(hn::LoadU(d, &values[i]), hn::Set(d, divisor)), d, &values[i]);
+  });
+}
+
+void DivideFloats(std::span<float> values, float divisor) { DivideAll(values, divisor); }
+void DivideDoubles(std::span<double> values, double divisor) { DivideAll(values, divisor); }
+
+template <typename T>
+HWY_INLINE double Squares(std::span<const T> values) {
+  const hn::ScalableTag<double> d;
+  const size_t lanes = hn::Lanes(d);
+  const auto add_square = [&](size_t i, auto& sum) HWY_ATTR {
+    const auto loaded = hn::LoadU(hn::Rebind<T, decltype(d)>(), &values[i]);
+    if constexpr (std::is_same_v<T, float>) {
+      const auto wide = hn::PromoteTo(d, loaded);
+      sum = hn::MulAdd(wide, wide, sum);
+    } else {
+      sum = hn::MulAdd(loaded, loaded, sum);
+    }
+  };
+  // Two sums hide the latency of the additions.
+  auto even = hn::Zero(d);
+  auto odd = hn::Zero(d);
+  size_t i = 0;
+  for (; i + 2 * lanes <= values.size(); i += 2 * lanes) {
+    add_square(i, even);
+    add_square(i + lanes, odd);
+  }
+  double sum = hn::GetLane(hn::SumOfLanes(d, hn::Add(even, odd)));
+  for (; i < values.size(); ++i) sum += static_cast<double>(values[i]) * values[i];
+  return sum;
+}
+
+double SquareFloats(std::span<const float> values) { return Squares(values); }
+double SquareDoubles(std::span<const double> values) { return Squares(values); }
+
+// A float is not finite when its exponent is all ones. Adding one to such an exponent, and to no
+// other, carries into the sign bit.
+template <typename Bits>
+HWY_INLINE bool NoFullExponent(const std::byte* bytes, size_t count, Bits exponent) {
+  const auto* in = reinterpret_cast<const Bits*>(bytes);
+  const auto one = static_cast<Bits>(exponent & ~(exponent << 1));
+  const hn::ScalableTag<Bits> d;
+  auto carries = hn::Zero(d);
+  size_t i = 0;
+  for (; i + hn::Lanes(d) <= count; i += hn::Lanes(d)) {
+    const auto field = hn::And(hn::LoadU(d, in + i), hn::Set(d, exponent));
+    carries = hn::Or(carries, hn::Add(field, hn::Set(d, one)));
+  }
+  for (; i < count; ++i) {
+    Bits bits;
+    std::memcpy(&bits, in + i, sizeof bits);
+    if ((bits & exponent) == exponent) return false;
+  }
+  return hn::AllFalse(d, hn::TestBit(carries, hn::Set(d, static_cast<Bits>(exponent + one))));
+}
+
+bool Finite(DType dtype, const std::byte* in, size_t count) {
+  switch (dtype) {
+    case DType::kFloat16:
+      return NoFullExponent<uint16_t>(in, count, 0x7C00);
+    case DType::kBFloat16:
+      return NoFullExponent<uint16_t>(in, count, 0x7F80);
+    case DType::kFloat32:
+      return NoFullExponent<uint32_t>(in, count, 0x7F800000);
+    case DType::kFloat64:
+      return NoFullExponent<uint64_t>(in, count, uint64_t{0x7FF} << 52);
+    default:
+      return true;
+  }
+}
+
+}  // namespace gradpool::kernels::HWY_NAMESPACE
+HWY_AFTER_NAMESPACE();
+
+#if HWY_ONCE
+namespace gradpool::kernels {
+
+HWY_EXPORT(ScaleFloats);
+HWY_EXPORT(ScaleDoubles);
+HWY_EXPORT(Narrow);
+HWY_EXPORT(DivideFloats);
+HWY_EXPORT(DivideDoubles);
+HWY_EXPORT(SquareFloats);
+HWY_EXPORT(SquareDoubles);
+HWY_EXPORT(Finite);
+
+void Load(DType dtype, const std::byte* in, float scale, std::span<float> out) {
+  HWY_DYNAMIC_DISPATCH(ScaleFloats)(dtype, in, scale, false, out);
+}
+
+void Load(DType /*dtype*/, const std::byte* in, double scale, std::span<double> out) {
+  HWY_DYNAMIC_DISPATCH(ScaleDoubles)(in, scale, false, out);
+}
+
+void Accumulate(DType dtype, const std::byte* in, float scale, std::span<float> out) {
+  HWY_DYNAMIC_DISPATCH(ScaleFloats)(dtype, in, scale, true, out);
+}
+
+void Accumulate(DType /*dtype*/, const std::byte* in, double scale, std::span<double> out) {
+  HWY_DYNAMIC_DISPATCH(ScaleDoubles)(in, scale, true, out);
+}
+
+void Store(std::span<const float> in, DType dtype, std::byte* out) {
+  if (dtype == DType::kFloat32) {
+    if (!in.empty()) std::memmove(out, in.data(), in.size_bytes());
+    return;
+  }
+  auto* bits = reinterpret_cast<uint16_t*>(out);
+  HWY_DYNAMIC_DISPATCH(Narrow)(in.data(), dtype == DType::kFloat16, bits, in.size());
+}
+
+void Store(std::span<const double> in, DType /*dtype*/, std::byte* out) {
+  if (!in.empty()) std::memmove(out, in.data(), in.size_bytes());
+}
+
+void Divide(std::span<float> values, float divisor) {
+  HWY_DYNAMIC_DISPATCH(DivideFloats)(values, divisor);
+}
+
+void Divide(std::span<double> values, double divisor) {
+  HWY_DYNAMIC_DISPATCH(DivideDoubles)(values, divisor);
+}
+
+double SumOfSquares(std::span<const float> values) {
+  return HWY_DYNAMIC_DISPATCH(SquareFloats)(values);
+}
+
+double SumOfSquares(std::span<const double> values) {
+  return HWY_DYNAMIC_DISPATCH(SquareDoubles)(values);
+}
+
+bool AllFinite(DType dtype, const std::byte* in, size_t count) {
+  return HWY_DYNAMIC_DISPATCH(Finite)(dtype, in, count);
+}
+
+}  // namespace gradpool::kernels
+#endif

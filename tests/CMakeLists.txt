@@ -1,0 +1,19 @@
+find_package(GTest CONFIG REQUIRED)
+find_package(nlohmann_json CONFIG REQUIRED)
+include(GoogleTest)
+
+# Optimising tests costs more time in the compiler than it saves when they run.
+if(NOT GRADPOOL_SANITIZER)
+  add_compile_options(-O0)
+endif()
+
+# gradpool_test(FOLDER [DEPS...]) builds tests/FOLDER as bin/FOLDER_test.
+function(gradpool_test folder)
+  file(GLOB_RECURSE sources CONFIGURE_DEPENDS ${folder}/*.cc ${folder}/*.c)
+  gradpool_program(${folder}_test SOURCES ${sources}
+    DEPS ${ARGN} gradpool::tensor GTest::gmock GTest::gtest_main)
+  gtest_discover_tests(${folder}_test TEST_PREFIX ${folder}. DISCOVERY_MODE PRE_TEST
+    DISCOVERY_TIMEOUT 60 PROPERTIES TIMEOUT 300)
+endfunction()
+
+gradpool_test(tensor hwy::hwy)
