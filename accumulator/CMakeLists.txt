@@ -1,0 +1,1 @@
+gradpool_library(accumulator gradpool::tensor)

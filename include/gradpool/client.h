@@ -1,0 +1,89 @@
+// The way to a gradpool server.
+//
+//   auto client = gradpool::Connect();
+//   auto model = client->OpenModel("net", {.variables = weights, .optimizer = gradpool::Adam{}});
+//   auto now = model->Pull();
+//   auto next = model->Step(GradientsAt(now->variables), now->step);
+#pragma once
+
+#include <functional>
+#include <memory>
+#include <string>
+
+#include "absl/status/statusor.h"
+#include "absl/time/time.h"
+#include "gradpool/accumulator.h"
+#include "gradpool/call_options.h"
+#include "gradpool/model.h"
+#include "gradpool/results.h"
+#include "gradpool/spec.h"
+
+namespace gradpool {
+
+namespace client {
+class Connection;
+}
+
+struct ClientOptions {
+  // Who this client is in quorums and messages. By default a name unique to this Connect.
+  std::string worker;
+  // For calls that give none. It may be infinite.
+  absl::Duration timeout = absl::Minutes(10);
+  // Hears of long waits, runs of stale pushes and settings that differ from the server's, on the
+  // thread of the call concerned. By default they go to stderr.
+  std::function<void(const std::string&)> on_warning;
+};
+
+enum class IfExists { kJoin, kError };
+
+struct OpenOptions {
+  IfExists if_exists = IfExists::kJoin;
+  CallOptions call;
+};
+
+// One worker's connection. Thread-safe; copies are the same client. It closes when the last copy
+// and the last handle are gone. In a forked child every call fails at once.
+class Client {
+ public:
+  const std::string& address() const;
+  const std::string& worker() const;
+
+  // These create the named thing or join it. Joining changes nothing that is stored. It fails with
+  // InvalidArgument if the names, shapes, dtypes or kind of optimizer differ, and warns if
+  // hyperparameters or settings do.
+  absl::StatusOr<Accumulator> OpenAccumulator(const std::string& name,
+                                              const AccumulatorSpec& spec = {},
+                                              const OpenOptions& options = {}) const;
+  absl::StatusOr<SparseAccumulator> OpenSparseAccumulator(const std::string& name,
+                                                          const AccumulatorSpec& spec = {},
+                                                          const OpenOptions& options = {}) const;
+  absl::StatusOr<Model> OpenModel(const std::string& name, const ModelSpec& spec,
+                                  const OpenOptions& options = {}) const;
+
+  // Joins a model that exists, as an evaluator would. NotFound if it does not.
+  absl::StatusOr<Model> JoinModel(const std::string& name, const CallOptions& options = {}) const;
+
+  // Deletes a model or an accumulator. Calls that wait on it fail with NotFound.
+  absl::Status Delete(const std::string& name, const CallOptions& options = {}) const;
+
+  absl::StatusOr<ServerInfo> Info(const CallOptions& options = {}) const;
+
+  // Asks the server to shut down.
+  absl::Status StopServer(const CallOptions& options = {}) const;
+
+  // Gives up this worker's leases. Calls in progress fail with Cancelled, and so do later ones.
+  void Close() const;
+
+ private:
+  friend absl::StatusOr<Client> Connect(const std::string&, const ClientOptions&,
+                                        const CallOptions&);
+  explicit Client(std::shared_ptr<client::Connection> connection);
+  std::shared_ptr<client::Connection> connection_;
+};
+
+// Connects to "HOST:PORT" or "HOST". An empty address means $GRADPOOL_ADDRESS, or failing that
+// 127.0.0.1:7411. Waits for a server that is still starting, by default for 30 seconds at most.
+absl::StatusOr<Client> Connect(const std::string& address = "", const ClientOptions& options = {},
+                               const CallOptions& call = {});
+
+}  // namespace gradpool

@@ -1,0 +1,142 @@
+// A handle to a model on a server.
+#pragma once
+
+#include <cstdint>
+#include <functional>
+#include <future>
+#include <memory>
+#include <optional>
+#include <string>
+#include <vector>
+
+#include "absl/status/statusor.h"
+#include "gradpool/call_options.h"
+#include "gradpool/results.h"
+
+namespace gradpool {
+
+namespace client {
+struct Handle;
+}
+
+struct PushOptions {
+  double weight = 1;  // Usually the size of the batch.
+  Metrics metrics;
+  // Set for this step and later ones, if no earlier push of the step carried any.
+  HyperparametersByGroup hyperparameters;
+  CallOptions call;
+};
+
+struct PullOptions {
+  std::optional<std::vector<std::string>> names;  // By default all the variables.
+  std::optional<int64_t> min_step;                // Waits until the model has reached it.
+  CallOptions call;
+};
+
+struct LookupOptions {
+  // If false, an unknown id reads as its initial values, and nothing is created or counted.
+  bool create = true;
+  CallOptions call;
+};
+
+struct ExportOptions {
+  bool with_state = false;  // The optimizer's.
+  // Exports one of `parts` disjoint shares of the ids, for a table too large to hold twice.
+  int64_t part = 0;
+  int64_t parts = 1;
+  CallOptions call;
+};
+
+// Variables and embedding tables, an optimizer and a quorum rule, under one step.
+//
+// Thread-safe; copies are the same handle. Tensors that are passed in are not copied: leave their
+// elements alone until the call has ended. Tensors that are returned are the caller's own.
+class Model {
+ public:
+  const std::string& name() const;
+  // Whether opening it created it.
+  bool created() const;
+  // As it was when this handle was opened, with outlines for variables.
+  const ModelSpec& spec() const;
+
+  // The variables of exactly one step.
+  absl::StatusOr<Snapshot> Pull(const PullOptions& options = {}) const;
+  std::future<absl::StatusOr<Snapshot>> PullAsync(const PullOptions& options = {}) const;
+
+  // Offers gradients that were computed at `local_step`: slices for tables, and either kind for
+  // variables. They count together or not at all. Being stale is a verdict and not an error.
+  // The first push takes a lease, which the client then keeps up.
+  absl::StatusOr<Verdict> Push(const NamedGradients& gradients, int64_t local_step,
+                               const PushOptions& options = {}) const;
+
+  // Pushes, waits for the step that counted the push, and pulls. A stale push waits for nothing.
+  // If the wait times out, the push still counts.
+  absl::StatusOr<StepResult> Step(const NamedGradients& gradients, int64_t local_step,
+                                  const PushOptions& options = {}) const;
+  std::future<absl::StatusOr<StepResult>> StepAsync(const NamedGradients& gradients,
+                                                    int64_t local_step,
+                                                    const PushOptions& options = {}) const;
+
+  // Counts towards the quorum and adds nothing: a push of weight 0.
+  absl::StatusOr<Verdict> Skip(int64_t local_step, const CallOptions& options = {}) const;
+
+  // Gives up the lease, so that no step waits for this worker until it pushes again.
+  absl::Status Leave(const CallOptions& options = {}) const;
+
+  // A row for each id, all from one step. `ids` has an int64 tensor of any shape for each table.
+  absl::StatusOr<LookupResult> Lookup(const NamedTensors& ids,
+                                      const LookupOptions& options = {}) const;
+  std::future<absl::StatusOr<LookupResult>> LookupAsync(const NamedTensors& ids,
+                                                        const LookupOptions& options = {}) const;
+
+  // Creates or overwrites rows.
+  absl::Status ImportRows(const std::string& table, const TableRows& rows,
+                          const CallOptions& options = {}) const;
+  // The rows of one step, in the order of their ids.
+  absl::StatusOr<TableRows> ExportRows(const std::string& table,
+                                       const ExportOptions& options = {}) const;
+
+  // True for the first caller with this key, and for no other.
+  absl::StatusOr<bool> Claim(const std::string& key, const CallOptions& options = {}) const;
+
+  // Shares out the work named `key`, which has `parts` parts. Reports those in `finished` as done,
+  // and asks for another. The unfinished parts of a worker that dies or closes are given out again.
+  absl::StatusOr<PartClaim> ClaimPart(const std::string& key, int64_t parts,
+                                      const std::vector<int64_t>& finished = {},
+                                      const CallOptions& options = {}) const;
+  // Reports parts as done, and asks for none.
+  absl::Status FinishParts(const std::string& key, int64_t parts,
+                           const std::vector<int64_t>& finished,
+                           const CallOptions& options = {}) const;
+
+  // Changes the named values from the current step on. `group` is a group, a table, or "" for the
+  // model's own values, which hold wherever a group or a table's optimizer does not override them.
+  absl::Status SetHyperparameters(const Hyperparameters& values, const std::string& group = "",
+                                  const CallOptions& options = {}) const;
+
+  // Reconfigure([](Settings& s) { s.backups = 1; }). Sends only what `edit` changed.
+  absl::Status Reconfigure(const std::function<void(Settings&)>& edit,
+                           const CallOptions& options = {}) const;
+
+  // For a model with no optimizer. Take waits for the quorum and returns the step's gradient, the
+  // same one until Assign publishes the next step. Variables that Assign omits stay as they are.
+  absl::StatusOr<StepGradient> Take(const CallOptions& options = {}) const;
+  std::future<absl::StatusOr<StepGradient>> TakeAsync(const CallOptions& options = {}) const;
+  // Returns the new step.
+  absl::StatusOr<int64_t> Assign(const NamedTensors& variables,
+                                 const CallOptions& options = {}) const;
+
+  absl::StatusOr<ModelState> StateDict(const CallOptions& options = {}) const;
+  // Needs every variable. Optimizer state that is left out starts afresh; tables and
+  // hyperparameters that are left out stay. Every handle's pushes are then stale until it pulls.
+  absl::Status LoadStateDict(const ModelState& state, const CallOptions& options = {}) const;
+
+  absl::StatusOr<ModelInfo> Info(const CallOptions& options = {}) const;
+
+ private:
+  friend class Client;
+  explicit Model(std::shared_ptr<client::Handle> handle);
+  std::shared_ptr<client::Handle> handle_;
+};
+
+}  // namespace gradpool

@@ -1,0 +1,113 @@
+// What an accumulator and a model are made of.
+#pragma once
+
+#include <cstdint>
+#include <map>
+#include <optional>
+#include <string>
+#include <vector>
+
+#include "absl/time/time.h"
+#include "gradpool/optimizers.h"
+#include "gradpool/tensor.h"
+
+namespace gradpool {
+
+enum class Reduction { kMean, kSum };
+
+struct AccumulatorSpec {
+  DType dtype = DType::kFloat32;  // A float type.
+  PartialShape shape;             // For a sparse accumulator, that of the dense tensor.
+  Reduction reduction = Reduction::kMean;
+
+  bool operator==(const AccumulatorSpec&) const = default;
+};
+
+// The quorum that waits for whoever holds a lease.
+inline constexpr std::nullopt_t kLive = std::nullopt;
+
+// When a model takes a step, and with which gradients. These can be changed while it trains.
+struct Settings {
+  // How many workers a step waits for, or kLive: every lease holder but `backups`, at least
+  // `min_quorum`, and for the first step at least `start_quorum`.
+  std::optional<int64_t> quorum = kLive;
+  int64_t backups = 0;
+  int64_t min_quorum = 1;
+  int64_t start_quorum = 1;
+  // This long after a step's first gradient, `min_quorum` is enough.
+  std::optional<absl::Duration> deadline;
+  // How long a step that has its quorum still waits for other holders. By default a model with
+  // backups waits for those that are only a little slower than the rest.
+  std::optional<absl::Duration> grace;
+
+  // How many steps old a gradient may be. With no value, any age will do.
+  std::optional<int64_t> max_staleness = 0;
+  // A gradient that is s steps old is multiplied by (1 + s) ^ -staleness_discount.
+  double staleness_discount = 0;
+  // Counts pushes and not workers, and Step does not wait.
+  bool repeat_pushes = false;
+
+  // A worker that is not heard from for this long loses its lease.
+  absl::Duration lease = absl::Seconds(10);
+  // So does one that keeps a step waiting for this long.
+  absl::Duration max_idle = absl::Minutes(5);
+
+  // Clips the step's gradient to this norm, taken over all variables and tables.
+  std::optional<double> max_norm;
+
+  bool operator==(const Settings&) const = default;
+};
+
+// An embedding table: a row of `dim` values for any int64 id.
+struct Table {
+  enum class Init { kNormal, kUniform, kZeros };
+
+  int64_t dim = 0;
+  DType dtype = DType::kFloat32;       // A float type.
+  std::optional<Optimizer> optimizer;  // By default the model's.
+
+  // A new row depends only on these and its id. `init_scale` is the standard deviation of kNormal
+  // and the bound of kUniform.
+  Init init = Init::kNormal;
+  double init_scale = 0.01;
+  uint64_t seed = 0;
+
+  // An id gets a row at its `admit_after`-th sighting. Until then it reads as its initial values,
+  // and its gradients are dropped.
+  int64_t admit_after = 1;
+  // A row is dropped once it has gone unused for this many steps.
+  std::optional<int64_t> evict_after;
+  // Above this many rows, those unused for longest are dropped.
+  std::optional<int64_t> max_rows;
+
+  bool operator==(const Table&) const = default;
+};
+
+// Variables, or tables with no optimizer of their own, that override some hyperparameters.
+struct Group {
+  std::vector<std::string> variables;
+  Hyperparameters hyperparameters;
+
+  bool operator==(const Group&) const = default;
+};
+
+// What becomes of a variable that is not trained. A push carries its new value, not a gradient.
+enum class BufferRule {
+  kAverage,  // The weighted mean over the pushes that name it.
+  kAssign,   // The value from the first of them. The only rule for integers and bools.
+};
+
+struct ModelSpec {
+  NamedTensors variables;  // Their initial values.
+  std::map<std::string, Table> tables;
+  // With no value the caller is the optimizer, through Model::Take and Model::Assign.
+  std::optional<Optimizer> optimizer;
+  std::map<std::string, Group> groups;
+  std::map<std::string, BufferRule> buffers;  // By the name of a variable.
+  Reduction reduction = Reduction::kMean;
+  // Sums in the order of the workers' names, and so keeps every push of a step until its end.
+  bool deterministic = false;
+  Settings settings;
+};
+
+}  // namespace gradpool

@@ -1,0 +1,1 @@
+gradpool_library(model gradpool::accumulator gradpool::spec)

@@ -1,0 +1,1 @@
+gradpool_library(spec gradpool::tensor)
