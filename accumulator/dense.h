@@ -5,6 +5,7 @@
 #include <cstdint>
 
 #include "absl/status/statusor.h"
+#include "accumulator/dense_sum.h"
 #include "base/executor.h"
 #include "gradpool/spec.h"
 
@@ -22,6 +23,16 @@ class DenseKind {
     size_t byte_size() const;
     // The mean or the sum, in the accumulator's dtype. Call it once, after at least one Add.
     Tensor Finish();
+
+   private:
+    friend class DenseKind;
+    Sum(Reduction reduction, Executor& executor) : reduction_(reduction), executor_(&executor) {}
+
+    Reduction reduction_;
+    Executor* executor_;
+    DType dtype_ = DType::kFloat32;
+    DenseSum sum_;
+    int64_t count_ = 0;
   };
 
   DenseKind(AccumulatorSpec spec, Executor& executor);
@@ -30,6 +41,10 @@ class DenseKind {
   absl::StatusOr<Shape> Validate(const Tensor& gradient) const;
   Sum NewSum() const;
   static size_t ByteSize(const Tensor& gradient);
+
+ private:
+  AccumulatorSpec spec_;
+  Executor* executor_;
 };
 
 }  // namespace gradpool

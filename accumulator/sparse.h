@@ -5,6 +5,7 @@
 #include <cstdint>
 
 #include "absl/status/statusor.h"
+#include "accumulator/row_sum.h"
 #include "base/executor.h"
 #include "gradpool/spec.h"
 
@@ -21,14 +22,31 @@ class SparseKind {
     size_t byte_size() const;
     // The mean or the sum, coalesced, in the dtype. Call it once, after at least one Add.
     IndexedSlices Finish();
+
+   private:
+    friend class SparseKind;
+    explicit Sum(const SparseKind& kind);
+
+    DType dtype_;
+    Reduction reduction_;
+    int64_t declared_rows_;
+    Executor* executor_;
+    RowSum sum_;
   };
 
   SparseKind(AccumulatorSpec spec, Executor& executor);
 
   absl::Status CheckType(const IndexedSlices& gradient) const;
+  // Returns the shape of a row.
   absl::StatusOr<Shape> Validate(const IndexedSlices& gradient) const;
   Sum NewSum() const;
   static size_t ByteSize(const IndexedSlices& gradient);
+
+ private:
+  int64_t declared_rows() const;  // Or kUnknownDim.
+
+  AccumulatorSpec spec_;
+  Executor* executor_;
 };
 
 }  // namespace gradpool

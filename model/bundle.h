@@ -2,13 +2,17 @@
 #pragma once
 
 #include <cstddef>
+#include <map>
 #include <memory>
 #include <string>
+#include <vector>
 
 #include "absl/status/statusor.h"
 #include "base/executor.h"
 #include "gradpool/results.h"
 #include "gradpool/spec.h"
+#include "model/gradient_sum.h"
+#include "model/layout.h"
 
 namespace gradpool {
 
@@ -21,12 +25,49 @@ struct Bundle {
   Metrics metrics;
 };
 
+// The bytes of a push with a dense gradient for every variable. It saturates.
+uint64_t DensePushBytes(const ModelSpec& spec);
+// The bytes of the pushes that a deterministic model is sure to keep for a step; otherwise 0.
+uint64_t KeptPushBytes(const ModelSpec& spec);
+
 // The weighted sum of a step's bundles. Not thread-safe.
 class BundleSum {
  public:
+  struct Totals {
+    std::vector<GradientSum> gradients;  // By their numbers in the layout.
+    StepSummary summary;                 // The weight and the metrics.
+  };
+
+  BundleSum(std::shared_ptr<const Layout> layout, Executor& executor);
+
+  // The bundle has passed BundleKind's checks. Unless `closed`, the sum then holds no memory that
+  // is borrowed, or that byte_size and the footprint leave out. Once `closed`, it stays so.
   void Add(Bundle bundle, bool closed);
   // What it holds beyond Parameters::Footprint::stored.
   size_t byte_size() const;
+  // Call it once.
+  Totals Finish();
+
+ private:
+  struct Mean {
+    double value = 0;
+    double weight = 0;
+  };
+
+  void Keep(Bundle bundle, bool closed);
+  void AddTerms(Bundle& bundle);
+  void Settle(size_t bundle_bytes);
+
+  std::shared_ptr<const Layout> layout_;
+  Executor* executor_;
+  std::vector<GradientSum> gradients_;  // Empty until the first term.
+  std::vector<size_t> new_dense_;       // The numbers of those with a dense term to settle.
+  double weight_ = 0;
+  std::map<std::string, Mean> metrics_;
+
+  // In deterministic mode nothing is added until Finish.
+  std::vector<Bundle> kept_;
+  size_t kept_bytes_ = 0;
 };
 
 class BundleKind {
@@ -44,6 +85,10 @@ class BundleKind {
   absl::StatusOr<Shape> Validate(const Bundle& bundle) const;
   Sum NewSum() const;
   static size_t ByteSize(const Bundle& bundle);
+
+ private:
+  std::shared_ptr<const Layout> layout_;
+  Executor* executor_;
 };
 
 }  // namespace gradpool

@@ -6,6 +6,7 @@
 #include <memory>
 #include <optional>
 #include <string>
+#include <vector>
 
 #include "absl/status/statusor.h"
 #include "base/executor.h"
@@ -13,6 +14,10 @@
 #include "gradpool/results.h"
 #include "gradpool/spec.h"
 #include "model/bundle.h"
+#include "model/layout.h"
+#include "model/optimizers/rule.h"
+#include "model/tables/embedding_table.h"
+#include "model/variable.h"
 
 namespace gradpool {
 
@@ -46,7 +51,7 @@ class Parameters {
   Parameters(std::shared_ptr<const ModelSpec> spec, NamedTensors values, Executor& executor,
              MemoryBudget& budget);
 
-  const NamedTensors& variables() const;
+  const NamedTensors& variables() const { return values_; }
   std::map<std::string, int64_t> TableSizes() const;
 
   // Reduces, clips and applies a step's sum, and evicts rows. The summary lacks the count.
@@ -77,6 +82,50 @@ class Parameters {
   absl::Status CheckState(const ModelState& state) const;                     // Any thread.
   absl::StatusOr<std::shared_ptr<Loadable>> Prepare(ModelState state) const;  // Any thread.
   void Load(Loadable& state);
+
+ private:
+  // A step that Reduce has begun and Assign is to end.
+  struct Pending {
+    int64_t step;
+    NamedTensors buffers;
+    std::vector<GradientSum> gradients;  // Of tables with their own optimizer, reduced and clipped.
+    Charge charge;
+  };
+  // A gradient on its way to a variable or table.
+  struct Job;
+
+  // Copies those of a call's tensors that others can see, or that would keep much else alive.
+  static void Detach(NamedTensors& values, uint64_t other_bytes = 0);
+
+  void UseHyperparameters(const HyperparametersByGroup& values);
+  double DivisorOf(const StepSummary& summary) const;
+  std::vector<Job> JobsFor(std::vector<GradientSum>& gradients, double divisor) const;
+  // Returns the gradients' norm.
+  double Train(std::vector<Job>& jobs, int64_t step, double clip_factor);
+  // The values that a step gives its buffers, but for any that overflowed.
+  NamedTensors NewBuffers(std::vector<GradientSum>& gradients) const;
+  void Overwrite(NamedTensors values);
+  void ChargeForLateMomentum();
+
+  // The rule at creation, or null if the caller is the optimizer. Any thread.
+  const Rule* FirstRuleOf(const Layout::Entry& entry) const;
+  std::unique_ptr<EmbeddingTable> NewTable(const Layout::Entry& entry) const;
+  EmbeddingTable& TableNamed(const std::string& name) const;
+
+  const Layout layout_;
+  const std::map<std::string, Rule> first_rules_;  // By owner.
+  Executor& executor_;
+  MemoryBudget& budget_;
+
+  NamedTensors values_;
+  std::vector<Variable> variables_;  // They point into `values_`.
+  std::vector<std::unique_ptr<EmbeddingTable>> tables_;
+  Charge late_momentum_;  // Buffers that the footprint did not foresee.
+
+  HyperparametersByGroup hyperparameters_;
+  std::map<std::string, Rule> rules_;  // By owner, for `hyperparameters_`.
+  std::vector<const Rule*> rule_of_;   // By number in the layout. Null for buffers too.
+  std::optional<Pending> pending_;
 };
 
 }  // namespace gradpool

@@ -1,7 +1,10 @@
 // Which hyperparameters each optimizer has, and which of them a model uses where.
 #pragma once
 
-#include <string_view>
+#include <cstdint>
+#include <map>
+#include <optional>
+#include <string>
 
 #include "absl/status/statusor.h"
 #include "gradpool/spec.h"
@@ -24,5 +27,20 @@ absl::StatusOr<HyperparametersByGroup> ChangeHyperparameters(const ModelSpec& sp
 
 // The inverse of HyperparametersOf.
 void PutHyperparameters(const HyperparametersByGroup& values, ModelSpec& spec);
+
+// Checks every optimizer and group of a model: kinds, schedules, names, ranges and combinations.
+absl::Status ValidateOptimizers(const ModelSpec& spec);
+
+// For each variable in a group and each table, the key in HyperparametersByGroup that governs it.
+// For other variables that key is "".
+std::map<std::string, std::string> OwnersOf(const ModelSpec& spec);
+
+// The optimizer that runs under the key `owner`, with every one of its values. No value if the
+// caller is the optimizer there.
+std::optional<Optimizer> OptimizerOf(const ModelSpec& spec, const HyperparametersByGroup& values,
+                                     const std::string& owner);
+
+// What a valid schedule multiplies the learning rate by at a global step.
+double ScheduleFactor(const Schedule& schedule, int64_t step);
 
 }  // namespace gradpool

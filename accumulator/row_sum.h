@@ -1,0 +1,62 @@
+// A weighted sum of sparse rows.
+#pragma once
+
+#include <cstddef>
+#include <cstdint>
+#include <span>
+#include <vector>
+
+#include "absl/status/status.h"
+#include "base/executor.h"
+#include "gradpool/tensor.h"
+
+namespace gradpool {
+
+// Checks that slices have int64 indices of rank 1, and a row of values for each. Accepts outlines.
+absl::Status CheckRowPerIndex(const IndexedSlices& slices);
+
+// Checks that int64 `indices` are at least 0, and below `rows` unless that is kUnknownDim.
+absl::Status CheckIndices(const Tensor& indices, int64_t rows);
+
+// Any int64 is an index. The work is proportional to the rows added, whatever their indices, and
+// the bits of the result depend only on the terms and their order. Not thread-safe.
+class RowSum {
+ public:
+  struct Rows {
+    Tensor indices;               // Sorted and unique.
+    Tensor values;                // In the wide type.
+    std::vector<int64_t> counts;  // How many terms named each row.
+  };
+
+  // Records a term, which passes CheckRowPerIndex. All terms have one shape of row and one wide
+  // type.
+  void Add(IndexedSlices slices, double scale);
+  bool empty() const { return terms_.empty(); }
+
+  // Lets go of the memory that the terms came in, by copying them or, once they have piled up, by
+  // adding them together.
+  void Settle(Executor& executor);
+  size_t byte_size() const { return bytes_; }
+
+  // The sum, whose tensors are exclusive. Requires a term, and leaves none.
+  Rows Finish(Executor& executor);
+
+ private:
+  struct Term {
+    Rows rows;  // As they came, and with no counts, unless they are a sum of earlier terms.
+    double scale;
+  };
+  struct Mention;
+
+  std::vector<Mention> SortedMentions() const;
+  // Sets `out` to the sum of the mentioned rows, and returns how many terms they are from.
+  template <typename T>
+  int64_t AddUp(std::span<const Mention> mentions, std::span<T> out, std::vector<T>& scratch) const;
+
+  std::vector<Term> terms_;
+  size_t settled_terms_ = 0;
+  size_t bytes_ = 0;
+  size_t merged_bytes_ = 0;  // Of the first term, if it is a sum.
+};
+
+}  // namespace gradpool

@@ -1,0 +1,288 @@
+#include "model/optimizers/update.h"
+
+#include <cmath>
+#include <limits>
+
+// Highway includes this file again for each instruction set.
+#undef HWY_TARGET_INCLUDE
+#define HWY_TARGET_INCLUDE "model/optimizers/update.cc"
+#include "hwy/foreach_target.h"
+#include "hwy/highway.h"
+
+HWY_BEFORE_NAMESPACE();
+namespace gradpool::HWY_NAMESPACE {
+namespace hn = hwy::HWY_NAMESPACE;
+
+// Each formula below takes a vector of gradients `g`, and updates the weights `w` and the slots.
+
+template <typename T>
+struct SgdFormula {
+  static constexpr size_t kSlots = 1;
+  T lr, momentum, undamped;
+  bool nesterov;
+
+  template <class D, class V>
+  HWY_INLINE void operator()(D d, V g, V& w, V& buffer, V& /*unused*/, V& /*unused*/) const {
+    buffer = hn::MulAdd(hn::Set(d, undamped), g, hn::Mul(hn::Set(d, momentum), buffer));
+    const V direction = nesterov ? hn::MulAdd(hn::Set(d, momentum), buffer, g) : buffer;
+    w = hn::NegMulAdd(hn::Set(d, lr), direction, w);
+  }
+};
+
+// w -= rate * g
+template <typename T>
+struct DescentFormula {
+  static constexpr size_t kSlots = 0;
+  T rate;
+
+  template <class D, class V>
+  HWY_INLINE void operator()(D d, V g, V& w, V& /*unused*/, V& /*unused*/, V& /*unused*/) const {
+    w = hn::NegMulAdd(hn::Set(d, rate), g, w);
+  }
+};
+
+// An exponential moving average.
+template <typename T>
+struct Average {
+  explicit Average(double decay) : keep(decay), take(1 - decay) {}
+
+  template <class D, class V>
+  HWY_INLINE V Of(D d, V average, V value) const {
+    return hn::MulAdd(hn::Set(d, take), value, hn::Mul(hn::Set(d, keep), average));
+  }
+  template <class D, class V>
+  HWY_INLINE V OfSquare(D d, V average, V value) const {
+    return hn::MulAdd(hn::Mul(hn::Set(d, take), value), value, hn::Mul(hn::Set(d, keep), average));
+  }
+
+  T keep, take;
+};
+
+template <class D, class V>
+HWY_INLINE V OverRoot(D d, V numerator, V square, hn::TFromD<D> eps) {
+  return hn::Div(numerator, hn::Add(hn::Sqrt(square), hn::Set(d, eps)));
+}
+
+template <typename T>
+struct AdamFormula {
+  static constexpr size_t kSlots = 2;
+  T lr, eps, weight_factor;
+  Average<T> first, second;
+
+  template <class D, class V>
+  HWY_INLINE void operator()(D d, V g, V& w, V& m, V& v, V& /*unused*/) const {
+    m = first.Of(d, m, g);
+    v = second.OfSquare(d, v, g);
+    w = hn::NegMulAdd(hn::Set(d, lr), OverRoot(d, m, v, eps),
+                      hn::Mul(w, hn::Set(d, weight_factor)));
+  }
+};
+
+template <typename T>
+struct AdagradFormula {
+  static constexpr size_t kSlots = 1;
+  T lr, eps;
+
+  template <class D, class V>
+  HWY_INLINE void operator()(D d, V g, V& w, V& sum, V& /*unused*/, V& /*unused*/) const {
+    sum = hn::MulAdd(g, g, sum);
+    w = hn::NegMulAdd(hn::Set(d, lr), OverRoot(d, g, sum, eps), w);
+  }
+};
+
+template <typename T>
+struct RmsPropFormula {
+  static constexpr size_t kSlots = 3;
+  T lr, eps, momentum;
+  Average<T> average;
+  bool centered;
+
+  template <class D, class V>
+  HWY_INLINE void operator()(D d, V g, V& w, V& square, V& mean, V& buffer) const {
+    square = average.OfSquare(d, square, g);
+    V variance = square;
+    if (centered) {
+      mean = average.Of(d, mean, g);
+      // Rounding can take the difference below 0.
+      variance = hn::Max(hn::NegMulAdd(mean, mean, square), hn::Zero(d));
+    }
+    buffer = hn::MulAdd(hn::Set(d, momentum), buffer, OverRoot(d, g, variance, eps));
+    w = hn::NegMulAdd(hn::Set(d, lr), buffer, w);
+  }
+};
+
+template <typename T>
+struct FtrlFormula {
+  static constexpr size_t kSlots = 2;
+  T lr, power, l1, twice_l2, twice_shrinkage;
+
+  template <class D, class V>
+  HWY_INLINE V Power(D d, V base) const {
+    if (power == T{0.5}) return hn::Sqrt(base);
+    HWY_ALIGN T lanes[hn::MaxLanes(D())];
+    hn::Store(base, d, lanes);
+    for (size_t i = 0; i < hn::Lanes(d); ++i) lanes[i] = std::pow(lanes[i], power);
+    return hn::Load(d, lanes);
+  }
+
+  template <class D, class V>
+  HWY_INLINE void operator()(D d, V g, V& w, V& n, V& z, V& /*unused*/) const {
+    const V old_root = Power(d, n);
+    n = hn::MulAdd(g, g, n);
+    const V root = Power(d, n);
+    const V sigma = hn::Div(hn::Sub(root, old_root), hn::Set(d, lr));
+    z = hn::Add(z, hn::NegMulAdd(sigma, w, hn::MulAdd(hn::Set(d, twice_shrinkage), w, g)));
+    const V clamped = hn::Min(hn::Max(z, hn::Set(d, -l1)), hn::Set(d, l1));
+    w = hn::Div(hn::Sub(clamped, z), hn::Add(hn::Div(root, hn::Set(d, lr)), hn::Set(d, twice_l2)));
+  }
+};
+
+// What all formulas share: loads, clipping, weight decay, the guard against overflow, and stores.
+template <typename T>
+struct Sweep {
+  Sweep(const RuleAtStep& at, const Elements& elements)
+      : gradient(reinterpret_cast<const T*>(elements.gradient)),
+        old_weights(reinterpret_cast<const T*>(elements.old_weights)),
+        weights(reinterpret_cast<T*>(elements.weights)),
+        count(elements.count),
+        gradient_factor(at.gradient_factor),
+        weight_decay(at.rule->kind == Optimizer::Kind::kAdamW ? 0 : at.rule->weight_decay) {
+    for (size_t i = 0; i < kMaxSlots; ++i) slots[i] = reinterpret_cast<T*>(elements.slots[i]);
+    if (elements.dtype == DType::kFloat16) largest_weight = 65504;
+    if (elements.dtype == DType::kBFloat16) largest_weight = 0x1.FEp127;
+  }
+
+  template <class D>
+  HWY_INLINE auto Gradient(D d, size_t i) const {
+    const auto clipped = hn::Mul(hn::LoadU(d, gradient + i), hn::Set(d, gradient_factor));
+    return hn::MulAdd(hn::Set(d, weight_decay), hn::LoadU(d, old_weights + i), clipped);
+  }
+
+  template <size_t kSlot, size_t kSlots, class D>
+  HWY_INLINE auto LoadSlot(D d, size_t i) const {
+    return kSlot < kSlots && slots[kSlot] != nullptr ? hn::LoadU(d, slots[kSlot] + i) : hn::Zero(d);
+  }
+
+  template <size_t kSlot, size_t kSlots, class D, class M, class V>
+  HWY_INLINE void StoreSlot(D d, size_t i, M finite, V value) const {
+    if (kSlot >= kSlots || slots[kSlot] == nullptr) return;
+    const auto tiny = hn::Lt(hn::Abs(value), hn::Set(d, std::numeric_limits<T>::min()));
+    T* out = slots[kSlot] + i;
+    hn::StoreU(hn::IfThenElse(finite, hn::IfThenZeroElse(tiny, value), hn::LoadU(d, out)), d, out);
+  }
+
+  template <class D, class Formula>
+  HWY_INLINE size_t Run(D d, size_t i, const Formula& formula) const {
+    constexpr size_t kSlots = Formula::kSlots;
+    for (; i + hn::Lanes(d) <= count; i += hn::Lanes(d)) {
+      const auto old_w = hn::LoadU(d, old_weights + i);
+      auto w = old_w;
+      auto a = LoadSlot<0, kSlots>(d, i);
+      auto b = LoadSlot<1, kSlots>(d, i);
+      auto c = LoadSlot<2, kSlots>(d, i);
+      formula(d, Gradient(d, i), w, a, b, c);
+      // Zero times a slot adds nothing, unless the slot is not finite.
+      auto size = hn::Abs(w);
+      if constexpr (kSlots > 0) size = hn::MulAdd(a, hn::Zero(d), size);
+      if constexpr (kSlots > 1) size = hn::MulAdd(b, hn::Zero(d), size);
+      if constexpr (kSlots > 2) size = hn::MulAdd(c, hn::Zero(d), size);
+      const auto finite = hn::Le(size, hn::Set(d, largest_weight));
+      hn::StoreU(hn::IfThenElse(finite, w, old_w), d, weights + i);
+      StoreSlot<0, kSlots>(d, i, finite, a);
+      StoreSlot<1, kSlots>(d, i, finite, b);
+      StoreSlot<2, kSlots>(d, i, finite, c);
+    }
+    return i;
+  }
+
+  // Rows of a table are often shorter than the widest vector.
+  template <class Formula>
+  HWY_INLINE void Run(const Formula formula) const {
+    size_t i = Run(hn::ScalableTag<T>(), 0, formula);
+    i = Run(hn::CappedTag<T, 16 / sizeof(T)>(), i, formula);
+    Run(hn::CappedTag<T, 1>(), i, formula);
+  }
+
+  HWY_INLINE T MeanSquaredGradient() const {
+    const hn::CappedTag<T, 16 / sizeof(T)> d;
+    auto squares = hn::Zero(d);
+    size_t i = 0;
+    for (; i + hn::Lanes(d) <= count; i += hn::Lanes(d)) {
+      squares = hn::MulAdd(Gradient(d, i), Gradient(d, i), squares);
+    }
+    T sum = hn::GetLane(hn::SumOfLanes(d, squares));
+    for (; i < count; ++i) {
+      const T g = hn::GetLane(Gradient(hn::CappedTag<T, 1>(), i));
+      sum += g * g;
+    }
+    return sum / static_cast<T>(count);
+  }
+
+  const T* gradient;
+  const T* old_weights;
+  T* weights;
+  T* slots[kMaxSlots];
+  size_t count;
+  T gradient_factor, weight_decay;
+  T largest_weight = std::numeric_limits<T>::max();
+};
+
+template <typename T>
+HWY_INLINE void UpdateAs(const RuleAtStep& at, const Elements& elements) {
+  using enum Optimizer::Kind;
+  const Rule& rule = *at.rule;
+  const Sweep<T> sweep(at, elements);
+  const T lr = at.lr;
+  const T eps = at.eps;
+  const T momentum = rule.momentum;
+
+  if (rule.rowwise || (rule.kind == kSgd && rule.momentum == 0)) {
+    T rate = lr;
+    if (rule.rowwise) {
+      const T sum = *sweep.slots[0] + sweep.MeanSquaredGradient();
+      if (std::isfinite(sum)) *sweep.slots[0] = sum;
+      rate /= std::sqrt(sum) + eps;
+    }
+    return sweep.Run(DescentFormula<T>{rate});
+  }
+  switch (rule.kind) {
+    case kSgd: {
+      const T undamped = elements.starts_momentum ? 1 : 1 - rule.dampening;
+      return sweep.Run(SgdFormula<T>{lr, momentum, undamped, rule.nesterov});
+    }
+    case kAdam:
+    case kAdamW:
+    case kSparseAdam:
+      return sweep.Run(AdamFormula<T>{lr, eps, static_cast<T>(at.weight_factor),
+                                      Average<T>(rule.beta1), Average<T>(rule.beta2)});
+    case kAdagrad:
+      return sweep.Run(AdagradFormula<T>{lr, eps});
+    case kRmsProp:
+      return sweep.Run(
+          RmsPropFormula<T>{lr, eps, momentum, Average<T>(rule.alpha), sweep.slots[1] != nullptr});
+    case kFtrl:
+      return sweep.Run(FtrlFormula<T>{lr, static_cast<T>(-rule.lr_power), static_cast<T>(rule.l1),
+                                      static_cast<T>(2 * rule.l2),
+                                      static_cast<T>(2 * rule.l2_shrinkage)});
+  }
+}
+
+void UpdateAny(const RuleAtStep& rule, const Elements& elements) {
+  if (elements.dtype == DType::kFloat64) return UpdateAs<double>(rule, elements);
+  UpdateAs<float>(rule, elements);
+}
+
+}  // namespace gradpool::HWY_NAMESPACE
+HWY_AFTER_NAMESPACE();
+
+#if HWY_ONCE
+namespace gradpool {
+
+HWY_EXPORT(UpdateAny);
+
+void UpdateElements(const RuleAtStep& rule, const Elements& elements) {
+  HWY_DYNAMIC_DISPATCH(UpdateAny)(rule, elements);
+}
+
+}  // namespace gradpool
+#endif

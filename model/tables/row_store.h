@@ -1,0 +1,101 @@
+// Rows of bytes by id.
+#pragma once
+
+#include <algorithm>
+#include <cstddef>
+#include <cstdint>
+#include <cstring>
+#include <memory>
+#include <span>
+#include <vector>
+
+#include "model/tables/id_hash.h"
+#include "model/tables/row_index.h"
+
+namespace gradpool {
+
+// The rows are numbered 0 to size() - 1 and lie in pages, so growth copies none of them. Erasing
+// one moves the last into its place. A row is its id, then if the store is ordered its place in the
+// order of use, and then its payload.
+//
+// Const methods may run on several threads at once.
+class RowStore {
+ public:
+  static constexpr size_t kMaxRows = kNoRow;
+
+  // The payload is aligned to `alignment`, which is 2, 4 or 8.
+  RowStore(size_t payload_bytes, size_t alignment, bool ordered);
+
+  size_t size() const { return size_; }
+  // The memory that it has at this many rows.
+  uint64_t BytesAt(size_t rows) const;
+
+  // kNoRow for an id that has none. FindAll overlaps the cache misses of many ids.
+  RowNumber Find(int64_t id) const;
+  std::vector<RowNumber> FindAll(std::span<const int64_t> ids) const;
+
+  // Adds a row for a new id, as the newest. Its payload is not initialised.
+  RowNumber Insert(int64_t id, uint32_t now);
+
+  int64_t id(RowNumber row) const {
+    int64_t id = 0;
+    std::memcpy(&id, Address(row), sizeof id);
+    return id;
+  }
+  std::byte* payload(RowNumber row) const { return Address(row) + header_bytes_; }
+
+  // Starts to load the payload's first `bytes`. Ignores kNoRow.
+  void Prefetch(RowNumber row, size_t bytes) const {
+    constexpr size_t kLine = 64;
+    // The hardware follows a longer row by itself.
+    constexpr size_t kMostBytes = 16 * kLine;
+    if (row == kNoRow) return;
+    const std::byte* start = payload(row);
+    bytes = std::min(bytes, kMostBytes);
+    for (size_t at = 0; at < bytes; at += kLine) __builtin_prefetch(start + at);
+    __builtin_prefetch(start + bytes - 1);
+  }
+
+  bool ordered() const { return ordered_; }
+  // Makes these rows the newest, in turn. Ignores kNoRow, and does nothing unless ordered.
+  void Touch(std::span<const RowNumber> rows, uint32_t now);
+
+  // The rest require that the store is ordered. The list ends with kNoRow.
+  RowNumber oldest() const { return oldest_; }
+  RowNumber NewerThan(RowNumber row) const { return UseOf(row).newer; }
+  uint32_t last_used(RowNumber row) const { return UseOf(row).last_used; }
+  void set_last_used(RowNumber row, uint32_t now) { UseOf(row).last_used = now; }
+  void EraseOldest();
+
+ private:
+  struct Use {
+    RowNumber older, newer;
+    uint32_t last_used;
+  };
+
+  std::byte* Address(RowNumber row) const {
+    return pages_[row >> page_shift_].get() + (row & ((1U << page_shift_) - 1)) * row_bytes_;
+  }
+  Use& UseOf(RowNumber row) const {
+    return *reinterpret_cast<Use*>(Address(row) + sizeof(int64_t));
+  }
+  RowNumber& LinkFromOlder(const Use& use);
+  RowNumber& LinkFromNewer(const Use& use);
+  void Unlink(RowNumber row);
+  void LinkAsNewest(RowNumber row, uint32_t now);
+  size_t PagesFor(size_t rows) const;
+
+  const bool ordered_;
+  const size_t header_bytes_;
+  const size_t row_bytes_;
+  const int page_shift_;  // A page has 2 ^ page_shift_ rows.
+  const IdHash hash_;
+
+  std::vector<std::shared_ptr<std::byte>> pages_;
+  size_t size_ = 0;
+  RowIndex index_;
+  RowNumber oldest_ = kNoRow;
+  RowNumber newest_ = kNoRow;
+};
+
+}  // namespace gradpool

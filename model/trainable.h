@@ -1,0 +1,30 @@
+#pragma once
+
+#include <cstddef>
+#include <cstdint>
+
+#include "gradpool/tensor.h"
+#include "model/optimizers/rule.h"
+
+namespace gradpool {
+
+// What a step updates: a variable or a table. The calls are BeginUpdate, then Update for each
+// element of the gradient, on any number of threads, then EndUpdate.
+class Trainable {
+ public:
+  // The gradient's elements are those of the rows in `indices`, which are unique, or if that is
+  // null those of the whole. Both arguments last until EndUpdate.
+  virtual void BeginUpdate(const RuleAtStep& rule, const Tensor* indices) = 0;
+  // Applies `count` elements in the wide type from position `begin`. They are whole rows if there
+  // are indices or the rule is row-wise.
+  virtual void Update(size_t begin, size_t count, const std::byte* gradient) = 0;
+  virtual void EndUpdate() = 0;
+
+  // How many there have been.
+  virtual int64_t updates() const = 0;
+
+ protected:
+  ~Trainable() = default;
+};
+
+}  // namespace gradpool

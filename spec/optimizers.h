@@ -1,0 +1,15 @@
+// The hyperparameters of one optimizer: their names, defaults and ranges.
+#pragma once
+
+#include "absl/status/status.h"
+#include "gradpool/optimizers.h"
+
+namespace gradpool {
+
+// `optimizer`'s values, and the defaults of those that it leaves out.
+Hyperparameters WithDefaults(const Optimizer& optimizer);
+
+// Checks the kind, the schedule, each value, and that the values make sense together.
+absl::Status ValidateOptimizer(const Optimizer& optimizer);
+
+}  // namespace gradpool
