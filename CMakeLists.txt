@@ -25,7 +25,15 @@ foreach(folder base tensor spec accumulator model proto)
   add_subdirectory(${folder})
 endforeach()
 
+if(GRADPOOL_BUILD_AUTODIFF)
+  add_subdirectory(autodiff)
+endif()
+
 if(GRADPOOL_BUILD_TESTS)
   enable_testing()
   add_subdirectory(tests)
+endif()
+
+if(GRADPOOL_BUILD_EXAMPLES)
+  add_subdirectory(examples)
 endif()

@@ -1,0 +1,55 @@
+#include "gradpool/autodiff/operation.h"
+
+#include <algorithm>
+
+#include "absl/strings/ascii.h"
+#include "autodiff/fail.h"
+#include "autodiff/op.h"
+#include "base/text.h"
+
+namespace gradpool::autodiff {
+namespace {
+
+bool IsCpu(std::string_view device) {
+  constexpr std::string_view kSpellings[] = {"", "cpu", "cpu:0", "/cpu:0", "/device:cpu:0"};
+  return std::ranges::count(kSpellings, absl::AsciiStrToLower(std::string(device))) > 0;
+}
+
+}  // namespace
+
+Operation& Operation::Reset(std::string_view op, std::string_view device) {
+  const Op& found = FindOp(op);
+  if (!IsCpu(device)) {
+    Fail("op %s cannot run on device %s; the only device is \"CPU\"", Quote(op), Quote(device));
+  }
+  *this = Operation(*context_);
+  op_ = &found;
+  return *this;
+}
+
+Operation& Operation::AddInput(Value input) {
+  inputs_.push_back(std::move(input));
+  return *this;
+}
+
+Operation& Operation::AddInputList(ValueSpan inputs) {
+  inputs_.insert(inputs_.end(), inputs.begin(), inputs.end());
+  return *this;
+}
+
+Operation& Operation::SetAttribute(std::string name, Attribute value) {
+  attributes_.Set(std::move(name), std::move(value));
+  return *this;
+}
+
+Operation& Operation::SetNodeName(std::string name) {
+  node_name_ = std::move(name);
+  return *this;
+}
+
+Values Operation::Execute() const {
+  if (op_ == nullptr) Fail("this operation has no op; call Reset first");
+  return context_->current().Execute(*op_, inputs_, attributes_, node_name_);
+}
+
+}  // namespace gradpool::autodiff

@@ -1,0 +1,89 @@
+#include "autodiff/ops/loops.h"
+
+#include <algorithm>
+
+namespace gradpool::autodiff {
+
+Strides DenseStrides(const Shape& shape) {
+  Strides strides(shape.size(), 1);
+  for (size_t i = shape.size(); i > 1; --i) strides[i - 2] = strides[i - 1] * shape[i - 1];
+  return strides;
+}
+
+Strides BroadcastStrides(const Shape& shape, size_t rank) {
+  Strides strides = DenseStrides(shape);
+  for (size_t i = 0; i < shape.size(); ++i) {
+    if (shape[i] == 1) strides[i] = 0;
+  }
+  strides.insert(strides.begin(), rank - shape.size(), 0);
+  return strides;
+}
+
+void ForEachRun(const Shape& shape, absl::Span<const Strides> operands, RunVisitor visit) {
+  if (NumElements(shape) == 0) return;
+  // Innermost first, leaving out axes of length 1 and merging those that every operand can.
+  absl::InlinedVector<Run, 4> axes;
+  for (size_t i = shape.size(); i-- > 0;) {
+    if (shape[i] == 1) continue;
+    Run axis{.length = shape[i]};
+    bool continues = !axes.empty();
+    for (size_t k = 0; k < operands.size(); ++k) {
+      axis.stride[k] = operands[k][i];
+      continues = continues && axis.stride[k] == axes.back().stride[k] * axes.back().length;
+    }
+    if (continues) {
+      axes.back().length *= axis.length;
+    } else {
+      axes.push_back(axis);
+    }
+  }
+  Run run = axes.empty() ? Run{} : axes[0];
+  Shape position(axes.size(), 0);
+  while (true) {
+    visit(run);
+    size_t i = 1;
+    for (; i < axes.size(); ++i) {
+      const bool wraps = ++position[i] == axes[i].length;
+      const int64_t steps = wraps ? 1 - axes[i].length : 1;
+      for (size_t k = 0; k < Run::kMaxOperands; ++k) run.offset[k] += steps * axes[i].stride[k];
+      if (!wraps) break;
+      position[i] = 0;
+    }
+    if (i >= axes.size()) return;
+  }
+}
+
+void ForEachBroadcastRun(std::initializer_list<const Tensor*> operands, RunVisitor visit) {
+  const Tensor& whole = **operands.begin();
+  const auto is_flat = [&](const Tensor* t) { return t->size() == whole.size() || t->size() == 1; };
+  if (whole.size() > 0 && std::ranges::all_of(operands, is_flat)) {
+    Run run{.length = whole.size()};
+    std::ranges::transform(operands, run.stride.begin(),
+                           [&](const Tensor* t) { return t->size() == whole.size() ? 1 : 0; });
+    return visit(run);
+  }
+  absl::InlinedVector<Strides, Run::kMaxOperands> strides;
+  for (const Tensor* t : operands) strides.push_back(BroadcastStrides(t->shape(), whole.rank()));
+  ForEachRun(whole.shape(), strides, visit);
+}
+
+void CopyBlock(const Shape& shape, const Tensor& from, const View& source, Tensor& to,
+               const View& target) {
+  VisitDType(from.dtype(), [&]<typename T>(T) {
+    ForEachRun(shape, {source.strides, target.strides}, [&](const Run& run) {
+      const T* in = from.values<T>().data() + source.offset + run.offset[0];
+      T* out = Elements<T>(to) + target.offset + run.offset[1];
+      const int64_t in_step = run.stride[0];
+      const int64_t out_step = run.stride[1];
+      if (out_step == 1 && in_step == 1) {
+        std::copy_n(in, run.length, out);
+      } else if (out_step == 1 && in_step == 0) {
+        std::fill_n(out, run.length, *in);
+      } else {
+        for (int64_t i = 0; i < run.length; ++i) out[i * out_step] = in[i * in_step];
+      }
+    });
+  });
+}
+
+}  // namespace gradpool::autodiff

@@ -1,0 +1,114 @@
+#include "gradpool/autodiff/registry.h"
+
+#include <algorithm>
+#include <map>
+
+#include "absl/container/flat_hash_map.h"
+#include "autodiff/builtin_ops.h"
+#include "autodiff/fail.h"
+#include "autodiff/names.h"
+#include "autodiff/op.h"
+#include "base/mutex.h"
+#include "base/text.h"
+
+namespace gradpool::autodiff {
+namespace {
+
+// The built-in ops never change, so finding one takes no lock. Nothing is ever removed.
+class Registry {
+ public:
+  Registry() {
+    for (const auto list : kBuiltinOpLists) {
+      for (Op& op : list()) builtin_ops_.push_back(std::move(op));
+    }
+    for (const Op& op : builtin_ops_) GP_CHECK(builtin_by_name_.emplace(op.name, &op).second);
+  }
+
+  const Op* Find(std::string_view name) const {
+    if (const auto it = builtin_by_name_.find(name); it != builtin_by_name_.end()) {
+      return it->second;
+    }
+    MutexLock lock(mu_);
+    const auto it = added_ops_.find(name);
+    return it == added_ops_.end() ? nullptr : &it->second;
+  }
+
+  const GradientFactory* FindGradient(const Op& op) const {
+    if (op.gradient) return &op.gradient;
+    MutexLock lock(mu_);
+    const auto it = added_gradients_.find(&op);
+    return it == added_gradients_.end() ? nullptr : &it->second;
+  }
+
+  bool Add(const Op& op) {
+    MutexLock lock(mu_);
+    return !builtin_by_name_.contains(op.name) && added_ops_.emplace(op.name, op).second;
+  }
+
+  bool AddGradient(const Op& op, GradientFactory factory) {
+    MutexLock lock(mu_);
+    return !op.gradient && added_gradients_.emplace(&op, std::move(factory)).second;
+  }
+
+  std::vector<std::string> Names() const {
+    std::vector<std::string> names;
+    MutexLock lock(mu_);
+    names.reserve(builtin_ops_.size() + added_ops_.size());
+    for (const Op& op : builtin_ops_) names.push_back(op.name);
+    for (const auto& [name, op] : added_ops_) names.push_back(name);
+    std::ranges::sort(names);
+    return names;
+  }
+
+ private:
+  OpList builtin_ops_;
+  absl::flat_hash_map<std::string_view, const Op*> builtin_by_name_;
+
+  mutable Mutex mu_;
+  std::map<std::string, Op, std::less<>> added_ops_ ABSL_GUARDED_BY(mu_);
+  std::map<const Op*, GradientFactory> added_gradients_ ABSL_GUARDED_BY(mu_);
+};
+
+Registry& TheRegistry() {
+  // Never destroyed, since graphs in other static objects point into it.
+  static auto* const registry = new Registry;
+  return *registry;
+}
+
+absl::Status NoSuchOp(std::string_view name) {
+  return Failure(absl::StatusCode::kNotFound, "there is no op %s", Quote(name));
+}
+
+}  // namespace
+
+const Op& FindOp(std::string_view name) {
+  const Op* op = TheRegistry().Find(name);
+  if (op == nullptr) throw Error(NoSuchOp(name));
+  return *op;
+}
+
+const GradientFactory* FindGradient(const Op& op) { return TheRegistry().FindGradient(op); }
+
+absl::Status RegisterOp(OpDefinition definition) {
+  const Op op{.name = std::move(definition.name),
+              .infer = std::move(definition.infer),
+              .kernel = std::move(definition.kernel)};
+  GP_RETURN_IF_ERROR(Try([&] { CheckName("op", op.name); }));
+  if (!op.infer || !op.kernel) {
+    return InvalidArgument("op %s needs an infer function and a kernel", Quote(op.name));
+  }
+  if (TheRegistry().Add(op)) return absl::OkStatus();
+  return Failure(absl::StatusCode::kAlreadyExists, "op %s is registered already", Quote(op.name));
+}
+
+absl::Status RegisterGradient(std::string_view op, GradientFactory factory) {
+  const Op* found = TheRegistry().Find(op);
+  if (found == nullptr) return NoSuchOp(op);
+  if (!factory) return InvalidArgument("the gradient factory for op %s is null", Quote(op));
+  if (TheRegistry().AddGradient(*found, std::move(factory))) return absl::OkStatus();
+  return Failure(absl::StatusCode::kAlreadyExists, "op %s has a gradient already", Quote(op));
+}
+
+std::vector<std::string> RegisteredOps() { return TheRegistry().Names(); }
+
+}  // namespace gradpool::autodiff

@@ -1,0 +1,134 @@
+#include "gradpool/autodiff/training.h"
+
+#include "autodiff/fail.h"
+#include "autodiff/graph/replay.h"
+#include "autodiff/types.h"
+#include "base/text.h"
+#include "gradpool/autodiff/graph.h"
+
+namespace gradpool::autodiff {
+namespace {
+
+struct Differentiated {
+  Value loss;
+  Weights::Map gradients;  // None is absent.
+};
+
+Differentiated DifferentiateLoss(const Weights& weights, absl::FunctionRef<Value()> compute,
+                                 GradientOptions options) {
+  Tape tape(weights.context());
+  Values sources;
+  for (const auto& [name, value] : weights.values()) {
+    tape.Watch(value);
+    sources.push_back(value);
+  }
+  Differentiated result{compute()};
+  const Type& type = result.loss.type();
+  if (!IsFloat(type.dtype) || (IsFullyKnown(type.shape) && NumElements(type.shape.dims()) != 1)) {
+    Fail("the loss is %s, expected a float scalar; take its Mean or Sum", ToString(type));
+  }
+  const Values gradients = tape.Gradients(result.loss, sources, options);
+  const Value* gradient = gradients.data();
+  for (const auto& [name, value] : weights.values()) {
+    if (*gradient) result.gradients.emplace(name, *gradient);
+    ++gradient;
+  }
+  return result;
+}
+
+}  // namespace
+
+Weights::Weights(Context& context, const NamedTensors& tensors) : context_(&context) {
+  for (const auto& [name, tensor] : tensors) values_.emplace(name, context.Import(tensor));
+}
+
+const Value& Weights::operator[](std::string_view name) const {
+  const auto it = values_.find(name);
+  if (it == values_.end()) {
+    Fail("there is no weight %s; the weights are %s", Quote(name), QuoteKeys(values_));
+  }
+  return it->second;
+}
+
+absl::StatusOr<LossAndGradients> ValueAndGradients(
+    const NamedTensors& weights, const std::function<Value(const Weights&)>& loss) {
+  return Try([&] {
+    EagerContext context;
+    const Weights values(context, weights);
+    const Differentiated found = DifferentiateLoss(values, [&] { return loss(values); }, {});
+    LossAndGradients result{found.loss.item()};
+    for (const auto& [name, gradient] : found.gradients) {
+      result.gradients.emplace(name, gradient.tensor_or_slices());
+    }
+    return result;
+  });
+}
+
+absl::StatusOr<Tensor> Evaluate(const NamedTensors& weights,
+                                const std::function<Value(const Weights&)>& model) {
+  return Try([&] {
+    EagerContext context;
+    return Tensor(model(Weights(context, weights)).tensor());
+  });
+}
+
+absl::StatusOr<TracedLoss> TracedLoss::Create(const NamedTensors& weights, const Types& inputs,
+                                              const Loss& loss, GradientOptions options) {
+  TracedLoss traced;
+  Types parameters;
+  for (const auto& [name, tensor] : weights) {
+    traced.weight_names_.push_back(name);
+    parameters.push_back({tensor.dtype(), tensor.shape()});
+  }
+  parameters.insert(parameters.end(), inputs.begin(), inputs.end());
+  const auto body = [&](Context& context, ValueSpan arguments) {
+    Weights::Map by_name;
+    for (const std::string& name : traced.weight_names_) {
+      by_name.emplace(name, arguments.front());
+      arguments.remove_prefix(1);
+    }
+    const Weights values(context, std::move(by_name));
+    const Differentiated found =
+        DifferentiateLoss(values, [&] { return loss(values, arguments); }, options);
+    Values results = {found.loss};
+    for (const auto& [name, gradient] : found.gradients) {
+      traced.gradient_names_.push_back(name);
+      results.push_back(gradient);
+    }
+    return results;
+  };
+  GP_ASSIGN_OR_RETURN(traced.function_,
+                      Try([&] { return Trace("loss_and_gradients", parameters, body); }));
+  return traced;
+}
+
+absl::StatusOr<LossAndGradients> TracedLoss::ValueAndGradients(
+    const NamedTensors& weights, const std::vector<Tensor>& inputs) const {
+  return Try([&] {
+    EagerContext context;
+    const Types& expected = function_.parameters();
+    if (weight_names_.size() + inputs.size() != expected.size()) {
+      Fail("got %d inputs, expected %d", inputs.size(), expected.size() - weight_names_.size());
+    }
+    Values arguments;
+    const auto add = [&](const Value& value, const std::string& what) {
+      if (!Compatible(value.type(), expected[arguments.size()])) {
+        Fail("%s is %s, but was traced as %s", what, ToString(value.type()),
+             ToString(expected[arguments.size()]));
+      }
+      arguments.push_back(value);
+    };
+    const Weights values(context, weights);
+    for (const std::string& name : weight_names_) add(values[name], "weight " + Quote(name));
+    for (size_t i = 0; i < inputs.size(); ++i) add(inputs[i], "input " + std::to_string(i));
+
+    const Values outputs = Inline(context, function_, arguments);
+    LossAndGradients result{outputs[0].item()};
+    for (size_t i = 0; i < gradient_names_.size(); ++i) {
+      result.gradients.emplace(gradient_names_[i], outputs[i + 1].tensor_or_slices());
+    }
+    return result;
+  });
+}
+
+}  // namespace gradpool::autodiff
