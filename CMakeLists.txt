@@ -36,4 +36,5 @@ endif()
 
 if(GRADPOOL_BUILD_EXAMPLES)
   add_subdirectory(examples)
+  add_subdirectory(bench)
 endif()

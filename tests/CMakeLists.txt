@@ -17,3 +17,9 @@ function(gradpool_test folder)
 endfunction()
 
 gradpool_test(tensor hwy::hwy)
+gradpool_test(spec gradpool::spec)
+gradpool_test(accumulator gradpool::accumulator)
+gradpool_test(model gradpool::model hwy::hwy nlohmann_json::nlohmann_json)
+target_sources(model_test PRIVATE conformance/json_tensor.cc)
+target_compile_definitions(model_test PRIVATE
+  GRADPOOL_OPTIMIZER_CASES="${CMAKE_CURRENT_SOURCE_DIR}/conformance/data/optimizers.json")

@@ -1,0 +1,1 @@
+gradpool_program(bench_tables SOURCES tables.cc DEPS gradpool::model)
