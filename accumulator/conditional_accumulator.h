@@ -77,10 +77,9 @@ class ConditionalAccumulator {
 
   // Reads every element, so call it with no lock held.
   Offer Check(Gradient gradient, Charge reservation = {}) const {
-    Offer offer = {.type = kind_.CheckType(gradient), .reservation = std::move(reservation)};
-    if (offer.type.ok()) offer.shape = kind_.Validate(gradient);
-    offer.gradient = std::move(gradient);
-    return offer;
+    absl::Status type = kind_.CheckType(gradient);
+    absl::StatusOr<Shape> shape = type.ok() ? kind_.Validate(gradient) : type;
+    return {std::move(gradient), std::move(type), std::move(shape), std::move(reservation)};
   }
 
   // What Apply would answer now.

@@ -10,6 +10,7 @@
 #include <new>
 #include <vector>
 
+#include "base/clock.h"
 #include "base/mutex.h"
 
 namespace gradpool {
@@ -19,6 +20,7 @@ constexpr size_t kSmallestPooled = size_t{64} << 10;
 constexpr size_t kHugePage = size_t{2} << 20;
 // How far the pool may grow past the most memory that was ever in use at once.
 constexpr size_t kSlack = size_t{64} << 20;
+constexpr absl::Duration kTrimEvery = absl::Seconds(10);
 
 // Sixteen sizes an octave, so that buffers of nearly one size can stand in for each other.
 size_t RoundUp(size_t bytes) {
@@ -67,6 +69,8 @@ class Pool {
     std::vector<Block> evicted;
     {
       MutexLock lock(mu_);
+      if (MonotonicNow() < next_trim_) return;
+      next_trim_ = MonotonicNow() + kTrimEvery;
       while (!idle_.empty() && idle_.front().idle_since < trims_) evicted.push_back(PopOldest());
       ++trims_;
       peak_bytes_ = std::min(peak_bytes_, used_bytes_ + idle_bytes_);
@@ -98,6 +102,7 @@ class Pool {
   size_t used_bytes_ ABSL_GUARDED_BY(mu_) = 0;
   size_t peak_bytes_ ABSL_GUARDED_BY(mu_) = 0;
   uint64_t trims_ ABSL_GUARDED_BY(mu_) = 0;
+  absl::Time next_trim_ ABSL_GUARDED_BY(mu_);
 };
 
 Pool& ThePool() {

@@ -11,7 +11,7 @@ inline constexpr size_t kBufferAlignment = 64;
 // so that a steady workload faults in no new pages. Throws std::bad_alloc. Thread-safe.
 std::shared_ptr<std::byte> AllocateBuffer(size_t bytes);
 
-// Gives the system every pooled buffer that has lain unused since the previous call.
+// Gives the system the pooled buffers that have lain unused for a while. Call it now and then.
 void TrimBufferPool();
 
 // Stops glibc from returning freed memory to the kernel at once. gRPC allocates its receive

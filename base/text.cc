@@ -97,7 +97,7 @@ std::string FormatBytes(uint64_t bytes) {
   return absl::StrFormat("%.4g %s", amount, kUnits[unit]);
 }
 
-std::string FormatDuration(absl::Duration duration) {
+std::string FormatSeconds(absl::Duration duration) {
   const double seconds = absl::ToDoubleSeconds(duration);
   if (seconds < 0.9995) return absl::StrFormat("%.3g ms", seconds * 1000);
   return seconds < 10 ? absl::StrFormat("%.2g s", seconds) : absl::StrFormat("%.0f s", seconds);

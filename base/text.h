@@ -35,7 +35,7 @@ std::string Shorten(std::string_view text, size_t limit);
 std::string FormatBytes(uint64_t bytes);
 
 // "250 ms", "38 s".
-std::string FormatDuration(absl::Duration duration);
+std::string FormatSeconds(absl::Duration duration);
 
 // Reads "1048576", "512MiB", "1.5 GB" or "8g". A lone letter is a power of 1024.
 absl::StatusOr<uint64_t> ParseBytes(std::string_view text);

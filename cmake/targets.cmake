@@ -28,6 +28,11 @@ function(gradpool_library name)
   target_link_libraries(gradpool_${name} PUBLIC ${ARGN})
 endfunction()
 
+# For code that only steers, and touches no element itself: more would cost only compile time.
+function(gradpool_optimize_lightly target)
+  target_compile_options(${target} PRIVATE $<$<CONFIG:Release>:-O1>)
+endfunction()
+
 # gradpool_program(NAME SOURCES ... DEPS ...) builds bin/NAME.
 function(gradpool_program name)
   cmake_parse_arguments(ARG "" "" "SOURCES;DEPS" ${ARGN})

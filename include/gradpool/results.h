@@ -16,6 +16,9 @@ namespace gradpool {
 // Numbers that ride with a push, such as its loss.
 using Metrics = std::map<std::string, double>;
 
+// After this many stale pushes in a row, the client and ModelInfo warn.
+inline constexpr int64_t kStaleStreakWarning = 20;
+
 // What became of a push.
 struct Verdict {
   bool accepted = false;

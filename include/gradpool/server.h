@@ -36,7 +36,7 @@ class Server {
   // "HOST:PORT", with the port that was picked.
   const std::string& address() const;
 
-  // Blocks until Close is called or a client asks the server to stop.
+  // Blocks until the server has stopped, because of Close or because a client asked it to.
   void Wait();
 
   // Tells every waiting call that the server is shutting down, and stops. Destruction does too.

@@ -1,0 +1,215 @@
+#include "accumulator/hosted_accumulator.h"
+
+#include <type_traits>
+#include <utility>
+
+namespace gradpool {
+
+template <typename Kind>
+std::shared_ptr<HostedAccumulator<Kind>> HostedAccumulator<Kind>::Create(
+    const AccumulatorSpec& spec, uint64_t incarnation, Runtime runtime) {
+  std::shared_ptr<HostedAccumulator> self(new HostedAccumulator(spec, incarnation, runtime));
+  MutexLock lock(self->mu_);
+  self->alarm_.OnRing([weak = std::weak_ptr(self)] {
+    if (const auto alive = weak.lock()) alive->ExpireResults();
+  });
+  return self;
+}
+
+template <typename Kind>
+HostedAccumulator<Kind>::HostedAccumulator(const AccumulatorSpec& spec, uint64_t incarnation,
+                                           Runtime runtime)
+    : spec_(spec),
+      runtime_(runtime),
+      strand_(std::make_shared<Strand>(runtime.executor)),
+      core_(Kind(spec, runtime.executor), incarnation, strand_, runtime.budget),
+      admissions_(runtime.clock.Now()),
+      step_changes_(runtime.clock.Now()),
+      takings_(runtime.clock.Now()),
+      alarm_(runtime.clock) {}
+
+template <typename Kind>
+absl::StatusOr<std::optional<Admission>> HostedAccumulator<Kind>::Preview(const CallId& call,
+                                                                          Stamp stamp,
+                                                                          Gradient outline) {
+  const auto offer = core_.Check(std::move(outline));
+  MutexLock lock(mu_);
+  GP_RETURN_IF_ERROR(closed_);
+  const absl::Time now = runtime_.clock.Now();
+  const absl::StatusOr<bool> fresh = core_.Judge(stamp, offer);
+  GP_ASSIGN_OR_RETURN(const auto* earlier, admissions_.Find(call, now));
+  if (earlier == nullptr && fresh.value_or(false)) return std::nullopt;
+  return admissions_.Once(call, now, [&]() -> absl::StatusOr<Admission> {
+    mu_.AssertHeld();
+    GP_RETURN_IF_ERROR(fresh.status());
+    return Record(/*accepted=*/false);
+  });
+}
+
+template <typename Kind>
+absl::StatusOr<Admission> HostedAccumulator<Kind>::Apply(const CallId& call, Stamp stamp,
+                                                         Gradient gradient, Charge reservation) {
+  auto offer = core_.Check(std::move(gradient), std::move(reservation));
+  StrandLock lock(mu_, *strand_);
+  GP_RETURN_IF_ERROR(closed_);
+  return admissions_.Once(call, runtime_.clock.Now(), [&]() -> absl::StatusOr<Admission> {
+    mu_.AssertHeld();
+    GP_ASSIGN_OR_RETURN(const bool accepted, core_.Apply(stamp, offer));
+    return Record(accepted);
+  });
+}
+
+template <typename Kind>
+Admission HostedAccumulator<Kind>::Record(bool accepted) {
+  ++(accepted ? accepted_ : stale_);
+  const auto state = core_.state();
+  return {accepted, state.step, state.incarnation};
+}
+
+template <typename Kind>
+WaitId HostedAccumulator<Kind>::Take(const CallId& call, int64_t required, OnTaken done) {
+  StrandLock lock(mu_, *strand_);
+  const auto earlier = takings_.Find(call, runtime_.clock.Now());
+  absl::Status refusal = closed_.ok() ? earlier.status() : closed_;
+  if (required < 1) refusal = InvalidArgument("num_required is %d; it must be 1 or more", required);
+  if (!refusal.ok()) {
+    Answer(std::move(done), refusal);
+    return 0;
+  }
+
+  const std::shared_ptr<Taking> taking = *earlier ? **earlier : std::make_shared<Taking>();
+  if (taking->result) {
+    Answer(std::move(done), *taking->result);
+    return 0;
+  }
+  if (*earlier) {
+    waiting_.erase(taking->id);
+    Answer(std::move(taking->done), absl::AbortedError("a retry has superseded this call"));
+  } else {
+    takings_.Remember(call, taking, absl::InfiniteFuture());
+    taking->in_core = core_.Take(required, [self = this->shared_from_this(), taking](auto sum) {
+      self->Deliver(taking, std::move(sum));
+    });
+  }
+  taking->call = call;
+  taking->done = std::move(done);
+  taking->id = ++last_wait_;
+  waiting_.emplace(taking->id, taking);
+  return taking->id;
+}
+
+template <typename Kind>
+void HostedAccumulator<Kind>::Answer(OnTaken done, absl::StatusOr<Gradient> result) {
+  strand_->Queue([done = std::move(done), result = std::move(result)] { done(result); });
+}
+
+template <typename Kind>
+void HostedAccumulator<Kind>::Deliver(const std::shared_ptr<Taking>& taking,
+                                      absl::StatusOr<typename Kind::Sum> sum) {
+  using Result = absl::StatusOr<Gradient>;
+  Result result = sum.ok() ? Result(sum->Finish()) : Result(sum.status());
+  OnTaken done;
+  {
+    MutexLock lock(mu_);
+    waiting_.erase(taking->id);
+    done = std::exchange(taking->done, nullptr);
+    const absl::Time now = runtime_.clock.Now();
+    takings_.Remember(taking->call, taking, now);
+    taking->result = result;
+    if (result.ok() && taking->call.lane != 0) {
+      std::shared_ptr<Taking>& latest = unacknowledged_[taking->call.lane];
+      if (latest) Discard(*latest);
+      latest = taking;
+      taking->charge = runtime_.budget.Hold(Kind::ByteSize(*result));
+      taking->expires = now + kTakeRetention;
+      alarm_.NoLaterThan(taking->expires);
+    }
+  }
+  done(std::move(result));
+}
+
+template <typename Kind>
+bool HostedAccumulator<Kind>::Cancel(WaitId take) {
+  StrandLock lock(mu_, *strand_);
+  const auto found = waiting_.find(take);
+  if (found == waiting_.end() || !core_.Cancel(found->second->in_core)) return false;
+  takings_.Remember(found->second->call, std::nullopt, runtime_.clock.Now());
+  waiting_.erase(found);
+  return true;
+}
+
+template <typename Kind>
+std::string HostedAccumulator<Kind>::Explain(WaitId take) const {
+  MutexLock lock(mu_);
+  const auto found = waiting_.find(take);
+  return core_.Explain(found == waiting_.end() ? 0 : found->second->in_core);
+}
+
+template <typename Kind>
+void HostedAccumulator<Kind>::Acknowledge(const CallId& call) {
+  StrandLock lock(mu_, *strand_);
+  const auto found = unacknowledged_.find(call.lane);
+  if (found == unacknowledged_.end() || found->second->call.sequence != call.sequence) return;
+  Discard(*found->second);
+  unacknowledged_.erase(found);
+}
+
+template <typename Kind>
+void HostedAccumulator<Kind>::Discard(Taking& taking) {
+  // Freed on the strand, because a released charge may wake other calls.
+  strand_->Queue([result = std::move(taking.result),
+                  charge = std::make_shared<Charge>(std::move(taking.charge))] {});
+  taking.result = absl::DataLossError(
+      "this take was served, but its result is gone: it was acknowledged, or left uncollected for "
+      "a minute");
+}
+
+template <typename Kind>
+void HostedAccumulator<Kind>::ExpireResults() {
+  StrandLock lock(mu_, *strand_);
+  alarm_.Clear();
+  const absl::Time now = runtime_.clock.Now();
+  for (auto entry = unacknowledged_.begin(); entry != unacknowledged_.end();) {
+    if (entry->second->expires <= now) {
+      Discard(*entry->second);
+      entry = unacknowledged_.erase(entry);
+    } else {
+      alarm_.NoLaterThan((entry++)->second->expires);
+    }
+  }
+}
+
+template <typename Kind>
+absl::Status HostedAccumulator<Kind>::SetGlobalStep(const CallId& call, int64_t step) {
+  MutexLock lock(mu_);
+  GP_RETURN_IF_ERROR(closed_);
+  return step_changes_.Once(call, runtime_.clock.Now(), [&] {
+    core_.SetStep(step);
+    return absl::OkStatus();
+  });
+}
+
+template <typename Kind>
+void HostedAccumulator<Kind>::Close(const absl::Status& reason) {
+  StrandLock lock(mu_, *strand_);
+  closed_ = reason;
+  core_.FailTakes(reason);
+}
+
+template <typename Kind>
+AccumulatorInfo HostedAccumulator<Kind>::Info() const {
+  MutexLock lock(mu_);
+  const auto state = core_.state();
+  return {.sparse = std::is_same_v<Kind, SparseKind>,
+          .spec = spec_,
+          .global_step = state.step,
+          .num_accumulated = state.count,
+          .num_waiting = state.waiting,
+          .accepted = accepted_,
+          .stale = stale_};
+}
+
+template class HostedAccumulator<DenseKind>;
+template class HostedAccumulator<SparseKind>;
+
+}  // namespace gradpool

@@ -1,0 +1,111 @@
+// A bare accumulator as a server keeps it: safe against retried calls.
+#pragma once
+
+#include <cstdint>
+#include <functional>
+#include <map>
+#include <memory>
+#include <optional>
+#include <string>
+
+#include "accumulator/conditional_accumulator.h"
+#include "accumulator/dense.h"
+#include "accumulator/reply_cache.h"
+#include "accumulator/sparse.h"
+#include "base/runtime.h"
+#include "gradpool/results.h"
+
+namespace gradpool {
+
+// How long a served take's result is kept if it is never acknowledged.
+inline constexpr absl::Duration kTakeRetention = absl::Minutes(1);
+
+struct Admission {
+  bool accepted;
+  int64_t step;
+  uint64_t incarnation;
+};
+
+// Thread-safe. No method waits, and callbacks run with no lock held, perhaps inside the call.
+template <typename Kind>
+class HostedAccumulator : public std::enable_shared_from_this<HostedAccumulator<Kind>> {
+ public:
+  using Gradient = typename Kind::Gradient;
+  using OnTaken = std::function<void(absl::StatusOr<Gradient>)>;
+
+  // Requires a valid spec.
+  static std::shared_ptr<HostedAccumulator> Create(const AccumulatorSpec& spec,
+                                                   uint64_t incarnation, Runtime runtime);
+
+  // Decides on an outline, if that can be done: no value means that the elements are needed.
+  absl::StatusOr<std::optional<Admission>> Preview(const CallId& call, Stamp stamp,
+                                                   Gradient outline);
+  absl::StatusOr<Admission> Apply(const CallId& call, Stamp stamp, Gradient gradient,
+                                  Charge reservation = {});
+
+  // `done` runs once, unless the take is cancelled. A retry takes its original's place in the
+  // queue, or gets its result, which it must not modify.
+  WaitId Take(const CallId& call, int64_t required, OnTaken done);
+  // Whether the take was still waiting. If so it has consumed nothing.
+  bool Cancel(WaitId take);
+  std::string Explain(WaitId take) const;
+  // The caller has the result of this take, which need be kept no longer.
+  void Acknowledge(const CallId& call);
+
+  absl::Status SetGlobalStep(const CallId& call, int64_t step);
+
+  // Fails the waiting takes, and all later calls, with `reason`.
+  void Close(const absl::Status& reason);
+
+  const AccumulatorSpec& spec() const { return spec_; }
+  uint64_t incarnation() const { return core_.state().incarnation; }
+  // Without the name.
+  AccumulatorInfo Info() const;
+
+ private:
+  using Core = ConditionalAccumulator<Kind>;
+
+  // A take from its first attempt until it is acknowledged. Guarded by mu_.
+  struct Taking {
+    CallId call;
+    WaitId id = 0;  // Of the latest attempt.
+    WaitId in_core = 0;
+    OnTaken done;
+    std::optional<absl::StatusOr<Gradient>> result;
+    Charge charge;
+    absl::Time expires;
+  };
+
+  HostedAccumulator(const AccumulatorSpec& spec, uint64_t incarnation, Runtime runtime);
+
+  Admission Record(bool accepted) ABSL_EXCLUSIVE_LOCKS_REQUIRED(mu_);
+  void Answer(OnTaken done, absl::StatusOr<Gradient> result) ABSL_EXCLUSIVE_LOCKS_REQUIRED(mu_);
+  void Deliver(const std::shared_ptr<Taking>& taking, absl::StatusOr<typename Kind::Sum> sum);
+  void Discard(Taking& taking) ABSL_EXCLUSIVE_LOCKS_REQUIRED(mu_);
+  void ExpireResults();
+
+  const AccumulatorSpec spec_;
+  const Runtime runtime_;
+  const std::shared_ptr<Strand> strand_;
+  Core core_;
+
+  mutable Mutex mu_;  // Before the core's.
+  absl::Status closed_ ABSL_GUARDED_BY(mu_);
+  ReplyCache<absl::StatusOr<Admission>> admissions_ ABSL_GUARDED_BY(mu_);
+  ReplyCache<absl::Status> step_changes_ ABSL_GUARDED_BY(mu_);
+  ReplyCache<std::shared_ptr<Taking>> takings_ ABSL_GUARDED_BY(mu_);
+  std::map<WaitId, std::shared_ptr<Taking>> waiting_ ABSL_GUARDED_BY(mu_);
+  std::map<uint64_t, std::shared_ptr<Taking>> unacknowledged_ ABSL_GUARDED_BY(mu_);  // By lane.
+  WaitId last_wait_ ABSL_GUARDED_BY(mu_) = 0;
+  Alarm alarm_ ABSL_GUARDED_BY(mu_);
+  int64_t accepted_ ABSL_GUARDED_BY(mu_) = 0;
+  int64_t stale_ ABSL_GUARDED_BY(mu_) = 0;
+};
+
+extern template class HostedAccumulator<DenseKind>;
+extern template class HostedAccumulator<SparseKind>;
+
+using HostedDense = HostedAccumulator<DenseKind>;
+using HostedSparse = HostedAccumulator<SparseKind>;
+
+}  // namespace gradpool

@@ -1,0 +1,105 @@
+// What makes a retried call have the effect of one call.
+#pragma once
+
+#include <algorithm>
+#include <cstdint>
+#include <optional>
+#include <tuple>
+#include <utility>
+
+#include "absl/container/flat_hash_map.h"
+#include "absl/time/time.h"
+#include "base/status.h"
+#include "base/text.h"
+
+namespace gradpool {
+
+// A lane makes one call at a time, so only its latest answer can be asked for again.
+struct CallId {
+  uint64_t lane = 0;  // Random. 0 gives up the protection.
+  uint64_t sequence = 0;
+  uint32_t attempt = 0;
+  absl::Duration silence;  // How long ago the caller last knew this call to be unanswered.
+};
+
+inline constexpr absl::Duration kReplyRetention = absl::Minutes(5);
+inline constexpr size_t kMaxLanes = size_t{1} << 18;
+
+// The latest reply on each lane. Not thread-safe: look up, decide and remember under one lock.
+template <typename Reply>
+class ReplyCache {
+ public:
+  explicit ReplyCache(absl::Time now) : created_(now), next_sweep_(now + kReplyRetention) {}
+
+  // The reply that this call has had, or null if it is yet to be decided. Fails for a call that a
+  // later one has overtaken, and for one whose reply may have been forgotten.
+  absl::StatusOr<const Reply*> Find(const CallId& call, absl::Time now) {
+    if (call.lane == 0) return nullptr;
+    if (now >= next_sweep_) Sweep(now);
+    const auto found = entries_.find(call.lane);
+    if (found == entries_.end()) return Unknown(call, now);
+    Entry& entry = found->second;
+    if (std::tie(call.sequence, call.attempt) < std::tie(entry.sequence, entry.attempt)) {
+      return absl::AbortedError("a later call on the same lane has superseded this one");
+    }
+    if (call.sequence > entry.sequence) return nullptr;
+    entry.attempt = call.attempt;
+    return entry.reply ? &*entry.reply : nullptr;
+  }
+
+  // Keeps `reply` until kReplyRetention after `from`. With no reply, the call may be made again,
+  // though not by an earlier attempt.
+  void Remember(const CallId& call, std::optional<Reply> reply, absl::Time from) {
+    if (call.lane == 0) return;
+    Entry& entry = entries_[call.lane];
+    if (call.sequence < entry.sequence) return;
+    entry = {call.sequence, call.attempt, std::move(reply), from + kReplyRetention};
+  }
+
+  // Returns what `decide()` returned when this call was first made. Reply must hold a Status.
+  template <typename Decide>
+  Reply Once(const CallId& call, absl::Time now, Decide decide) {
+    GP_ASSIGN_OR_RETURN(const Reply* earlier, Find(call, now));
+    if (earlier != nullptr) return *earlier;
+    Reply reply = decide();
+    Remember(call, std::optional<Reply>(std::in_place, reply), now);
+    return reply;
+  }
+
+  size_t size() const { return entries_.size(); }
+
+ private:
+  struct Entry {
+    uint64_t sequence = 0;
+    uint32_t attempt = 0;
+    std::optional<Reply> reply;
+    absl::Time expires;
+  };
+
+  absl::StatusOr<const Reply*> Unknown(const CallId& call, absl::Time now) const {
+    if (std::min(call.silence, now - created_) >= kReplyRetention) {
+      return Failure(absl::StatusCode::kDataLoss,
+                     "this call was out of touch for %s and replies are kept for %s, so it cannot "
+                     "be told whether it took effect",
+                     FormatSeconds(call.silence), FormatSeconds(kReplyRetention));
+    }
+    if (entries_.size() >= kMaxLanes) {
+      return Failure(
+          absl::StatusCode::kResourceExhausted,
+          "%d lanes were used within %s, which is the limit; reuse a lane for many calls",
+          kMaxLanes, FormatSeconds(kReplyRetention));
+    }
+    return nullptr;
+  }
+
+  void Sweep(absl::Time now) {
+    absl::erase_if(entries_, [&](const auto& entry) { return entry.second.expires <= now; });
+    next_sweep_ = now + kReplyRetention / 4;
+  }
+
+  const absl::Time created_;
+  absl::Time next_sweep_;
+  absl::flat_hash_map<uint64_t, Entry> entries_;
+};
+
+}  // namespace gradpool

@@ -1,0 +1,2 @@
+gradpool_library(client gradpool::wire)
+gradpool_optimize_lightly(gradpool_client)

@@ -1,0 +1,163 @@
+#include "gradpool/client.h"
+
+#include <unistd.h>
+
+#include <array>
+#include <cstdio>
+#include <cstdlib>
+#include <utility>
+
+#include "base/random.h"
+#include "base/status.h"
+#include "base/text.h"
+#include "client/connection.h"
+#include "spec/validation.h"
+#include "wire/channel.h"
+#include "wire/messages.h"
+
+namespace gradpool {
+namespace {
+
+using client::Answer;
+using client::Connection;
+using client::Handle;
+using client::Request;
+
+constexpr absl::Duration kConnectTimeout = absl::Seconds(30);
+
+std::string DefaultAddress() {
+  const char* given = std::getenv("GRADPOOL_ADDRESS");
+  return given != nullptr && *given != '\0' ? given : "127.0.0.1";
+}
+
+std::string UniqueWorkerName() {
+  std::array<char, 65> host = {};
+  if (gethostname(host.data(), host.size() - 1) != 0 || !IsUtf8(host.data())) host = {};
+  return absl::StrFormat("%s-%d-%08x", host.data(), getpid(), static_cast<uint32_t>(RandomId()));
+}
+
+void WarnOnStderr(const std::string& text) { std::fprintf(stderr, "gradpool: %s\n", text.c_str()); }
+
+absl::StatusOr<std::shared_ptr<Handle>> OpenEitherAccumulator(
+    const std::shared_ptr<Connection>& connection, const std::string& name,
+    const AccumulatorSpec& spec, bool sparse, const OpenOptions& options) {
+  GP_RETURN_IF_ERROR(ValidateName(name, "an accumulator's name"));
+  Request request;
+  v1::OpenAccumulatorRequest& open = *request.message.mutable_open_accumulator();
+  open.set_name(name);
+  open.set_must_create(options.if_exists == IfExists::kError);
+  wire::Encode(spec, sparse, *open.mutable_spec());
+  GP_ASSIGN_OR_RETURN(const Answer answer, connection->Call(std::move(request), options.call));
+  const v1::OpenAccumulatorResponse& opened = answer.message.open_accumulator();
+  return std::make_shared<Handle>(connection, name, opened.created(), opened.incarnation());
+}
+
+// With no spec, it only joins.
+absl::StatusOr<std::shared_ptr<Handle>> OpenOrJoinModel(
+    const std::shared_ptr<Connection>& connection, const std::string& name, const ModelSpec* spec,
+    const OpenOptions& options) {
+  GP_RETURN_IF_ERROR(ValidateName(name, "a model's name"));
+  const std::string subject = "model " + Quote(name);
+  Request request;
+  v1::OpenModelRequest& open = *request.message.mutable_open_model();
+  open.set_name(name);
+  open.set_must_create(options.if_exists == IfExists::kError);
+  if (spec != nullptr) {
+    GP_RETURN_IF_ERROR(WithContext(Validate(*spec), subject));
+    wire::Encode(*spec, &request.payload, *open.mutable_spec());
+  }
+  GP_ASSIGN_OR_RETURN(const Answer answer, connection->Call(std::move(request), options.call));
+  const v1::OpenModelResponse& opened = answer.message.open_model();
+  GP_ASSIGN_OR_RETURN(ModelSpec stored, wire::Decode(opened.spec(), nullptr));
+  for (const std::string& warning : opened.warnings()) {
+    connection->options().on_warning(absl::StrFormat("%s: %s", subject, warning));
+  }
+  connection->Attend(name);
+  return std::make_shared<Handle>(connection, name, opened.created(), opened.incarnation(),
+                                  std::move(stored));
+}
+
+}  // namespace
+
+absl::StatusOr<Client> Connect(const std::string& address, const ClientOptions& options,
+                               const CallOptions& call) {
+  GP_RETURN_IF_ERROR(wire::CheckNotForked());
+  GP_ASSIGN_OR_RETURN(const wire::Address parsed,
+                      wire::Address::Parse(address.empty() ? DefaultAddress() : address));
+  ClientOptions complete = options;
+  if (complete.worker.empty()) complete.worker = UniqueWorkerName();
+  if (!complete.on_warning) complete.on_warning = WarnOnStderr;
+  GP_RETURN_IF_ERROR(ValidateName(complete.worker, "a worker's name"));
+
+  auto connection = Connection::Create(parsed, std::move(complete));
+  Request hello;
+  hello.message.mutable_describe_server()->set_brief(true);
+  const absl::Duration timeout = call.timeout.value_or(std::min(options.timeout, kConnectTimeout));
+  GP_RETURN_IF_ERROR(connection->Call(std::move(hello), {timeout, call.interrupted}).status());
+  return Client(std::move(connection));
+}
+
+Client::Client(std::shared_ptr<Connection> connection) : connection_(std::move(connection)) {}
+
+const std::string& Client::address() const { return connection_->address(); }
+const std::string& Client::worker() const { return connection_->options().worker; }
+
+absl::StatusOr<Accumulator> Client::OpenAccumulator(const std::string& name,
+                                                    const AccumulatorSpec& spec,
+                                                    const OpenOptions& options) const {
+  GP_ASSIGN_OR_RETURN(auto handle,
+                      OpenEitherAccumulator(connection_, name, spec, /*sparse=*/false, options));
+  return Accumulator(std::move(handle));
+}
+
+absl::StatusOr<SparseAccumulator> Client::OpenSparseAccumulator(const std::string& name,
+                                                                const AccumulatorSpec& spec,
+                                                                const OpenOptions& options) const {
+  GP_ASSIGN_OR_RETURN(auto handle,
+                      OpenEitherAccumulator(connection_, name, spec, /*sparse=*/true, options));
+  return SparseAccumulator(std::move(handle));
+}
+
+absl::StatusOr<Model> Client::OpenModel(const std::string& name, const ModelSpec& spec,
+                                        const OpenOptions& options) const {
+  GP_ASSIGN_OR_RETURN(auto handle, OpenOrJoinModel(connection_, name, &spec, options));
+  return Model(std::move(handle));
+}
+
+absl::StatusOr<Model> Client::JoinModel(const std::string& name, const CallOptions& options) const {
+  GP_ASSIGN_OR_RETURN(auto handle, OpenOrJoinModel(connection_, name, nullptr, {.call = options}));
+  return Model(std::move(handle));
+}
+
+absl::Status Client::Delete(const std::string& name, const CallOptions& options) const {
+  GP_RETURN_IF_ERROR(ValidateName(name, "the name to delete"));
+  Request request;
+  request.message.mutable_delete_()->set_name(name);
+  return connection_->Call(std::move(request), options).status();
+}
+
+absl::StatusOr<ServerInfo> Client::Info(const CallOptions& options) const {
+  Request request;
+  request.message.mutable_describe_server();
+  GP_ASSIGN_OR_RETURN(const Answer answer, connection_->Call(std::move(request), options));
+  const v1::DescribeServerResponse& described = answer.message.describe_server();
+  ServerInfo info = {described.version(), described.memory_limit(), described.memory_stored(),
+                     described.memory_in_flight()};
+  for (const v1::AccumulatorInfo& accumulator : described.accumulators()) {
+    GP_ASSIGN_OR_RETURN(info.accumulators.emplace_back(), wire::Decode(accumulator));
+  }
+  for (const v1::ModelInfo& model : described.models()) {
+    GP_ASSIGN_OR_RETURN(info.models.emplace_back(), wire::Decode(model));
+  }
+  return info;
+}
+
+absl::Status Client::StopServer(const CallOptions& options) const {
+  Request request;
+  request.message.mutable_stop();
+  return connection_->Call(std::move(request), options).status();
+}
+
+void Client::Close() const { connection_->Close(); }
+
+}  // namespace gradpool

@@ -1,0 +1,58 @@
+// Calls, one at a time, that survive a broken connection.
+#pragma once
+
+#include <cstdint>
+#include <functional>
+#include <memory>
+#include <string>
+
+#include "absl/status/statusor.h"
+#include "absl/time/time.h"
+#include "gradpool/v1/service.pb.h"
+#include "wire/payload.h"
+
+namespace grpc {
+class Channel;
+}
+
+namespace gradpool::client {
+
+class Pipe;
+
+struct Request {
+  v1::AnyRequest message;
+  wire::PayloadWriter payload;
+};
+
+struct Answer {
+  v1::AnyResponse message;
+  wire::PayloadReader payload;
+};
+
+// What a call in progress needs from its client.
+struct Watcher {
+  const std::string& address;
+  absl::Duration timeout;
+  std::function<absl::Status()> check;  // A failure ends the call. Asked ten times a second.
+  std::function<void(const std::string&)> warn;
+  std::function<void()> connection_broke;
+};
+
+// An Exchange stream with an identity that outlives it. A call whose stream breaks is sent again on
+// a new one under the same identity, so the server can give it the first one's answer.
+// Not thread-safe.
+class Lane {
+ public:
+  explicit Lane(std::shared_ptr<grpc::Channel> channel);
+  ~Lane();
+
+  absl::StatusOr<Answer> Call(Request request, const Watcher& watcher);
+
+ private:
+  const std::shared_ptr<grpc::Channel> channel_;
+  const uint64_t id_;
+  uint64_t sequence_ = 0;
+  std::unique_ptr<Pipe> pipe_;
+};
+
+}  // namespace gradpool::client

@@ -1,0 +1,132 @@
+// The calls on a model that are not part of a step.
+#include <utility>
+
+#include "base/status.h"
+#include "client/connection.h"
+#include "gradpool/model.h"
+#include "spec/comparison.h"
+#include "wire/messages.h"
+
+namespace gradpool {
+namespace {
+
+using client::Answer;
+using client::Request;
+
+Request PartRequest(const client::Handle& handle, const std::string& key, int64_t parts,
+                    const std::vector<int64_t>& finished) {
+  Request request;
+  v1::ClaimPartRequest& claim = *request.message.mutable_claim_part();
+  claim.set_name(handle.name);
+  claim.set_worker(handle.connection->options().worker);
+  claim.set_key(key);
+  claim.set_parts(parts);
+  claim.mutable_finished()->Assign(finished.begin(), finished.end());
+  return request;
+}
+
+}  // namespace
+
+absl::Status Model::Leave(const CallOptions& options) const {
+  Request request;
+  request.message.mutable_leave()->set_name(name());
+  request.message.mutable_leave()->set_worker(handle_->connection->options().worker);
+  return handle_->connection->Call(std::move(request), options).status();
+}
+
+absl::Status Model::ImportRows(const std::string& table, const TableRows& rows,
+                               const CallOptions& options) const {
+  Request request;
+  v1::ImportRowsRequest& message = *request.message.mutable_import_rows();
+  message.set_name(name());
+  message.set_table(table);
+  wire::Encode(rows, request.payload, *message.mutable_rows());
+  return handle_->connection->Call(std::move(request), options).status();
+}
+
+absl::StatusOr<TableRows> Model::ExportRows(const std::string& table,
+                                            const ExportOptions& options) const {
+  Request request;
+  v1::ExportRowsRequest& message = *request.message.mutable_export_rows();
+  message.set_name(name());
+  message.set_table(table);
+  message.set_with_state(options.with_state);
+  message.set_part(options.part);
+  message.set_parts(options.parts);
+  GP_ASSIGN_OR_RETURN(Answer answer, handle_->connection->Call(std::move(request), options.call));
+  return wire::Decode(answer.message.export_rows().rows(), answer.payload);
+}
+
+absl::StatusOr<bool> Model::Claim(const std::string& key, const CallOptions& options) const {
+  Request request;
+  request.message.mutable_claim()->set_name(name());
+  request.message.mutable_claim()->set_key(key);
+  GP_ASSIGN_OR_RETURN(const Answer answer, handle_->connection->Call(std::move(request), options));
+  return answer.message.claim().won();
+}
+
+absl::StatusOr<PartClaim> Model::ClaimPart(const std::string& key, int64_t parts,
+                                           const std::vector<int64_t>& finished,
+                                           const CallOptions& options) const {
+  GP_ASSIGN_OR_RETURN(
+      const Answer answer,
+      handle_->connection->Call(PartRequest(*handle_, key, parts, finished), options));
+  const v1::ClaimPartResponse& claimed = answer.message.claim_part();
+  return PartClaim{claimed.has_part() ? std::optional(claimed.part()) : std::nullopt,
+                   claimed.unfinished()};
+}
+
+absl::Status Model::FinishParts(const std::string& key, int64_t parts,
+                                const std::vector<int64_t>& finished,
+                                const CallOptions& options) const {
+  Request request = PartRequest(*handle_, key, parts, finished);
+  request.message.mutable_claim_part()->set_only_finish(true);
+  return handle_->connection->Call(std::move(request), options).status();
+}
+
+absl::Status Model::SetHyperparameters(const Hyperparameters& values, const std::string& group,
+                                       const CallOptions& options) const {
+  Request request;
+  v1::SetHyperparametersRequest& message = *request.message.mutable_set_hyperparameters();
+  message.set_name(name());
+  wire::Encode(HyperparametersByGroup{{group, values}}, *message.mutable_hyperparameters());
+  return handle_->connection->Call(std::move(request), options).status();
+}
+
+absl::Status Model::Reconfigure(const std::function<void(Settings&)>& edit,
+                                const CallOptions& options) const {
+  GP_ASSIGN_OR_RETURN(const ModelInfo info, Info(options));
+  Settings edited = info.spec.settings;
+  edit(edited);
+  Request request;
+  v1::ReconfigureRequest& message = *request.message.mutable_reconfigure();
+  message.set_name(name());
+  wire::Encode(edited, *message.mutable_settings());
+  for (const std::string& changed : ChangedSettings(info.spec.settings, edited)) {
+    message.add_names(changed);
+  }
+  return handle_->connection->Call(std::move(request), options).status();
+}
+
+absl::StatusOr<ModelState> Model::StateDict(const CallOptions& options) const {
+  Request request;
+  request.message.mutable_get_state()->set_name(name());
+  GP_ASSIGN_OR_RETURN(Answer answer, handle_->connection->Call(std::move(request), options));
+  return wire::Decode(answer.message.get_state().state(), answer.payload);
+}
+
+absl::Status Model::LoadStateDict(const ModelState& state, const CallOptions& options) const {
+  Request request;
+  request.message.mutable_load_state()->set_name(name());
+  wire::Encode(state, request.payload, *request.message.mutable_load_state()->mutable_state());
+  return handle_->connection->Call(std::move(request), options).status();
+}
+
+absl::StatusOr<ModelInfo> Model::Info(const CallOptions& options) const {
+  Request request;
+  request.message.mutable_describe_model()->set_name(name());
+  GP_ASSIGN_OR_RETURN(const Answer answer, handle_->connection->Call(std::move(request), options));
+  return wire::Decode(answer.message.describe_model().info());
+}
+
+}  // namespace gradpool

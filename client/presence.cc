@@ -1,0 +1,107 @@
+#include "client/presence.h"
+
+#include <algorithm>
+#include <utility>
+
+#include "base/buffer.h"
+#include "base/clock.h"
+#include "client/pipe.h"
+#include "gradpool/v1/service.pb.h"
+#include "wire/channel.h"
+#include "wire/frame.h"
+
+namespace gradpool::client {
+namespace {
+
+constexpr absl::Duration kLongestAdd = absl::Seconds(1);
+constexpr absl::Duration kShortestInterval = absl::Milliseconds(1);
+// Between attempts to connect, and between looks at whether to stop.
+constexpr absl::Duration kPause = absl::Milliseconds(100);
+
+}  // namespace
+
+Presence::Presence(const wire::Address& address, std::string worker)
+    : channel_(wire::Dial(address)), worker_(std::move(worker)), thread_([this] { Run(); }) {}
+
+Presence::~Presence() {
+  {
+    MutexLock lock(mu_);
+    stopping_ = true;
+  }
+  changed_.NotifyAll();
+  thread_.join();
+}
+
+void Presence::Add(const std::string& model) {
+  const absl::Time deadline = MonotonicNow() + kLongestAdd;
+  MutexLock lock(mu_);
+  models_.insert(model);
+  const uint64_t mine = ++wanted_;
+  changed_.NotifyAll();
+  while (heard_ < mine && MonotonicNow() < deadline)
+    changed_.WaitFor(mu_, deadline - MonotonicNow());
+}
+
+void Presence::Hurry() {
+  MutexLock lock(mu_);
+  ++wanted_;
+  changed_.NotifyAll();
+}
+
+bool Presence::IsStopping() {
+  MutexLock lock(mu_);
+  return stopping_;
+}
+
+void Presence::Run() {
+  std::unique_ptr<Pipe> pipe;
+  absl::Time due = absl::InfinitePast();
+  uint64_t sent = 0;
+  while (true) {
+    std::set<std::string> models;
+    {
+      // It sleeps here and not in gRPC, where it would be woken for the other threads' messages.
+      MutexLock lock(mu_);
+      while (!stopping_ && sent == wanted_ && MonotonicNow() < due) {
+        changed_.WaitFor(mu_, due - MonotonicNow());
+      }
+      if (stopping_) return;
+      sent = wanted_;
+      models = models_;
+    }
+    const bool is_new = pipe == nullptr;
+    if (is_new) pipe = std::make_unique<Pipe>(channel_, wire::kPresenceMethod);
+    const std::optional<absl::Duration> interval = Beat(*pipe, models);
+    due = MonotonicNow() + interval.value_or(absl::ZeroDuration());
+    if (!interval) {
+      pipe.reset();
+      if (is_new && !IsStopping()) Pipe::Pause(kPause);
+      continue;
+    }
+    TrimBufferPool();
+    MutexLock lock(mu_);
+    heard_ = sent;
+    changed_.NotifyAll();
+  }
+}
+
+std::optional<absl::Duration> Presence::Beat(Pipe& pipe, const std::set<std::string>& models) {
+  v1::PresenceRequest request;
+  request.set_worker(worker_);
+  request.mutable_models()->Assign(models.begin(), models.end());
+  for (bool sent = false; !IsStopping();) {
+    if (!sent && pipe.is_writable()) {
+      pipe.Write(wire::MakeFrame(request));
+      sent = true;
+    }
+    const Pipe::Event event = pipe.Next(kPause);
+    if (event == Pipe::Event::kBroken) break;
+    if (event != Pipe::Event::kMessage) continue;
+    v1::PresenceResponse response;
+    if (!wire::ParseMessage(pipe.TakeMessage(), response).ok()) break;
+    return std::max(absl::Seconds(response.interval_seconds()), kShortestInterval);
+  }
+  return std::nullopt;
+}
+
+}  // namespace gradpool::client

@@ -1,0 +1,53 @@
+#pragma once
+
+#include <cstdint>
+#include <memory>
+#include <optional>
+#include <set>
+#include <string>
+#include <thread>
+
+#include "absl/time/time.h"
+#include "base/mutex.h"
+#include "wire/address.h"
+
+namespace grpc {
+class Channel;
+}
+
+namespace gradpool::client {
+
+class Pipe;
+
+// Keeps a worker's leases alive from a thread and a connection of its own, so that neither a long
+// computation nor a large transfer holds up a heartbeat. Destruction ends the leases. Thread-safe.
+class Presence {
+ public:
+  Presence(const wire::Address& address, std::string worker);
+  ~Presence();
+
+  // Waits a moment for the server to hear of it, so that a crash after the first push is noticed
+  // at once. If the server does not, the lease still runs out in time.
+  void Add(const std::string& model);
+
+  // Sends the next heartbeat now.
+  void Hurry();
+
+ private:
+  void Run();
+  // Returns the time until the next heartbeat, or no value if the pipe broke.
+  std::optional<absl::Duration> Beat(Pipe& pipe, const std::set<std::string>& models);
+  bool IsStopping();
+
+  const std::shared_ptr<grpc::Channel> channel_;
+  const std::string worker_;
+  Mutex mu_;
+  CondVar changed_;
+  std::set<std::string> models_ ABSL_GUARDED_BY(mu_);
+  uint64_t wanted_ ABSL_GUARDED_BY(mu_) = 0;  // Rises when a heartbeat is due at once.
+  uint64_t heard_ ABSL_GUARDED_BY(mu_) = 0;   // The last of those that the server has answered.
+  bool stopping_ ABSL_GUARDED_BY(mu_) = false;
+  std::thread thread_;
+};
+
+}  // namespace gradpool::client

@@ -1,0 +1,68 @@
+#include "model/claims.h"
+
+#include <algorithm>
+
+#include "base/status.h"
+#include "base/text.h"
+#include "spec/validation.h"
+
+namespace gradpool {
+
+absl::Status Claims::CheckNewKey(const std::string& key) const {
+  GP_RETURN_IF_ERROR(ValidateName(key, "a claim's key"));
+  if (claimed_.size() + work_.size() < kMaxClaims) return absl::OkStatus();
+  return Failure(absl::StatusCode::kResourceExhausted,
+                 "%s cannot be claimed: a model keeps at most %d keys", Quote(key), kMaxClaims);
+}
+
+absl::StatusOr<bool> Claims::Claim(const std::string& key) {
+  if (claimed_.contains(key)) return false;
+  GP_RETURN_IF_ERROR(CheckNewKey(key));
+  return claimed_.insert(key).second;
+}
+
+absl::StatusOr<PartClaim> Claims::ClaimPart(
+    const std::string& worker, const PartRequest& request,
+    absl::FunctionRef<bool(const std::string&)> is_present) {
+  if (request.parts < 0) return InvalidArgument("parts is %d; it must be 0 or more", request.parts);
+  const auto known = work_.find(request.key);
+  if (known == work_.end()) {
+    GP_RETURN_IF_ERROR(CheckNewKey(request.key));
+  } else if (known->second.parts != request.parts) {
+    return InvalidArgument("%s has %d parts, but this call says %d", Quote(request.key),
+                           known->second.parts, request.parts);
+  }
+  for (const int64_t part : request.finished) {
+    if (part < 0 || known == work_.end() || part >= known->second.given_out) {
+      return InvalidArgument("part %d of %s is reported finished, but was never given out", part,
+                             Quote(request.key));
+    }
+  }
+
+  Work& work = work_[request.key];
+  work.parts = request.parts;
+  for (const int64_t part : request.finished) work.unfinished.erase(part);
+  PartClaim claim;
+  if (request.wants_another) {
+    const auto abandoned = std::ranges::find_if(
+        work.unfinished, [&](const auto& entry) { return !is_present(entry.second); });
+    if (abandoned != work.unfinished.end()) {
+      claim.part = abandoned->first;
+    } else if (work.given_out < work.parts) {
+      claim.part = work.given_out++;
+    }
+    if (claim.part) work.unfinished[*claim.part] = worker;
+  }
+  claim.unfinished = work.parts - work.given_out + static_cast<int64_t>(work.unfinished.size());
+  return claim;
+}
+
+void Claims::Release(const std::string& worker) {
+  for (auto& [key, work] : work_) {
+    for (auto& [part, holder] : work.unfinished) {
+      if (holder == worker) holder.clear();
+    }
+  }
+}
+
+}  // namespace gradpool

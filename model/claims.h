@@ -1,0 +1,52 @@
+// How workers divide jobs among themselves with no chief.
+#pragma once
+
+#include <cstdint>
+#include <map>
+#include <set>
+#include <string>
+#include <vector>
+
+#include "absl/functional/function_ref.h"
+#include "absl/status/statusor.h"
+#include "gradpool/results.h"
+
+namespace gradpool {
+
+// Keys are kept for the life of the model, or a second caller could win one.
+inline constexpr size_t kMaxClaims = size_t{1} << 20;
+
+struct PartRequest {
+  std::string key;
+  int64_t parts = 0;
+  std::vector<int64_t> finished;
+  bool wants_another = true;
+};
+
+// Not thread-safe. A call that fails changes nothing.
+class Claims {
+ public:
+  // Whether this is the first claim of `key`.
+  absl::StatusOr<bool> Claim(const std::string& key);
+
+  // Gives out the parts of absent workers first, and then new ones in order.
+  absl::StatusOr<PartClaim> ClaimPart(const std::string& worker, const PartRequest& request,
+                                      absl::FunctionRef<bool(const std::string&)> is_present);
+
+  // Puts a worker's parts back, for it may return under the same name without them.
+  void Release(const std::string& worker);
+
+ private:
+  struct Work {
+    int64_t parts = 0;
+    int64_t given_out = 0;
+    std::map<int64_t, std::string> unfinished;  // Whose each is, or "" for nobody's.
+  };
+
+  absl::Status CheckNewKey(const std::string& key) const;
+
+  std::set<std::string> claimed_;
+  std::map<std::string, Work> work_;
+};
+
+}  // namespace gradpool

@@ -1,0 +1,110 @@
+// Who is there, what they have claimed, and how the model describes itself.
+#include "base/text.h"
+#include "model/hosted_model.h"
+#include "spec/hyperparameters.h"
+#include "spec/validation.h"
+
+namespace gradpool {
+
+void HostedModel::Hear(const std::string& worker, absl::Time now) {
+  if (worker.empty() || worker.size() > kMaxNameBytes) return;
+  roster_.Prune(settings_.lease, now);
+  roster_.Hear(worker, now);
+}
+
+absl::Duration HostedModel::Heartbeat(const std::string& worker, uint64_t connection) {
+  MutexLock lock(mu_);
+  const absl::Time now = runtime_.clock.Now();
+  roster_.Prune(settings_.lease, now);
+  roster_.Heartbeat(worker, connection, now);
+  return settings_.lease;
+}
+
+void HostedModel::Disconnect(const std::string& worker, uint64_t connection) {
+  StrandLock lock(mu_, *strand_);
+  const absl::Time now = runtime_.clock.Now();
+  if (!roster_.Disconnect(worker, connection, now + settings_.lease)) return;
+  claims_.Release(worker);
+  Advance(now);
+}
+
+absl::Status HostedModel::Leave(const CallId& call, const std::string& worker) {
+  GP_RETURN_IF_ERROR(ValidateName(worker, "a worker's name"));
+  StrandLock lock(mu_, *strand_);
+  GP_RETURN_IF_ERROR(closed_);
+  const absl::Time now = runtime_.clock.Now();
+  return changes_.Once(call, now, [&] {
+    mu_.AssertHeld();
+    if (roster_.Find(worker) != nullptr) roster_.Hear(worker, now).holds_lease = false;
+    Advance(now);
+    return absl::OkStatus();
+  });
+}
+
+absl::StatusOr<bool> HostedModel::Claim(const CallId& call, const std::string& key) {
+  MutexLock lock(mu_);
+  GP_RETURN_IF_ERROR(closed_);
+  return claimed_.Once(call, runtime_.clock.Now(), [&] {
+    mu_.AssertHeld();
+    return claims_.Claim(key);
+  });
+}
+
+absl::StatusOr<PartClaim> HostedModel::ClaimPart(const CallId& call, const std::string& worker,
+                                                 const PartRequest& request) {
+  GP_RETURN_IF_ERROR(ValidateName(worker, "a worker's name"));
+  MutexLock lock(mu_);
+  GP_RETURN_IF_ERROR(closed_);
+  const absl::Time now = runtime_.clock.Now();
+  Hear(worker, now);
+  return parts_.Once(call, now, [&] {
+    mu_.AssertHeld();
+    return claims_.ClaimPart(worker, request, [&](const std::string& holder) {
+      mu_.AssertHeld();
+      return roster_.IsPresent(holder, settings_.lease, now);
+    });
+  });
+}
+
+std::string HostedModel::Explain() {
+  MutexLock lock(mu_);
+  return ExplainLocked(runtime_.clock.Now());
+}
+
+std::string HostedModel::ExplainLocked(absl::Time now) const {
+  if (!AwaitsAssign()) return ExplainRound(settings_, round_, roster_, now);
+  return absl::StrFormat(
+      "step %d has its gradients and the model has no optimizer, so it waits for a caller to take "
+      "and assign",
+      published_);
+}
+
+ModelSpec HostedModel::spec() const {
+  ModelSpec spec = *spec_;
+  MutexLock lock(mu_);
+  spec.settings = settings_;
+  PutHyperparameters(hyperparameters_, spec);
+  return spec;
+}
+
+ModelInfo HostedModel::Info() {
+  ModelInfo info = {.spec = spec(), .table_rows = store_->TableSizes()};
+  MutexLock lock(mu_);
+  const absl::Time now = runtime_.clock.Now();
+  info.step = published_;
+  info.num_accumulated = round_.count;
+  info.num_waiting = static_cast<int64_t>(waiters_.size());
+  info.accepted = accepted_;
+  info.stale = stale_;
+  info.waiting_for = ExplainLocked(now);
+  info.workers = roster_.Info(now);
+  for (const auto& [name, worker] : roster_.workers()) {
+    if (worker.holds_lease && worker.stale_streak >= kStaleStreakWarning) {
+      info.warnings.push_back(absl::StrFormat("the last %d pushes of worker %s were all stale",
+                                              worker.stale_streak, Quote(name)));
+    }
+  }
+  return info;
+}
+
+}  // namespace gradpool

@@ -1,0 +1,121 @@
+#include "model/roster.h"
+
+#include <algorithm>
+#include <functional>
+
+namespace gradpool {
+namespace {
+
+// Enough to name who is missing from a step.
+constexpr size_t kDepartedKept = 64;
+
+bool IsActive(const Worker& worker, absl::Duration lease, absl::Time now) {
+  return now < worker.last_heard + lease && now >= worker.gone_until;
+}
+
+}  // namespace
+
+Worker& Roster::Hear(const std::string& name, absl::Time now) {
+  Worker& worker = workers_[name];
+  worker.last_heard = now;
+  return worker;
+}
+
+const Worker* Roster::Find(const std::string& name) const {
+  const auto found = workers_.find(name);
+  return found == workers_.end() ? nullptr : &found->second;
+}
+
+void Roster::Heartbeat(const std::string& name, uint64_t connection, absl::Time now) {
+  Worker& worker = Hear(name, now);
+  if (connection < worker.connection) return;
+  worker.connection = connection;
+  worker.gone_until = absl::InfinitePast();
+}
+
+bool Roster::Disconnect(const std::string& name, uint64_t connection, absl::Time gone_until) {
+  const auto found = workers_.find(name);
+  if (found == workers_.end() || found->second.connection != connection) return false;
+  found->second.holds_lease = false;
+  found->second.gone_until = gone_until;
+  return true;
+}
+
+void Roster::Told(const std::string& name, int64_t step, absl::Time now) {
+  const auto found = workers_.find(name);
+  if (found == workers_.end() || step <= found->second.working_on) return;
+  found->second.working_on = step;
+  found->second.started = now;
+}
+
+const Worker& Roster::Pushed(const std::string& name, int64_t local_step, bool accepted,
+                             absl::Time now) {
+  Worker& worker = Hear(name, now);
+  worker.holds_lease = now >= worker.gone_until;
+  if (local_step == worker.working_on && worker.last_push <= worker.started) {
+    std::shift_right(worker.paces.begin(), worker.paces.end(), 1);
+    worker.paces.front() = now - worker.started;
+  }
+  worker.last_push = now;
+  worker.pushed |= accepted;
+  ++(accepted ? worker.accepted : worker.stale);
+  worker.stale_streak = accepted ? 0 : worker.stale_streak + 1;
+  return worker;
+}
+
+void Roster::BeginStep() {
+  for (auto& [name, worker] : workers_) worker.pushed = false;
+}
+
+void Roster::ForgetProgress() {
+  for (auto& [name, worker] : workers_) worker.working_on = -1;
+}
+
+absl::Time Roster::Expire(const Settings& settings, absl::Time waiting_since, absl::Time now) {
+  absl::Time next = absl::InfiniteFuture();
+  for (auto& [name, worker] : workers_) {
+    if (!worker.holds_lease) continue;
+    absl::Time ends = worker.last_heard + settings.lease;
+    if (!worker.pushed) {
+      ends = std::min(ends, std::max(waiting_since, worker.last_push) + settings.max_idle);
+    }
+    if (ends <= now) {
+      worker.holds_lease = false;
+    } else {
+      next = std::min(next, ends);
+    }
+  }
+  return next;
+}
+
+bool Roster::IsPresent(const std::string& name, absl::Duration lease, absl::Time now) const {
+  const Worker* worker = Find(name);
+  return worker != nullptr && IsActive(*worker, lease, now);
+}
+
+std::vector<WorkerInfo> Roster::Info(absl::Time now) const {
+  std::vector<WorkerInfo> info;
+  for (const auto& [name, worker] : workers_) {
+    if (worker.accepted + worker.stale == 0) continue;
+    info.push_back({name, worker.holds_lease, worker.pushed, worker.accepted, worker.stale,
+                    now - worker.last_heard});
+  }
+  return info;
+}
+
+void Roster::Prune(absl::Duration lease, absl::Time now) {
+  if (workers_.size() < prune_at_) return;
+  std::multimap<absl::Time, decltype(workers_)::iterator, std::greater<>> departed;
+  for (auto entry = workers_.begin(); entry != workers_.end(); ++entry) {
+    const Worker& worker = entry->second;
+    if (worker.holds_lease || worker.pushed || IsActive(worker, lease, now)) continue;
+    departed.emplace(worker.last_heard, entry);
+  }
+  size_t seen = 0;
+  for (const auto& [heard, entry] : departed) {
+    if (++seen > kDepartedKept) workers_.erase(entry);
+  }
+  prune_at_ = workers_.size() + std::max(kDepartedKept, workers_.size() / 2);
+}
+
+}  // namespace gradpool

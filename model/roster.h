@@ -1,0 +1,72 @@
+// Who works on a model: their leases, their record and their pace.
+#pragma once
+
+#include <array>
+#include <cstdint>
+#include <map>
+#include <string>
+#include <vector>
+
+#include "absl/time/time.h"
+#include "gradpool/results.h"
+
+namespace gradpool {
+
+struct Worker {
+  bool holds_lease = false;
+  bool pushed = false;  // Into the current step.
+  absl::Time last_heard = absl::InfinitePast();
+  absl::Time last_push = absl::InfinitePast();
+
+  uint64_t connection = 0;  // The latest on which it has sent a heartbeat.
+  // Its connection has closed. A push that was still under way must not take a lease after that.
+  absl::Time gone_until = absl::InfinitePast();
+
+  int64_t accepted = 0;
+  int64_t stale = 0;
+  int64_t stale_streak = 0;
+
+  int64_t working_on = -1;  // The newest step that it has been told of,
+  absl::Time started;       // and when.
+  // From being told of a step to pushing for it, the last few times. Zero where there was none.
+  std::array<absl::Duration, 3> paces = {};
+};
+
+// Not thread-safe. Leases end only in Expire, so call it before counting the holders.
+class Roster {
+ public:
+  // Any sign of life renews a lease.
+  Worker& Hear(const std::string& name, absl::Time now);
+  const Worker* Find(const std::string& name) const;
+
+  void Heartbeat(const std::string& name, uint64_t connection, absl::Time now);
+  // Ends the lease at once, unless the worker has a newer connection. Returns whether it did.
+  bool Disconnect(const std::string& name, uint64_t connection, absl::Time gone_until);
+
+  // The worker has been told of `step`, and can begin on it.
+  void Told(const std::string& name, int64_t step, absl::Time now);
+  // Records a push that was accepted or stale, and gives the worker a lease.
+  const Worker& Pushed(const std::string& name, int64_t local_step, bool accepted, absl::Time now);
+
+  void BeginStep();
+  // After a load the step may go back.
+  void ForgetProgress();
+
+  // Ends the leases of those not heard from for `lease`, and of those who have kept a step waiting
+  // for `max_idle` since `waiting_since`. Returns when the next one may end.
+  absl::Time Expire(const Settings& settings, absl::Time waiting_since, absl::Time now);
+
+  bool IsPresent(const std::string& name, absl::Duration lease, absl::Time now) const;
+
+  const std::map<std::string, Worker>& workers() const { return workers_; }
+  std::vector<WorkerInfo> Info(absl::Time now) const;
+
+  // Forgets all but the latest few of those who are gone, if there are many.
+  void Prune(absl::Duration lease, absl::Time now);
+
+ private:
+  std::map<std::string, Worker> workers_;
+  size_t prune_at_ = 0;
+};
+
+}  // namespace gradpool

@@ -1,0 +1,56 @@
+// The variables as readers see them.
+#pragma once
+
+#include <cstdint>
+#include <memory>
+
+#include "base/loan.h"
+#include "base/memory_budget.h"
+#include "base/mutex.h"
+#include "gradpool/results.h"
+
+namespace gradpool {
+
+struct Version : Snapshot {
+  uint64_t incarnation = 0;
+};
+
+// A read in progress. `version` is for the callback that receives it: copy out what is small, note
+// where the elements lie, let go, and read them later under `loan`.
+struct Reading {
+  std::shared_ptr<const Version> version;
+  Loan loan;
+};
+
+// Lets a step go ahead without waiting for readers, and yet keeps at most one older version.
+//
+// While no older version is kept, readers may hold on to the current one; if it is then replaced,
+// it becomes the older version and is charged to the budget. While one is kept, readers of the
+// current version get only brief grips, and lose their loan when it is replaced.
+//
+// Thread-safe. Create it with std::make_shared.
+class Versions : public std::enable_shared_from_this<Versions> {
+ public:
+  explicit Versions(MemoryBudget& budget) : budget_(budget) {}
+
+  // Lets go of the current variables, so that those which no reader holds can be changed in place.
+  // Publish must follow before the next Read.
+  void Withdraw();
+  void Publish(Version version);
+
+  Reading Read();
+
+ private:
+  struct Kept : Version {
+    Charge charge;
+  };
+
+  Grip GripOn(const std::weak_ptr<Kept>& wanted);
+
+  MemoryBudget& budget_;
+  Mutex mu_;
+  std::shared_ptr<Kept> current_ ABSL_GUARDED_BY(mu_);
+  std::weak_ptr<Kept> older_ ABSL_GUARDED_BY(mu_);
+};
+
+}  // namespace gradpool

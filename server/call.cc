@@ -1,0 +1,162 @@
+#include "server/call.h"
+
+#include <algorithm>
+#include <utility>
+
+#include "base/strand.h"
+#include "base/text.h"
+#include "server/handlers.h"
+#include "wire/any_request.h"
+
+namespace gradpool::server {
+namespace {
+
+// A request below this size takes no place in the queue for memory, so a full server still answers.
+constexpr uint64_t kUnbudgetedBytes = 64 << 10;
+// While an answer is being computed past the deadline, the client is told this often to hold on.
+constexpr absl::Duration kOverdueNoticeEvery = absl::Milliseconds(200);
+
+// NaN counts as 0.
+absl::Duration Seconds(double seconds) { return absl::Seconds(seconds > 0 ? seconds : 0); }
+
+}  // namespace
+
+Call::Call(Host& host, std::shared_ptr<Caller> caller, Arrival arrival)
+    : host_(host),
+      caller_(std::move(caller)),
+      arrival_(std::move(arrival)),
+      began_(host.runtime.clock.Now()),
+      next_notice_(began_ + host.options.notice_every),
+      alarm_(host.runtime.clock) {
+  const v1::Call& call = *wire::CallOf(arrival_.request);
+  id_ = {call.lane(), call.sequence(), call.attempt(), Seconds(call.silence_seconds())};
+  deadline_ = began_ + arrival_.transport_timeout;
+  if (call.has_timeout_seconds()) {
+    deadline_ = std::min(deadline_, began_ + Seconds(call.timeout_seconds()));
+  }
+}
+
+void Call::Start(bool payload_has_come) {
+  alarm_.OnRing([weak = weak_from_this()] {
+    if (const auto self = weak.lock()) self->caller_->Post([self] { self->CheckOnWait(); }, 0);
+  });
+  payload_has_come ? Proceed() : RunHandler(/*is_preview=*/true, nullptr);
+}
+
+void Call::Proceed() {
+  const uint64_t inline_size = arrival_.inline_size < kUnbudgetedBytes ? 0 : arrival_.inline_size;
+  const uint64_t payload_size = std::min(arrival_.payload_size, UINT64_MAX - inline_size);
+  Reserve(payload_size + inline_size, [this](Charge charge) {
+    reservation_ = std::move(charge);
+    caller_->ReceivePayload();
+  });
+}
+
+void Call::Received(std::shared_ptr<std::byte> payload) {
+  RunHandler(/*is_preview=*/false, std::move(payload));
+}
+
+void Call::RunHandler(bool is_preview, std::shared_ptr<std::byte> payload) {
+  is_preview_ = is_preview;
+  payload_ = wire::PayloadReader(std::move(payload), arrival_.payload_size);
+  const size_t bytes = MayBlock(request()) ? SIZE_MAX : is_preview ? 0 : arrival_.payload_size;
+  caller_->Post(
+      [self = shared_from_this()] {
+        if (self->ended_) return;
+        const absl::Status status = Dispatch(self);
+        if (!status.ok()) self->End(status);
+        if (!self->is_preview_) self->payload_ = {};
+      },
+      bytes);
+}
+
+void Call::Reserve(uint64_t bytes, std::function<void(Charge)> then) {
+  if (bytes == 0) return then({});
+  MemoryBudget& budget = host_.runtime.budget;
+  if (auto charge = budget.TryReserve(bytes, "this call"); charge.ok())
+    return then(*std::move(charge));
+
+  const auto self = shared_from_this();
+  const auto ticket = budget.Reserve(bytes, [self, then](absl::StatusOr<Charge> granted) {
+    const auto charge = std::make_shared<absl::StatusOr<Charge>>(std::move(granted));
+    self->caller_->Post(
+        [self, then, charge] {
+          if (self->ended_) return;
+          self->wait_.reset();
+          charge->ok() ? then(std::move(**charge)) : self->End(charge->status());
+        },
+        0);
+  });
+  Await({[&budget, ticket] { return budget.Cancel(ticket); },
+         [&budget, bytes] {
+           const MemoryBudget::Usage usage = budget.usage();
+           return absl::StrFormat(
+               "the call needs %s of memory, and is one of %d in the queue for it; of the %s that "
+               "--max-memory allows, %s is stored state and %s is in flight",
+               FormatBytes(bytes), usage.waiting, FormatBytes(usage.limit),
+               FormatBytes(usage.stored), FormatBytes(usage.in_flight));
+         }});
+}
+
+void Call::Await(Wait wait) {
+  wait_ = std::move(wait);
+  alarm_.NoLaterThan(std::min(deadline_, next_notice_));
+}
+
+void Call::CheckOnWait() {
+  alarm_.Clear();
+  if (!wait_) return;
+  const absl::Time now = host_.runtime.clock.Now();
+  if (now >= deadline_) {
+    const std::string missing = wait_->explain();
+    if (wait_->cancel()) {
+      return End(Failure(absl::StatusCode::kDeadlineExceeded, "timed out after %s: %s",
+                         FormatSeconds(deadline_ - began_), missing));
+    }
+    caller_->SendNotice("");
+    return alarm_.NoLaterThan(now + kOverdueNoticeEvery);
+  }
+  if (now >= next_notice_) {
+    const absl::Status notice = Explained(absl::UnknownError(absl::StrFormat(
+        "still waiting after %s: %s", FormatSeconds(now - began_), wait_->explain())));
+    caller_->SendNotice(std::string(notice.message()));
+    next_notice_ = now + host_.options.notice_every;
+  }
+  alarm_.NoLaterThan(std::min(deadline_, next_notice_));
+}
+
+void Call::SetSubject(const char* kind, const std::string& name) {
+  subject_kind_ = kind;
+  subject_name_ = name;
+}
+
+absl::Status Call::Explained(const absl::Status& status) const {
+  if (subject_kind_ == nullptr) return status;
+  return WithContext(status, absl::StrFormat("%s %s", subject_kind_, Quote(subject_name_)));
+}
+
+std::shared_ptr<Reply> Call::NewReply() const {
+  return std::make_shared<Reply>(v1::AnyResponse(), wire::PayloadWriter(arrival_.reply_mode));
+}
+
+void Call::Answer(absl::StatusOr<std::shared_ptr<Reply>> reply) {
+  caller_->Post([self = shared_from_this(), reply = std::move(reply)] { self->End(reply); }, 0);
+}
+
+void Call::End(absl::StatusOr<std::shared_ptr<Reply>> reply) {
+  if (ended_) return;
+  wait_.reset();
+  Abandon();
+  const absl::Status status = reply.ok() ? (*reply)->payload.status() : reply.status();
+  status.ok() ? caller_->Send(std::move(reply)) : caller_->Send(Explained(status));
+}
+
+void Call::Abandon() {
+  ended_ = true;
+  if (wait_) std::exchange(wait_, std::nullopt)->cancel();
+  alarm_.Clear();
+  payload_ = {};
+  reservation_.Release();
+}
+
+}  // namespace gradpool::server

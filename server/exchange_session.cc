@@ -1,0 +1,236 @@
+// The Exchange stream: calls one after the other, with their payloads in chunks.
+#include <deque>
+#include <optional>
+#include <utility>
+
+#include "base/text.h"
+#include "server/call.h"
+#include "server/session.h"
+#include "wire/frame.h"
+#include "wire/limits.h"
+
+namespace gradpool::server {
+namespace {
+
+// A client that sends calls and reads no answers is not listened to past this many.
+constexpr size_t kMostFramesQueued = 4;
+
+class ExchangeSession final : public Session, public Caller {
+ public:
+  ExchangeSession(Host& host, Sessions& sessions)
+      : Session(host, sessions), receive_alarm_(host.runtime.clock) {}
+
+  void Post(std::function<void()> task, size_t bytes) override { Run(std::move(task), bytes); }
+
+  void ReceivePayload() override {
+    auto buffer = wire::PayloadBuffer::Allocate(payload_size_);
+    if (!buffer.ok()) return call_->Answer(buffer.status());
+    payload_ = *std::move(buffer);
+    last_progress_ = Now();
+    Append(std::exchange(first_chunk_, {}));
+    if (!payload_) return;
+    if (ending_) return DropPayload();
+    v1::ExchangeResponse frame;
+    frame.set_proceed(true);
+    Queue({wire::MakeFrame(frame)});
+  }
+
+  void SendNotice(const std::string& text) override {
+    if (is_writing()) return;
+    v1::ExchangeResponse frame;
+    frame.set_notice(text);
+    Queue({wire::MakeFrame(frame)});
+  }
+
+  void Send(absl::StatusOr<std::shared_ptr<Reply>> reply) override {
+    DropCall();
+    reply.ok() ? Queue({.reply = *std::move(reply)}) : QueueFailure(reply.status());
+  }
+
+ private:
+  // A frame that is ready, or a reply whose frames are made as they are sent.
+  struct Outgoing {
+    grpc::ByteBuffer frame;
+    std::shared_ptr<Reply> reply;
+    std::optional<uint64_t> sent;  // Of the reply's payload. No value before its header.
+  };
+
+  void Begin() override {
+    receive_alarm_.OnRing(IfAlive([this] { CheckOnPayload(); }));
+    ReadNext();
+  }
+
+  void OnClosed() override {
+    DropCall();
+    outbox_.clear();
+  }
+
+  void OnShutdown() override { EndWith(ShuttingDown()); }
+
+  // Takes no more frames. A call that has its payload is still answered.
+  void EndWith(const absl::Status& status) {
+    if (!ending_) ending_ = status;
+    payload_ ? DropPayload() : WriteNext();
+  }
+
+  void DropPayload() {
+    Break(ending_->ok() ? Unfinished(absl::StatusCode::kInvalidArgument, "ended")
+                        : call_->Explained(*ending_),
+          /*retry=*/false);
+  }
+
+  void ReadNext() {
+    if (reading_ || ending_ || outbox_.size() > kMostFramesQueued) return;
+    reading_ = true;
+    Read([this](const grpc::ByteBuffer* frame) {
+      reading_ = false;
+      if (frame == nullptr) return EndWith(absl::OkStatus());
+      ReadNext();  // So that the next chunk arrives while this one is copied.
+      if (ending_) return;
+      if (const absl::Status status = OnFrame(*frame); !status.ok()) Break(status, /*retry=*/false);
+    });
+  }
+
+  absl::Status OnFrame(const grpc::ByteBuffer& frame) {
+    v1::ExchangeRequest header;
+    GP_ASSIGN_OR_RETURN(wire::Chunk chunk, wire::Chunk::Parse(frame, header));
+    if (header.kind_case() == v1::ExchangeRequest::KIND_NOT_SET) {
+      if (!payload_) return InvalidArgument("a chunk of payload came with no `proceed` before it");
+      Append(chunk);
+      return absl::OkStatus();
+    }
+    if (call_) return InvalidArgument("a request came before the last one had been answered");
+    if (acknowledged_) std::exchange(acknowledged_, nullptr)();
+    if (!header.has_request()) return absl::OkStatus();
+    if (header.request().method_case() == v1::AnyRequest::METHOD_NOT_SET) {
+      QueueFailure(absl::UnimplementedError("the request names no method that this server has"));
+      return absl::OkStatus();
+    }
+
+    payload_size_ = header.payload_size();
+    const bool payload_has_come = chunk.size() >= payload_size_;
+    Call::Arrival arrival = {.request = std::move(*header.mutable_request()),
+                             .payload_size = payload_size_,
+                             .inline_size = frame.Length() - chunk.size()};
+    first_chunk_ = std::move(chunk);
+    const CallPtr call = call_ = std::make_shared<Call>(
+        host(), std::shared_ptr<Caller>(shared_from_this(), this), std::move(arrival));
+    sessions().TakeOverLane(call->id().lane, *this);
+    call->Start(payload_has_come);
+    return absl::OkStatus();
+  }
+
+  void Append(const wire::Chunk& chunk) {
+    if (const absl::Status status = payload_->Append(chunk); !status.ok()) {
+      return Break(call_->Explained(status), /*retry=*/false);
+    }
+    if (payload_->is_whole()) {
+      return call_->Received(std::exchange(payload_, std::nullopt)->Release());
+    }
+    if (chunk.size() > 0) last_progress_ = Now();
+    receive_alarm_.NoLaterThan(last_progress_ + host().options.stall_timeout);
+  }
+
+  void CheckOnPayload() {
+    receive_alarm_.Clear();
+    if (!payload_) return;
+    const absl::Time cut_off = last_progress_ + host().options.stall_timeout;
+    if (Now() < cut_off) return receive_alarm_.NoLaterThan(cut_off);
+    Break(Unfinished(absl::StatusCode::kDeadlineExceeded,
+                     "stalled for " + FormatSeconds(host().options.stall_timeout)),
+          /*retry=*/true);
+  }
+
+  absl::Status Unfinished(absl::StatusCode code, const std::string& how) const {
+    return call_->Explained(Failure(code,
+                                    "the payload %s after %d of its %d bytes, and was dropped", how,
+                                    payload_->filled(), payload_->size()));
+  }
+
+  // Fails the call and then the stream, since what the client sends next could not be understood.
+  void Break(const absl::Status& status, bool retry) {
+    DropCall();
+    ending_ = status;
+    QueueFailure(status, retry);
+  }
+
+  void DropCall() {
+    payload_.reset();
+    first_chunk_ = {};
+    if (call_) std::exchange(call_, nullptr)->Abandon();
+  }
+
+  static grpc::ByteBuffer FailureFrame(const absl::Status& status, bool retry) {
+    v1::ExchangeResponse frame;
+    frame.mutable_failure()->set_code(static_cast<int>(status.code()));
+    frame.mutable_failure()->set_message(std::string(status.message()));
+    frame.mutable_failure()->set_retry(retry);
+    return wire::MakeFrame(frame);
+  }
+
+  void QueueFailure(const absl::Status& status, bool retry = false) {
+    Queue({FailureFrame(status, retry)});
+  }
+
+  void Queue(Outgoing outgoing) {
+    outbox_.push_back(std::move(outgoing));
+    WriteNext();
+  }
+
+  void WriteNext() {
+    if (is_writing() || !is_open()) return;
+    if (outbox_.empty()) {
+      if (ending_ && !call_) Finish(*ending_);
+      return;
+    }
+    Outgoing& next = outbox_.front();
+    const std::shared_ptr<Reply> reply = next.reply;
+    const grpc::ByteBuffer frame = reply ? NextFrameOf(next) : next.frame;
+    if (!next.reply) outbox_.pop_front();
+    // The reply's charge lasts until its last frame has gone.
+    Write(frame, [this, reply] {
+      WriteNext();
+      ReadNext();
+    });
+  }
+
+  // Clears `outgoing.reply` with its last frame.
+  grpc::ByteBuffer NextFrameOf(Outgoing& outgoing) {
+    const std::shared_ptr<Reply> reply = outgoing.reply;
+    const uint64_t size = reply->payload.size();
+    const uint64_t begin = outgoing.sent.value_or(0);
+    const uint64_t end = std::min(size, begin + wire::kChunkBytes);
+    auto slices = reply->payload.Slices(begin, end);
+    if (!slices || end == size) outgoing.reply = nullptr;
+    if (!slices) {
+      return FailureFrame(absl::AbortedError("this read was overtaken by later steps"), true);
+    }
+    v1::ExchangeResponse frame;
+    if (!std::exchange(outgoing.sent, end)) {
+      *frame.mutable_response() = std::move(reply->message);
+      frame.set_payload_size(size);
+    }
+    if (end == size) acknowledged_ = std::move(reply->acknowledged);
+    return wire::MakeFrame(frame, *std::move(slices));
+  }
+
+  CallPtr call_;  // Until it is answered.
+  uint64_t payload_size_ = 0;
+  wire::Chunk first_chunk_;                     // Until there is room for the payload.
+  std::optional<wire::PayloadBuffer> payload_;  // While it is arriving.
+  absl::Time last_progress_;
+  Alarm receive_alarm_;
+  std::function<void()> acknowledged_;
+
+  bool reading_ = false;
+  std::deque<Outgoing> outbox_;
+  std::optional<absl::Status> ending_;  // To finish with, once all is answered.
+};
+
+}  // namespace
+
+std::shared_ptr<Session> NewExchangeSession(Host& host, Sessions& sessions) {
+  return std::make_shared<ExchangeSession>(host, sessions);
+}
+
+}  // namespace gradpool::server

@@ -1,0 +1,26 @@
+#pragma once
+
+#include <memory>
+
+#include "absl/status/statusor.h"
+#include "server/host.h"
+#include "wire/address.h"
+
+namespace gradpool::server {
+
+// The gRPC server, with health and reflection, and the threads that serve its streams.
+class Listener {
+ public:
+  // `host` must outlive the listener.
+  static absl::StatusOr<std::unique_ptr<Listener>> Start(const wire::Address& address, int threads,
+                                                         Host& host);
+  virtual ~Listener() = default;
+
+  virtual int port() const = 0;
+
+  // Answers the waiting calls, ends every stream and stops the threads. Call it once, before
+  // destruction, and while the host's clock and executor still run.
+  virtual void Stop() = 0;
+};
+
+}  // namespace gradpool::server

@@ -1,0 +1,65 @@
+// The accumulators and models that a server holds, by name.
+#pragma once
+
+#include <map>
+#include <memory>
+#include <optional>
+#include <string>
+#include <variant>
+
+#include "absl/functional/function_ref.h"
+#include "accumulator/hosted_accumulator.h"
+#include "model/hosted_model.h"
+
+namespace gradpool::server {
+
+using Hosted = std::variant<std::shared_ptr<HostedDense>, std::shared_ptr<HostedSparse>,
+                            std::shared_ptr<HostedModel>>;
+
+// "a sparse accumulator".
+const char* KindOf(const Hosted& hosted);
+
+// Thread-safe.
+class Registry {
+ public:
+  struct Opened {
+    Hosted hosted;
+    bool created;  // By this call, or by an earlier attempt of it.
+  };
+
+  explicit Registry(Clock& clock) : clock_(clock), deletions_(clock.Now()) {}
+
+  // NotFound lists the names that there are.
+  absl::StatusOr<Hosted> Find(const std::string& name) const;
+  absl::StatusOr<std::shared_ptr<HostedModel>> FindModel(const std::string& name) const;
+  std::map<std::string, Hosted> All() const;
+
+  // Returns what has this name, or else what `create` makes, which may be nothing. Creations run
+  // one at a time, so that workers who start together need memory for only one model. This may
+  // therefore block, while Find does not.
+  absl::StatusOr<std::optional<Opened>> Open(
+      const std::string& name, const CallId& call,
+      absl::FunctionRef<absl::StatusOr<std::optional<Hosted>>()> create);
+
+  absl::Status Delete(const std::string& name, const CallId& call);
+
+  // Fails the waiting calls, and all later ones, with `reason`.
+  void Close(const absl::Status& reason);
+
+ private:
+  struct Entry {
+    Hosted hosted;
+    CallId creator;
+  };
+
+  absl::Status NotFound() const ABSL_EXCLUSIVE_LOCKS_REQUIRED(mu_);
+
+  Clock& clock_;
+  Mutex creating_;  // Before mu_.
+  mutable Mutex mu_;
+  std::map<std::string, Entry> entries_ ABSL_GUARDED_BY(mu_);
+  ReplyCache<absl::Status> deletions_ ABSL_GUARDED_BY(mu_);
+  absl::Status closed_ ABSL_GUARDED_BY(mu_);
+};
+
+}  // namespace gradpool::server

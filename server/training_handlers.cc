@@ -1,0 +1,141 @@
+// The methods that a model's workers call at every step.
+#include <optional>
+#include <set>
+
+#include "base/text.h"
+#include "server/handlers.h"
+#include "wire/messages.h"
+
+namespace gradpool::server {
+namespace {
+
+using Names = std::optional<std::set<std::string>>;
+
+absl::StatusOr<PushRequest> DecodePush(const v1::PushRequest& request, Call& call) {
+  PushRequest push = {.call = call.id(),
+                      .stamp = {request.incarnation(), request.local_step()},
+                      .bundle = {.worker = request.worker(),
+                                 .weight = request.has_weight() ? request.weight() : 1,
+                                 .metrics = wire::Decode(request.metrics())},
+                      .hyperparameters = wire::Decode(request.hyperparameters()),
+                      .reservation = call.TakeReservation(),
+                      .is_preview = call.is_preview()};
+  GP_ASSIGN_OR_RETURN(push.bundle.gradients, call.payload().Get(request.gradients()));
+  return push;
+}
+
+void Encode(const PushVerdict& verdict, v1::PushResponse& response) {
+  response.set_accepted(verdict.accepted);
+  response.set_step(verdict.step);
+  response.set_incarnation(verdict.incarnation);
+  response.set_stale_streak(verdict.stale_streak);
+}
+
+void Encode(Reading& reading, const Names& names, wire::PayloadWriter& payload,
+            v1::PullResponse& response) {
+  const Version& version = *reading.version;
+  response.set_step(version.step);
+  response.set_incarnation(version.incarnation);
+  wire::Encode(version, *response.mutable_summary());
+  payload.Borrow(std::move(reading.loan));
+  for (const auto& [name, tensor] : version.variables) {
+    if (!names || names->contains(name)) payload.Put(tensor, (*response.mutable_variables())[name]);
+  }
+}
+
+// `before` leads up to the model's own account of what it lacks.
+absl::Status Await(Call& call, const std::shared_ptr<HostedModel>& model, WaitId wait,
+                   std::string before = "") {
+  call.Await({[model, wait] { return model->Cancel(wait); },
+              [model, before = std::move(before)] { return before + model->Explain(); }});
+  return absl::OkStatus();
+}
+
+}  // namespace
+
+absl::Status Handle(const v1::PushRequest& request, const CallPtr& call) {
+  GP_ASSIGN_OR_RETURN(const auto model, FindModel(request.name(), *call));
+  GP_ASSIGN_OR_RETURN(PushRequest push, DecodePush(request, *call));
+  GP_ASSIGN_OR_RETURN(const std::optional<PushVerdict> verdict, model->Push(std::move(push)));
+  if (!verdict) return Proceed(*call);
+  return AnswerWith(*call,
+                    [&](v1::AnyResponse& message) { Encode(*verdict, *message.mutable_push()); });
+}
+
+absl::Status Handle(const v1::StepRequest& request, const CallPtr& call) {
+  GP_ASSIGN_OR_RETURN(const auto model, FindModel(request.push().name(), *call));
+  GP_ASSIGN_OR_RETURN(PushRequest push, DecodePush(request.push(), *call));
+  const auto fill = [](StepReply& step, Reply& reply) {
+    v1::StepResponse& response = *reply.message.mutable_step();
+    Encode(step.verdict, *response.mutable_push());
+    Encode(step.reading, std::nullopt, reply.payload, *response.mutable_pull());
+  };
+  GP_ASSIGN_OR_RETURN(const std::optional<WaitId> wait,
+                      model->Step(std::move(push), AnswerLater<StepReply>(call, fill)));
+  return wait ? Await(*call, model, *wait) : Proceed(*call);
+}
+
+absl::Status Handle(const v1::PullRequest& request, const CallPtr& call) {
+  GP_ASSIGN_OR_RETURN(const auto model, FindModel(request.name(), *call));
+  Names names;
+  if (request.only_named()) names.emplace(request.names().begin(), request.names().end());
+  for (const std::string& name : request.names()) {
+    if (model->variables().contains(name)) continue;
+    return InvalidArgument("there is no variable %s; the variables are %s", Quote(name),
+                           QuoteKeys(model->variables()));
+  }
+  const auto fill = [names = std::move(names)](Reading& reading, Reply& reply) {
+    Encode(reading, names, reply.payload, *reply.message.mutable_pull());
+  };
+  const WaitId wait =
+      model->Pull(request.worker(), request.min_step(), AnswerLater<Reading>(call, fill));
+  return Await(*call, model, wait, absl::StrFormat("step %d is wanted, but ", request.min_step()));
+}
+
+absl::Status Handle(const v1::LookupRequest& request, const CallPtr& call) {
+  GP_ASSIGN_OR_RETURN(const auto model, FindModel(request.name(), *call));
+  GP_ASSIGN_OR_RETURN(NamedTensors ids, call->payload().Get(request.ids()));
+  GP_ASSIGN_OR_RETURN(uint64_t bytes, model->checks().CheckLookup(ids));
+  if (call->is_preview()) return Proceed(*call);
+
+  // The ids wait with the rows for their room, or two lookups could each hold what the other needs.
+  bytes = std::max(bytes, bytes + call->TakeReservation().bytes());
+  call->Reserve(bytes, [call, model, &request, ids = std::move(ids)](Charge granted) {
+    const auto fill = [charge = std::make_shared<Charge>(std::move(granted))](LookupResult& result,
+                                                                              Reply& reply) {
+      reply.charge = std::move(*charge);
+      reply.message.mutable_lookup()->set_step(result.step);
+      reply.payload.Put(result.rows, *reply.message.mutable_lookup()->mutable_rows());
+    };
+    model->Lookup(call->id(), request.worker(), ids, !request.read_only(),
+                  AnswerLater<LookupResult>(call, fill));
+  });
+  return absl::OkStatus();
+}
+
+absl::Status Handle(const v1::TakeGradientRequest& request, const CallPtr& call) {
+  GP_ASSIGN_OR_RETURN(const auto model, FindModel(request.name(), *call));
+  const auto fill = [](const StepGradient& gradient, Reply& reply) {
+    v1::TakeGradientResponse& response = *reply.message.mutable_take_gradient();
+    response.set_step(gradient.step);
+    wire::Encode(gradient, *response.mutable_summary());
+    reply.payload.Put(gradient.gradients, *response.mutable_gradients());
+  };
+  return Await(*call, model, model->TakeGradient(AnswerLater<StepGradient>(call, fill)));
+}
+
+absl::Status Handle(const v1::AssignRequest& request, const CallPtr& call) {
+  GP_ASSIGN_OR_RETURN(const auto model, FindModel(request.name(), *call));
+  GP_ASSIGN_OR_RETURN(NamedTensors values, call->payload().Get(request.variables()));
+  if (call->is_preview()) {
+    GP_RETURN_IF_ERROR(model->checks().CheckAssign(values));
+    return Proceed(*call);
+  }
+  const auto ends = request.has_step() ? std::optional(request.step()) : std::nullopt;
+  GP_ASSIGN_OR_RETURN(const int64_t step,
+                      model->Assign(call->id(), ends, std::move(values), call->TakeReservation()));
+  return AnswerWith(*call,
+                    [&](v1::AnyResponse& message) { message.mutable_assign()->set_step(step); });
+}
+
+}  // namespace gradpool::server

@@ -1,0 +1,20 @@
+// Sizes that client and server agree on.
+#pragma once
+
+#include <cstddef>
+#include <cstdint>
+
+namespace gradpool::wire {
+
+// Well below the 4 MiB that a stock gRPC client accepts.
+inline constexpr uint64_t kChunkBytes = uint64_t{2} << 20;
+// A payload up to this size rides with its header, which saves a round trip.
+inline constexpr uint64_t kEagerPayloadBytes = uint64_t{5} << 18;
+
+inline constexpr int kMaxRequestBytes = 16 << 20;
+inline constexpr uint64_t kMaxUnaryResponseBytes = uint64_t{256} << 20;
+
+// Status text travels in trailers, and gRPC replaces a status whose text is too long.
+inline constexpr size_t kMaxStatusBytes = 1000;
+
+}  // namespace gradpool::wire

@@ -1,0 +1,54 @@
+// Specs, states and descriptions to and from their messages. Decoding checks only what the C++
+// types cannot hold, such as an unknown enum; spec/validation.h checks the rest.
+#pragma once
+
+#include <map>
+#include <string>
+
+#include "absl/status/statusor.h"
+#include "gradpool/results.h"
+#include "gradpool/spec.h"
+#include "gradpool/v1/spec.pb.h"
+#include "wire/payload.h"
+
+namespace gradpool::wire {
+
+template <typename Value>
+void Encode(const std::map<std::string, Value>& values, MessageMap<Value>& message) {
+  for (const auto& [name, value] : values) message[name] = value;
+}
+
+template <typename Value>
+std::map<std::string, Value> Decode(const MessageMap<Value>& message) {
+  return {message.begin(), message.end()};
+}
+
+void Encode(const HyperparametersByGroup& values, MessageMap<v1::Hyperparameters>& message);
+HyperparametersByGroup Decode(const MessageMap<v1::Hyperparameters>& message);
+
+void Encode(const AccumulatorSpec& spec, bool sparse, v1::AccumulatorSpec& message);
+absl::StatusOr<AccumulatorSpec> Decode(const v1::AccumulatorSpec& message);
+
+void Encode(const Settings& settings, v1::Settings& message);
+absl::StatusOr<Settings> Decode(const v1::Settings& message);
+
+// With no payload, the variables are outlines.
+void Encode(const ModelSpec& spec, PayloadWriter* payload, v1::ModelSpec& message);
+absl::StatusOr<ModelSpec> Decode(const v1::ModelSpec& message, PayloadReader* payload);
+
+void Encode(const StepSummary& summary, v1::StepSummary& message);
+StepSummary Decode(const v1::StepSummary& message);
+
+void Encode(const TableRows& rows, PayloadWriter& payload, v1::TableRows& message);
+absl::StatusOr<TableRows> Decode(const v1::TableRows& message, PayloadReader& payload);
+
+void Encode(const ModelState& state, PayloadWriter& payload, v1::ModelState& message);
+absl::StatusOr<ModelState> Decode(const v1::ModelState& message, PayloadReader& payload);
+
+void Encode(const AccumulatorInfo& info, v1::AccumulatorInfo& message);
+absl::StatusOr<AccumulatorInfo> Decode(const v1::AccumulatorInfo& message);
+
+void Encode(const ModelInfo& info, v1::ModelInfo& message);
+absl::StatusOr<ModelInfo> Decode(const v1::ModelInfo& message);
+
+}  // namespace gradpool::wire
