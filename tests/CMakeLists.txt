@@ -23,3 +23,7 @@ gradpool_test(model gradpool::model hwy::hwy nlohmann_json::nlohmann_json)
 target_sources(model_test PRIVATE conformance/json_tensor.cc)
 target_compile_definitions(model_test PRIVATE
   GRADPOOL_OPTIMIZER_CASES="${CMAKE_CURRENT_SOURCE_DIR}/conformance/data/optimizers.json")
+
+if(GRADPOOL_BUILD_AUTODIFF)
+  add_subdirectory(conformance)
+endif()
