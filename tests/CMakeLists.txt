@@ -16,6 +16,7 @@ function(gradpool_test folder)
     DISCOVERY_TIMEOUT 60 PROPERTIES TIMEOUT 300)
 endfunction()
 
+gradpool_test(base)
 gradpool_test(tensor hwy::hwy)
 gradpool_test(spec gradpool::spec)
 gradpool_test(accumulator gradpool::accumulator)
