@@ -56,6 +56,18 @@ class ReplyCache {
     entry = {call.sequence, call.attempt, std::move(reply), from + kReplyRetention};
   }
 
+  // A caller that waits may retry however long it has waited, so its reply is kept from Pin until
+  // kReplyRetention after the matching Unpin. Each attempt that waits has a pin of its own.
+  void Pin(const CallId& call) {
+    if (Entry* entry = EntryOf(call)) ++entry->pins;
+  }
+  void Unpin(const CallId& call, absl::Time now) {
+    if (Entry* entry = EntryOf(call)) {
+      --entry->pins;
+      entry->expires = now + kReplyRetention;
+    }
+  }
+
   // Returns what `decide()` returned when this call was first made. Reply must hold a Status.
   template <typename Decide>
   Reply Once(const CallId& call, absl::Time now, Decide decide) {
@@ -74,7 +86,14 @@ class ReplyCache {
     uint32_t attempt = 0;
     std::optional<Reply> reply;
     absl::Time expires;
+    int64_t pins = 0;
   };
+
+  Entry* EntryOf(const CallId& call) {
+    const auto found = entries_.find(call.lane);
+    if (found == entries_.end() || found->second.sequence != call.sequence) return nullptr;
+    return &found->second;
+  }
 
   absl::StatusOr<const Reply*> Unknown(const CallId& call, absl::Time now) const {
     if (std::min(call.silence, now - created_) >= kReplyRetention) {
@@ -93,7 +112,9 @@ class ReplyCache {
   }
 
   void Sweep(absl::Time now) {
-    absl::erase_if(entries_, [&](const auto& entry) { return entry.second.expires <= now; });
+    absl::erase_if(entries_, [&](const auto& entry) {
+      return entry.second.pins == 0 && entry.second.expires <= now;
+    });
     next_sweep_ = now + kReplyRetention / 4;
   }
 

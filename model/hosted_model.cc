@@ -82,7 +82,8 @@ absl::StatusOr<std::optional<WaitId>> HostedModel::Step(PushRequest push,
   };
   // A retry may find that the step it was waiting for has been dropped by a load.
   const int64_t min_step = verdict->incarnation == incarnation() ? verdict->next_step : 0;
-  return Park({Waiter::For::kStepOrNewIncarnation, min_step, std::move(worker), std::move(answer)},
+  return Park({Waiter::For::kStepOrNewIncarnation, min_step, std::move(worker), std::move(answer),
+               push.call},
               now);
 }
 
@@ -106,7 +107,7 @@ absl::StatusOr<std::optional<PushVerdict>> HostedModel::Admit(PushRequest& push,
   const int64_t local_step = push.stamp.local_step;
   GP_RETURN_IF_ERROR(ValidateName(worker, "a worker's name"));
   GP_ASSIGN_OR_RETURN(const bool fresh, core_.Judge(push.stamp, offer));
-  PushVerdict verdict = {.accepted = fresh, .next_step = round_.step};
+  PushVerdict verdict = {.accepted = fresh};
 
   if (fresh) {
     GP_RETURN_IF_ERROR(CheckTurn(worker, local_step));
@@ -123,8 +124,9 @@ absl::StatusOr<std::optional<PushVerdict>> HostedModel::Admit(PushRequest& push,
     if (round_.count++ == 0) round_.first_gradient = now;
     if (riding && !std::exchange(hyperparameters_rode_, true))
       hyperparameters_ = *std::move(riding);
-    verdict.next_step = settings_.repeat_pushes ? published_ : round_.step + 1;
   }
+  // While an Assign is awaited, a gradient for the published variables would only be stale again.
+  verdict.next_step = settings_.repeat_pushes ? published_ : round_.step + (fresh ? 1 : 0);
 
   ++(fresh ? accepted_ : stale_);
   Hear(worker, now);
@@ -178,13 +180,15 @@ void HostedModel::Flush(absl::Time now) {
         store->Apply(*std::move(sum), count, update);
       },
       variable_bytes_);
+  round_.is_first = false;
   BeginRound(round_.step + 1, now);
   if (!caller_optimizes) published_ = round_.step;
   AnswerThoseReady(now);
 }
 
 void HostedModel::BeginRound(int64_t step, absl::Time now) {
-  round_ = {.step = step, .began = now};
+  // A job that only loads or assigns its weights has yet to gather its workers.
+  round_ = {.step = step, .is_first = round_.is_first, .began = now};
   hyperparameters_rode_ = false;
   roster_.BeginStep();
 }
@@ -250,6 +254,7 @@ absl::StatusOr<int64_t> HostedModel::Assign(const CallId& call, std::optional<in
 }
 
 WaitId HostedModel::Park(Waiter waiter, absl::Time now) {
+  verdicts_.Pin(waiter.push);
   if (IsReady(waiter)) {
     Answer(std::move(waiter), now);
     return 0;
@@ -264,6 +269,7 @@ bool HostedModel::IsReady(const Waiter& waiter) const {
 }
 
 void HostedModel::Answer(Waiter waiter, absl::Time now) {
+  verdicts_.Unpin(waiter.push, now);
   roster_.Told(waiter.worker, published_, now);
   WithStore(std::move(waiter.answer));
 }
@@ -285,7 +291,9 @@ bool HostedModel::Cancel(WaitId wait) {
   decltype(waiters_)::node_type cancelled;  // Destroyed after the lock is released.
   MutexLock lock(mu_);
   cancelled = waiters_.extract(wait);
-  return !cancelled.empty();
+  if (cancelled.empty()) return false;
+  verdicts_.Unpin(cancelled.mapped().push, runtime_.clock.Now());
+  return true;
 }
 
 void HostedModel::Close(const absl::Status& reason) {

@@ -120,6 +120,7 @@ class HostedModel : public std::enable_shared_from_this<HostedModel> {
     int64_t min_step;
     std::string worker;
     std::function<void(absl::StatusOr<Store*>)> answer;  // On the strand.
+    CallId push;  // A Step's, whose verdict is pinned while it waits.
   };
 
   HostedModel(std::shared_ptr<const ModelSpec> spec, NamedTensors values, Charge footprint,

@@ -94,21 +94,20 @@ absl::Status HostedModel::Load(const CallId& call, ModelState state, uint64_t ne
   }
   const HyperparametersByGroup changes = std::move(state.hyperparameters);
   state.hyperparameters = {};
-  GP_ASSIGN_OR_RETURN(const auto loadable, checks().Prepare(std::move(state)));
+  // A retry may find no room for a second copy, and must still hear that the first was loaded.
+  const auto prepared = checks().Prepare(std::move(state));
 
   StrandLock lock(mu_, *strand_);
   GP_RETURN_IF_ERROR(closed_);
   const absl::Time now = runtime_.clock.Now();
   return changes_.Once(call, now, [&]() -> absl::Status {
     mu_.AssertHeld();
+    GP_ASSIGN_OR_RETURN(const auto loadable, prepared);
     GP_ASSIGN_OR_RETURN(hyperparameters_, ChangeHyperparameters(*spec_, hyperparameters_, changes));
     core_.Reincarnate(new_incarnation, step);
     strand_->Queue([=, store = store_] { store->Load(*loadable, step, new_incarnation); },
                    kMuchWork);
-    // A job that resumes from a saved state has yet to gather its workers.
-    const bool is_first = round_.is_first;
     BeginRound(step, now);
-    round_.is_first = is_first;
     published_ = step;
     roster_.ForgetProgress();
     for (auto& [id, waiter] : waiters_) {

@@ -13,7 +13,7 @@ namespace gradpool {
 // The step that is being filled. A time that has not come is infinitely far off.
 struct Round {
   int64_t step = 0;
-  bool is_first = false;  // Of the model.
+  bool is_first = false;  // No step of the model has been flushed yet.
   int64_t count = 0;
   absl::Time began;
   absl::Time first_gradient = absl::InfiniteFuture();
