@@ -10,8 +10,8 @@
 namespace gradpool {
 
 // How many elements a loop should finish with before it goes on, so that several passes over them
-// stay in the first-level cache.
-inline constexpr size_t kCacheElements = 2048;
+// stay in the first-level cache, and the hardware keeps fetching ahead in all the arrays at once.
+inline constexpr size_t kCacheElements = 512;
 
 // Cuts large arrays into blocks and gathers small ones into tasks, so that the cost of a job
 // depends on its bytes and not on how many arrays hold them. The cuts depend on the sizes alone,

@@ -137,15 +137,16 @@ HWY_INLINE double Squares(std::span<const T> values) {
       sum = hn::MulAdd(loaded, loaded, sum);
     }
   };
-  // Two sums hide the latency of the additions.
-  auto even = hn::Zero(d);
-  auto odd = hn::Zero(d);
+  // Four sums hide the latency of the additions.
+  auto sum0 = hn::Zero(d), sum1 = sum0, sum2 = sum0, sum3 = sum0;
   size_t i = 0;
-  for (; i + 2 * lanes <= values.size(); i += 2 * lanes) {
-    add_square(i, even);
-    add_square(i + lanes, odd);
+  for (; i + 4 * lanes <= values.size(); i += 4 * lanes) {
+    add_square(i, sum0);
+    add_square(i + lanes, sum1);
+    add_square(i + 2 * lanes, sum2);
+    add_square(i + 3 * lanes, sum3);
   }
-  double sum = hn::GetLane(hn::SumOfLanes(d, hn::Add(even, odd)));
+  double sum = hn::GetLane(hn::SumOfLanes(d, hn::Add(hn::Add(sum0, sum1), hn::Add(sum2, sum3))));
   for (; i < values.size(); ++i) sum += static_cast<double>(values[i]) * values[i];
   return sum;
 }

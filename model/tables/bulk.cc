@@ -139,7 +139,6 @@ std::vector<RowNumber> EmbeddingTable::SortedRows(Share share) const {
 }
 
 TableRows EmbeddingTable::Read(std::span<const RowNumber> numbers, bool with_state) const {
-  constexpr size_t kAhead = 8;
   const auto count = static_cast<int64_t>(numbers.size());
   const Shape shape = {count, options_.dim};
   TableRows rows = {Tensor::Uninitialized(DType::kInt64, {count}),
@@ -160,7 +159,7 @@ TableRows EmbeddingTable::Read(std::span<const RowNumber> numbers, bool with_sta
     }
   }
   for (size_t i = 0; i < numbers.size(); ++i) {
-    if (i + kAhead < numbers.size()) rows_.Prefetch(numbers[i + kAhead], format_.bytes);
+    rows_.PrefetchAhead(numbers, i, format_.bytes);
     rows.ids.mutable_values<int64_t>()[i] = rows_.id(numbers[i]);
     ReadWeights(numbers[i], rows.values.mutable_data() + i * options_.dim * SizeOf(options_.dtype));
     for (Column& column : columns) {

@@ -12,12 +12,6 @@
 #include "tensor/kernels.h"
 
 namespace gradpool {
-namespace {
-
-// How many rows ahead of the one in hand are being fetched from memory.
-constexpr size_t kRowsAhead = 12;
-
-}  // namespace
 
 EmbeddingTable::Format::Format(const Table& options, const Rule* rule)
     : dtype(rule != nullptr ? WideType(options.dtype) : options.dtype),
@@ -136,7 +130,7 @@ void EmbeddingTable::Lookup(Plan plan, int64_t step, Tensor& out, Executor& exec
   blocks.Run(executor, [&](const Blocks::Block& block) {
     const size_t bytes = dim * SizeOf(format_.dtype);
     for (size_t i = block.begin / dim, end = block.end / dim; i < end; ++i) {
-      if (i + kRowsAhead < end) rows_.Prefetch(plan.rows[i + kRowsAhead], bytes);
+      rows_.PrefetchAhead(plan.rows, i, bytes);
       std::byte* row = out.mutable_data() + i * dim * SizeOf(options_.dtype);
       if (plan.rows[i] == kNoRow) {
         WriteInitialValues(options_, plan.ids[i], options_.dtype, row);
@@ -169,7 +163,7 @@ void EmbeddingTable::Update(size_t begin, size_t count, const std::byte* gradien
   const size_t end = first + count / dim;
   Elements elements = {.dtype = options_.dtype, .count = dim, .starts_momentum = updates_ == 1};
   for (size_t i = first; i < end; ++i) {
-    if (i + kRowsAhead < updating_.size()) rows_.Prefetch(updating_[i + kRowsAhead], format_.bytes);
+    rows_.PrefetchAhead(updating_, i, format_.bytes);
     if (updating_[i] == kNoRow) continue;
     std::byte* row = rows_.payload(updating_[i]);
     elements.gradient = gradient + (i - first) * dim * SizeOf(format_.dtype);

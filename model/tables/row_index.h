@@ -1,10 +1,13 @@
 // A hash index of row numbers that grows without long pauses.
 #pragma once
 
+#include <algorithm>
 #include <array>
 #include <cstddef>
 #include <cstdint>
 #include <vector>
+
+#include "model/tables/prefetch.h"
 
 namespace gradpool {
 
@@ -36,9 +39,10 @@ class RowIndex {
   void Prefetch(uint64_t hash) const {
     const Shard& shard = ShardOf(hash);
     const size_t home = shard.Home(hash);
-    __builtin_prefetch(shard.entries.data() + home);
     // A probe often runs on into the next cache line.
-    if (home + 4 < shard.entries.size()) __builtin_prefetch(shard.entries.data() + home + 4);
+    const size_t next_line = std::min(home + kCacheLine / sizeof(Entry), shard.entries.size());
+    PrefetchLine(shard.entries.data() + home);
+    PrefetchLine(shard.entries.data() + next_line);
   }
 
   void Insert(uint64_t hash, RowNumber row);

@@ -10,10 +10,12 @@ namespace {
 
 // A page is this, or up to twice as much.
 constexpr size_t kPageBytes = size_t{64} << 10;
-// Once there are many pages, they are allocated in runs that are large enough for the system's huge
-// pages. Random access to a large table would otherwise miss the TLB at every row.
-constexpr size_t kSinglePages = 512;
-constexpr size_t kPagesInRun = 64;
+// Once there are many pages, they are allocated in runs that fill whole huge pages of the system's.
+// Random access to a large table would otherwise miss the TLB at every row.
+constexpr size_t kRunUnit = size_t{8} << 20;
+constexpr size_t kFewestPagesInRun = 16;
+// Runs begin when one is a small part of the table.
+constexpr size_t kRunsOfSinglePages = 8;
 
 size_t RoundUp(size_t value, size_t unit) { return (value + unit - 1) / unit * unit; }
 
@@ -23,15 +25,19 @@ RowStore::RowStore(size_t payload_bytes, size_t alignment, bool ordered)
     : ordered_(ordered),
       header_bytes_(RoundUp(sizeof(int64_t) + (ordered ? sizeof(Use) : 0), alignment)),
       row_bytes_(RoundUp(header_bytes_ + payload_bytes, std::max(alignment, alignof(Use)))),
-      page_shift_(std::bit_width((kPageBytes - 1) / row_bytes_)) {}
+      page_shift_(std::bit_width((kPageBytes - 1) / row_bytes_)),
+      run_bytes_(RoundUp(kFewestPagesInRun * page_bytes(), kRunUnit)),
+      pages_in_run_(run_bytes_ / page_bytes()) {}
 
 size_t RowStore::PagesFor(size_t rows) const {
   const size_t pages = (rows + (size_t{1} << page_shift_) - 1) >> page_shift_;
-  return pages <= kSinglePages ? pages : RoundUp(pages, kPagesInRun);
+  return pages <= kRunsOfSinglePages * pages_in_run_ ? pages : RoundUp(pages, pages_in_run_);
 }
 
 uint64_t RowStore::BytesAt(size_t rows) const {
-  return sizeof *this + (PagesFor(rows) << page_shift_) * row_bytes_ +
+  const size_t pages = PagesFor(rows);
+  const size_t single = std::min(pages, kRunsOfSinglePages * pages_in_run_);
+  return sizeof *this + single * page_bytes() + (pages - single) / pages_in_run_ * run_bytes_ +
          rows * RowIndex::kBytesPerRow;
 }
 
@@ -40,30 +46,33 @@ RowNumber RowStore::Find(int64_t id) const {
 }
 
 std::vector<RowNumber> RowStore::FindAll(std::span<const int64_t> ids) const {
-  // Three stages, each this many ids behind the last: the index entry is fetched, then the row that
-  // it points to, and then the row's id is compared.
-  constexpr size_t kLag = 16;
+  // Each stage is a loop of its own. The processor overlaps the page walks of prefetches only if no
+  // mispredicted branch comes between them.
+  constexpr size_t kBatch = 128;
   std::vector<RowNumber> rows(ids.size());
-  std::array<uint64_t, 2 * kLag> hashes;
-  for (size_t i = 0; i < ids.size() + 2 * kLag; ++i) {
-    if (i < ids.size()) index_.Prefetch(hashes[i % hashes.size()] = hash_(ids[i]));
-    if (const size_t at = i - kLag; at < ids.size()) {
-      rows[at] = index_.Find(hashes[at % hashes.size()], [](RowNumber) { return true; });
-      if (rows[at] != kNoRow) __builtin_prefetch(Address(rows[at]));
+  std::array<uint64_t, kBatch> hashes;
+  for (size_t first = 0; first < ids.size(); first += kBatch) {
+    const size_t count = std::min(kBatch, ids.size() - first);
+    const std::span<const int64_t> wanted = ids.subspan(first, count);
+    const std::span<RowNumber> found = std::span(rows).subspan(first, count);
+    for (size_t i = 0; i < count; ++i) hashes[i] = hash_(wanted[i]);
+    for (size_t i = 0; i < count; ++i) index_.Prefetch(hashes[i]);
+    for (size_t i = 0; i < count; ++i) {
+      found[i] = index_.Find(hashes[i], [](RowNumber) { return true; });
     }
-    if (const size_t at = i - 2 * kLag; at < ids.size()) {
-      if (rows[at] != kNoRow && id(rows[at]) != ids[at]) rows[at] = Find(ids[at]);
+    for (const RowNumber row : found) Prefetch(row, kCacheLine);
+    for (size_t i = 0; i < count; ++i) {
+      if (found[i] != kNoRow && id(found[i]) != wanted[i]) found[i] = Find(wanted[i]);
     }
   }
   return rows;
 }
 
 RowNumber RowStore::Insert(int64_t id, uint32_t now) {
-  if (const size_t missing = PagesFor(size_ + 1); missing > pages_.size()) {
-    const size_t page_bytes = row_bytes_ << page_shift_;
-    const size_t count = missing - pages_.size();
-    const std::shared_ptr<std::byte> run = AllocateBuffer(count * page_bytes);
-    for (size_t i = 0; i < count; ++i) pages_.emplace_back(run, run.get() + i * page_bytes);
+  if (size_ == pages_.size() << page_shift_) {
+    const size_t count = PagesFor(size_ + 1) - pages_.size();
+    const std::shared_ptr<std::byte> run = AllocateBuffer(count == 1 ? page_bytes() : run_bytes_);
+    for (size_t i = 0; i < count; ++i) pages_.emplace_back(run, run.get() + i * page_bytes());
   }
   const auto row = static_cast<RowNumber>(size_++);
   std::memcpy(Address(row), &id, sizeof id);
@@ -98,8 +107,8 @@ void RowStore::Touch(std::span<const RowNumber> rows, uint32_t now) {
   for (size_t i = 0; i < rows.size(); ++i) {
     if (i + kAhead < rows.size() && rows[i + kAhead] != kNoRow) {
       const Use& coming = UseOf(rows[i + kAhead]);
-      if (coming.older != kNoRow) __builtin_prefetch(&UseOf(coming.older));
-      if (coming.newer != kNoRow) __builtin_prefetch(&UseOf(coming.newer));
+      if (coming.older != kNoRow) PrefetchLine(&UseOf(coming.older));
+      if (coming.newer != kNoRow) PrefetchLine(&UseOf(coming.newer));
     }
     if (rows[i] == kNoRow) continue;
     Unlink(rows[i]);

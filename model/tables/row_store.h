@@ -10,6 +10,7 @@
 #include <vector>
 
 #include "model/tables/id_hash.h"
+#include "model/tables/prefetch.h"
 #include "model/tables/row_index.h"
 
 namespace gradpool {
@@ -44,16 +45,13 @@ class RowStore {
   }
   std::byte* payload(RowNumber row) const { return Address(row) + header_bytes_; }
 
-  // Starts to load the payload's first `bytes`. Ignores kNoRow.
-  void Prefetch(RowNumber row, size_t bytes) const {
-    constexpr size_t kLine = 64;
-    // The hardware follows a longer row by itself.
-    constexpr size_t kMostBytes = 16 * kLine;
-    if (row == kNoRow) return;
-    const std::byte* start = payload(row);
-    bytes = std::min(bytes, kMostBytes);
-    for (size_t at = 0; at < bytes; at += kLine) __builtin_prefetch(start + at);
-    __builtin_prefetch(start + bytes - 1);
+  // For a loop that is about to use rows[i]: now and then, starts to load some that come later, up
+  // to the first `bytes` of their payloads. Ignores kNoRow.
+  void PrefetchAhead(std::span<const RowNumber> rows, size_t i, size_t bytes) const {
+    constexpr size_t kBurst = 16;
+    if (i % kBurst != 0) return;
+    const size_t end = std::min(i + 2 * kBurst, rows.size());
+    for (size_t at = i == 0 ? 0 : i + kBurst; at < end; ++at) Prefetch(rows[at], bytes);
   }
 
   bool ordered() const { return ordered_; }
@@ -79,16 +77,24 @@ class RowStore {
   Use& UseOf(RowNumber row) const {
     return *reinterpret_cast<Use*>(Address(row) + sizeof(int64_t));
   }
+  void Prefetch(RowNumber row, size_t bytes) const {
+    // The hardware follows a longer row by itself.
+    constexpr size_t kMostBytes = 16 * kCacheLine;
+    if (row != kNoRow) PrefetchBytes(Address(row), std::min(header_bytes_ + bytes, kMostBytes));
+  }
   RowNumber& LinkFromOlder(const Use& use);
   RowNumber& LinkFromNewer(const Use& use);
   void Unlink(RowNumber row);
   void LinkAsNewest(RowNumber row, uint32_t now);
+  size_t page_bytes() const { return row_bytes_ << page_shift_; }
   size_t PagesFor(size_t rows) const;
 
   const bool ordered_;
   const size_t header_bytes_;
   const size_t row_bytes_;
   const int page_shift_;  // A page has 2 ^ page_shift_ rows.
+  const size_t run_bytes_;
+  const size_t pages_in_run_;
   const IdHash hash_;
 
   std::vector<std::shared_ptr<std::byte>> pages_;

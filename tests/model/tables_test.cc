@@ -218,6 +218,22 @@ TEST(TableTest, MemoryStaysWithinItsBoundAtEverySize) {
   }
 }
 
+TEST(TableTest, ALargeTableKeepsItsRowsAsItShrinks) {
+  constexpr int64_t kDim = 5000;
+  Learner learner(With({.dim = kDim, .init = kZeros, .evict_after = 1}));
+  for (int64_t id = 0; id < 4500; ++id) {
+    Must(learner.parameters.Import("t", {Ids({id}), Tensor::Full(DType::kFloat32, {1, kDim}, id)},
+                                   0));
+  }
+  EXPECT_GT(learner.budget->usage().stored, 90'000'000);
+  learner.Step({});
+  Look(learner, {7, 3999, 4499});
+  learner.Step({});
+
+  EXPECT_LT(learner.budget->usage().stored, 100'000);
+  for (const int64_t id : {7, 3999, 4499}) EXPECT_THAT(Look(learner, {id}), testing::Each(id));
+}
+
 TEST(TableTest, ALookupThatDoesNotFitChangesNoTable) {
   Learner learner({.tables = {{"a", {.dim = 1}}, {"b", {.dim = 256}}}, .optimizer = Sgd{}},
                   InlineExecutor(), /*memory=*/1 << 20);
