@@ -20,12 +20,20 @@ decltype(auto) InCall(const OpCall& call, Step&& step) {
       step, [&] { return absl::StrCat(std::string(call.op), "(", Describe(call.inputs), ")"); });
 }
 
+Types Infer(const Op& op, const OpCall& call) {
+  for (size_t i = 0; i < call.inputs.size(); ++i) {
+    if (!call.inputs[i]) Fail("input %d is absent", i);
+  }
+  Types types = op.infer(call);
+  for (const Type& type : types) CheckType(type);
+  return types;
+}
+
 // The inputs with slices made dense, or nothing if the op can take them as they are.
 std::optional<Values> Densified(Context& context, const Op& op, const OpCall& call) {
   std::optional<Values> dense;
   for (size_t i = 0; i < call.inputs.size(); ++i) {
     const Value& input = call.inputs[i];
-    if (!input) InCall(call, [&] { Fail("input %d is absent", i); });
     if (input.type().layout == Layout::kDense) continue;
     if (op.takes_any_layout || i >= op.first_outline) continue;
     if (!dense) dense.emplace(call.inputs.begin(), call.inputs.end());
@@ -83,23 +91,16 @@ bool Context::is_recording() const {
 
 Values Context::Execute(const Op& op, ValueSpan inputs, const Attributes& attributes,
                         std::string_view node_name) {
-  OpCall call{op.name, inputs, attributes};
+  const std::optional<Attributes> bound = BindFunctions(attributes, functions());
+  OpCall call{op.name, inputs, bound ? *bound : attributes};
+  Types types = InCall(call, [&] { return Infer(op, call); });
   const std::optional<Values> dense = Densified(*this, op, call);
   if (dense) call.inputs = *dense;
-  const std::optional<Attributes> bound =
-      InCall(call, [&] { return BindFunctions(attributes, functions()); });
-  const OpCall checked{op.name, call.inputs, bound ? *bound : attributes};
-
-  Types types = InCall(checked, [&] {
-    Types inferred = op.infer(checked);
-    for (const Type& type : inferred) CheckType(type);
-    return inferred;
-  });
-  if (op.expand != nullptr && !is_tracing() && !(op.is_opaque && op.is_opaque(checked))) {
-    return op.expand(*this, checked, types);
+  if (op.expand != nullptr && !is_tracing() && !(op.is_opaque && op.is_opaque(call))) {
+    return op.expand(*this, call, types);
   }
-  Values outputs = Produce(op, checked, std::move(types), node_name);
-  for (Recording* recording : recordings_) recording->Record(op, checked, outputs);
+  Values outputs = Produce(op, call, std::move(types), node_name);
+  for (Recording* recording : recordings_) recording->Record(op, call, outputs);
   return outputs;
 }
 

@@ -72,13 +72,19 @@ absl::StatusOr<Tensor> Evaluate(const NamedTensors& weights,
   });
 }
 
-absl::StatusOr<TracedLoss> TracedLoss::Create(const NamedTensors& weights, const Types& inputs,
+NamedTypes TypesOf(const NamedTensors& tensors) {
+  NamedTypes types;
+  for (const auto& [name, tensor] : tensors) types[name] = {tensor.dtype(), tensor.shape()};
+  return types;
+}
+
+absl::StatusOr<TracedLoss> TracedLoss::Create(const NamedTypes& weights, const Types& inputs,
                                               const Loss& loss, GradientOptions options) {
   TracedLoss traced;
   Types parameters;
-  for (const auto& [name, tensor] : weights) {
+  for (const auto& [name, type] : weights) {
     traced.weight_names_.push_back(name);
-    parameters.push_back({tensor.dtype(), tensor.shape()});
+    parameters.push_back(type);
   }
   parameters.insert(parameters.end(), inputs.begin(), inputs.end());
   const auto body = [&](Context& context, ValueSpan arguments) {

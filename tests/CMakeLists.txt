@@ -27,4 +27,5 @@ target_compile_definitions(model_test PRIVATE
 
 if(GRADPOOL_BUILD_AUTODIFF)
   add_subdirectory(conformance)
+  add_subdirectory(autodiff)
 endif()

@@ -95,6 +95,8 @@ std::optional<Function> FunctionLibrary::Find(std::string_view name) const {
   return function;
 }
 
+size_t FunctionLibrary::size() const { return empty() ? 0 : contents_->bodies.size(); }
+
 std::vector<std::string> FunctionLibrary::names() const {
   std::vector<std::string> names;
   if (empty()) return names;

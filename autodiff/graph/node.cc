@@ -37,6 +37,11 @@ int NodeList::Add(Node node) {
   return index;
 }
 
+void NodeList::RemoveFrom(int first) {
+  for (; std::ssize(nodes_) > first; nodes_.pop_back()) by_name_.erase(nodes_.back().name);
+  last_suffix_.clear();
+}
+
 Endpoint NodeList::Find(std::string_view name) const {
   const OutputName parsed(name);
   const auto it = by_name_.find(std::string(parsed.node));

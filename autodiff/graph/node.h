@@ -35,6 +35,7 @@ class NodeList {
  public:
   // Gives the node's index. A name that is taken gets a suffix; one that is not valid throws.
   int Add(Node node);
+  void RemoveFrom(int first);
 
   // Throws if there is no such output.
   Endpoint Find(std::string_view name) const;

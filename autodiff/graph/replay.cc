@@ -82,7 +82,7 @@ Values Replay(Context& context, const FunctionBody& body, const FunctionLibrary&
   const auto read = [&](absl::Span<const Endpoint> endpoints) {
     Values values;
     for (const auto [node, output] : endpoints) {
-      // Possible only if a function was defined after a user's op had been traced with its name.
+      // A user's op may infer other outputs from concrete inputs than it did from symbolic ones.
       if (output >= std::ssize(outputs[node])) {
         Fail("node %s no longer has an output %d", Quote(nodes[node].name), output);
       }

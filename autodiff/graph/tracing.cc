@@ -42,7 +42,22 @@ Values TracingContext::AddGradients(const Value& target, ValueSpan sources,
     tape.Record(*node.op, {node.op->name, inputs, bound}, Values(OutputsOf(i)));
     watch_outputs(i);
   }
-  return tape.Gradients(current(), {last}, watched, {}, options);
+  const auto num_nodes = static_cast<int>(graph_.nodes_->nodes().size());
+  const FunctionLibrary library = functions();
+  try {
+    return tape.Gradients(current(), {last}, watched, {}, options);
+  } catch (...) {
+    ForgetNodesFrom(num_nodes);
+    functions() = library;
+    throw;
+  }
+}
+
+void TracingContext::ForgetNodesFrom(int first) {
+  std::erase_if(adopted_,
+                [&](const auto& entry) { return EndpointOf(entry.second).node >= first; });
+  graph_.nodes_->RemoveFrom(first);
+  outputs_.resize(first);
 }
 
 Endpoint TracingContext::EndpointOf(const Value& value) {

@@ -32,6 +32,7 @@ class FunctionLibrary {
   std::optional<Function> Find(std::string_view name) const;
 
   bool empty() const { return contents_ == nullptr; }
+  size_t size() const;
   // In order of name.
   std::vector<std::string> names() const;
   // From a function's name to its gradient's.

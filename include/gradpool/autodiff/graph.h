@@ -81,6 +81,7 @@ class TracingContext final : public Context {
   Value Find(std::string_view name);
 
   // Differentiates what is in the graph already, as after Parse, where no tape has recorded it.
+  // If it throws, the graph is as it was.
   Values AddGradients(const Value& target, ValueSpan sources, GradientOptions options = {});
 
  private:
@@ -92,6 +93,7 @@ class TracingContext final : public Context {
   Value Embed(const Value& concrete);
   Endpoint EndpointOf(const Value& value);
   const Values& OutputsOf(int node);
+  void ForgetNodesFrom(int first);
 
   Graph graph_;
   std::vector<Values> outputs_;        // By node, made when first asked for.

@@ -28,7 +28,8 @@ struct OpCall {
 struct OpDefinition {
   std::string name;
   // Checks the call and gives the types of its outputs. While tracing, the inputs have no elements
-  // and their shapes may be partly unknown; otherwise the shapes given must be fully known.
+  // and their shapes may be partly unknown; otherwise the shapes given must be fully known. Read
+  // only the inputs' dtypes and shapes.
   std::function<Types(const OpCall&)> infer;
   // Fills `outputs`, which are allocated as `infer` said. Every input is a dense tensor.
   std::function<void(const OpCall&, absl::Span<Tensor> outputs)> kernel;

@@ -54,13 +54,16 @@ absl::StatusOr<LossAndGradients> ValueAndGradients(
 absl::StatusOr<Tensor> Evaluate(const NamedTensors& weights,
                                 const std::function<Value(const Weights&)>& model);
 
+using NamedTypes = std::map<std::string, Type>;
+
+NamedTypes TypesOf(const NamedTensors& tensors);
+
 // ValueAndGradients for a loss that is traced once and then run on each batch. Thread-safe.
 class TracedLoss {
  public:
   using Loss = std::function<Value(const Weights&, ValueSpan inputs)>;
 
-  // Only the names, dtypes and shapes of `weights` matter.
-  static absl::StatusOr<TracedLoss> Create(const NamedTensors& weights, const Types& inputs,
+  static absl::StatusOr<TracedLoss> Create(const NamedTypes& weights, const Types& inputs,
                                            const Loss& loss, GradientOptions options = {});
 
   absl::StatusOr<LossAndGradients> ValueAndGradients(const NamedTensors& weights,
