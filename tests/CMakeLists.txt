@@ -29,3 +29,16 @@ if(GRADPOOL_BUILD_AUTODIFF)
   add_subdirectory(conformance)
   add_subdirectory(autodiff)
 endif()
+
+# These build gradpool a second time: with ThreadSanitizer, and with bugs that tests must find.
+if(GRADPOOL_SANITIZER STREQUAL "thread")
+  gradpool_program(threads_test
+    SOURCES base/threads_test.cc accumulator/threads_test.cc model/threads_test.cc
+    DEPS gradpool::model GTest::gtest_main)
+elseif(NOT GRADPOOL_SANITIZER)
+  add_test(NAME threads.HaveNoDataRace COMMAND ${PROJECT_SOURCE_DIR}/scripts/find-races.sh)
+  add_test(NAME planted.BugsAreFound COMMAND ${PROJECT_SOURCE_DIR}/scripts/find-planted-bugs.sh)
+  set_tests_properties(threads.HaveNoDataRace planted.BugsAreFound PROPERTIES
+    RUN_SERIAL ON TIMEOUT 1800)
+  set_tests_properties(planted.BugsAreFound PROPERTIES LABELS full)
+endif()
