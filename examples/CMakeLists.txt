@@ -1,4 +1,6 @@
 add_subdirectory(data)
 if(GRADPOOL_BUILD_AUTODIFF)
+  add_subdirectory(support)
   add_subdirectory(fashion_mnist)
+  add_subdirectory(text)
 endif()

@@ -1,0 +1,2 @@
+gradpool_library(example_support gradpool::client)
+gradpool_optimize_lightly(gradpool_example_support)
