@@ -7,13 +7,15 @@ if(NOT GRADPOOL_SANITIZER)
   add_compile_options(-O0)
 endif()
 
-# gradpool_test(FOLDER [DEPS...]) builds tests/FOLDER as bin/FOLDER_test.
+# gradpool_test(FOLDER [DEPS...]) builds tests/FOLDER as bin/FOLDER_test. Suites whose names
+# begin with Full get the label "full".
 function(gradpool_test folder)
   file(GLOB_RECURSE sources CONFIGURE_DEPENDS ${folder}/*.cc ${folder}/*.c)
   gradpool_program(${folder}_test SOURCES ${sources}
     DEPS ${ARGN} gradpool::tensor GTest::gmock GTest::gtest_main)
-  gtest_discover_tests(${folder}_test TEST_PREFIX ${folder}. DISCOVERY_MODE PRE_TEST
-    DISCOVERY_TIMEOUT 60 PROPERTIES TIMEOUT 300)
+  set(discovery ${folder}_test TEST_PREFIX ${folder}. DISCOVERY_MODE PRE_TEST DISCOVERY_TIMEOUT 60)
+  gtest_discover_tests(${discovery} TEST_FILTER -Full* PROPERTIES TIMEOUT 300)
+  gtest_discover_tests(${discovery} TEST_FILTER Full* PROPERTIES TIMEOUT 900 LABELS full)
 endfunction()
 
 gradpool_test(base)
@@ -24,6 +26,11 @@ gradpool_test(model gradpool::model hwy::hwy nlohmann_json::nlohmann_json)
 target_sources(model_test PRIVATE conformance/json_tensor.cc)
 target_compile_definitions(model_test PRIVATE
   GRADPOOL_OPTIMIZER_CASES="${CMAKE_CURRENT_SOURCE_DIR}/conformance/data/optimizers.json")
+
+gradpool_program(scripted_worker SOURCES support/scripted_worker.cc DEPS gradpool::client)
+gradpool_test(client gradpool::client gradpool::server)
+target_sources(client_test PRIVATE support/proxy.cc)
+add_dependencies(client_test gradpool scripted_worker)
 
 if(GRADPOOL_BUILD_AUTODIFF)
   add_subdirectory(conformance)

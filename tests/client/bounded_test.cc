@@ -1,0 +1,176 @@
+// Bounded: memory and threads do not grow with the number of workers or calls, and size is no
+// limit.
+#include <unistd.h>
+
+#include <atomic>
+
+#include "tests/client/daemon.h"
+#include "tests/client/helpers.h"
+
+namespace gradpool::test {
+namespace {
+
+TEST(BoundedTest, WhatCouldNeverFitIsRefusedAtOnceByTheNameOfTheLimit) {
+  const LocalServer server({.max_memory = 16 * kMiB});
+  const Client client = server.Connect();
+  const Accumulator sum = Must(client.OpenAccumulator("g"));
+  const Model table = Must(client.OpenModel("table", TableModel(1024)));
+
+  // This model's variable would fit, but not with its sum and a push.
+  EXPECT_TRUE(Fails(client.OpenModel("m", VectorModel(2 * kMiB)), kResourceExhausted,
+                    {"\"m\"", "--max-memory", "16 MiB"}));
+  EXPECT_TRUE(Fails(sum.Apply(Filled(5 * kMiB, 1), 0), kResourceExhausted, {"--max-memory"}));
+  EXPECT_TRUE(Fails(table.Lookup({{"t", Range(5000)}}), kResourceExhausted, {"--max-memory"}));
+
+  EXPECT_EQ(Must(table.Info()).table_rows.at("t"), 0);
+  EXPECT_TRUE(Must(sum.Apply(Filled(kMiB, 1), 0)));
+}
+
+TEST(BoundedTest, ATableStopsGrowingAtTheLimitAndStillTrains) {
+  constexpr int64_t kDim = 1024;
+  const LocalServer server({.max_memory = 32 * kMiB});
+  const Client client = server.Connect();
+  const Model model = Must(client.OpenModel("m", TableModel(kDim)));
+  const Tensor ids = Range(10'000);
+
+  absl::Status status;
+  for (int64_t at = 0; at < ids.size() && status.ok(); at += 100) {
+    status = model.Lookup({{"t", ids.Rows(at, at + 100)}}).status();
+  }
+
+  EXPECT_TRUE(Fails(status, kResourceExhausted, {"--max-memory"}));
+  EXPECT_LE(Must(client.Info()).memory_stored, 32 * kMiB);
+  Must(model.Step({{"t", IndexedSlices{Ids({0}), Filled(kDim, 1).Reshape({1, kDim})}}}, 0));
+  EXPECT_THAT(RowsOf(model, {0}), testing::Each(-1));
+}
+
+// 32 workers push at once to a server that has room for four of their gradients.
+void Swamp(int64_t bytes) {
+  constexpr int kWorkers = 32;
+  const int64_t limit = 2 * bytes + 4 * bytes;  // The variable and its sum are stored.
+  // For gRPC's buffers on 32 connections, the allocator, and the buffers that are kept for reuse.
+  constexpr int64_t kMargin = 96 * kMiB;
+  const Daemon daemon(limit);
+  const int64_t idle = MemoryOf(daemon.id(), "VmHWM");
+  const ModelSpec spec = VectorModel(bytes / 4, {.quorum = kWorkers});
+  const NamedGradients ones = {{"w", Filled(bytes / 4, 1)}};
+  std::vector<Model> models;
+  for (int i = 0; i < kWorkers; ++i) models.push_back(Open(daemon, "", spec));
+
+  daemon.Freeze();
+  std::atomic<int> started = 0;
+  InParallel(kWorkers, [&](int i) {
+    if (++started == kWorkers) daemon.Thaw();
+    EXPECT_TRUE(Must(models[i].Push(ones, 0)).accepted);
+  });
+
+  EXPECT_TRUE(IsAll(Must(models[0].Pull()).variables.at("w"), -1));
+  EXPECT_LE(MemoryOf(daemon.id(), "VmHWM") - idle, limit + kMargin);
+}
+
+TEST(BoundedTest, FastSendersWaitForRoom) { Swamp(8 * kMiB); }
+TEST(FullBoundedTest, FastSendersWaitForRoom) { Swamp(64 * kMiB); }
+
+// For each unit: 100 small calls, a wait that times out, and a worker that joins and leaves.
+void Soak(int units, int64_t allowed_growth) {
+  const Daemon daemon;
+  const ModelSpec spec = ScalarModel({.quorum = 1, .max_staleness = std::nullopt});
+  const Client client = ConnectAs(daemon.address());
+  const Model model = Must(client.OpenModel("m", spec));
+  const Accumulator sum = Must(client.OpenAccumulator("g"));
+  const auto run = [&](int count) {
+    for (int unit = 0; unit < count; ++unit) {
+      for (int i = 0; i < 25; ++i) {
+        Must(model.Step(ScalarGradient(1), 0));
+        Must(model.Pull());
+        Must(sum.Apply(Floats({1}), INT64_MAX));
+        Must(sum.Take(1));
+      }
+      const CallOptions at_once = {.timeout = absl::Microseconds(100)};
+      const absl::Status wait = unit % 2 == 0
+                                    ? sum.Take(1, at_once).status()
+                                    : model.Pull({.min_step = INT64_MAX, .call = at_once}).status();
+      ASSERT_TRUE(Fails(wait, kDeadlineExceeded));
+      const Model visitor = Open(daemon, "", spec);
+      Push(visitor, 1, 0);
+      Must(visitor.Leave());
+    }
+  };
+  run(100);
+  const int64_t server_before = MemoryOf(daemon.id(), "RssAnon");
+  const int64_t client_before = MemoryOf(getpid(), "RssAnon");
+
+  run(units);
+
+  EXPECT_LE(MemoryOf(daemon.id(), "RssAnon") - server_before, allowed_growth);
+  EXPECT_LE(MemoryOf(getpid(), "RssAnon") - client_before, allowed_growth);
+  EXPECT_LE(Must(model.Info()).workers.size(), 200);
+  AwaitWaiters(model, 0);
+  AwaitWaiters(sum, 0);
+  WaitUntil("nothing is in flight", [&] { return Must(client.Info()).memory_in_flight == 0; });
+}
+
+TEST(BoundedTest, BookkeepingStaysFlat) { Soak(300, 3 * kMiB); }
+// The last replies to the 10,000 visitors are still kept, in case they are asked for again.
+TEST(FullBoundedTest, BookkeepingStaysFlatOverAMillionCalls) { Soak(10'000, 8 * kMiB); }
+
+TEST(UnblockedTest, AThousandWaitsHoldNoThread) {
+  constexpr int kWaits = 1000;
+  const Daemon daemon;
+  const Model model = Open(daemon, "a", ScalarModel({.quorum = 2}));
+  const Model other = Open(daemon, "b", ScalarModel({.quorum = 2}));
+  const auto threads = [&] { return std::stoi(StatusField(daemon.id(), "Threads")); };
+  const int before = threads();
+  std::vector<std::future<absl::StatusOr<Snapshot>>> pulls(kWaits);
+  for (auto& pull : pulls) pull = model.PullAsync({.min_step = 1});
+  AwaitWaiters(other, kWaits);
+
+  EXPECT_LE(threads(), before + 8);  // gRPC starts a few by itself.
+  Push(other, 1, 0);
+  Push(model, 3, 0);
+
+  for (auto& pull : pulls) EXPECT_EQ(W(Must(pull.get())), -2);
+}
+
+// Finite, and with no period that a misplaced chunk could hide in.
+Tensor Numbered(int64_t size) {
+  Tensor tensor = Tensor::Uninitialized(DType::kFloat32, {size});
+  auto* bits = reinterpret_cast<uint32_t*>(tensor.mutable_data());
+  for (int64_t i = 0; i < size; ++i) bits[i] = 0x20000000 + i;
+  return tensor;
+}
+
+void SendThereAndBack(int64_t size) {
+  SCOPED_TRACE(size);
+  const LocalServer server;
+  const Client client = server.Connect();
+  const Tensor sent = Numbered(size);
+  const Accumulator sum = Must(client.OpenAccumulator("g"));
+  Must(sum.Apply(sent, 0));
+  EXPECT_TRUE(SameBits(Must(sum.Take(1)), sent));
+
+  const Model model =
+      Must(client.OpenModel("m", {.variables = {{"w", sent}}, .optimizer = Sgd{.lr = 1}}));
+  EXPECT_TRUE(SameBits(Must(model.Pull()).variables.at("w"), sent));
+  EXPECT_TRUE(IsAll(Must(model.Step({{"w", sent}}, 0)).variables.at("w"), 0));
+}
+
+TEST(LargeMessageTest, TensorsOnBothSidesOfGrpcsDefaultCapComeBackTheSame) {
+  for (const int64_t size : {kMiB - 1, kMiB, kMiB + 1, 8 * kMiB}) SendThereAndBack(size);
+}
+
+TEST(FullLargeMessageTest, SixHundredMebibytesComeBackTheSame) { SendThereAndBack(150 * kMiB); }
+
+TEST(LargeMessageTest, AMillionRowsComeBackTheSame) {
+  constexpr int64_t kRows = 1'000'000;
+  const LocalServer server;
+  const Model model = Open(server, "a", TableModel(4));
+  const TableRows rows = {Range(kRows), Numbered(4 * kRows).Reshape({kRows, 4})};
+
+  Must(model.ImportRows("t", rows));
+
+  EXPECT_TRUE(SameBits(Must(model.Lookup({{"t", rows.ids}})).rows.at("t"), rows.values));
+}
+
+}  // namespace
+}  // namespace gradpool::test

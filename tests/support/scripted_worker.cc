@@ -1,0 +1,76 @@
+// A worker for tests to kill, freeze and fork: scripted_worker ADDRESS NAME ACTION...
+// It joins the model "m", whose variable is the scalar "w", and prints each action once it is done.
+#include <sys/wait.h>
+#include <unistd.h>
+
+#include <cstdlib>
+#include <iostream>
+#include <optional>
+#include <stdexcept>
+#include <string>
+#include <vector>
+
+#include "gradpool/client.h"
+
+namespace gradpool::test {
+namespace {
+
+constexpr int kChildren = 4;
+
+NamedGradients One() { return {{"w", Tensor::Scalar(1.F)}}; }
+
+// Prints what each call says, and then winds up as a process that ends in good order does.
+[[noreturn]] void ActAsChild(std::optional<Client>& client, std::optional<Model>& model) {
+  for (const absl::Status& status :
+       {model->Push(One(), 0).status(), model->Pull().status(), model->Leave(),
+        client->Info().status(), Connect(client->address()).status()}) {
+    std::cout << status << std::endl;
+  }
+  client->Close();
+  client.reset();
+  model.reset();
+  std::exit(0);
+}
+
+void Fork(std::optional<Client>& client, std::optional<Model>& model) {
+  for (int i = 0; i < kChildren; ++i) {
+    const pid_t child = fork();
+    if (child == 0) ActAsChild(client, model);
+    int status = -1;
+    waitpid(child, &status, 0);
+    if (status != 0) throw std::runtime_error("a child ended with " + std::to_string(status));
+  }
+}
+
+void Run(const std::string& address, const std::string& name,
+         const std::vector<std::string>& actions) {
+  std::optional<Client> client = Connect(address, {.worker = name}).value();
+  std::optional<Model> model = client->JoinModel("m").value();
+  for (const std::string& action : actions) {
+    if (action == "pull") {
+      model->Pull().value();
+    } else if (action == "step") {
+      model->Step(One(), model->Pull().value().step).value();
+    } else if (action == "claim-part") {
+      model->ClaimPart("files", 2).value();
+    } else if (action == "fork") {
+      Fork(client, model);
+    } else if (action == "idle") {
+      while (true) pause();
+    } else {
+      throw std::runtime_error("there is no action " + action);
+    }
+    std::cout << action << std::endl;
+  }
+}
+
+}  // namespace
+}  // namespace gradpool::test
+
+int main(int argc, char** argv) try {
+  if (argc < 3) throw std::runtime_error("it needs an address and a name");
+  gradpool::test::Run(argv[1], argv[2], {argv + 3, argv + argc});
+} catch (const std::exception& error) {
+  std::cerr << "scripted_worker: " << error.what() << '\n';
+  return 1;
+}
