@@ -27,6 +27,12 @@ void EncodePush(const Handle& handle, const NamedGradients& gradients, int64_t l
   payload.Put(gradients, *push.mutable_gradients());
 }
 
+template <typename Message>
+void EncodeNames(const std::optional<std::vector<std::string>>& names, Message& message) {
+  message.set_only_named(names.has_value());
+  if (names) message.mutable_names()->Assign(names->begin(), names->end());
+}
+
 Verdict DecodeVerdict(Handle& handle, const v1::PushResponse& response) {
   if (response.accepted()) return {.accepted = true, .step = response.step()};
   if (handle.spec.variables.empty()) handle.incarnation = response.incarnation();
@@ -61,8 +67,7 @@ absl::StatusOr<Snapshot> Model::Pull(const PullOptions& options) const {
   pull.set_name(name());
   pull.set_worker(handle_->connection->options().worker);
   pull.set_min_step(options.min_step.value_or(0));
-  pull.set_only_named(options.names.has_value());
-  if (options.names) pull.mutable_names()->Assign(options.names->begin(), options.names->end());
+  EncodeNames(options.names, pull);
   GP_ASSIGN_OR_RETURN(Answer answer, handle_->connection->Call(std::move(request), options.call));
   return DecodeSnapshot(*handle_, answer.message.pull(), answer.payload);
 }
@@ -82,6 +87,7 @@ absl::StatusOr<StepResult> Model::Step(const NamedGradients& gradients, int64_t 
   Request request;
   EncodePush(*handle_, gradients, local_step, options, request.payload,
              *request.message.mutable_step()->mutable_push());
+  EncodeNames(options.names, *request.message.mutable_step());
   GP_ASSIGN_OR_RETURN(Answer answer, handle_->connection->Call(std::move(request), options.call));
   const v1::StepResponse& response = answer.message.step();
   Verdict verdict = DecodeVerdict(*handle_, response.push());

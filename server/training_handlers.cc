@@ -31,6 +31,17 @@ void Encode(const PushVerdict& verdict, v1::PushResponse& response) {
   response.set_stale_streak(verdict.stale_streak);
 }
 
+template <typename Request>
+absl::StatusOr<Names> WantedNames(const Request& request, const HostedModel& model) {
+  for (const std::string& name : request.names()) {
+    if (model.variables().contains(name)) continue;
+    return InvalidArgument("there is no variable %s; the variables are %s", Quote(name),
+                           QuoteKeys(model.variables()));
+  }
+  if (!request.only_named()) return Names();
+  return Names(std::in_place, request.names().begin(), request.names().end());
+}
+
 void Encode(Reading& reading, const Names& names, wire::PayloadWriter& payload,
             v1::PullResponse& response) {
   const Version& version = *reading.version;
@@ -65,10 +76,11 @@ absl::Status Handle(const v1::PushRequest& request, const CallPtr& call) {
 absl::Status Handle(const v1::StepRequest& request, const CallPtr& call) {
   GP_ASSIGN_OR_RETURN(const auto model, FindModel(request.push().name(), *call));
   GP_ASSIGN_OR_RETURN(PushRequest push, DecodePush(request.push(), *call));
-  const auto fill = [](StepReply& step, Reply& reply) {
+  GP_ASSIGN_OR_RETURN(Names names, WantedNames(request, *model));
+  const auto fill = [names = std::move(names)](StepReply& step, Reply& reply) {
     v1::StepResponse& response = *reply.message.mutable_step();
     Encode(step.verdict, *response.mutable_push());
-    Encode(step.reading, std::nullopt, reply.payload, *response.mutable_pull());
+    Encode(step.reading, names, reply.payload, *response.mutable_pull());
   };
   GP_ASSIGN_OR_RETURN(const std::optional<WaitId> wait,
                       model->Step(std::move(push), AnswerLater<StepReply>(call, fill)));
@@ -77,13 +89,7 @@ absl::Status Handle(const v1::StepRequest& request, const CallPtr& call) {
 
 absl::Status Handle(const v1::PullRequest& request, const CallPtr& call) {
   GP_ASSIGN_OR_RETURN(const auto model, FindModel(request.name(), *call));
-  Names names;
-  if (request.only_named()) names.emplace(request.names().begin(), request.names().end());
-  for (const std::string& name : request.names()) {
-    if (model->variables().contains(name)) continue;
-    return InvalidArgument("there is no variable %s; the variables are %s", Quote(name),
-                           QuoteKeys(model->variables()));
-  }
+  GP_ASSIGN_OR_RETURN(Names names, WantedNames(request, *model));
   const auto fill = [names = std::move(names)](Reading& reading, Reply& reply) {
     Encode(reading, names, reply.payload, *reply.message.mutable_pull());
   };

@@ -24,6 +24,8 @@ struct PushOptions {
   Metrics metrics;
   // Set for this step and later ones, if no earlier push of the step carried any.
   HyperparametersByGroup hyperparameters;
+  std::optional<std::vector<std::string>>
+      names;  // The variables that Step returns; by default all.
   CallOptions call;
 };
 
@@ -129,6 +131,7 @@ class Model {
   absl::StatusOr<ModelState> StateDict(const CallOptions& options = {}) const;
   // Needs every variable. Optimizer state that is left out starts afresh; tables and
   // hyperparameters that are left out stay. Every handle's pushes are then stale until it pulls.
+  // Going back to an earlier step starts all of ClaimPart's work afresh.
   absl::Status LoadStateDict(const ModelState& state, const CallOptions& options = {}) const;
 
   absl::StatusOr<ModelInfo> Info(const CallOptions& options = {}) const;
