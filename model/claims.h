@@ -36,6 +36,9 @@ class Claims {
   // Puts a worker's parts back, for it may return under the same name without them.
   void Release(const std::string& worker);
 
+  // For a model that goes back in time: what was done since has been undone.
+  void ForgetWork() { work_.clear(); }
+
  private:
   struct Work {
     int64_t parts = 0;

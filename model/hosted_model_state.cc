@@ -108,6 +108,7 @@ absl::Status HostedModel::Load(const CallId& call, ModelState state, uint64_t ne
     strand_->Queue([=, store = store_] { store->Load(*loadable, step, new_incarnation); },
                    kMuchWork);
     BeginRound(step, now);
+    if (step < published_) claims_.ForgetWork();
     published_ = step;
     roster_.ForgetProgress();
     for (auto& [id, waiter] : waiters_) {
