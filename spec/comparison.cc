@@ -9,27 +9,11 @@
 #include "base/status.h"
 #include "base/text.h"
 #include "spec/hyperparameters.h"
+#include "spec/settings_fields.h"
 #include "spec/validation.h"
 
 namespace gradpool {
 namespace {
-
-// Calls `visit(name, pointer to member)` for each field of Settings.
-template <typename Visit>
-void ForEachSetting(Visit visit) {
-  visit("quorum", &Settings::quorum);
-  visit("backups", &Settings::backups);
-  visit("min_quorum", &Settings::min_quorum);
-  visit("start_quorum", &Settings::start_quorum);
-  visit("deadline", &Settings::deadline);
-  visit("grace", &Settings::grace);
-  visit("max_staleness", &Settings::max_staleness);
-  visit("staleness_discount", &Settings::staleness_discount);
-  visit("repeat_pushes", &Settings::repeat_pushes);
-  visit("lease", &Settings::lease);
-  visit("max_idle", &Settings::max_idle);
-  visit("max_norm", &Settings::max_norm);
-}
 
 std::string Show(int64_t value) { return absl::StrCat(value); }
 std::string Show(double value) { return absl::StrFormat("%.12g", value); }
