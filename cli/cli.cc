@@ -1,15 +1,20 @@
 #include "cli/cli.h"
 
 #include <CLI/CLI.hpp>
+#include <algorithm>
 #include <cstdio>
 #include <functional>
 #include <memory>
 #include <string>
+#include <string_view>
+#include <vector>
 
 #include "base/status.h"
 #include "base/text.h"
 #include "base/version.h"
 #include "cli/commands.h"
+#include "cli/demo_command.h"
+#include "cli/run_command.h"
 
 namespace gradpool::cli {
 namespace {
@@ -38,21 +43,25 @@ CLI::Option* AddParsed(CLI::App& command, const std::string& name, Value& value,
   return command.add_option_function<std::string>(name, read, help);
 }
 
-void AddServe(CLI::App& app, Action& action) {
-  CLI::App& command = *app.add_subcommand("serve", "Run the daemon");
-  const auto options = std::make_shared<ServerOptions>(ServerOptions{.listen = "127.0.0.1:7411"});
-  command.add_option("--listen", options->listen, "Where to listen; port 0 picks a free one")
+void AddServerOptions(CLI::App& command, ServerOptions& options) {
+  command.add_option("--listen", options.listen, "Where to listen; port 0 picks a free one")
       ->type_name("HOST:PORT")
       ->capture_default_str();
-  AddParsed(command, "--max-memory", options->max_memory, ParseBytes,
+  AddParsed(command, "--max-memory", options.max_memory, ParseBytes,
             "For stored state and data in flight, such as 8GiB; by default 80% of the cgroup or "
             "machine")
       ->type_name("SIZE");
-  AddParsed(command, "--stall-timeout", options->stall_timeout, ParseDuration,
+  AddParsed(command, "--stall-timeout", options.stall_timeout, ParseDuration,
             "Cut off a client whose transfer stands still for this long; by default 10s")
       ->type_name("DURATION");
-  command.add_flag("--insecure", options->insecure,
+  command.add_flag("--insecure", options.insecure,
                    "Allow an address other than loopback, with no authentication");
+}
+
+void AddServe(CLI::App& app, Action& action) {
+  CLI::App& command = *app.add_subcommand("serve", "Run the daemon");
+  const auto options = std::make_shared<ServerOptions>(ServerOptions{.listen = "127.0.0.1:7411"});
+  AddServerOptions(command, *options);
   command.callback([&action, options] { action = [options] { return Report(Serve(*options)); }; });
 }
 
@@ -71,6 +80,30 @@ void AddAdministration(CLI::App& app, Action& action) {
   add(app.add_subcommand("stop", "Shut a daemon down"), [address] { return Stop(*address); });
 }
 
+void AddRun(CLI::App& app, Action& action, std::vector<std::string> after_dashes) {
+  constexpr int kMostWorkers = 10000;
+  CLI::App& command = *app.add_subcommand("run", "Start a server and a job's workers");
+  command.footer("Example: gradpool run -n 4 -- python train.py");
+  const auto options = std::make_shared<RunOptions>(RunOptions{.command = std::move(after_dashes)});
+  command.add_option("-n,--workers", options->workers, "How many copies of the command to start")
+      ->check(CLI::Range(1, kMostWorkers))
+      ->capture_default_str();
+  AddServerOptions(command, options->server);
+  command.allow_extras(options->command.empty());  // So that the message below is the one shown.
+  command.callback([&action, options] {
+    if (options->command.empty()) throw CLI::RequiredError("The workers' command, after --,");
+    action = [options] {
+      const absl::StatusOr<int> status = Run(*options);
+      return status.ok() ? *status : Report(status.status());
+    };
+  });
+}
+
+void AddDemo(CLI::App& app, Action& action) {
+  CLI::App& command = *app.add_subcommand("demo", "Train a small network, to see that all works");
+  command.callback([&action] { action = [] { return Report(Demo()); }; });
+}
+
 }  // namespace
 
 int Main(int argc, char** argv) {
@@ -83,8 +116,14 @@ int Main(int argc, char** argv) {
   };
   AddServe(app, action);
   AddAdministration(app, action);
+  // The workers' command is kept from the parser, which would read a word such as [1,2] as a list.
+  char** const end = argv + argc;
+  const bool is_run = argc > 1 && argv[1] == std::string_view("run");
+  char** const dashes = is_run ? std::find(argv, end, std::string_view("--")) : end;
+  AddRun(app, action, {dashes == end ? end : dashes + 1, end});
+  AddDemo(app, action);
   try {
-    app.parse(argc, argv);
+    app.parse(static_cast<int>(dashes - argv), argv);
   } catch (const CLI::ParseError& error) {
     return app.exit(error) == 0 ? 0 : kWrongUsage;
   }

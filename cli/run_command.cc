@@ -1,0 +1,116 @@
+#include "cli/run_command.h"
+
+#include <pthread.h>
+#include <sched.h>
+#include <sys/signalfd.h>
+#include <unistd.h>
+
+#include <algorithm>
+#include <csignal>
+#include <cstdlib>
+
+#include "absl/cleanup/cleanup.h"
+#include "absl/time/clock.h"
+#include "base/status.h"
+#include "cli/run_command_worker.h"
+#include "gradpool/client.h"
+
+namespace gradpool::cli {
+namespace {
+
+constexpr int kTickMilliseconds = 250;
+
+using Workers = std::vector<std::unique_ptr<WorkerProcess>>;
+
+int CountCores() {
+  cpu_set_t cores;
+  return sched_getaffinity(0, sizeof cores, &cores) == 0 ? CPU_COUNT(&cores) : 1;
+}
+
+// The names are torchrun's, so that one script runs under both.
+std::map<std::string, std::string> VariablesFor(int rank, int workers, const std::string& address) {
+  std::map<std::string, std::string> variables = {
+      {"GRADPOOL_ADDRESS", address},
+      {"RANK", std::to_string(rank)},
+      {"LOCAL_RANK", std::to_string(rank)},
+      {"WORLD_SIZE", std::to_string(workers)},
+      {"LOCAL_WORLD_SIZE", std::to_string(workers)},
+      {"PYTHONUNBUFFERED", "1"},
+  };
+  if (std::getenv("OMP_NUM_THREADS") == nullptr) {
+    variables["OMP_NUM_THREADS"] = std::to_string(std::max(1, CountCores() / workers));
+  }
+  return variables;
+}
+
+// A worker that ends before the first step would leave the others waiting for it.
+void LowerStartQuorums(const Client& client, int64_t workers) {
+  const CallOptions brief = {.timeout = absl::Seconds(1)};
+  const absl::StatusOr<ServerInfo> server = client.Info(brief);
+  if (!server.ok()) return;
+  for (const ModelInfo& info : server->models) {
+    // Until they have all pushed, those that are left may be joining still, and would be warned.
+    if (info.spec.settings.start_quorum <= workers || info.num_accumulated < workers) continue;
+    if (const absl::StatusOr<Model> model = client.JoinModel(info.name, brief); model.ok()) {
+      const auto lower = [&](Settings& settings) { settings.start_quorum = workers; };
+      model->Reconfigure(lower, brief).IgnoreError();  // The next tick tries again.
+    }
+  }
+}
+
+int Supervise(Workers workers, const Client& client, int signals) {
+  const size_t started = workers.size();
+  int status = 0;
+  bool stopping = false;
+  absl::Time next_check = absl::InfinitePast();
+  while (!workers.empty()) {
+    std::vector<pollfd> watched = {{signals, POLLIN}};
+    for (const auto& worker : workers) worker->Watch(watched);
+    poll(watched.data(), watched.size(), kTickMilliseconds);
+
+    for (signalfd_siginfo received; read(signals, &received, sizeof received) > 0;) {
+      const int signal = static_cast<int>(received.ssi_signo);
+      if (signal == SIGCHLD) continue;
+      for (const auto& worker : workers) worker->Signal(stopping ? SIGKILL : signal);
+      stopping = true;
+    }
+    std::erase_if(workers, [&](const auto& worker) {
+      const std::optional<int> ended = worker->Update();
+      if (ended && status == 0) status = *ended;
+      return ended.has_value();
+    });
+    if (!workers.empty() && workers.size() < started && absl::Now() >= next_check) {
+      LowerStartQuorums(client, static_cast<int64_t>(workers.size()));
+      next_check = absl::Now() + absl::Milliseconds(kTickMilliseconds);
+    }
+  }
+  return status;
+}
+
+}  // namespace
+
+absl::StatusOr<int> Run(const RunOptions& options) {
+  // Blocked before any thread starts, so that they arrive only through the descriptor.
+  sigset_t handled;
+  sigemptyset(&handled);
+  for (const int signal : {SIGINT, SIGTERM, SIGCHLD}) sigaddset(&handled, signal);
+  pthread_sigmask(SIG_BLOCK, &handled, nullptr);
+  std::signal(SIGCHLD, SIG_DFL);  // If it were ignored, the workers would leave no status.
+  std::signal(SIGPIPE, SIG_IGN);
+  const int signals = signalfd(-1, &handled, SFD_NONBLOCK | SFD_CLOEXEC);
+  const absl::Cleanup close_signals = [signals] { close(signals); };
+
+  GP_ASSIGN_OR_RETURN(const Server server, Server::Start(options.server));
+  GP_ASSIGN_OR_RETURN(const Client client, Connect(server.address()));
+  absl::FPrintF(stderr, "gradpool: the server is at %s\n", server.address());
+  Workers workers;
+  for (int rank = 0; rank < options.workers; ++rank) {
+    GP_ASSIGN_OR_RETURN(
+        workers.emplace_back(),
+        WorkerProcess::Start(rank, options.command,
+                             VariablesFor(rank, options.workers, server.address())));
+  }
+  return Supervise(std::move(workers), client, signals);
+}
+
+}  // namespace gradpool::cli
