@@ -4,6 +4,7 @@ project(gradpool VERSION 0.1.0 LANGUAGES C CXX)
 option(GRADPOOL_BUILD_TESTS "Build the tests" ${PROJECT_IS_TOP_LEVEL})
 option(GRADPOOL_BUILD_EXAMPLES "Build the examples and benchmarks" ${PROJECT_IS_TOP_LEVEL})
 option(GRADPOOL_BUILD_AUTODIFF "Build the autodiff library" ON)
+option(GRADPOOL_BUILD_PYTHON "Build the Python package" OFF)
 option(GRADPOOL_WERROR "Treat warnings as errors" OFF)
 set(GRADPOOL_SANITIZER "" CACHE STRING "A value for -fsanitize=, such as thread")
 
@@ -27,6 +28,10 @@ endforeach()
 
 if(GRADPOOL_BUILD_AUTODIFF)
   add_subdirectory(autodiff)
+endif()
+
+if(GRADPOOL_BUILD_PYTHON)
+  add_subdirectory(python)
 endif()
 
 if(GRADPOOL_BUILD_TESTS)

@@ -19,4 +19,9 @@ build_in() {
   cmake --build "$folder" --parallel "$JOBS" --target "${@:-all}" >&2
 }
 
-build() { build_in build "" "$@"; }
+# The Python package is built once scripts/python.sh has made the environment for it.
+build() {
+  local python=OFF
+  if [[ -f build/venv/requirements.txt ]]; then python=ON; fi
+  build_in build "-DGRADPOOL_BUILD_PYTHON=$python" "$@"
+}

@@ -9,7 +9,10 @@ clang-format-19 --dry-run --Werror "${CLANG_FILES[@]}"
 shellcheck --external-sources "${SHELL_FILES[@]}"
 "$TOOLS/bin/ruff" check --quiet .
 "$TOOLS/bin/ruff" format --quiet --check .
-"$TOOLS/bin/mypy" --no-error-summary
+# shellcheck source=scripts/python.sh
+source scripts/python.sh
+install_python_environment
+"$TOOLS/bin/mypy" --no-error-summary --python-executable "$VENV/bin/python"
 
 # clang-tidy needs the generated headers, and the build's record of what includes what.
 if (($# == 0)); then build; fi

@@ -12,6 +12,13 @@ case ${1:-} in
 esac
 
 install_packages "${BUILD_PACKAGES[@]}" dataset-fashion-mnist wordnet-base
+# shellcheck source=scripts/python.sh
+source scripts/python.sh
+install_python_environment
+if $full; then
+  install_packages mmdebstrap
+  install_into_python_environment transformers
+fi
 build
 
 # Tests with the label "full" are too slow or too large for every change.

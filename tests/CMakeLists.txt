@@ -2,6 +2,10 @@ find_package(GTest CONFIG REQUIRED)
 find_package(nlohmann_json CONFIG REQUIRED)
 include(GoogleTest)
 
+if(GRADPOOL_BUILD_PYTHON)
+  add_subdirectory(python)
+endif()
+
 # Optimising tests costs more time in the compiler than it saves when they run.
 if(NOT GRADPOOL_SANITIZER)
   add_compile_options(-O0)

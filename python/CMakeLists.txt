@@ -1,0 +1,38 @@
+# Builds the whole package, ready to import, as python/gradpool in the build folder.
+
+if(NOT Python_EXECUTABLE AND EXISTS ${PROJECT_BINARY_DIR}/venv/bin/python)
+  set(Python_EXECUTABLE ${PROJECT_BINARY_DIR}/venv/bin/python CACHE FILEPATH "")
+endif()
+find_package(Python 3.11 REQUIRED COMPONENTS Interpreter Development.Module)
+execute_process(COMMAND ${Python_EXECUTABLE} -m nanobind --cmake_dir
+  OUTPUT_VARIABLE nanobind_DIR OUTPUT_STRIP_TRAILING_WHITESPACE COMMAND_ERROR_IS_FATAL ANY)
+find_package(nanobind CONFIG REQUIRED)
+cmake_path(GET Python_EXECUTABLE PARENT_PATH python_programs)
+find_program(PATCHELF patchelf HINTS ${python_programs} REQUIRED)
+
+file(GLOB sources CONFIGURE_DEPENDS binding/*.cc)
+nanobind_add_module(_native NB_SUPPRESS_WARNINGS ${sources})
+gradpool_configure(_native)
+target_link_libraries(_native PRIVATE gradpool::client gradpool::server)
+target_link_options(_native PRIVATE LINKER:--exclude-libs,ALL)
+set_target_properties(_native PROPERTIES LIBRARY_OUTPUT_DIRECTORY linked)
+
+set(package ${CMAKE_CURRENT_BINARY_DIR}/gradpool)
+add_custom_command(OUTPUT ${package}/bin/gradpool
+  COMMAND Python::Interpreter ${CMAKE_CURRENT_SOURCE_DIR}/bundle.py --patchelf ${PATCHELF}
+    --module $<TARGET_FILE:_native> --program $<TARGET_FILE:gradpool> ${package}
+  DEPENDS _native gradpool bundle.py
+  COMMENT "Giving the Python package its own copies of its libraries" VERBATIM)
+
+file(GLOB_RECURSE files CONFIGURE_DEPENDS RELATIVE ${CMAKE_CURRENT_SOURCE_DIR}
+  gradpool/*.py gradpool/*.pyi gradpool/py.typed)
+foreach(file ${files})
+  add_custom_command(OUTPUT ${file}
+    COMMAND ${CMAKE_COMMAND} -E copy ${CMAKE_CURRENT_SOURCE_DIR}/${file} ${file}
+    DEPENDS ${CMAKE_CURRENT_SOURCE_DIR}/${file} COMMENT "Copying ${file}" VERBATIM)
+endforeach()
+list(TRANSFORM files PREPEND ${CMAKE_CURRENT_BINARY_DIR}/)
+add_custom_target(python_package ALL DEPENDS ${files} ${package}/bin/gradpool)
+
+install(DIRECTORY ${package} DESTINATION . USE_SOURCE_PERMISSIONS
+  COMPONENT python EXCLUDE_FROM_ALL PATTERN __pycache__ EXCLUDE)

@@ -1,0 +1,20 @@
+// Tensors to and from NumPy arrays, with no copy either way. All of these require the GIL.
+#pragma once
+
+#include <nanobind/nanobind.h>
+
+#include "gradpool/tensor.h"
+
+namespace gradpool::python {
+
+// Reads the array's memory in place, and keeps the array alive while it does. The tensor may be
+// dropped on any thread. Throws unless the array is contiguous, aligned and of a gradpool dtype.
+Tensor BorrowArray(nanobind::handle array);
+
+// A writable array that shares the tensor's elements.
+nanobind::object ToArray(Tensor tensor);
+
+// Lets go of the arrays whose tensors were dropped by threads that did not hold the GIL.
+void ReleaseReturnedArrays();
+
+}  // namespace gradpool::python

@@ -1,0 +1,103 @@
+#include "python/binding/call.h"
+
+#include <unistd.h>
+
+#include <atomic>
+#include <cstdio>
+#include <memory>
+
+#include "python/binding/arrays.h"
+
+namespace gradpool::python {
+namespace {
+
+// Lets one thread end the calls of another.
+struct Interrupter {
+  std::shared_ptr<std::atomic<bool>> fired = std::make_shared<std::atomic<bool>>(false);
+};
+
+thread_local Unlocked* current_scope = nullptr;
+thread_local std::shared_ptr<std::atomic<bool>> interruption;
+
+// Set once, at import.
+unsigned long main_thread = 0;
+PyObject* warn_function = nullptr;
+
+// While the interpreter exits, CPython ends a daemon thread that asks for the GIL by unwinding its
+// stack, which would abort the process at the first noexcept frame. The thread sleeps instead.
+template <typename Body>
+void SleepIfUnwound(Body body) {
+  try {
+    body();
+  } catch (...) {
+    for (;;) pause();
+  }
+}
+
+}  // namespace
+
+Unlocked::Unlocked() { Unlock(); }
+
+Unlocked::~Unlocked() {
+  Lock();
+  ReleaseReturnedArrays();
+}
+
+Unlocked* Unlocked::Current() { return current_scope; }
+
+void Unlocked::Lock() {
+  current_scope = nullptr;
+  SleepIfUnwound([&] { PyEval_RestoreThread(state_); });
+}
+
+void Unlocked::Unlock() {
+  state_ = PyEval_SaveThread();
+  current_scope = this;
+}
+
+bool Unlocked::Interrupted() {
+  if (raised_ || (interruption != nullptr && *interruption)) return true;
+  if (PyThread_get_thread_ident() != main_thread) return false;
+  Lock();
+  raised_ = PyErr_CheckSignals() != 0;
+  Unlock();
+  return raised_;
+}
+
+void Unlocked::Warn(const std::string& message) {
+  if (raised_) return;
+  Lock();
+  SleepIfUnwound([&] {
+    PyObject* result = PyObject_CallFunction(warn_function, "s", message.c_str());
+    raised_ = result == nullptr;  // A filter made the warning an error.
+    Py_XDECREF(result);
+  });
+  Unlock();
+}
+
+void Warn(const std::string& message) {
+  if (current_scope != nullptr) return current_scope->Warn(message);
+  std::fprintf(stderr, "gradpool: %s\n", message.c_str());
+}
+
+void Raise(const absl::Status& status) {
+  const nb::bytes message(status.message().data(), status.message().size());
+  const nb::object error = nb::module_::import_("gradpool._errors")
+                               .attr("error_for")(absl::StatusCodeToString(status.code()).c_str(),
+                                                  message.attr("decode")("utf-8", "replace"));
+  PyErr_SetObject(error.type().ptr(), error.ptr());
+  throw nb::python_error();
+}
+
+void BindInterrupter(nb::module_& module) {
+  main_thread = nb::cast<unsigned long>(
+      nb::module_::import_("threading").attr("main_thread")().attr("ident"));
+  warn_function = nb::getattr(nb::module_::import_("gradpool._errors"), "warn").release().ptr();
+
+  nb::class_<Interrupter>(module, "Interrupter")
+      .def(nb::init<>())
+      .def("govern_this_thread", [](const Interrupter& self) { interruption = self.fired; })
+      .def("fire", [](const Interrupter& self) { *self.fired = true; });
+}
+
+}  // namespace gradpool::python

@@ -1,0 +1,109 @@
+#include "python/binding/model.h"
+
+#include <string>
+#include <vector>
+
+#include "gradpool/model.h"
+#include "python/binding/arguments.h"
+#include "python/binding/call.h"
+#include "python/binding/casters.h"
+#include "python/binding/results.h"
+
+namespace gradpool::python {
+namespace {
+
+using Self = Owned<Model>;
+using Names = std::optional<std::vector<std::string>>;
+using Parts = std::vector<int64_t>;
+
+void BindTraining(nb::class_<Self>& model) {
+  model.def("pull", [](Self& self, Names names, std::optional<int64_t> min_step, Timeout timeout) {
+    return ToPython(CallWith(PullOptions{std::move(names), min_step}, timeout, self, &Model::Pull));
+  });
+  model.def("push", [](Self& self, nb::handle gradients, int64_t local_step, double weight,
+                       Metrics metrics, HyperparametersByGroup values, Timeout timeout) {
+    return ToPython(CallWith(PushOptions{weight, std::move(metrics), std::move(values)}, timeout,
+                             self, &Model::Push, ReadGradients(gradients), local_step));
+  });
+  model.def(
+      "step", [](Self& self, nb::handle gradients, int64_t local_step, double weight,
+                 Metrics metrics, HyperparametersByGroup values, Names names, Timeout timeout) {
+        PushOptions options = {weight, std::move(metrics), std::move(values), std::move(names)};
+        return ToPython(CallWith(std::move(options), timeout, self, &Model::Step,
+                                 ReadGradients(gradients), local_step));
+      });
+  model.def("skip", [](Self& self, int64_t local_step, Timeout timeout) {
+    return ToPython(Call(timeout, self, &Model::Skip, local_step));
+  });
+  model.def("take", [](Self& self, Timeout timeout) {
+    return ToPython(Call(timeout, self, &Model::Take));
+  });
+  model.def("assign", [](Self& self, nb::handle variables, Timeout timeout) {
+    return Call(timeout, self, &Model::Assign, ReadTensors(variables));
+  });
+}
+
+void BindTables(nb::class_<Self>& model) {
+  model.def("lookup", [](Self& self, nb::handle ids, bool create, Timeout timeout) {
+    return ToPython(
+        CallWith(LookupOptions{create}, timeout, self, &Model::Lookup, ReadTensors(ids)));
+  });
+  model.def("import_rows",
+            [](Self& self, const std::string& table, nb::handle rows, Timeout timeout) {
+              Call(timeout, self, &Model::ImportRows, table, ReadRows(rows));
+            });
+  model.def("export_rows", [](Self& self, const std::string& table, bool with_state, int64_t part,
+                              int64_t parts, Timeout timeout) {
+    return ToPython(
+        CallWith(ExportOptions{with_state, part, parts}, timeout, self, &Model::ExportRows, table));
+  });
+}
+
+void BindCoordination(nb::class_<Self>& model) {
+  model.def("leave", [](Self& self, Timeout timeout) { Call(timeout, self, &Model::Leave); });
+  model.def("claim", [](Self& self, const std::string& key, Timeout timeout) {
+    return Call(timeout, self, &Model::Claim, key);
+  });
+  model.def("claim_part", [](Self& self, const std::string& key, int64_t parts,
+                             const Parts& finished, Timeout timeout) {
+    return ToPython(Call(timeout, self, &Model::ClaimPart, key, parts, finished));
+  });
+  model.def("finish_parts", [](Self& self, const std::string& key, int64_t parts,
+                               const Parts& finished, Timeout timeout) {
+    Call(timeout, self, &Model::FinishParts, key, parts, finished);
+  });
+}
+
+void BindState(nb::class_<Self>& model) {
+  model.def("set_hyperparameters", [](Self& self, const Hyperparameters& values,
+                                      const std::string& group, Timeout timeout) {
+    Call(timeout, self, &Model::SetHyperparameters, values, group);
+  });
+  model.def("reconfigure", [](Self& self, nb::handle fields, Timeout timeout) {
+    Call(timeout, self, &Model::Reconfigure, ReadSettingsEdit(fields));
+  });
+  model.def("state_dict", [](Self& self, Timeout timeout) {
+    return ToPython(Call(timeout, self, &Model::StateDict));
+  });
+  model.def("load_state_dict", [](Self& self, nb::handle state, Timeout timeout) {
+    Call(timeout, self, &Model::LoadStateDict, ReadState(state));
+  });
+  model.def("info", [](Self& self, Timeout timeout) {
+    return ToPython(Call(timeout, self, &Model::Info));
+  });
+}
+
+}  // namespace
+
+void BindModel(nb::module_& module) {
+  nb::class_<Self> model(module, "Model");
+  model.def_prop_ro("name", [](Self& self) { return self->name(); });
+  model.def_prop_ro("created", [](Self& self) { return self->created(); });
+  model.def("layout", [](Self& self) { return LayoutOf(self->spec()); });
+  BindTraining(model);
+  BindTables(model);
+  BindCoordination(model);
+  BindState(model);
+}
+
+}  // namespace gradpool::python

@@ -1,0 +1,151 @@
+// gradpool._native: the C++ client and server, with plain dicts for structs. The classes that users
+// see, with their argument checks and documentation, are in the package.
+#include <cstring>
+#include <string>
+
+#include "absl/strings/str_cat.h"
+#include "base/status.h"
+#include "base/text.h"
+#include "base/version.h"
+#include "gradpool/client.h"
+#include "gradpool/server.h"
+#include "python/binding/arguments.h"
+#include "python/binding/arrays.h"
+#include "python/binding/call.h"
+#include "python/binding/casters.h"
+#include "python/binding/model.h"
+#include "python/binding/results.h"
+#include "spec/comparison.h"
+
+namespace gradpool::python {
+namespace {
+
+template <typename G>
+void BindAccumulator(nb::module_& module, const char* name) {
+  using Handle = BasicAccumulator<G>;
+  using Self = Owned<Handle>;
+  nb::class_<Self> accumulator(module, name);
+  accumulator.def_prop_ro("name", [](Self& self) { return self->name(); });
+  accumulator.def_prop_ro("created", [](Self& self) { return self->created(); });
+  accumulator.def("apply", [](Self& self, nb::handle gradient, int64_t step, Timeout timeout) {
+    return Call(timeout, self, &Handle::Apply, std::get<G>(ReadGradient(gradient)), step);
+  });
+  accumulator.def("take", [](Self& self, int64_t num_required, Timeout timeout) {
+    return ToPython(Gradient(Call(timeout, self, &Handle::Take, num_required)));
+  });
+  accumulator.def("set_global_step", [](Self& self, int64_t step, Timeout timeout) {
+    Call(timeout, self, &Handle::SetGlobalStep, step);
+  });
+  accumulator.def("info", [](Self& self, Timeout timeout) {
+    return ToPython(Call(timeout, self, &Handle::Info));
+  });
+}
+
+template <typename Method, typename Spec>
+auto Open(Owned<Client>& client, Method method, const std::string& name, const Spec& spec,
+          int if_exists, Timeout timeout) {
+  const OpenOptions options = {static_cast<IfExists>(if_exists)};
+  return Owned(CallWith(options, timeout, client, method, name, spec));
+}
+
+// Joins, and compares the few fields that the caller gave with those that are stored.
+Owned<Model> JoinModel(Owned<Client>& client, const std::string& name, nb::handle fields,
+                       Timeout timeout) {
+  Owned<Model> model(Call(timeout, client, &Client::JoinModel, name));
+  ModelSpec wanted = model->spec();
+  ReadSpec(fields, wanted);
+  Blocking(timeout, [&](const CallOptions&) {
+    const std::string context = "model " + Quote(name);
+    const auto warnings = CheckJoin(model->spec(), wanted);
+    if (!warnings.ok()) return WithContext(warnings.status(), context);
+    for (const std::string& warning : *warnings) Warn(absl::StrCat(context, ": ", warning));
+    return absl::OkStatus();
+  });
+  return model;
+}
+
+void BindClient(nb::module_& module) {
+  using Self = Owned<Client>;
+  nb::class_<Self> client(module, "Client");
+  client.def_prop_ro("address", [](Self& self) { return self->address(); });
+  client.def_prop_ro("worker", [](Self& self) { return self->worker(); });
+  client.def("accumulator", [](Self& self, const std::string& name, nb::handle fields,
+                               int if_exists, Timeout timeout) {
+    return Open(self, &Client::OpenAccumulator, name, ReadAccumulatorSpec(fields), if_exists,
+                timeout);
+  });
+  client.def("sparse_accumulator", [](Self& self, const std::string& name, nb::handle fields,
+                                      int if_exists, Timeout timeout) {
+    return Open(self, &Client::OpenSparseAccumulator, name, ReadAccumulatorSpec(fields), if_exists,
+                timeout);
+  });
+  client.def("model", [](Self& self, const std::string& name, nb::handle fields, int if_exists,
+                         Timeout timeout) {
+    ModelSpec spec;
+    ReadSpec(fields, spec);
+    return Open(self, &Client::OpenModel, name, spec, if_exists, timeout);
+  });
+  client.def("join_model", JoinModel);
+  client.def("delete", [](Self& self, const std::string& name, Timeout timeout) {
+    Call(timeout, self, &Client::Delete, name);
+  });
+  client.def("info", [](Self& self, Timeout timeout) {
+    return ToPython(Call(timeout, self, &Client::Info));
+  });
+  client.def("stop_server",
+             [](Self& self, Timeout timeout) { Call(timeout, self, &Client::StopServer); });
+  client.def("close", [](Self& self) {
+    const Unlocked unlocked;
+    self->Close();
+  });
+
+  module.def("connect", [](const std::string& address, const std::string& worker,
+                           Timeout default_timeout, Timeout timeout) {
+    ClientOptions options = {.worker = worker, .on_warning = Warn};
+    options.timeout = default_timeout.value_or(options.timeout);
+    return Owned(Blocking(
+        timeout, [&](const CallOptions& call) { return Connect(address, options, call); }));
+  });
+}
+
+void BindServer(nb::module_& module) {
+  using Self = Owned<Server>;
+  nb::class_<Self> server(module, "Server");
+  server.def_prop_ro("address", [](Self& self) { return self->address(); });
+  server.def("close", [](Self& self) {
+    const Unlocked unlocked;
+    self->Close();
+  });
+
+  module.def("start_server", [](const std::string& listen, bool insecure,
+                                const std::optional<std::string>& max_memory) {
+    ServerOptions options = {.listen = listen, .insecure = insecure};
+    if (max_memory) options.max_memory = Unwrap(ParseBytes(*max_memory));
+    return Owned(Blocking({}, [&](const CallOptions&) { return Server::Start(options); }));
+  });
+}
+
+// Unlike ==, it needs no temporary and finds a NaN equal to itself.
+bool SameBits(nb::handle left, nb::handle right) {
+  const Tensor a = BorrowArray(left);
+  const Tensor b = BorrowArray(right);
+  return a.dtype() == b.dtype() && a.shape() == b.shape() &&
+         (a.size() == 0 || std::memcmp(a.data(), b.data(), a.byte_size()) == 0);
+}
+
+}  // namespace
+}  // namespace gradpool::python
+
+NB_MODULE(_native, module) {
+  namespace python = gradpool::python;
+  // Handles that daemon threads hold are still alive at exit, and are no leak.
+  nanobind::set_leak_warnings(false);
+  module.attr("version") = gradpool::kVersion;
+  python::BindInterrupter(module);
+  python::BindAccumulator<gradpool::Tensor>(module, "Accumulator");
+  python::BindAccumulator<gradpool::IndexedSlices>(module, "SparseAccumulator");
+  python::BindModel(module);
+  python::BindClient(module);
+  python::BindServer(module);
+  module.def("same_bits", python::SameBits);
+}

@@ -1,0 +1,182 @@
+#include "python/binding/results.h"
+
+#include <map>
+#include <string>
+#include <vector>
+
+#include "python/binding/arrays.h"
+#include "python/binding/call.h"
+#include "python/binding/casters.h"
+#include "spec/hyperparameters.h"
+#include "spec/settings_fields.h"
+
+namespace gradpool::python {
+namespace {
+
+nb::dict Summary(const StepSummary& summary, int64_t step) {
+  nb::dict fields;
+  fields["step"] = step;
+  fields["count"] = summary.count;
+  fields["weight"] = summary.weight;
+  fields["grad_norm"] = summary.grad_norm;
+  fields["metrics"] = summary.metrics;
+  return fields;
+}
+
+nb::dict ToPython(const Settings& settings) {
+  nb::dict fields;
+  ForEachSetting([&](const char* name, auto member) { fields[name] = settings.*member; });
+  if (settings.quorum == kLive) fields["quorum"] = "live";
+  return fields;
+}
+
+nb::dict ToPython(const WorkerInfo& worker) {
+  nb::dict fields;
+  fields["name"] = worker.name;
+  fields["holds_lease"] = worker.holds_lease;
+  fields["pushed"] = worker.pushed;
+  fields["accepted"] = worker.accepted;
+  fields["stale"] = worker.stale;
+  fields["last_heard"] = worker.last_heard;
+  return fields;
+}
+
+using python::ToPython;
+
+template <typename T>
+nb::dict ToPython(const std::map<std::string, T>& values) {
+  nb::dict converted;
+  for (const auto& [name, value] : values) converted[nb::cast(name)] = ToPython(value);
+  return converted;
+}
+
+template <typename T>
+nb::list ToPython(const std::vector<T>& values) {
+  nb::list converted;
+  for (const T& value : values) converted.append(ToPython(value));
+  return converted;
+}
+
+}  // namespace
+
+nb::object ToPython(const Gradient& gradient) {
+  if (const auto* dense = std::get_if<Tensor>(&gradient)) return ToArray(*dense);
+  const auto& slices = std::get<IndexedSlices>(gradient);
+  return nb::make_tuple(ToArray(slices.indices), ToArray(slices.values), slices.dense_shape);
+}
+
+nb::dict ToPython(const Verdict& verdict) {
+  nb::dict fields;
+  fields["accepted"] = verdict.accepted;
+  fields["reason"] = verdict.reason;
+  fields["step"] = verdict.step;
+  return fields;
+}
+
+nb::dict ToPython(const Snapshot& snapshot) {
+  nb::dict fields = Summary(snapshot, snapshot.step);
+  fields["variables"] = ToPython(snapshot.variables);
+  return fields;
+}
+
+nb::dict ToPython(const StepResult& result) {
+  nb::dict fields = ToPython(static_cast<const Snapshot&>(result));
+  fields["accepted"] = result.accepted;
+  fields["reason"] = result.reason;
+  return fields;
+}
+
+nb::dict ToPython(const LookupResult& result) {
+  nb::dict fields;
+  fields["step"] = result.step;
+  fields["rows"] = ToPython(result.rows);
+  return fields;
+}
+
+nb::dict ToPython(const StepGradient& gradient) {
+  nb::dict fields = Summary(gradient, gradient.step);
+  fields["gradients"] = ToPython(gradient.gradients);
+  return fields;
+}
+
+nb::dict ToPython(const TableRows& rows) {
+  nb::dict fields;
+  fields["ids"] = ToArray(rows.ids);
+  fields["values"] = ToArray(rows.values);
+  fields["state"] = ToPython(rows.state);
+  return fields;
+}
+
+nb::dict ToPython(const ModelState& state) {
+  nb::dict fields;
+  fields["step"] = state.step;
+  fields["variables"] = ToPython(state.variables);
+  fields["optimizer_state"] = ToPython(state.optimizer_state);
+  fields["tables"] = ToPython(state.tables);
+  fields["hyperparameters"] = state.hyperparameters;
+  return fields;
+}
+
+nb::dict ToPython(const PartClaim& claim) {
+  nb::dict fields;
+  fields["part"] = claim.part;
+  fields["unfinished"] = claim.unfinished;
+  return fields;
+}
+
+nb::dict ToPython(const AccumulatorInfo& info) {
+  nb::dict fields;
+  fields["name"] = info.name;
+  fields["sparse"] = info.sparse;
+  fields["global_step"] = info.global_step;
+  fields["num_accumulated"] = info.num_accumulated;
+  fields["num_waiting"] = info.num_waiting;
+  fields["accepted"] = info.accepted;
+  fields["stale"] = info.stale;
+  return fields;
+}
+
+nb::dict ToPython(const ModelInfo& info) {
+  nb::dict fields;
+  fields["name"] = info.name;
+  fields["step"] = info.step;
+  fields["settings"] = ToPython(info.spec.settings);
+  fields["hyperparameters"] = HyperparametersOf(info.spec);
+  fields["num_accumulated"] = info.num_accumulated;
+  fields["num_waiting"] = info.num_waiting;
+  fields["accepted"] = info.accepted;
+  fields["stale"] = info.stale;
+  fields["waiting_for"] = info.waiting_for;
+  fields["warnings"] = info.warnings;
+  fields["workers"] = ToPython(info.workers);
+  fields["table_rows"] = info.table_rows;
+  return fields;
+}
+
+nb::dict ToPython(const ServerInfo& info) {
+  nb::dict fields;
+  fields["version"] = info.version;
+  fields["memory_limit"] = info.memory_limit;
+  fields["memory_stored"] = info.memory_stored;
+  fields["memory_in_flight"] = info.memory_in_flight;
+  fields["accumulators"] = ToPython(info.accumulators);
+  fields["models"] = ToPython(info.models);
+  return fields;
+}
+
+nb::dict LayoutOf(const ModelSpec& spec) {
+  nb::dict variables;
+  for (const auto& [name, tensor] : spec.variables) {
+    variables[nb::cast(name)] = nb::make_tuple(DTypeName(tensor.dtype()), tensor.shape());
+  }
+  nb::dict tables;
+  for (const auto& [name, table] : spec.tables) {
+    tables[nb::cast(name)] = nb::make_tuple(DTypeName(table.dtype), Shape{0, table.dim});
+  }
+  nb::dict fields;
+  fields["variables"] = variables;
+  fields["tables"] = tables;
+  return fields;
+}
+
+}  // namespace gradpool::python

@@ -1,0 +1,96 @@
+"""Copies the extension module and the program into the package, with private copies of the shared
+libraries that they need.
+
+TensorFlow, PyTorch and grpcio bring other versions of gRPC, protobuf and Abseil. If two versions
+in one process have a symbol in common, one may be handed the other's, and crash: through a
+library loaded with RTLD_GLOBAL, or through a "unique" symbol, which is process-wide however its
+library was loaded. Debian's static libraries cannot go into a module. So the copies get new file
+names, and every symbol that they define gets a prefix.
+"""
+
+import argparse
+import re
+import shutil
+import subprocess
+import tempfile
+from collections.abc import Iterable
+from pathlib import Path
+
+PREFIX = "gradpool_"
+# Every Linux has these, and a process must have only one of each.
+SYSTEM = re.compile(r"(ld-.*|lib(c|dl|gcc_s|m|mvec|pthread|resolv|rt|stdc\+\+|z))\.so")
+
+
+def output_of(*command: str | Path) -> str:
+    return subprocess.run(command, check=True, stdout=subprocess.PIPE, text=True).stdout
+
+
+def libraries_of(binaries: Iterable[Path]) -> dict[str, Path]:
+    """All that they load, directly or not, by the name under which each is asked for."""
+    found = re.findall(r"^\s*(\S+) => (/.*) \(0x", output_of("ldd", *binaries), re.MULTILINE)
+    return {name: Path(path) for name, path in found}
+
+
+def symbols_of(libraries: Iterable[Path]) -> set[str]:
+    """The functions and data that they define. Type A is a version's name, and neither."""
+    listing = output_of("nm", "--dynamic", "--defined-only", *libraries)
+    return set(re.findall(r"^[0-9a-f]+ [^A] ([^@\s]+)", listing, re.MULTILINE))
+
+
+def private_name(library: str) -> str:
+    return f"lib{PREFIX}{library.removeprefix('lib')}"
+
+
+def copy_licence(library: Path, folder: Path) -> None:
+    """Where the library is Debian's, its package's copyright file goes with it."""
+    if shutil.which("dpkg-query") is None:
+        return
+    query = ["dpkg-query", "--search", f"*/{library.resolve().name}"]
+    package = subprocess.run(query, capture_output=True, text=True).stdout.partition(":")[0]
+    licence = Path("/usr/share/doc", package, "copyright")
+    if package and licence.exists():
+        shutil.copyfile(licence, folder / f"{package}.copyright")
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--patchelf", required=True)
+    parser.add_argument("--module", type=Path, required=True)
+    parser.add_argument("--program", type=Path, required=True)
+    parser.add_argument("package", type=Path)
+    arguments = parser.parse_args()
+    package: Path = arguments.package
+
+    libraries = libraries_of([arguments.module, arguments.program])
+    private = {name: path for name, path in libraries.items() if not SYSTEM.match(name)}
+    system = [path for name, path in libraries.items() if name not in private]
+    symbols = symbols_of(private.values()) - symbols_of(system) if private else set()
+    renames = [word for name in private for word in ("--replace-needed", name, private_name(name))]
+
+    with tempfile.TemporaryDirectory(dir=package.parent) as scratch:
+        new_symbols = Path(scratch, "symbols")
+        new_symbols.write_text("".join(f"{name} {PREFIX}{name}\n" for name in sorted(symbols)))
+
+        def install(source: Path, target: Path, search: str, *edits: str) -> None:
+            copy = Path(scratch, "copy")
+            shutil.copyfile(source, copy)
+            copy.chmod(0o755)
+            output_of(arguments.patchelf, "--rename-dynamic-symbols", new_symbols, copy)
+            output_of(arguments.patchelf, *renames, *edits, copy)
+            # Unlike a RUNPATH, an RPATH leaves the interpreter's own in force, by which a conda
+            # environment supplies its newer C++ runtime.
+            output_of(arguments.patchelf, "--force-rpath", "--set-rpath", search, copy)
+            target.parent.mkdir(parents=True, exist_ok=True)
+            copy.replace(target)  # A process that has the old file open keeps it.
+
+        for name, path in private.items():
+            target = package / "lib" / private_name(name)
+            install(path, target, "$ORIGIN", "--set-soname", target.name)
+        for path in {name.partition("_")[0]: path for name, path in private.items()}.values():
+            copy_licence(path, package / "lib")
+        install(arguments.module, package / arguments.module.name, "$ORIGIN/lib")
+        install(arguments.program, package / "bin" / "gradpool", "$ORIGIN/../lib")
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,107 @@
+"""A parameter server: workers send gradients, and it takes a step when enough fresh ones are in.
+
+    model = gradpool.connect().model("net", variables={"w": w0}, optimizer=gradpool.Adam())
+    now = model.pull()
+    now = model.step({"w": gradient_at(now.variables["w"])}, local_step=now.step)
+
+`gradpool.torch` moves a PyTorch job onto it.
+"""
+
+import importlib
+from typing import TYPE_CHECKING
+
+# NumPy goes first. In a conda environment it loads that environment's C++ runtime, which PyTorch
+# needs there and which is newer than the system's.
+import numpy  # noqa: F401
+
+from gradpool import _native
+from gradpool._accumulator import Accumulator, SparseAccumulator
+from gradpool._arrays import IndexedSlices
+from gradpool._client import Client, Server, connect
+from gradpool._errors import (
+    DeadlineExceededError,
+    Error,
+    GradpoolWarning,
+    InvalidArgumentError,
+    NotFoundError,
+    UnavailableError,
+)
+from gradpool._future import Future
+from gradpool._model import Model
+from gradpool._optimizers import (
+    FTRL,
+    SGD,
+    Adagrad,
+    Adam,
+    AdamW,
+    Optimizer,
+    RMSprop,
+    Schedule,
+    SparseAdam,
+)
+from gradpool._results import (
+    AccumulatorInfo,
+    LookupResult,
+    ModelInfo,
+    PartClaim,
+    ServerInfo,
+    Snapshot,
+    StepGradient,
+    StepResult,
+    TableRows,
+    Verdict,
+    WorkerInfo,
+)
+from gradpool._spec import Group, Settings, Table
+
+__version__: str = _native.version
+
+__all__ = [
+    "FTRL",
+    "SGD",
+    "Accumulator",
+    "AccumulatorInfo",
+    "Adagrad",
+    "Adam",
+    "AdamW",
+    "Client",
+    "DeadlineExceededError",
+    "Error",
+    "Future",
+    "GradpoolWarning",
+    "Group",
+    "IndexedSlices",
+    "InvalidArgumentError",
+    "LookupResult",
+    "Model",
+    "ModelInfo",
+    "NotFoundError",
+    "Optimizer",
+    "PartClaim",
+    "RMSprop",
+    "Schedule",
+    "Server",
+    "ServerInfo",
+    "Settings",
+    "Snapshot",
+    "SparseAccumulator",
+    "SparseAdam",
+    "StepGradient",
+    "StepResult",
+    "Table",
+    "TableRows",
+    "UnavailableError",
+    "Verdict",
+    "WorkerInfo",
+    "connect",
+]
+
+if TYPE_CHECKING:
+    from gradpool import torch as torch
+else:
+
+    def __getattr__(name):
+        """Imports gradpool.torch at its first use, so that the rest needs no PyTorch."""
+        if name == "torch":
+            return importlib.import_module("gradpool.torch")
+        raise AttributeError(f"module 'gradpool' has no attribute {name!r}")

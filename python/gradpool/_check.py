@@ -1,0 +1,108 @@
+"""Checks on the types of arguments. The C++ client and the server check their ranges.
+
+Each function takes the argument's name, for the message, and returns the value as a plain type.
+"""
+
+import math
+import operator
+import reprlib
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from datetime import timedelta
+from typing import Any, TypeVar
+
+import numpy as np
+
+from gradpool._errors import InvalidArgumentError, WrongTypeError
+
+T = TypeVar("T")
+
+
+def wrong_type(name: str, value: object, expected: str) -> WrongTypeError:
+    return WrongTypeError(f"{name} is {reprlib.repr(value)}; it must be {expected}")
+
+
+def integer(name: str, value: Any) -> int:
+    try:
+        result = operator.index(value)
+    except TypeError:
+        raise wrong_type(name, value, "an integer") from None
+    if not -(2**63) <= result < 2**63:
+        raise InvalidArgumentError(f"{name} is {result}; it must fit in 64 bits")
+    return result
+
+
+def number(name: str, value: Any) -> float:
+    """Also takes an array or a tensor of one element, such as a loss."""
+    try:
+        if not isinstance(value, str | bytes):
+            return float(value.item() if hasattr(value, "item") else value)
+    except (TypeError, ValueError, OverflowError, RuntimeError):
+        pass
+    raise wrong_type(name, value, "a number")
+
+
+def flag(name: str, value: Any) -> bool:
+    if isinstance(value, int | np.bool_) and value in (0, 1):
+        return bool(value)
+    raise wrong_type(name, value, "True or False")
+
+
+def text(name: str, value: Any) -> str:
+    if not isinstance(value, str):
+        raise wrong_type(name, value, "a string")
+    try:
+        value.encode()
+    except UnicodeEncodeError:
+        raise wrong_type(name, value, "valid Unicode") from None
+    return value
+
+
+def seconds(name: str, value: Any) -> float:
+    result = value.total_seconds() if isinstance(value, timedelta) else number(name, value)
+    if result < 0 or math.isnan(result):
+        raise InvalidArgumentError(f"{name} is {result:g}; it must be 0 or more seconds")
+    return result
+
+
+def timeout(value: Any) -> float | None:
+    return None if value is None else seconds("timeout", value)
+
+
+def optional(check: Callable[[str, Any], T]) -> Callable[[str, Any], T | None]:
+    return lambda name, value: None if value is None else check(name, value)
+
+
+def choice(name: str, value: Any, allowed: Sequence[str]) -> int:
+    """The position of `value` in `allowed`, which lists a C++ enum in its order."""
+    if isinstance(value, str) and value.lower() in allowed:
+        return allowed.index(value.lower())
+    listed = ", ".join(f'"{option}"' for option in allowed)
+    raise InvalidArgumentError(f"{name} is {reprlib.repr(value)}; it must be one of {listed}")
+
+
+def instance(name: str, value: Any, kind: type[T]) -> T:
+    if not isinstance(value, kind):
+        raise wrong_type(name, value, f"a gradpool.{kind.__name__}")
+    return value
+
+
+def each(name: str, values: Any, check: Callable[[str, Any], T]) -> list[T]:
+    if isinstance(values, str | bytes) or not isinstance(values, Iterable):
+        raise wrong_type(name, values, "a list")
+    return [check(f"{name}[{i}]", value) for i, value in enumerate(values)]
+
+
+def by_name(name: str, values: Any, check: Callable[[str, Any], T]) -> dict[str, T]:
+    if not isinstance(values, Mapping):
+        raise wrong_type(name, values, "a dict by name")
+    return {
+        text(f"a key of {name}", key): check(f"{name}[{key!r}]", value)
+        for key, value in values.items()
+    }
+
+
+def keywords(what: str, given: Iterable[object], allowed: Iterable[str]) -> None:
+    allowed = list(allowed)
+    for key in given:
+        if key not in allowed:
+            raise WrongTypeError(f"{key!r} is not {what}; those are {', '.join(allowed)}")

@@ -1,0 +1,258 @@
+"""Connecting to a server, and running one in this process."""
+
+import atexit
+import weakref
+from collections.abc import Mapping, Sequence
+from typing import Any, Literal, Self, TypeAlias, Unpack
+
+from gradpool import _check, _native
+from gradpool._accumulator import Accumulator, SparseAccumulator
+from gradpool._arrays import dtype_name, dtype_named, dtype_number
+from gradpool._errors import InvalidArgumentError
+from gradpool._handle import Native
+from gradpool._layout import flatten, initial_values
+from gradpool._model import Model
+from gradpool._optimizers import Optimizer, encode_optimizer
+from gradpool._results import ServerInfo, server_info
+from gradpool._spec import Group, Settings, Table, encode_reduction, encode_settings
+
+Reduction: TypeAlias = Literal["mean", "sum"]
+IfExists: TypeAlias = Literal["join", "error"]
+
+_clients: "weakref.WeakSet[Client]" = weakref.WeakSet()
+# A server runs until it is closed, even if all that its owner kept is the address.
+_servers: "set[Server]" = set()
+
+
+@atexit.register
+def _close_everything() -> None:
+    """Gives up leases and ends waits. Clients go first, while their servers still answer."""
+    for endpoint in [*_clients, *_servers]:
+        endpoint.close()
+
+
+class _Endpoint(Native):
+    @property
+    def address(self) -> str:
+        """The server's "HOST:PORT"."""
+        return str(self._native.address)
+
+    def close(self) -> None:
+        self._native.close()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self.close()
+
+
+class Server(_Endpoint):
+    """A server inside this process, on threads of its own. It runs until `close` or exit.
+
+    listen: By default a free port on loopback.
+    insecure: Allows another address. Whoever can reach it can read and change everything.
+    max_memory: For stored state and data in flight, in bytes or as "8GiB". By default 80% of the
+        cgroup or the machine.
+    """
+
+    def __init__(
+        self,
+        listen: str = "127.0.0.1:0",
+        *,
+        insecure: bool = False,
+        max_memory: int | str | None = None,
+    ) -> None:
+        super().__init__(
+            _native.start_server(
+                _check.text("listen", listen),
+                _check.flag("insecure", insecure),
+                None if max_memory is None else _check.text("max_memory", str(max_memory)),
+            )
+        )
+        _servers.add(self)
+
+    def close(self) -> None:
+        """Tells every waiting call that the server is shutting down, and stops it."""
+        super().close()
+        _servers.discard(self)
+
+    def __repr__(self) -> str:
+        return f"<gradpool.Server at {self.address}>"
+
+
+def _encode_if_exists(if_exists: object) -> int:
+    return _check.choice("if_exists", if_exists, ("join", "error"))
+
+
+def _dimension(name: str, value: Any) -> int:
+    return -1 if value is None else _check.integer(name, value)
+
+
+def _buffer_rule(name: str, value: Any) -> int:
+    return _check.choice(name, value, ("average", "assign"))
+
+
+class Client(_Endpoint):
+    """One worker's connection. See gradpool.connect. Thread-safe.
+
+    Naming a thing creates it, or joins it without changing what is stored. Other names, shapes,
+    dtypes or kind of optimizer are then an error; other hyperparameters or settings, a warning.
+    """
+
+    @property
+    def worker(self) -> str:
+        """Who this client is in quorums and messages."""
+        return str(self._native.worker)
+
+    def _open_accumulator(
+        self, opener: Any, name: Any, dtype: Any, shape: Any, reduction: Any, *options: Any
+    ) -> tuple[Any, ...]:
+        if_exists, timeout = options
+        if isinstance(shape, int):
+            shape = [shape]
+        dims = None if shape is None else _check.each("shape", shape, _dimension)
+        spec = {
+            "dtype": dtype_number("dtype", dtype),
+            "shape": dims,
+            "reduction": encode_reduction(reduction),
+        }
+        name = _check.text("name", name)
+        native = opener(name, spec, _encode_if_exists(if_exists), _check.timeout(timeout))
+        return native, self, dtype_named(dtype_name("dtype", dtype)), dims or ()
+
+    def accumulator(
+        self,
+        name: str,
+        dtype: Any = "float32",
+        shape: Sequence[int | None] | None = None,
+        reduction: Reduction = "mean",
+        *,
+        if_exists: IfExists = "join",
+        timeout: float | None = None,
+    ) -> Accumulator:
+        """A sum of dense gradients. None stands for any dimension, or for any shape."""
+        definition = (name, dtype, shape, reduction, if_exists, timeout)
+        return Accumulator(*self._open_accumulator(self._native.accumulator, *definition))
+
+    def sparse_accumulator(
+        self,
+        name: str,
+        dtype: Any = "float32",
+        shape: Sequence[int | None] | None = None,
+        reduction: Reduction = "mean",
+        *,
+        if_exists: IfExists = "join",
+        timeout: float | None = None,
+    ) -> SparseAccumulator:
+        """A sum of IndexedSlices. `shape` is that of the dense tensor."""
+        definition = (name, dtype, shape, reduction, if_exists, timeout)
+        opener = self._native.sparse_accumulator
+        return SparseAccumulator(*self._open_accumulator(opener, *definition))
+
+    def model(
+        self,
+        name: str,
+        variables: Mapping[str, Any] | None = None,
+        *,
+        tables: Mapping[str, Table] | None = None,
+        optimizer: Optimizer | None = None,
+        groups: Mapping[str, Group] | None = None,
+        buffers: Mapping[str, Any] | None = None,
+        reduction: Reduction | None = None,
+        deterministic: bool | None = None,
+        if_exists: IfExists = "join",
+        timeout: float | None = None,
+        **settings: Unpack[Settings],
+    ) -> Model:
+        """Creates or joins a model. With no variables and no tables it only joins.
+
+        variables: Initial values by name. Nested dicts come back nested.
+        optimizer: With None the caller is the optimizer, through `take` and `assign`.
+        groups: Variables with hyperparameters of their own.
+        buffers: "average" or "assign" for each variable that is not trained. A push carries such a
+            variable's new value, and the step takes their weighted mean or the first.
+        reduction: "mean", the default, divides by the step's whole weight; "sum" does not.
+        deterministic: Sums in the order of the workers' names, so that a job repeats bit for bit.
+        settings: The quorum rule and its like: see gradpool.Settings.
+        """
+        spec: dict[str, Any] = {"settings": encode_settings(settings)}
+        if optimizer is not None:
+            spec["optimizer"] = encode_optimizer("optimizer", optimizer)
+        if groups is not None:
+            spec["groups"] = _encode_each("groups", groups, Group)
+        if buffers is not None:
+            spec["buffers"] = _check.by_name("buffers", flatten("buffers", buffers), _buffer_rule)
+        if reduction is not None:
+            spec["reduction"] = encode_reduction(reduction)
+        if deterministic is not None:
+            spec["deterministic"] = _check.flag("deterministic", deterministic)
+        if tables is not None:
+            spec["tables"] = _encode_each("tables", tables, Table)
+        if variables is not None:
+            flat = flatten("variables", variables)
+            spec["variables"] = initial_values(flat, spec.get("buffers", {}))
+
+        name, policy = _check.text("name", name), _encode_if_exists(if_exists)
+        if variables is None and tables is None:
+            if policy != _encode_if_exists("join"):
+                raise InvalidArgumentError(
+                    f'model {name!r}: if_exists="error" forbids joining, and with no variables '
+                    "or tables there is nothing to create"
+                )
+            native = self._native.join_model(name, spec, _check.timeout(timeout))
+        else:
+            native = self._native.model(name, spec, policy, _check.timeout(timeout))
+        return Model(native, self, variables)
+
+    def delete(self, name: str, *, timeout: float | None = None) -> None:
+        """Deletes a model or an accumulator. Calls that wait on it fail with NOT_FOUND."""
+        self._native.delete(_check.text("name", name), _check.timeout(timeout))
+
+    def info(self, *, timeout: float | None = None) -> ServerInfo:
+        """What `gradpool status` shows."""
+        return server_info(self._native.info(_check.timeout(timeout)))
+
+    def stop_server(self, *, timeout: float | None = None) -> None:
+        """Asks the server to shut down."""
+        self._native.stop_server(_check.timeout(timeout))
+
+    def close(self) -> None:
+        """Gives up this worker's leases. Calls in progress, and later ones, fail with CANCELLED."""
+        super().close()
+
+    def __repr__(self) -> str:
+        return f"<gradpool.Client {self.worker!r} of {self.address}>"
+
+
+def _encode_each(what: str, values: Any, kind: type[Group] | type[Table]) -> dict[str, Any]:
+    return _check.by_name(what, values, lambda name, v: _check.instance(name, v, kind)._encode())
+
+
+def connect(
+    address: str | None = None,
+    *,
+    worker: str | None = None,
+    transport: Literal["auto", "grpc"] = "auto",
+    timeout: float | None = None,
+    default_timeout: float | None = None,
+) -> Client:
+    """Connects to a server, and waits for one that is still starting.
+
+    address: "HOST:PORT". By default $GRADPOOL_ADDRESS, or failing that 127.0.0.1:7411.
+    worker: This client's name in quorums and messages. By default one unique to this call.
+    timeout: How long to try, by default 30 seconds.
+    default_timeout: For later calls that give none, by default 10 minutes. It may be math.inf.
+    """
+    _check.choice("transport", transport, ("auto", "grpc"))
+    if worker == "":
+        raise InvalidArgumentError("worker is empty; give a name, or None for a unique one")
+    native = _native.connect(
+        "" if address is None else _check.text("address", address),
+        "" if worker is None else _check.text("worker", worker),
+        _check.optional(_check.seconds)("default_timeout", default_timeout),
+        _check.timeout(timeout),
+    )
+    client = Client(native)
+    _clients.add(client)
+    return client

@@ -1,0 +1,132 @@
+"""Between a user's nested dicts of anything array-like, and a model's flat names and dtypes."""
+
+from collections.abc import Mapping
+from typing import Any, TypeAlias
+
+import numpy as np
+
+from gradpool import _check
+from gradpool._arrays import (
+    INT64,
+    Array,
+    DType,
+    Slices,
+    as_array,
+    as_slices,
+    dtype_named,
+    is_slices,
+)
+from gradpool._errors import InvalidArgumentError
+
+# A variable's name, or the keys that lead to it in a nested dict.
+Name: TypeAlias = str | tuple[str, ...]
+Tree: TypeAlias = dict[str, Any]
+
+# Dots and slashes are common in flat names, which must come back flat for a worker that only joins.
+_SEPARATOR = "::"
+
+
+def join_path(what: str, name: Any) -> str:
+    keys = name if isinstance(name, tuple) else (name,)
+    return _SEPARATOR.join(_check.text(what, key) for key in keys)
+
+
+def flatten(what: str, tree: Any) -> dict[str, Any]:
+    """{"a": {"b": x}} becomes {"a::b": x}."""
+    if not isinstance(tree, Mapping):
+        raise _check.wrong_type(what, tree, "a dict by name")
+    flat: dict[str, Any] = {}
+    for key, value in tree.items():
+        if type(key) is not str or not key.isascii():
+            key = join_path(f"a key of {what}", key)
+        if type(value) is np.ndarray or not isinstance(value, Mapping):
+            leaves = {key: value}
+        else:
+            inner = flatten(what, value)
+            leaves = {f"{key}{_SEPARATOR}{name}": leaf for name, leaf in inner.items()}
+        if not flat.keys().isdisjoint(leaves):
+            raise InvalidArgumentError(f"{what} names {min(flat.keys() & leaves)!r} twice")
+        flat.update(leaves)
+    return flat
+
+
+def initial_values(flat: Mapping[str, Any], buffers: Mapping[str, object]) -> dict[str, Array]:
+    """Arrays keep their dtype. Python's own numbers become float32, but for a buffer's integers."""
+    arrays = {}
+    for name, value in flat.items():
+        array = as_array(f"variable {name!r}", value)
+        if type(value) in (list, tuple, float, int) and (
+            array.dtype.kind == "f" or name not in buffers
+        ):
+            array = array.astype(np.float32)
+        arrays[name] = array
+    return arrays
+
+
+class Layout:
+    """The names, dtypes and shapes of one model. A name that it lacks is left to the server."""
+
+    def __init__(self, native: Mapping[str, Any], given: Mapping[Any, Any] | None) -> None:
+        """`given` is the caller's dict of initial values, whose order and flat keys are kept."""
+        everything = {**native["variables"], **native["tables"]}
+        self._dtypes: dict[str, DType] = {n: dtype_named(d) for n, (d, _) in everything.items()}
+        self._rows: dict[str, list[int]] = {n: shape[1:] for n, (_, shape) in everything.items()}
+        order = native["variables"] if given is None else flatten("variables", given)
+        self._paths = {
+            name: [name] if name in (given or ()) else _split(name, everything)
+            for name in [*order, *native["tables"]]
+        }
+        self._variables = list(order)
+
+    def select(self, names: Any) -> list[str] | None:
+        """The variables that `names` mean, where the key of a nested dict means all within it."""
+        if names is None:
+            return None
+        selected: list[str] = []
+        for name in _check.each("names", [names] if isinstance(names, str) else names, join_path):
+            prefix = name + _SEPARATOR
+            within = () if name in self._paths else self._variables
+            selected += [inner for inner in within if inner.startswith(prefix)] or [name]
+        return selected
+
+    def nest(self, flat: Mapping[str, Any]) -> Tree:
+        tree: Tree = {}
+        for name, path in self._paths.items():
+            if name in flat:
+                branch = tree
+                for key in path[:-1]:
+                    branch = branch.setdefault(key, {})
+                branch[path[-1]] = flat[name]
+        return tree
+
+    def variables(self, tree: Any) -> dict[str, Array]:
+        return {
+            name: as_array(f"variable {name!r}", value, self._dtypes.get(name))
+            for name, value in flatten("variables", tree).items()
+        }
+
+    def gradients(self, tree: Any, copy: bool) -> dict[str, Array | Slices]:
+        """A gradient that is None is absent."""
+        gradients: dict[str, Array | Slices] = {}
+        for name, value in flatten("gradients", tree).items():
+            what, dtype = f"the gradient of {name!r}", self._dtypes.get(name)
+            if is_slices(value):
+                gradients[name] = as_slices(what, value, dtype, self._rows.get(name, ()), copy)
+            elif value is not None:
+                gradients[name] = as_array(what, value, dtype, copy)
+        return gradients
+
+    def rows(self, table: str, ids: Any, values: Any, state: Any) -> dict[str, Any]:
+        array = as_array(f"the values for table {table!r}", values, self._dtypes.get(table))
+        return {
+            "ids": as_array(f"the ids for table {table!r}", ids, INT64),
+            "values": array.reshape(0, *self._rows.get(table, ())) if array.size == 0 else array,
+            "state": _check.by_name("state", {} if state is None else state, as_array),
+        }
+
+
+def _split(name: str, names: Mapping[str, object]) -> list[str]:
+    """The keys that lead to `name`. It stays flat if another variable is in the way."""
+    path = name.split(_SEPARATOR)
+    blocked = any(_SEPARATOR.join(path[:end]) in names for end in range(1, len(path)))
+    return [name] if blocked else path

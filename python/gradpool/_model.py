@@ -1,0 +1,326 @@
+"""A handle to a model on a server."""
+
+from collections.abc import Callable, Iterable, Mapping
+from typing import Any, Unpack
+
+from gradpool import _check
+from gradpool._arrays import INT64, as_array, to_slices
+from gradpool._errors import InvalidArgumentError
+from gradpool._future import Future
+from gradpool._handle import Handle, Native
+from gradpool._layout import Layout, Name
+from gradpool._optimizers import encode_hyperparameters
+from gradpool._results import (
+    LookupResult,
+    ModelInfo,
+    PartClaim,
+    Snapshot,
+    StepGradient,
+    StepResult,
+    TableRows,
+    Verdict,
+    model_info,
+)
+from gradpool._spec import Settings, encode_settings
+
+_STATE_KEYS = ("step", "variables", "optimizer_state", "tables", "hyperparameters")
+
+
+def _encode_by_group(values: Any) -> dict[str, dict[str, float]]:
+    """Takes {"lr": 0.1} for the model's own values, or {"group": {"lr": 0.1}}."""
+    if values is None:
+        return {}
+    if isinstance(values, Mapping) and all(isinstance(v, Mapping) for v in values.values()):
+        return _check.by_name("hyperparameters", values, encode_hyperparameters)
+    return {"": encode_hyperparameters("hyperparameters", values)}
+
+
+class Model(Handle):
+    """Variables and tables, an optimizer and a quorum rule, under one step. See Client.model.
+
+    Every `timeout` is in seconds, and is by default the client's.
+    """
+
+    def __init__(self, native: Any, client: Native, given: Mapping[Any, Any] | None) -> None:
+        super().__init__(native, client)
+        self._layout = Layout(native.layout(), given)
+
+    def pull(
+        self,
+        names: Iterable[Name] | None = None,
+        *,
+        min_step: int | None = None,
+        timeout: float | None = None,
+    ) -> Snapshot:
+        """The variables of exactly one step: all, or those in `names`. Waits for `min_step`."""
+        fields = self._native.pull(
+            self._layout.select(names),
+            _check.optional(_check.integer)("min_step", min_step),
+            _check.timeout(timeout),
+        )
+        fields["variables"] = self._layout.nest(fields["variables"])
+        return Snapshot(**fields)
+
+    def pull_async(
+        self,
+        names: Iterable[Name] | None = None,
+        *,
+        min_step: int | None = None,
+        timeout: float | None = None,
+    ) -> Future[Snapshot]:
+        """`pull` in the background."""
+        selected = self._layout.select(names)
+        return Future(lambda: self.pull(selected, min_step=min_step, timeout=timeout))
+
+    def _encode_push(
+        self, gradients: Any, local_step: Any, weight: Any, metrics: Any, values: Any, copy: bool
+    ) -> tuple[object, ...]:
+        return (
+            self._layout.gradients(gradients, copy),
+            _check.integer("local_step", local_step),
+            _check.number("weight", weight),
+            {} if metrics is None else _check.by_name("metrics", metrics, _check.number),
+            _encode_by_group(values),
+        )
+
+    def push(
+        self,
+        gradients: Mapping[str, Any],
+        local_step: int,
+        *,
+        weight: float = 1,
+        metrics: Mapping[str, Any] | None = None,
+        hyperparameters: Mapping[str, Any] | None = None,
+        timeout: float | None = None,
+    ) -> Verdict:
+        """Offers gradients that were computed at `local_step`. They count together or not at all.
+
+        Being stale is a verdict and not an error. The first push takes a lease.
+
+        gradients: IndexedSlices for tables, and those or arrays for variables. A variable that no
+            push of the step names is left alone.
+        weight: This push's share of the mean, usually the size of its batch.
+        metrics: Numbers, such as the loss, to be averaged over the step.
+        hyperparameters: {"lr": 0.1} or {"group": {"lr": 0.1}}, set from this step on if no earlier
+            push of the step carried any.
+        """
+        push = self._encode_push(gradients, local_step, weight, metrics, hyperparameters, False)
+        return Verdict(**self._native.push(*push, _check.timeout(timeout)))
+
+    def _step_call(
+        self, push: tuple[object, ...], names: Any, timeout: Any
+    ) -> Callable[[], StepResult]:
+        arguments = (*push, self._layout.select(names), _check.timeout(timeout))
+
+        def call() -> StepResult:
+            fields = self._native.step(*arguments)
+            fields["variables"] = self._layout.nest(fields["variables"])
+            return StepResult(**fields)
+
+        return call
+
+    def step(
+        self,
+        gradients: Mapping[str, Any],
+        local_step: int,
+        *,
+        weight: float = 1,
+        metrics: Mapping[str, Any] | None = None,
+        hyperparameters: Mapping[str, Any] | None = None,
+        names: Iterable[Name] | None = None,
+        timeout: float | None = None,
+    ) -> StepResult:
+        """Pushes, waits for the step that counted the push, and pulls, all in one exchange.
+
+        A stale push waits for nothing. If the wait times out, the push still counts.
+        """
+        push = self._encode_push(gradients, local_step, weight, metrics, hyperparameters, False)
+        return self._step_call(push, names, timeout)()
+
+    def step_async(
+        self,
+        gradients: Mapping[str, Any],
+        local_step: int,
+        *,
+        weight: float = 1,
+        metrics: Mapping[str, Any] | None = None,
+        hyperparameters: Mapping[str, Any] | None = None,
+        names: Iterable[Name] | None = None,
+        timeout: float | None = None,
+    ) -> Future[StepResult]:
+        """`step` in the background. It copies the gradients, so they may be reused at once."""
+        push = self._encode_push(gradients, local_step, weight, metrics, hyperparameters, True)
+        return Future(self._step_call(push, names, timeout))
+
+    def skip(self, local_step: int, *, timeout: float | None = None) -> Verdict:
+        """Counts towards this step's quorum, and adds nothing."""
+        step = _check.integer("local_step", local_step)
+        return Verdict(**self._native.skip(step, _check.timeout(timeout)))
+
+    def leave(self, *, timeout: float | None = None) -> None:
+        """Gives up the lease, so that no step waits for this worker until it pushes again."""
+        self._native.leave(_check.timeout(timeout))
+
+    def _lookup_call(
+        self, ids: Any, create: Any, timeout: Any, copy: bool
+    ) -> Callable[[], LookupResult]:
+        arguments = (
+            _check.by_name("ids", ids, lambda name, value: as_array(name, value, INT64, copy)),
+            _check.flag("create", create),
+            _check.timeout(timeout),
+        )
+        return lambda: LookupResult(**self._native.lookup(*arguments))
+
+    def lookup(
+        self, ids: Mapping[str, Any], create: bool = True, *, timeout: float | None = None
+    ) -> LookupResult:
+        """A row for each id, in order and all from one step. `ids` has integers for each table.
+
+        With create=False an unknown id reads as its initial values, and nothing is stored.
+        """
+        return self._lookup_call(ids, create, timeout, False)()
+
+    def lookup_async(
+        self, ids: Mapping[str, Any], create: bool = True, *, timeout: float | None = None
+    ) -> Future[LookupResult]:
+        """`lookup` in the background, to prefetch rows."""
+        return Future(self._lookup_call(ids, create, timeout, True))
+
+    def import_rows(
+        self,
+        table: str,
+        ids: Any,
+        values: Any,
+        state: Mapping[str, Any] | None = None,
+        *,
+        timeout: float | None = None,
+    ) -> None:
+        """Creates or overwrites rows, with the optimizer's `state` as `export_rows` gives it."""
+        rows = self._layout.rows(_check.text("table", table), ids, values, state)
+        self._native.import_rows(table, rows, _check.timeout(timeout))
+
+    def export_rows(
+        self,
+        table: str,
+        *,
+        with_state: bool = False,
+        part: int = 0,
+        parts: int = 1,
+        timeout: float | None = None,
+    ) -> TableRows:
+        """The rows of one step, or one of `parts` disjoint shares of them."""
+        fields = self._native.export_rows(
+            _check.text("table", table),
+            _check.flag("with_state", with_state),
+            _check.integer("part", part),
+            _check.integer("parts", parts),
+            _check.timeout(timeout),
+        )
+        return TableRows(**fields)
+
+    def claim(self, key: str, *, timeout: float | None = None) -> bool:
+        """True for the first caller with this key and for no other: what "rank 0" was for."""
+        return bool(self._native.claim(_check.text("key", key), _check.timeout(timeout)))
+
+    def claim_part(
+        self, key: str, parts: int, finished: Iterable[int] = (), *, timeout: float | None = None
+    ) -> PartClaim:
+        """Asks for one of the `parts` of the work named `key`, and reports `finished` ones.
+
+        The unfinished parts of a worker that dies or closes are given out again.
+        """
+        return PartClaim(**self._native.claim_part(*_encode_parts(key, parts, finished, timeout)))
+
+    def finish_parts(
+        self, key: str, parts: int, finished: Iterable[int], *, timeout: float | None = None
+    ) -> None:
+        """Reports parts as done, and asks for none."""
+        self._native.finish_parts(*_encode_parts(key, parts, finished, timeout))
+
+    def set_hyperparameters(
+        self, *, group: str = "", timeout: float | None = None, **values: Any
+    ) -> None:
+        """Changes the model's own values, or those of a group or a table, from this step on."""
+        self._native.set_hyperparameters(
+            encode_hyperparameters("hyperparameters", values),
+            _check.text("group", group),
+            _check.timeout(timeout),
+        )
+
+    def reconfigure(self, *, timeout: float | None = None, **settings: Unpack[Settings]) -> None:
+        """Changes the named gradpool.Settings, at once."""
+        self._native.reconfigure(encode_settings(settings), _check.timeout(timeout))
+
+    def take(self, timeout: float | None = None) -> StepGradient:
+        """For a model with no optimizer: waits for the quorum, and returns the step's gradient.
+
+        It is the same one until `assign` publishes the next step.
+        """
+        fields = self._native.take(_check.timeout(timeout))
+        gradients = fields["gradients"].items()
+        fields["gradients"] = self._layout.nest(
+            {name: to_slices(g) if isinstance(g, tuple) else g for name, g in gradients}
+        )
+        return StepGradient(**fields)
+
+    def take_async(self, timeout: float | None = None) -> Future[StepGradient]:
+        """`take` in the background."""
+        return Future(lambda: self.take(timeout))
+
+    def assign(self, variables: Mapping[str, Any], *, timeout: float | None = None) -> int:
+        """For a model with no optimizer: publishes these values, and returns the new step."""
+        return int(self._native.assign(self._layout.variables(variables), _check.timeout(timeout)))
+
+    def state_dict(self, *, timeout: float | None = None) -> dict[str, Any]:
+        """All that the model has learned, as plain dicts, numbers and arrays.
+
+        The keys are "step", "variables", "optimizer_state" (by variable, under PyTorch's names),
+        "tables" (the "ids", "values" and "state" of each) and "hyperparameters".
+        """
+        state: dict[str, Any] = self._native.state_dict(_check.timeout(timeout))
+        state["variables"] = self._layout.nest(state["variables"])
+        return state
+
+    def load_state_dict(self, state: Mapping[str, Any], *, timeout: float | None = None) -> None:
+        """Replaces what the model has learned. Every worker's pushes are stale until it pulls.
+
+        It needs every variable. Optimizer state that is left out starts afresh, and the step at
+        0; tables and hyperparameters that are left out stay.
+        """
+        if not isinstance(state, Mapping):
+            raise _check.wrong_type("state", state, "a dict such as state_dict() returns")
+        _check.keywords("a key of a model's state", state, _STATE_KEYS)
+        tables = {}
+        for table, rows in _check.by_name("tables", state.get("tables", {}), _fields).items():
+            if not {"ids", "values"} <= rows.keys():
+                raise InvalidArgumentError(f'tables[{table!r}] needs "ids" and "values"')
+            tables[table] = self._layout.rows(table, rows["ids"], rows["values"], rows.get("state"))
+        encoded = {
+            "step": _check.integer("step", state.get("step", 0)),
+            "variables": self._layout.variables(state.get("variables", {})),
+            "optimizer_state": _check.by_name(
+                "optimizer_state",
+                state.get("optimizer_state", {}),
+                lambda name, slots: _check.by_name(name, slots, as_array),
+            ),
+            "tables": tables,
+            "hyperparameters": _encode_by_group(state.get("hyperparameters")),
+        }
+        self._native.load_state_dict(encoded, _check.timeout(timeout))
+
+    def info(self, *, timeout: float | None = None) -> ModelInfo:
+        """Its step, settings and workers, and what the current step is waiting for."""
+        return model_info(self._native.info(_check.timeout(timeout)))
+
+
+def _fields(name: str, value: Any) -> dict[str, Any]:
+    return _check.by_name(name, value, lambda _, field: field)
+
+
+def _encode_parts(key: Any, parts: Any, finished: Any, timeout: Any) -> tuple[object, ...]:
+    return (
+        _check.text("key", key),
+        _check.integer("parts", parts),
+        _check.each("finished", finished, _check.integer),
+        _check.timeout(timeout),
+    )

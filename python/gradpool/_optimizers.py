@@ -1,0 +1,170 @@
+"""The optimizers that a server can run. Arguments and defaults are PyTorch's, or TensorFlow's."""
+
+from collections.abc import Mapping
+from dataclasses import KW_ONLY, dataclass, fields
+from typing import Any, ClassVar, Literal
+
+from gradpool import _check
+from gradpool._errors import InvalidArgumentError
+
+# PyTorch's options that change the arithmetic, and that the server does not have.
+LACKING = ("amsgrad", "maximize", "differentiable")
+# PyTorch's options that only pick among its own implementations.
+_IMMATERIAL = ("foreach", "fused", "capturable")
+
+
+def encode_hyperparameters(name: str, values: Any) -> dict[str, float]:
+    """The server has `beta1` and `beta2` where PyTorch has `betas`."""
+    if isinstance(values, Mapping) and "betas" in values:
+        values = dict(values)
+        betas = _check.each("betas", values.pop("betas"), _check.number)
+        if len(betas) != 2:
+            raise _check.wrong_type("betas", betas, "a pair of numbers")
+        values["beta1"], values["beta2"] = betas
+    return _check.by_name(name, values, _check.number)
+
+
+@dataclass(frozen=True)
+class Schedule:
+    """A factor on the learning rate that depends on the global step.
+
+    At step s of the warm-up it is (s + 1) / warmup_steps. After that, "step" multiplies it by
+    `factor` every `decay_steps`, and "cosine" lowers it to `factor` over `decay_steps`.
+    """
+
+    warmup_steps: int = 0
+    decay: Literal["none", "step", "cosine"] = "none"
+    decay_steps: int = 0
+    factor: float = 0.0
+
+    def _encode(self) -> dict[str, Any]:
+        return {
+            "warmup_steps": _check.integer("warmup_steps", self.warmup_steps),
+            "decay": _check.choice("decay", self.decay, ("none", "step", "cosine")),
+            "decay_steps": _check.integer("decay_steps", self.decay_steps),
+            "factor": _check.number("factor", self.factor),
+        }
+
+
+class _TakesPyTorchOptions(type):
+    """Lets the keywords of a call to torch.optim be pasted in, and refuses those that matter."""
+
+    def __call__(cls, *arguments: Any, **options: Any) -> Any:
+        for option in _IMMATERIAL:
+            options.pop(option, None)
+        names = [field.name for field in fields(cls)]  # type: ignore[arg-type]
+        for option in LACKING:
+            if options.pop(option, False):
+                raise InvalidArgumentError(
+                    f"the server's {cls.__name__} has no {option}; it has {', '.join(names)}"
+                )
+        _check.keywords(f"an argument of {cls.__name__}", options, names)
+        return super().__call__(*arguments, **options)
+
+
+@dataclass(frozen=True)
+class Optimizer(metaclass=_TakesPyTorchOptions):
+    """The base of the optimizers. Each takes a `schedule` for its learning rate."""
+
+    _kind: ClassVar[int]  # A gradpool::Optimizer::Kind.
+
+    _: KW_ONLY
+    schedule: Schedule | None = None
+
+    def _encode(self) -> dict[str, Any]:
+        values = {field.name: getattr(self, field.name) for field in fields(self)}
+        schedule = values.pop("schedule") or Schedule()
+        return {
+            "kind": self._kind,
+            "hyperparameters": encode_hyperparameters(type(self).__name__, values),
+            "schedule": _check.instance("schedule", schedule, Schedule)._encode(),
+        }
+
+
+@dataclass(frozen=True)
+class SGD(Optimizer):
+    """Stochastic gradient descent, as torch.optim.SGD."""
+
+    _kind = 1
+    lr: float = 1e-3
+    momentum: float = 0.0
+    dampening: float = 0.0
+    weight_decay: float = 0.0
+    nesterov: bool = False
+
+
+@dataclass(frozen=True)
+class Adam(Optimizer):
+    """As torch.optim.Adam."""
+
+    _kind = 2
+    lr: float = 1e-3
+    betas: tuple[float, float] = (0.9, 0.999)
+    eps: float = 1e-8
+    weight_decay: float = 0.0
+
+
+@dataclass(frozen=True)
+class AdamW(Adam):
+    """Adam with decoupled weight decay, as torch.optim.AdamW."""
+
+    _kind = 3
+    weight_decay: float = 1e-2
+
+
+@dataclass(frozen=True)
+class SparseAdam(Optimizer):
+    """Adam on the named rows alone, as torch.optim.SparseAdam."""
+
+    _kind = 4
+    lr: float = 1e-3
+    betas: tuple[float, float] = (0.9, 0.999)
+    eps: float = 1e-8
+
+
+@dataclass(frozen=True)
+class Adagrad(Optimizer):
+    """As torch.optim.Adagrad. `rowwise` keeps one sum a row, which nearly halves a table."""
+
+    _kind = 5
+    lr: float = 1e-2
+    lr_decay: float = 0.0
+    weight_decay: float = 0.0
+    initial_accumulator_value: float = 0.0
+    eps: float = 1e-10
+    rowwise: bool = False
+
+
+@dataclass(frozen=True)
+class RMSprop(Optimizer):
+    """As torch.optim.RMSprop."""
+
+    _kind = 6
+    lr: float = 1e-2
+    alpha: float = 0.99
+    eps: float = 1e-8
+    weight_decay: float = 0.0
+    momentum: float = 0.0
+    centered: bool = False
+
+
+@dataclass(frozen=True)
+class FTRL(Optimizer):
+    """Follow the regularized leader, as TensorFlow's. `l1` drives weights to exactly zero."""
+
+    _kind = 7
+    lr: float = 1e-3
+    lr_power: float = -0.5
+    initial_accumulator_value: float = 0.1
+    l1: float = 0.0
+    l2: float = 0.0
+    l2_shrinkage: float = 0.0
+
+
+def encode_optimizer(name: str, optimizer: Any) -> dict[str, Any] | None:
+    if optimizer is None:
+        return None
+    if not isinstance(optimizer, Optimizer) or type(optimizer) is Optimizer:
+        kinds = "gradpool.SGD, Adam, AdamW, SparseAdam, Adagrad, RMSprop or FTRL"
+        raise _check.wrong_type(name, optimizer, f"None or an instance of {kinds}")
+    return optimizer._encode()

@@ -1,0 +1,112 @@
+"""Optimizer state between the server's format and PyTorch's, and loading it into a running job."""
+
+import contextlib
+import time
+from collections.abc import Callable, Iterator, Mapping
+from typing import Any
+
+import numpy as np
+import torch
+
+from gradpool import _native, _optimizers
+from gradpool._arrays import Array, as_array
+from gradpool._errors import InvalidArgumentError
+from gradpool._model import Model
+from gradpool.torch._tensors import to_tensor
+
+POLL_SECONDS = 0.01
+
+
+def map_leaves(function: Callable[[Any], Any], tree: Any) -> Any:
+    if isinstance(tree, Mapping):
+        return {key: map_leaves(function, value) for key, value in tree.items()}
+    return function(tree)
+
+
+def to_pytorch(kind: type[_optimizers.Optimizer], slots: Mapping[str, Array]) -> dict[str, Any]:
+    """One parameter's entry in `Optimizer.state`."""
+    state: dict[str, Any] = {
+        name: to_tensor(array) for name, array in slots.items() if name not in ("step", "master")
+    }
+    updates = int(slots.get("step", 0))
+    if kind is _optimizers.SparseAdam:
+        return {"step": updates, **state}
+    if kind is _optimizers.SGD:
+        return state
+    return {"step": torch.tensor(float(updates)), **state}
+
+
+def to_server(state: Mapping[str, Any], parameter: torch.Tensor, step: int) -> dict[str, Array]:
+    """The inverse. PyTorch's SGD counts no updates, but to have momentum it has made some."""
+    dtype = np.dtype(np.float64 if parameter.dtype == torch.float64 else np.float32)
+    slots = {
+        name: as_array(name, value.to_dense(), dtype)
+        for name, value in state.items()
+        if name != "step" and isinstance(value, torch.Tensor)
+    }
+    updates = int(state.get("step", max(step, 1)))
+    return {**slots, "step": np.array(updates, np.int64)} if slots and updates else {}
+
+
+def count_updates(states: Mapping[Any, Mapping[str, Any]]) -> int | None:
+    """The global step that PyTorch's states imply, if any."""
+    return max((int(state["step"]) for state in states.values() if "step" in state), default=None)
+
+
+def merge(
+    current: Mapping[str, Any], parts: Mapping[str, Any], weights: Mapping[str, Array]
+) -> dict[str, Any]:
+    """A model's state with these parts and weights in place of its own."""
+    merged = {**current, **parts}
+    merged["variables"] = {**current["variables"], **weights}
+    merged["tables"] = {**current["tables"], **parts.get("tables", {})}
+    merged["hyperparameters"] = {
+        group: {**values, **parts.get("hyperparameters", {}).get(group, {})}
+        for group, values in current["hyperparameters"].items()
+    }
+    merged["optimizer_state"] = {
+        name: _without_old_master(slots, merged["variables"][name])
+        for name, slots in merged["optimizer_state"].items()
+    }
+    return merged
+
+
+def _without_old_master(slots: Mapping[str, Array], value: Array) -> dict[str, Array]:
+    """A 16-bit variable's float32 copy would undo a change to that variable at the next step."""
+    keep = "master" not in slots or _same(value, slots["master"].astype(value.dtype))
+    return {name: array for name, array in slots.items() if keep or name != "master"}
+
+
+def _same(left: Any, right: Any) -> bool:
+    if isinstance(left, Mapping):
+        return left.keys() == right.keys() and all(_same(left[key], right[key]) for key in left)
+    if isinstance(left, np.ndarray):
+        return _native.same_bits(left, as_array("state", right))
+    return bool(left == right)
+
+
+@contextlib.contextmanager
+def _turn(model: Model, key: str) -> Iterator[None]:
+    """Holds back all but the first to come with `key`, until that one is through or dead."""
+    while (claim := model.claim_part(key, 1)).part is None and claim.unfinished:
+        time.sleep(POLL_SECONDS)
+    try:
+        yield
+    finally:
+        if claim.part is not None:
+            # A load that goes back in time has made the server forget the claim.
+            with contextlib.suppress(InvalidArgumentError):
+                model.finish_parts(key, 1, [claim.part])
+
+
+def edit_state(model: Model, key: str, edit: Callable[[dict[str, Any]], dict[str, Any]]) -> None:
+    """Replaces the model's state with `edit(state)`, unless that changes nothing.
+
+    Every worker runs the same script, and so makes the same edit. Only the first one loads, for a
+    later load would undo the pushes of those that were quicker.
+    """
+    with _turn(model, f"gradpool.torch {key}"):
+        current = model.state_dict()
+        wanted = edit(current)
+        if not _same(current, wanted):
+            model.load_state_dict(wanted)

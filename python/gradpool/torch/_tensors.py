@@ -1,0 +1,59 @@
+"""Between tensors on any device and arrays on the host."""
+
+from collections.abc import Mapping
+from typing import Any
+
+import torch
+
+from gradpool._arrays import Array, IndexedSlices, as_array
+
+# The server has no smaller integers.
+_WIDENED = (torch.uint8, torch.int8, torch.int16)
+
+
+def to_tensor(array: Array) -> torch.Tensor:
+    """Shares the array's memory."""
+    if array.dtype.kind in "fib":
+        return torch.from_numpy(array)
+    return torch.from_numpy(array.view("int16")).view(torch.bfloat16)
+
+
+def to_device(array: Array, device: torch.device) -> torch.Tensor:
+    tensor = to_tensor(array)
+    if device.type == "cuda":
+        return tensor.pin_memory().to(device, non_blocking=True)
+    return tensor.to(device)
+
+
+def write(target: torch.Tensor, array: Array) -> None:
+    source = to_tensor(array)
+    # PyTorch pools pinned buffers, and reuses one only after the copy from it has ended.
+    target.detach().copy_(source.pin_memory() if target.is_cuda else source, target.is_cuda)
+
+
+def to_arrays(tensors: Mapping[str, torch.Tensor]) -> dict[str, Array]:
+    """Shares the memory of those on the CPU. Those on a GPU are all copied before one wait."""
+    staged = {}
+    devices = set()
+    for name, tensor in tensors.items():
+        if tensor.dtype in _WIDENED:
+            tensor = tensor.int()
+        if tensor.is_cuda:
+            devices.add(tensor.device)
+            pinned = torch.empty(tensor.shape, dtype=tensor.dtype, pin_memory=True)
+            tensor = pinned.copy_(tensor.detach(), non_blocking=True)
+        staged[name] = tensor
+    for device in devices:
+        torch.cuda.current_stream(device).synchronize()
+    return {name: as_array(repr(name), tensor) for name, tensor in staged.items()}
+
+
+def to_gradients(gradients: Mapping[str, torch.Tensor]) -> dict[str, Any]:
+    """As to_arrays, with IndexedSlices for those that are sparse by rows."""
+    rows = {name: g for name, g in gradients.items() if g.is_sparse and g.sparse_dim() == 1}
+    arrays: dict[str, Any] = to_arrays(
+        {name: g._values() if name in rows else g.to_dense() for name, g in gradients.items()}
+    )
+    for name, indices in to_arrays({name: g._indices()[0] for name, g in rows.items()}).items():
+        arrays[name] = IndexedSlices(indices, arrays[name])
+    return arrays
