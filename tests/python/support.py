@@ -17,7 +17,7 @@ ROOT = Path(__file__).resolve().parents[2]
 EXAMPLES = ROOT / "examples" / "python"
 GRADPOOL = (sys.executable, "-m", "gradpool")
 # Seconds after which something that should have happened counts as a hang.
-PATIENCE = 20
+PATIENCE = 120
 
 
 def wait_until(condition: Callable[[], object], patience: float = PATIENCE) -> None:

@@ -1,0 +1,134 @@
+"""Embedding and EmbeddingBag against PyTorch's own."""
+
+import pytest
+import torch
+from torch import nn, optim
+
+import gradpool.torch
+from gradpool.torch import DistributedOptimizer
+
+from support import fails
+
+pytestmark = [
+    pytest.mark.usefixtures("server"),
+    pytest.mark.filterwarnings("ignore:Sparse invariant checks"),
+]
+
+ROWS = 12
+OFFSETS = torch.tensor([0, 1, 1])
+
+
+class Net(nn.Module):
+    def __init__(self, users, words):
+        super().__init__()
+        self.users, self.words = users, words
+        self.scale = nn.Parameter(torch.ones(3))
+
+    def forward(self, step):
+        ids = torch.randint(ROWS, (3, 3), generator=torch.Generator().manual_seed(step))
+        joined = self.users(ids[0]) * self.words(ids[1:].flatten(), OFFSETS) + self.users(ids[1])
+        return (joined * self.scale - 1).square().mean()
+
+
+def pair(kind, mode="mean", sparse=True):
+    """A net with tables and a plain one, with the same rows, each with its optimizer."""
+    ours = Net(
+        gradpool.torch.Embedding(3, init_scale=1, padding_idx=0),
+        gradpool.torch.EmbeddingBag(3, mode=mode, init_scale=1, padding_idx=0),
+    )
+    wrapped = DistributedOptimizer(kind(ours.parameters(), lr=0.1), ours)
+    with torch.no_grad():
+        users, words = ours.users(torch.arange(ROWS)), ours.words(torch.arange(ROWS)[:, None])
+    options = {"freeze": False, "sparse": sparse, "padding_idx": 0}
+    plain = Net(
+        nn.Embedding.from_pretrained(users, **options),
+        nn.EmbeddingBag.from_pretrained(words, mode=mode, **options),
+    )
+    return (ours, wrapped), (plain, kind(plain.parameters(), lr=0.1))
+
+
+def assert_same_losses(fit, ours, plain):
+    assert fit(*ours) == pytest.approx(fit(*plain), rel=1e-4)
+
+
+@pytest.mark.parametrize("set_to_none", [True, False])
+@pytest.mark.parametrize(("kind", "mode"), [(optim.SGD, "mean"), (optim.Adagrad, "sum")])
+def test_tables_learn_as_pytorchs_do_with_accumulated_gradients(kind, mode, set_to_none):
+    def fit(net, optimizer):
+        losses = []
+        for step in range(40):
+            loss = net(step)
+            loss.backward()
+            losses.append(loss.item())
+            if step % 2:
+                optimizer.step()
+                optimizer.zero_grad(set_to_none)
+        return losses
+
+    assert_same_losses(fit, *pair(kind, mode))
+
+
+@pytest.mark.parametrize("clip", [True, False])
+def test_grad_scaler_and_clipping_reach_the_tables(clip):
+    def fit(net, optimizer):
+        scaler = torch.amp.GradScaler("cpu")
+        for step in range(10):
+            net.zero_grad()
+            with torch.autocast("cpu"):
+                loss = net(step) * (torch.inf if step == 3 else 1)
+            scaler.scale(loss).backward()
+            if clip:
+                scaler.unscale_(optimizer)
+                nn.utils.clip_grad_norm_(net.parameters(), 0.3)
+            scaler.step(optimizer)
+            scaler.update()
+        return [net(0).item(), scaler.get_scale()]
+
+    assert_same_losses(fit, *pair(optim.SGD, sparse=False))
+
+
+def test_rows_are_created_only_in_training_and_saved_with_the_optimizer():
+    def start(name):
+        table = gradpool.torch.Embedding(2, optimizer=gradpool.Adagrad(lr=1, rowwise=True))
+        net = nn.Sequential(table, nn.Linear(2, 1))
+        return net, DistributedOptimizer(optim.Adam(net[1].parameters()), net, name)
+
+    (net, optimizer), (other, resumed) = start("first"), start("second")
+    ids = torch.tensor([-5, 2**62])
+    net(ids).sum().backward()
+    optimizer.step()
+    net.eval()(torch.tensor([1]))
+    assert optimizer.model.export_rows("0").ids.tolist() == ids.tolist()
+
+    other.load_state_dict(net.state_dict())
+    resumed.load_state_dict(optimizer.state_dict())
+    assert torch.equal(other(ids), net(ids))
+
+
+def test_one_lookup_serves_many_tables_and_old_rows_are_used_only_if_allowed(monkeypatch):
+    (net, optimizer), _ = pair(optim.SGD)
+    ids = torch.tensor([1, 2, 1])
+    expected = [net.users(ids), net.words(ids, OFFSETS)]
+    with monkeypatch.context() as patch:
+        patch.setattr(optimizer.model, "lookup", None)
+        together = gradpool.torch.lookup({net.users: ids, net.words: (ids, OFFSETS)})
+    torch.testing.assert_close(together, expected)
+
+    for max_age in (0, 1):
+        before = net.users(ids)
+        before.sum().backward()
+        gradpool.torch.prefetch({net.users: ids}, max_age=max_age)
+        net.users._prefetches[0].result.result()
+        optimizer.step()
+        assert torch.equal(net.users(ids), before) == (max_age == 1)
+
+
+def test_misuse_is_explained():
+    table = gradpool.torch.Embedding(2)
+    with fails("FAILED_PRECONDITION", "DistributedOptimizer"):
+        table(torch.tensor([1]))
+    DistributedOptimizer(optim.SGD(table.parameters()), table)
+    with fails("INVALID_ARGUMENT", "integers"):
+        table(torch.tensor([1.5]))
+    with fails("INVALID_ARGUMENT", "max_rows"):
+        gradpool.torch.Embedding(2, sparse=True)
