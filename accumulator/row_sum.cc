@@ -25,7 +25,11 @@ void SortByIndex(std::vector<Item>& items) {
   constexpr size_t kFewItems = 64;
   if (std::ranges::is_sorted(items, {}, &Item::index)) return;
   if (items.size() <= kFewItems) {
-    std::ranges::stable_sort(items, {}, &Item::index);
+    for (auto item = items.begin(); item != items.end(); ++item) {
+      const auto place =
+          std::ranges::upper_bound(items.begin(), item, item->index, {}, &Item::index);
+      std::rotate(place, item, item + 1);
+    }
     return;
   }
 

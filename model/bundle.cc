@@ -100,9 +100,10 @@ void BundleSum::Add(Bundle bundle, bool closed) {
 
 void BundleSum::Keep(Bundle bundle, bool closed) {
   kept_bytes_ += BundleKind::ByteSize(bundle);
-  kept_.push_back(std::move(bundle));
+  std::string worker = bundle.worker;
+  Bundle& kept = kept_.emplace(std::move(worker), std::move(bundle))->second;
   if (closed) return;
-  for (auto& [name, gradient] : kept_.back().gradients) {
+  for (auto& [name, gradient] : kept.gradients) {
     if (auto* slices = std::get_if<IndexedSlices>(&gradient)) {
       Own(slices->indices);
       Own(slices->values);
@@ -173,8 +174,7 @@ size_t BundleSum::byte_size() const {
 }
 
 BundleSum::Totals BundleSum::Finish() {
-  std::ranges::stable_sort(kept_, {}, &Bundle::worker);
-  for (Bundle& bundle : kept_) AddTerms(bundle);
+  for (auto& [worker, bundle] : kept_) AddTerms(bundle);
   Totals totals = {std::move(gradients_), {.weight = weight_}};
   for (const auto& [name, mean] : metrics_) totals.summary.metrics[name] = mean.value / mean.weight;
   return totals;

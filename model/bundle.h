@@ -66,7 +66,7 @@ class BundleSum {
   std::map<std::string, Mean> metrics_;
 
   // In deterministic mode nothing is added until Finish.
-  std::vector<Bundle> kept_;
+  std::multimap<std::string, Bundle> kept_;  // By worker.
   size_t kept_bytes_ = 0;
 };
 

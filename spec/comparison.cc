@@ -28,7 +28,7 @@ std::string Show(const std::optional<T>& value) {
 
 std::string Show(const Schedule& schedule) {
   if (schedule == Schedule{}) return "none";
-  const std::string warmup = absl::StrFormat("%d steps of warm-up", schedule.warmup_steps);
+  std::string warmup = absl::StrFormat("%d steps of warm-up", schedule.warmup_steps);
   if (schedule.decay == Schedule::Decay::kNone) return warmup;
   return absl::StrFormat("%s, then %s decay by %s in %d steps", warmup,
                          schedule.decay == Schedule::Decay::kStep ? "step" : "cosine",

@@ -4,6 +4,7 @@
 #include <algorithm>
 #include <cstring>
 #include <numeric>
+#include <tuple>
 #include <utility>
 
 #include "base/status.h"
@@ -115,8 +116,8 @@ absl::Status EmbeddingTable::Restore(const TableRows& rows, int64_t step) {
 
   const Tensor own_uses = saved->second.Clone();
   const auto uses = own_uses.values<int64_t>();
-  std::ranges::stable_sort(order, {},
-                           [&](size_t i) { return std::pair(uses[2 * i], uses[2 * i + 1]); });
+  std::ranges::sort(order, {},
+                    [&](size_t i) { return std::tuple(uses[2 * i], uses[2 * i + 1], i); });
   GP_RETURN_IF_ERROR(Write(rows, order));
   for (const size_t i : order) {
     const RowNumber row = rows_.Find(rows.ids.values<int64_t>()[i]);

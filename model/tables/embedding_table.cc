@@ -102,7 +102,8 @@ absl::StatusOr<EmbeddingTable::Plan> EmbeddingTable::PlanLookup(std::span<const 
       plan.unknown.push_back({id, std::min(sightings_.CountOf(id), options_.admit_after - 1)});
     }
     int64_t& sightings = plan.unknown.back().sightings;
-    if (sightings < options_.admit_after && ++sightings == options_.admit_after) ++admitted;
+    if (sightings == options_.admit_after) continue;
+    if (++sightings == options_.admit_after) ++admitted;
   }
   GP_ASSIGN_OR_RETURN(plan.growth, Reserve(admitted, plan.unknown.size() - admitted));
   return plan;
