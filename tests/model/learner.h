@@ -31,7 +31,8 @@ struct Learner {
     for (Bundle& bundle : bundles) {
       Must(kind.CheckType(bundle));
       Must(kind.Validate(bundle));
-      sum.Add(std::move(bundle), /*closed=*/&bundle == &bundles.back());
+      const bool closed = &bundle == &bundles.back();
+      sum.Add(std::move(bundle), closed);
     }
     return sum;
   }

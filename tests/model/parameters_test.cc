@@ -127,6 +127,7 @@ TEST(StepTest, DeterministicModeIgnoresArrivalOrderAndThreads) {
                           .deterministic = true,
                           .settings = {.max_norm = 1}};
   std::vector<Bundle> bundles;
+  bundles.reserve(4);
   for (int i = 0; i < 3; ++i) {
     bundles.push_back({std::to_string(i), {{"w", Noise(shape, i)}, {"b", Noise({3}, i)}}, i + 0.3});
   }
