@@ -2,7 +2,6 @@
 
 #include <google/protobuf/descriptor.h>
 #include <grpcpp/ext/proto_server_reflection_plugin.h>
-#include <grpcpp/health_check_service_interface.h>
 #include <grpcpp/impl/rpc_service_method.h>
 #include <grpcpp/impl/service_type.h>
 #include <grpcpp/security/server_credentials.h>
@@ -19,6 +18,8 @@
 #include <thread>
 #include <vector>
 
+#include "absl/strings/str_cat.h"
+#include "absl/strings/strip.h"
 #include "gradpool/v1/service.pb.h"
 #include "server/session.h"
 #include "wire/channel.h"
@@ -29,30 +30,65 @@ namespace {
 // How long streams get to send their last answers.
 constexpr auto kShutdownGrace = std::chrono::seconds(1);
 
-const google::protobuf::ServiceDescriptor& Descriptor() {
-  return *v1::AnyRequest::descriptor()->file()->FindServiceByName("ParameterService");
+struct Method {
+  std::string path;
+  std::function<std::shared_ptr<Session>(Host&, Sessions&)> new_session;
+};
+
+std::vector<Method> ParameterMethods() {
+  std::vector<Method> methods = {{wire::kExchangeMethod, NewExchangeSession},
+                                 {wire::kPresenceMethod, NewPresenceSession}};
+  const google::protobuf::Descriptor& any = *v1::AnyRequest::descriptor();
+  for (int i = 0; i < any.field_count(); ++i) {
+    const google::protobuf::FieldDescriptor* field = any.field(i);
+    const std::string request(field->message_type()->name());
+    methods.push_back(
+        {absl::StrCat("/", wire::kService, "/", absl::StripSuffix(request, "Request")),
+         [field](Host& host, Sessions& sessions) {
+           return NewUnarySession(host, sessions, *field);
+         }});
+  }
+  return methods;
+}
+
+std::vector<Method> HealthMethods() {
+  const auto health = [](bool watches) {
+    return
+        [=](Host& host, Sessions& sessions) { return NewHealthSession(host, sessions, watches); };
+  };
+  return {{"/grpc.health.v1.Health/Check", health(false)},
+          {"/grpc.health.v1.Health/Watch", health(true)}};
 }
 
 // What protoc's plugin would generate, had it a way to make every method a raw stream. A unary call
 // is the same on the wire as a stream of one message each way.
 class RawService final : public grpc::Service {
  public:
-  RawService() {
-    paths_.reserve(Descriptor().method_count());
-    for (int i = 0; i < Descriptor().method_count(); ++i) {
-      paths_.push_back("/" + std::string(Descriptor().full_name()) + "/" +
-                       std::string(Descriptor().method(i)->name()));
+  explicit RawService(std::vector<Method> methods) : raw_methods_(std::move(methods)) {
+    for (int i = 0; i < std::ssize(raw_methods_); ++i) {
       AddMethod(new grpc::internal::RpcServiceMethod(
-          paths_.back().c_str(), grpc::internal::RpcMethod::BIDI_STREAMING, nullptr));
+          raw_methods_[i].path.c_str(), grpc::internal::RpcMethod::BIDI_STREAMING, nullptr));
       MarkMethodRaw(i);
     }
   }
 
-  const std::string& path(int method) const { return paths_[method]; }
-  using grpc::Service::RequestAsyncBidiStreaming;
+  // Keeps one session waiting for a client of each method.
+  void Listen(Host& host, Sessions& sessions, grpc::ServerCompletionQueue& queue) {
+    for (int i = 0; i < std::ssize(raw_methods_); ++i) Listen(i, host, sessions, queue);
+  }
 
  private:
-  std::vector<std::string> paths_;
+  void Listen(int method, Host& host, Sessions& sessions, grpc::ServerCompletionQueue& queue) {
+    const auto request = [&](grpc::ServerContext* context, Session::Stream* stream,
+                             Completion* tag) {
+      RequestAsyncBidiStreaming(method, context, stream, &queue, &queue, tag);
+    };
+    raw_methods_[method].new_session(host, sessions)->Listen(request, [&, method] {
+      Listen(method, host, sessions, queue);
+    });
+  }
+
+  const std::vector<Method> raw_methods_;
 };
 
 // gRPC only logs why it could not listen, and is content if one of a name's addresses works.
@@ -85,21 +121,18 @@ class GrpcListener final : public Listener {
 
   absl::Status Start(const wire::Address& address, int threads) {
     static std::once_flag process_wide;
-    std::call_once(process_wide, [] {
-      grpc::EnableDefaultHealthCheckService(true);
-      grpc::reflection::InitProtoReflectionServerBuilderPlugin();
-    });
+    std::call_once(process_wide, grpc::reflection::InitProtoReflectionServerBuilderPlugin);
     GP_RETURN_IF_ERROR(CheckCanBind(address));
     grpc::ServerBuilder builder;
     wire::ConfigureServer(builder);
     builder.AddListeningPort(address.ToString(), grpc::InsecureServerCredentials(), &port_);
-    builder.RegisterService(&service_);
+    builder.RegisterService(&parameters_).RegisterService(&health_);
     queue_ = builder.AddCompletionQueue();
     server_ = builder.BuildAndStart();
     if (server_ == nullptr) return FailedPrecondition("cannot listen on %s", address.ToString());
 
-    server_->GetHealthCheckService()->SetServingStatus(std::string(Descriptor().full_name()), true);
-    for (int method = 0; method < Descriptor().method_count(); ++method) Listen(method);
+    parameters_.Listen(host_, sessions_, *queue_);
+    health_.Listen(host_, sessions_, *queue_);
     for (int i = 0; i < threads; ++i) threads_.emplace_back([this] { Serve(); });
     return absl::OkStatus();
   }
@@ -107,7 +140,6 @@ class GrpcListener final : public Listener {
   int port() const override { return port_; }
 
   void Stop() override {
-    server_->GetHealthCheckService()->Shutdown();
     host_.registry.Close(ShuttingDown());
     sessions_.ShutDown();
     server_->Shutdown(std::chrono::system_clock::now() + kShutdownGrace);
@@ -118,26 +150,6 @@ class GrpcListener final : public Listener {
   }
 
  private:
-  std::shared_ptr<Session> NewSession(int method) {
-    if (service_.path(method) == wire::kExchangeMethod) return NewExchangeSession(host_, sessions_);
-    if (service_.path(method) == wire::kPresenceMethod) return NewPresenceSession(host_, sessions_);
-    const google::protobuf::Descriptor& any = *v1::AnyRequest::descriptor();
-    int field = 0;
-    while (any.field(field)->message_type() != Descriptor().method(method)->input_type()) {
-      GP_CHECK(++field < any.field_count());
-    }
-    return NewUnarySession(host_, sessions_, *any.field(field));
-  }
-
-  void Listen(int method) {
-    NewSession(method)->Listen(
-        [&](grpc::ServerContext* context, Session::Stream* stream, Completion* tag) {
-          service_.RequestAsyncBidiStreaming(method, context, stream, queue_.get(), queue_.get(),
-                                             tag);
-        },
-        [this, method] { Listen(method); });
-  }
-
   void Serve() {
     void* tag = nullptr;
     for (bool ok = false; queue_->Next(&tag, &ok);) {
@@ -147,7 +159,8 @@ class GrpcListener final : public Listener {
 
   Host& host_;
   Sessions sessions_;
-  RawService service_;
+  RawService parameters_{ParameterMethods()};
+  RawService health_{HealthMethods()};
   std::unique_ptr<grpc::ServerCompletionQueue> queue_;
   std::unique_ptr<grpc::Server> server_;
   int port_ = 0;

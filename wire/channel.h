@@ -14,6 +14,7 @@ class Status;
 
 namespace gradpool::wire {
 
+inline constexpr char kService[] = "gradpool.v1.ParameterService";
 inline constexpr char kExchangeMethod[] = "/gradpool.v1.ParameterService/Exchange";
 inline constexpr char kPresenceMethod[] = "/gradpool.v1.ParameterService/Presence";
 

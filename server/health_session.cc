@@ -1,0 +1,66 @@
+// gRPC's health protocol. The library's own service would start a second set of polling threads,
+// which then take most of the server's network events and hand them over, at a cost to every call.
+#include <google/protobuf/wrappers.pb.h>
+
+#include "base/text.h"
+#include "server/session.h"
+#include "wire/channel.h"
+#include "wire/frame.h"
+
+namespace gradpool::server {
+namespace {
+
+// These are the same on the wire as HealthCheckRequest and HealthCheckResponse. Compiling
+// health.proto in would abort any program that has its own copy.
+using HealthRequest = google::protobuf::StringValue;
+using HealthResponse = google::protobuf::Int32Value;
+enum ServingStatus { kServing = 1, kNotServing = 2, kServiceUnknown = 3 };
+
+class HealthSession final : public Session {
+ public:
+  HealthSession(Host& host, Sessions& sessions, bool watches)
+      : Session(host, sessions), watches_(watches) {}
+
+ private:
+  void Begin() override {
+    Read([this](const grpc::ByteBuffer* message) {
+      if (message == nullptr) return Finish(InvalidArgument("no request came"));
+      HealthRequest service;
+      if (auto status = wire::ParseMessage(*message, service); !status.ok()) return Finish(status);
+      const bool known = service.value().empty() || service.value() == wire::kService;
+      if (!known && !watches_) {
+        return Finish(absl::NotFoundError("there is no service " + Quote(service.value())));
+      }
+      Report(known ? kServing : kServiceUnknown);
+      if (!watches_) Finish(absl::OkStatus());
+    });
+  }
+
+  void OnShutdown() override {
+    shutting_down_ = true;
+    if (is_writing()) return;
+    Report(kNotServing);
+    Finish(watches_ ? ShuttingDown() : absl::OkStatus());
+  }
+
+  void OnClosed() override {}
+
+  void Report(ServingStatus status) {
+    HealthResponse response;
+    response.set_value(status);
+    Write(wire::MakeFrame(response), [this] {
+      if (shutting_down_) OnShutdown();
+    });
+  }
+
+  const bool watches_;
+  bool shutting_down_ = false;
+};
+
+}  // namespace
+
+std::shared_ptr<Session> NewHealthSession(Host& host, Sessions& sessions, bool watches) {
+  return std::make_shared<HealthSession>(host, sessions, watches);
+}
+
+}  // namespace gradpool::server
