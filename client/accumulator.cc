@@ -47,6 +47,7 @@ absl::StatusOr<G> BasicAccumulator<G>::Take(int64_t num_required,
   Request request;
   request.message.mutable_take()->set_name(name());
   request.message.mutable_take()->set_num_required(num_required);
+  request.resume_key = absl::StrFormat("take %d of %s", num_required, name());
   GP_ASSIGN_OR_RETURN(Answer answer, handle_->connection->Call(std::move(request), options));
   GP_ASSIGN_OR_RETURN(Gradient taken, answer.payload.Get(answer.message.take().gradient()));
   if (G* gradient = std::get_if<G>(&taken)) return std::move(*gradient);

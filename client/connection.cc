@@ -33,13 +33,21 @@ absl::Status Connection::CheckOpen() const {
 
 absl::StatusOr<Answer> Connection::Call(Request request, const CallOptions& options) {
   GP_RETURN_IF_ERROR(wire::CheckNotForked());
+  const std::string resume_key = std::move(request.resume_key);
   std::unique_ptr<Lane> lane;
+  bool resume = false;
   {
     MutexLock lock(mu_);
     GP_RETURN_IF_ERROR(CheckOpen());
-    if (idle_lanes_.empty()) idle_lanes_.push_back(std::make_unique<Lane>(channel_));
-    lane = std::move(idle_lanes_.back());
-    idle_lanes_.pop_back();
+    if (auto in_doubt = lanes_in_doubt_.extract(resume_key)) {
+      lane = std::move(in_doubt.mapped());
+      resume = true;
+    } else if (idle_lanes_.empty()) {
+      lane = std::make_unique<Lane>(channel_);
+    } else {
+      lane = std::move(idle_lanes_.back());
+      idle_lanes_.pop_back();
+    }
   }
   const Watcher watcher = {
       .address = address_text_,
@@ -54,10 +62,15 @@ absl::StatusOr<Answer> Connection::Call(Request request, const CallOptions& opti
           [this] {
             if (const auto beating = presence()) beating->Hurry();
           }};
-  absl::StatusOr<Answer> answer = lane->Call(std::move(request), watcher);
+  absl::StatusOr<Answer> answer = lane->Call(std::move(request), watcher, resume);
 
   MutexLock lock(mu_);
-  if (!closed_ && idle_lanes_.size() < kMostIdleLanes) idle_lanes_.push_back(std::move(lane));
+  if (closed_) return answer;
+  if (lane->is_in_doubt() && !resume_key.empty()) {
+    lanes_in_doubt_.emplace(resume_key, std::move(lane));
+  } else if (idle_lanes_.size() < kMostIdleLanes) {
+    idle_lanes_.push_back(std::move(lane));
+  }
   return answer;
 }
 
@@ -79,11 +92,13 @@ void Connection::Close() {
   // These are destroyed after the lock is released.
   std::shared_ptr<grpc::Channel> channel;
   std::vector<std::unique_ptr<Lane>> lanes;
+  decltype(lanes_in_doubt_) lanes_in_doubt;
   std::shared_ptr<Presence> presence;
   MutexLock lock(mu_);
   closed_ = true;
   channel.swap(channel_);
   lanes.swap(idle_lanes_);
+  lanes_in_doubt.swap(lanes_in_doubt_);
   presence.swap(presence_);
 }
 

@@ -3,6 +3,7 @@
 
 #include <atomic>
 #include <cstdint>
+#include <map>
 #include <memory>
 #include <string>
 #include <vector>
@@ -43,6 +44,7 @@ class Connection {
   Mutex mu_;
   std::shared_ptr<grpc::Channel> channel_ ABSL_GUARDED_BY(mu_);  // Null once closed.
   std::vector<std::unique_ptr<Lane>> idle_lanes_ ABSL_GUARDED_BY(mu_);
+  std::multimap<std::string, std::unique_ptr<Lane>> lanes_in_doubt_ ABSL_GUARDED_BY(mu_);
   std::shared_ptr<Presence> presence_ ABSL_GUARDED_BY(mu_);  // From the first model on.
 };
 

@@ -163,7 +163,7 @@ Lane::Lane(std::shared_ptr<grpc::Channel> channel)
 
 Lane::~Lane() = default;
 
-absl::StatusOr<Answer> Lane::Call(Request request, const Watcher& watcher) {
+absl::StatusOr<Answer> Lane::Call(Request request, const Watcher& watcher, bool resume) {
   GP_RETURN_IF_ERROR(request.payload.status());
   const absl::Time began = MonotonicNow();
   Progress progress = {.call = *wire::CallOf(request.message),
@@ -172,17 +172,20 @@ absl::StatusOr<Answer> Lane::Call(Request request, const Watcher& watcher) {
                        .deadline = began + watcher.timeout,
                        .next_check = began + kCheckEvery};
   progress.call.set_lane(id_);
-  progress.call.set_sequence(++sequence_);
+  progress.call.set_sequence(resume ? sequence_ : ++sequence_);
+  if (!resume) attempt_ = 0;
   progress.header.set_payload_size(request.payload.size());
   progress.header.mutable_request()->Swap(&request.message);
 
   absl::Duration backoff = absl::ZeroDuration();
   absl::Time next_warning = absl::InfiniteFuture();
-  for (uint32_t number = 0;; progress.call.set_attempt(++number)) {
+  for (int number = 0;; ++number) {
+    progress.call.set_attempt(attempt_++);
     if (!pipe_) pipe_ = std::make_unique<Pipe>(channel_, wire::kExchangeMethod);
     Attempt attempt(*pipe_, progress);
     absl::StatusOr<Answer> answer = attempt.Run();
     if (answer.ok() && answer->message.has_take()) Acknowledge(*pipe_);
+    in_doubt_ = !attempt.pipe_is_sound() && (resume || progress.last_known_unanswered);
     if (!attempt.pipe_is_sound()) pipe_.reset();
     if (attempt.retry() == Attempt::Retry::kNo) return answer;
 

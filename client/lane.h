@@ -22,6 +22,9 @@ class Pipe;
 struct Request {
   v1::AnyRequest message;
   wire::PayloadWriter payload;
+  // For a call whose answer must not be lost. If it ends with no word from the server, the next
+  // call with this key goes out as its retry, and so collects whatever it was served.
+  std::string resume_key;
 };
 
 struct Answer {
@@ -46,12 +49,18 @@ class Lane {
   explicit Lane(std::shared_ptr<grpc::Channel> channel);
   ~Lane();
 
-  absl::StatusOr<Answer> Call(Request request, const Watcher& watcher);
+  // If `resume`, it is sent as another attempt of the lane's last call.
+  absl::StatusOr<Answer> Call(Request request, const Watcher& watcher, bool resume);
+
+  // Whether the last call may have reached the server, and yet was not answered.
+  bool is_in_doubt() const { return in_doubt_; }
 
  private:
   const std::shared_ptr<grpc::Channel> channel_;
   const uint64_t id_;
   uint64_t sequence_ = 0;
+  uint32_t attempt_ = 0;
+  bool in_doubt_ = false;
   std::unique_ptr<Pipe> pipe_;
 };
 

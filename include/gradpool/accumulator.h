@@ -30,8 +30,11 @@ class BasicAccumulator {
                              const CallOptions& options = {}) const;
 
   // Waits, behind earlier takes, until `num_required` gradients are in. Then returns the mean or
-  // sum of all that are in, empties the accumulator and advances the step. A take that times out
-  // consumes nothing. The sparse mean divides each row by the number of gradients that named it.
+  // sum of all that are in, empties the accumulator and advances the step. The sparse mean divides
+  // each row by the number of gradients that named it.
+  //
+  // A take that times out or is interrupted loses nothing. Should the server have served it all the
+  // same, this client's next take of the same `num_required`, within a minute, gets that result.
   absl::StatusOr<G> Take(int64_t num_required, const CallOptions& options = {}) const;
   std::future<absl::StatusOr<G>> TakeAsync(int64_t num_required,
                                            const CallOptions& options = {}) const;

@@ -15,6 +15,8 @@ using testing::AllOf;
 using testing::HasSubstr;
 using testing::Not;
 
+const CallOptions kBriefly = {.timeout = absl::Milliseconds(50)};
+
 Process Start(std::vector<std::string> arguments, Process::Errors errors) {
   arguments.insert(arguments.begin(), ProgramFolder() + "gradpool");
   return Must(Process::Start(arguments, errors));
@@ -69,6 +71,21 @@ TEST_F(DaemonTest, DeleteRemovesWhatItNamesOnce) {
   EXPECT_EQ(RunToEnd({"delete", "g", address_}).status, 0);
   EXPECT_TRUE(Must(client_.Info()).accumulators.empty());
   EXPECT_EQ(RunToEnd({"delete", "g", address_}).status, 1);
+}
+
+TEST_F(DaemonTest, OnceATakeThatTimedOutOnAFrozenDaemonLosesNothing) {
+  const Accumulator accumulator = Must(client_.OpenAccumulator("g"));
+  Must(accumulator.Apply(Floats({7}), 0));
+  daemon_.Signal(SIGSTOP);
+  WaitUntil("the daemon is frozen", [&] { return !Connect(address_, {}, kBriefly).ok(); });
+  EXPECT_TRUE(
+      Fails(accumulator.Take(1, kBriefly), absl::StatusCode::kDeadlineExceeded, {address_}));
+
+  daemon_.Signal(
+      SIGCONT);  // It now finds the take, and may serve it before it sees that it is over.
+
+  EXPECT_THAT(Must(accumulator.Take(1)).ToDoubles(), testing::ElementsAre(7));
+  EXPECT_EQ(Must(accumulator.Info()).global_step, 1);
 }
 
 // The parameter is a signal, or 0 for `gradpool stop`.

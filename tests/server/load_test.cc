@@ -23,11 +23,10 @@ TEST(LoadTest, OnceEveryAcceptedGradientIsInExactlyOneOfTheRacingTakes) {
   std::vector<double> taken(kSlots);
   std::mutex taken_mutex;
   int64_t takes = 0;
-  const auto take = [&](const Accumulator& accumulator, int required) {
-    // So short that takes also race with their own timeouts.
-    const auto sum = accumulator.Take(required, {.timeout = absl::Milliseconds(2)});
+  const auto take = [&](const Accumulator& accumulator, int required, absl::Duration timeout) {
+    const auto sum = accumulator.Take(required, {.timeout = timeout});
     if (!sum.ok()) {
-      EXPECT_TRUE(Fails(sum, absl::StatusCode::kDeadlineExceeded, {"gradients"}));
+      EXPECT_TRUE(Fails(sum, absl::StatusCode::kDeadlineExceeded));
       return;
     }
     const std::scoped_lock lock(taken_mutex);
@@ -38,7 +37,9 @@ TEST(LoadTest, OnceEveryAcceptedGradientIsInExactlyOneOfTheRacingTakes) {
     std::vector<std::jthread> takers(kTakers);
     for (int i = 0; i < kTakers; ++i) {
       takers[i] = std::jthread([&, i, accumulator = open()](const std::stop_token& stop) {
-        while (!stop.stop_requested()) take(accumulator, 1 + 2 * i);
+        // So brief that takes also race with their own timeouts.
+        while (!stop.stop_requested()) take(accumulator, 1 + 2 * i, absl::Milliseconds(2));
+        take(accumulator, 1 + 2 * i, absl::Milliseconds(300));
       });
     }
     std::vector<std::jthread> pushers(kPushers);
@@ -55,7 +56,7 @@ TEST(LoadTest, OnceEveryAcceptedGradientIsInExactlyOneOfTheRacingTakes) {
     }
   }
   const Accumulator accumulator = open();
-  take(accumulator, 1);
+  if (Must(accumulator.Info()).num_accumulated > 0) take(accumulator, 1, kPatience);
 
   EXPECT_EQ(taken, accepted);
   const AccumulatorInfo info = Must(accumulator.Info());

@@ -195,7 +195,7 @@ TEST_F(ProtocolTest, BadInputIsNamedAndChangesNothing) {
 
 TEST_F(ProtocolTest, AnUnknownNameIsAnsweredWithTheKnownOnes) {
   const auto pulled = Unary<v1::PullResponse>("Pull", Parse<v1::PullRequest>("name: 'mm\\n'"));
-  EXPECT_TRUE(Fails(pulled, kNotFound, {"\"mm\\n\"", "\"a\"", "\"m\""}));
+  EXPECT_TRUE(Fails(pulled, kNotFound, {"\"mm\\x0a\"", "\"a\"", "\"m\""}));
 }
 
 TEST_F(ProtocolTest, ATerabyteIsRefusedFromItsHeader) {
