@@ -35,7 +35,8 @@ class History {
     for (const auto& action : actions) total += action.first;
     int64_t roll = Between(1, total);
     for (const auto& [chance, action] : actions) {
-      if ((roll -= chance) <= 0) return (world.*action)();
+      if (roll <= chance) return (world.*action)();
+      roll -= chance;
     }
   }
 
