@@ -18,6 +18,7 @@ Slices: TypeAlias = tuple[Array, Array, list[int] | None]
 
 # In the order of gradpool::DType, whose numbers start at 1.
 _DTYPES = ("float16", "bfloat16", "float32", "float64", "int32", "int64", "bool")
+_NUMPYS_OWN = {np.dtype(name): np.dtype(name) for name in _DTYPES if name != "bfloat16"}
 INT64 = np.dtype(np.int64)
 
 
@@ -64,6 +65,8 @@ def _is_torch_tensor(value: object) -> bool:
 
 
 def _to_numpy(value: Any) -> Array:
+    if type(value) is np.ndarray:
+        return value
     if _is_torch_tensor(value):
         torch = sys.modules["torch"]
         if value.dtype != torch.bfloat16:
@@ -101,23 +104,29 @@ def _check_fits(name: str, array: Array, dtype: DType) -> None:
             raise InvalidArgumentError(f"{name} holds {extreme}, which does not fit in {dtype}")
 
 
+def is_ready(value: Any, dtype: DType | None) -> bool:
+    """Whether C++ can read it as it is."""
+    if type(value) is not np.ndarray or value.dtype is not dtype:
+        return False
+    flags = value.flags
+    return flags.c_contiguous and flags.aligned
+
+
 def as_array(name: str, value: Any, dtype: DType | None = None, copy: bool = False) -> Array:
     """`value` as a contiguous, aligned array of `dtype`, or of its own. Copies only if need be."""
-    if type(value) is not np.ndarray or value.dtype is not dtype:
-        value = _read(name, value)
-        if dtype is None:
-            dtype = dtype_named(dtype_name(f"the dtype of {name}", value.dtype))
-        _check_fits(name, value, dtype)
-    elif not copy and (flags := value.flags).c_contiguous and flags.aligned:
-        return value
-    array: Array = value.astype(dtype, order="C", copy=copy or not value.flags.aligned)
+    array = _read(name, value)
+    if dtype is None:
+        dtype = _NUMPYS_OWN.get(array.dtype)
+    if dtype is None:
+        dtype = dtype_named(dtype_name(f"the dtype of {name}", array.dtype))
+    if array.dtype is not dtype:
+        _check_fits(name, array, dtype)
+    array = array.astype(dtype, order="C", copy=copy or not array.flags.aligned)
     return array if array.dtype is dtype else array.view(dtype)
 
 
 def is_slices(value: object) -> bool:
     """Whether it is ours, TensorFlow's IndexedSlices or a sparse PyTorch tensor."""
-    if type(value) is np.ndarray:
-        return False
     return hasattr(value, "dense_shape") or (_is_torch_tensor(value) and value.is_sparse)  # type: ignore[attr-defined]
 
 

@@ -14,6 +14,7 @@ from gradpool._arrays import (
     as_array,
     as_slices,
     dtype_named,
+    is_ready,
     is_slices,
 )
 from gradpool._errors import InvalidArgumentError
@@ -37,11 +38,9 @@ def flatten(what: str, tree: Any) -> dict[str, Any]:
         raise _check.wrong_type(what, tree, "a dict by name")
     flat: dict[str, Any] = {}
     for key, value in tree.items():
-        if type(key) is not str or not key.isascii():
-            key = join_path(f"a key of {what}", key)
-        if type(value) is np.ndarray or not isinstance(value, Mapping):
-            leaves = {key: value}
-        else:
+        key = join_path(f"a key of {what}", key)
+        leaves = {key: value}
+        if isinstance(value, Mapping):
             inner = flatten(what, value)
             leaves = {f"{key}{_SEPARATOR}{name}": leaf for name, leaf in inner.items()}
         if not flat.keys().isdisjoint(leaves):
@@ -77,6 +76,7 @@ class Layout:
             for name in [*order, *native["tables"]]
         }
         self._variables = list(order)
+        self._is_nested = any(len(path) > 1 for path in self._paths.values())
 
     def select(self, names: Any) -> list[str] | None:
         """The variables that `names` mean, where the key of a nested dict means all within it."""
@@ -90,6 +90,8 @@ class Layout:
         return selected
 
     def nest(self, flat: Mapping[str, Any]) -> Tree:
+        if not self._is_nested:
+            return {name: flat[name] for name in self._paths if name in flat}
         tree: Tree = {}
         for name, path in self._paths.items():
             if name in flat:
@@ -108,8 +110,13 @@ class Layout:
     def gradients(self, tree: Any, copy: bool) -> dict[str, Array | Slices]:
         """A gradient that is None is absent."""
         gradients: dict[str, Array | Slices] = {}
-        for name, value in flatten("gradients", tree).items():
-            what, dtype = f"the gradient of {name!r}", self._dtypes.get(name)
+        is_flat = type(tree) is dict and tree.keys() <= self._dtypes.keys()
+        for name, value in (tree if is_flat else flatten("gradients", tree)).items():
+            dtype = self._dtypes.get(name)
+            if not copy and is_ready(value, dtype):
+                gradients[name] = value
+                continue
+            what = f"the gradient of {name!r}"
             if is_slices(value):
                 gradients[name] = as_slices(what, value, dtype, self._rows.get(name, ()), copy)
             elif value is not None:

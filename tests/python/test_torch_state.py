@@ -11,7 +11,7 @@ from torch.optim import lr_scheduler
 import gradpool
 from gradpool.torch import DistributedOptimizer
 
-from support import fails, in_threads
+from support import fails, in_threads, wait_until
 from torch_support import assert_same_weights, mlp, train
 
 pytestmark = pytest.mark.usefixtures("server")
@@ -109,6 +109,34 @@ def test_all_workers_may_load_one_checkpoint_and_none_loses_a_batch():
     for net, stale in in_threads(4, worker):
         assert stale == 0
         assert_same_weights(net, Job(make=MOMENTUM).train(10).net)
+
+
+def test_one_worker_may_load_for_those_that_are_waiting_for_the_first_step():
+    saved = Job().train(5).save()
+
+    def worker(rank):
+        job = Job("net", seed=rank, start_quorum=2)
+        if rank == 0:
+            wait_until(lambda: job.optimizer.model.info().num_accumulated == 1)
+            job.load(saved)
+        while (step := job.optimizer.global_step) < 10:
+            job.train(step, step + 1)
+        return job.net
+
+    for net in in_threads(2, worker):
+        assert_same_weights(net, Job().train(10).net)
+
+
+def test_a_state_that_is_brought_along_is_not_mixed_with_the_servers_weights():
+    Job("model").train(8).optimizer.close()
+    job = Job().train(5)
+    job.optimizer = DistributedOptimizer(job.optimizer, job.net)
+    assert_same_weights(job.train(5, 10).net, Job().train(10).net)
+
+
+def test_an_optimizer_that_is_dropped_gives_up_its_lease(client):
+    Job("net").train(1)
+    wait_until(lambda: not any(w.holds_lease for w in client.model("net").info().workers))
 
 
 def test_a_restarted_worker_does_not_take_the_job_back():

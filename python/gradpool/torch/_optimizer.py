@@ -77,7 +77,7 @@ class DistributedOptimizer(torch.optim.Optimizer):
         self._sent = _groups.hyperparameters_of(self._kind, optimizer.param_groups)
         self._replica = Replica(net, optimizer.param_groups)
         self._adopt(optimizer)
-        self._schedulers = Schedulers(self)
+        self._schedulers = Schedulers(self.param_groups)
         self._steps_taken = 0
         self._mismatch = ""
         #: Whether the last step counted this worker's gradient, and all else about that step.
@@ -88,14 +88,15 @@ class DistributedOptimizer(torch.optim.Optimizer):
         self._client = client or connect(
             address, worker=worker, timeout=timeout, default_timeout=timeout
         )
-        if settings.get("quorum", "live") == "live":
-            settings.setdefault("start_quorum", world_size())
         options = {"reduction": reduction, "deterministic": deterministic, "if_exists": if_exists}
         self._open(name, {**options, **settings})
-        self._receive(self.model.pull())
-        if _state.count_updates(optimizer.state) != 0 and optimizer.state:
+        if optimizer.state and _state.count_updates(optimizer.state) != 0:
+            # The weights that go with this state are this worker's own, and are loaded with it.
+            self._source.step = self.model.info().step
             self.load_state_dict(optimizer.state_dict())
             optimizer.state.clear()
+        else:
+            self._receive(self.model.pull())
         open_optimizers.add(self)
 
     def _adopt(self, optimizer: torch.optim.Optimizer) -> None:
@@ -116,12 +117,16 @@ class DistributedOptimizer(torch.optim.Optimizer):
         self._tables = {n: m for n, m in self._replica.tables.items() if n in self._names}
 
     def _open(self, name: str, options: dict[str, Any]) -> None:
-        # A worker that joins late has other rates than the job, which its scheduler will cure.
-        values = self._sent
+        # A worker that joins late has other rates than the job, which its scheduler will cure, and
+        # may have been started with another $WORLD_SIZE. Neither deserves a warning.
         try:
-            stored = self._client.model(name).info().hyperparameters
+            info = self._client.model(name).info()
+            stored, start_quorum = info.hyperparameters, info.settings["start_quorum"]
         except (NotFoundError, InvalidArgumentError):
-            stored = {}
+            stored, start_quorum = {}, world_size()
+        if options.get("quorum", "live") == "live":
+            options.setdefault("start_quorum", start_quorum)
+        values = self._sent
         if all(values[g].keys() <= stored.get(g, {}).keys() for g in values):
             values = {g: {key: stored[g][key] for key in values[g]} for g in values}
         if values != self._sent:
@@ -291,9 +296,10 @@ class DistributedOptimizer(torch.optim.Optimizer):
         """Whether others are training already, and this worker is only starting up."""
         if self._steps_taken:
             return False
-        return any(
-            w.holds_lease and w.name != self._client.worker for w in self.model.info().workers
-        )
+        others = [w for w in self.model.info().workers if w.name != self._client.worker]
+        # A handle of its own: a pull through ours would vouch for weights that it did not fetch.
+        last_step = self._client.model(self.model.name).pull([])
+        return last_step.count > 0 and any(worker.holds_lease for worker in others)
 
     def _load(self, what: str, parts: dict[str, Any], weights: Mapping[str, Array]) -> None:
         """Replaces these parts of the server's state and these weights, and keeps the rest."""

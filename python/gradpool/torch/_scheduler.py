@@ -5,7 +5,6 @@ import math
 from collections.abc import Callable
 from typing import Any
 
-import torch
 from torch.optim.lr_scheduler import LRScheduler, ReduceLROnPlateau
 
 from gradpool._errors import InvalidArgumentError
@@ -67,8 +66,8 @@ class Schedulers:
     rates. They are stepped through every position, from their origin if the step went back.
     """
 
-    def __init__(self, optimizer: torch.optim.Optimizer) -> None:
-        self._optimizer = optimizer
+    def __init__(self, param_groups: list[dict[str, Any]]) -> None:
+        self._groups = param_groups
         self._attached: list[_Attached] = []
         self._origin: list[dict[str, Any]] = []
         self._step = 0
@@ -91,20 +90,20 @@ class Schedulers:
                 "ReduceLROnPlateau follows a metric and not the global step, so it cannot be "
                 "attached. Step it as usual, with the same metric on every worker"
             )
-        if getattr(scheduler.optimizer, "param_groups", None) is not self._optimizer.param_groups:
+        if getattr(scheduler.optimizer, "param_groups", None) is not self._groups:
             raise InvalidArgumentError("this scheduler belongs to another optimizer")
         self._rewind()
         # The groups may have been loaded from a later step than the scheduler is at.
         self._origin = [
             {key: copy.deepcopy(group[key]) for key in _SCHEDULED if key in group} | {"lr": lr}
-            for group, lr in zip(self._optimizer.param_groups, scheduler.get_last_lr(), strict=True)
+            for group, lr in zip(self._groups, scheduler.get_last_lr(), strict=True)
         ]
         self._attached.append(_Attached(scheduler, every, on_load))
 
     def _rewind(self) -> None:
         for attached in self._attached:
             attached.rewind()
-        for group, values in zip(self._optimizer.param_groups, self._origin, strict=False):
+        for group, values in zip(self._groups, self._origin, strict=False):
             group.update(copy.deepcopy(values))
         self._step = min(
             (attached.first * attached.every for attached in self._attached), default=0
