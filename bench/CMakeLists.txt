@@ -1,4 +1,4 @@
-gradpool_program(bench_tables SOURCES tables.cc DEPS gradpool::model)
+gradpool_program(bench_tables SOURCES tables.cc DEPS gradpool::client gradpool::server)
 add_subdirectory(rounds)
 
 if(GRADPOOL_BUILD_AUTODIFF)

@@ -1,5 +1,6 @@
 // What an embedding table costs as it grows: the time of a step, its memory, and its pauses.
-// It drives a model's parameters directly, on one thread and with no network.
+// It drives a model's parameters directly, on one thread, and then as a worker does, through a
+// server.
 #include <unistd.h>
 
 #include <algorithm>
@@ -13,6 +14,8 @@
 #include <vector>
 
 #include "base/status.h"
+#include "gradpool/client.h"
+#include "gradpool/server.h"
 #include "model/parameters.h"
 #include "spec/hyperparameters.h"
 
@@ -45,11 +48,18 @@ double ResidentBytes() {
   return resident * static_cast<double>(sysconf(_SC_PAGESIZE));
 }
 
+ModelSpec OneTable() { return {.tables = {{"t", {.dim = kDim}}}, .optimizer = SparseAdam{}}; }
+
+Tensor RandomIds(int64_t count, int64_t rows, std::mt19937_64& random) {
+  Tensor ids = Tensor::Uninitialized(DType::kInt64, {count});
+  for (int64_t& id : ids.mutable_values<int64_t>()) id = static_cast<int64_t>(random() % rows);
+  return ids;
+}
+
 class TableUnderTest {
  public:
   TableUnderTest()
-      : spec_(std::make_shared<ModelSpec>(
-            ModelSpec{.tables = {{"t", {.dim = kDim}}}, .optimizer = SparseAdam{}})),
+      : spec_(std::make_shared<ModelSpec>(OneTable())),
         kind_(spec_, InlineExecutor()),
         parameters_(spec_, {}, InlineExecutor(), *budget_),
         update_{0, HyperparametersOf(*spec_)} {}
@@ -67,8 +77,7 @@ class TableUnderTest {
 
   // A lookup of random rows, and then their gradient.
   double TimeStep(int64_t batch) {
-    Tensor ids = Tensor::Uninitialized(DType::kInt64, {batch});
-    for (int64_t& id : ids.mutable_values<int64_t>()) id = static_cast<int64_t>(random_() % rows_);
+    const Tensor ids = RandomIds(batch, rows_, random_);
     return Microseconds([&] {
       Bundle bundle = {"worker", {{"t", IndexedSlices{ids, Lookup(ids)}}}};
       GP_CHECK(kind_.CheckType(bundle).ok() && kind_.Validate(bundle).ok());
@@ -93,6 +102,33 @@ class TableUnderTest {
   std::mt19937_64 random_;
 };
 
+class ServedTable {
+ public:
+  ServedTable(const Client& client, int64_t rows)
+      : model_(client.OpenModel(std::to_string(rows), OneTable()).value()), rows_(rows) {
+    std::vector<int64_t> ids(kSmall);
+    for (int64_t first = 0; first < rows; first += kSmall) {
+      std::iota(ids.begin(), ids.end(), first);
+      GP_CHECK(model_.Lookup({{"t", Tensor::Vector(ids)}}).ok());
+    }
+    GP_CHECK(model_.Info().value().table_rows.at("t") == rows);
+  }
+
+  double TimeStep(int64_t batch) {
+    const Tensor ids = RandomIds(batch, rows_, random_);
+    return Microseconds([&] {
+      const LookupResult found = model_.Lookup({{"t", ids}}).value();
+      const NamedGradients gradient = {{"t", IndexedSlices{ids, found.rows.at("t")}}};
+      GP_CHECK(model_.Step(gradient, found.step).value().grad_norm > 0);
+    });
+  }
+
+ private:
+  Model model_;
+  int64_t rows_;
+  std::mt19937_64 random_;
+};
+
 void MeasureGrowth(TableUnderTest& table) {
   const double before = ResidentBytes();
   std::vector<double> times;
@@ -106,7 +142,8 @@ void MeasureGrowth(TableUnderTest& table) {
                Quantile(times, 0.5) / 1000, Quantile(times, 1) / 1000);
 }
 
-void CompareSteps(TableUnderTest& small, TableUnderTest& large, int64_t batch) {
+template <typename AnyTable>
+void CompareSteps(AnyTable& small, AnyTable& large, int64_t batch) {
   std::vector<double> small_times;
   std::vector<double> large_times;
   // In runs, so that the small table is as warm in the cache as it would be alone.
@@ -120,15 +157,30 @@ void CompareSteps(TableUnderTest& small, TableUnderTest& large, int64_t batch) {
                at_small, kSmall, at_large, kLarge, at_large / at_small);
 }
 
+constexpr int64_t kBatches[] = {32, 1024, 4096};
+
+void MeasureAlone() {
+  TableUnderTest small;
+  TableUnderTest large;
+  small.GrowTo(kSmall);
+  MeasureGrowth(large);
+  for (const int64_t batch : kBatches) CompareSteps(small, large, batch);
+}
+
+void MeasureServed() {
+  const Server server = Server::Start().value();
+  const Client client = Connect(server.address()).value();
+  ServedTable small(client, kSmall);
+  ServedTable large(client, kLarge);
+  for (const int64_t batch : kBatches) CompareSteps(small, large, batch);
+}
+
 }  // namespace
 }  // namespace gradpool
 
 int main() {
-  using gradpool::TableUnderTest;
-  absl::PrintF("float32 rows of dim %d under SparseAdam\n", gradpool::kDim);
-  TableUnderTest small;
-  TableUnderTest large;
-  small.GrowTo(gradpool::kSmall);
-  gradpool::MeasureGrowth(large);
-  for (const int64_t batch : {32, 1024, 4096}) gradpool::CompareSteps(small, large, batch);
+  absl::PrintF("float32 rows of dim %d under SparseAdam, with no network\n", gradpool::kDim);
+  gradpool::MeasureAlone();
+  absl::PrintF("through a server on loopback\n");
+  gradpool::MeasureServed();
 }
