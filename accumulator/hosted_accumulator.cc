@@ -3,6 +3,8 @@
 #include <type_traits>
 #include <utility>
 
+#include "tensor/kernels.h"
+
 namespace gradpool {
 
 template <typename Kind>
@@ -54,9 +56,18 @@ absl::StatusOr<Admission> HostedAccumulator<Kind>::Apply(const CallId& call, Sta
   GP_RETURN_IF_ERROR(closed_);
   return admissions_.Once(call, runtime_.clock.Now(), [&]() -> absl::StatusOr<Admission> {
     mu_.AssertHeld();
+    if (core_.Judge(stamp, offer).value_or(false)) GP_RETURN_IF_ERROR(CheckRoomFor(offer.gradient));
     GP_ASSIGN_OR_RETURN(const bool accepted, core_.Apply(stamp, offer));
     return Record(accepted);
   });
+}
+
+template <typename Kind>
+absl::Status HostedAccumulator<Kind>::CheckRoomFor(const Gradient& gradient) const {
+  // A dense sum has its full size from the first gradient on.
+  if (std::is_same_v<Kind, DenseKind> && core_.state().count > 0) return absl::OkStatus();
+  const size_t widening = SizeOf(WideType(spec_.dtype)) / SizeOf(spec_.dtype);
+  return runtime_.budget.CheckRoom(Kind::ByteSize(gradient) * widening, "its sum");
 }
 
 template <typename Kind>

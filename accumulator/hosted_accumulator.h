@@ -78,6 +78,7 @@ class HostedAccumulator : public std::enable_shared_from_this<HostedAccumulator<
 
   HostedAccumulator(const AccumulatorSpec& spec, uint64_t incarnation, Runtime runtime);
 
+  absl::Status CheckRoomFor(const Gradient& gradient) const ABSL_EXCLUSIVE_LOCKS_REQUIRED(mu_);
   Admission Record(bool accepted) ABSL_EXCLUSIVE_LOCKS_REQUIRED(mu_);
   void Answer(OnTaken done, absl::StatusOr<Gradient> result) ABSL_EXCLUSIVE_LOCKS_REQUIRED(mu_);
   void Deliver(const std::shared_ptr<Taking>& taking, absl::StatusOr<typename Kind::Sum> sum);

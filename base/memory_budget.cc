@@ -4,10 +4,16 @@
 #include <utility>
 #include <vector>
 
+#include "absl/strings/cord.h"
 #include "base/status.h"
 #include "base/text.h"
 
 namespace gradpool {
+namespace {
+
+constexpr char kBytesRefused[] = "gradpool/bytes-refused";
+
+}  // namespace
 
 Charge& Charge::operator=(Charge&& other) noexcept {
   if (this == &other) return *this;
@@ -65,6 +71,11 @@ absl::StatusOr<Charge> MemoryBudget::Store(uint64_t bytes, uint64_t headroom,
   return charge;
 }
 
+absl::Status MemoryBudget::CheckRoom(uint64_t bytes, std::string_view what) const {
+  MutexLock lock(mu_);
+  return CheckRoomToStore(bytes, 0, what);
+}
+
 Charge MemoryBudget::StoreNothing() {
   MutexLock lock(mu_);
   return NewCharge(0, /*stored=*/true);
@@ -73,9 +84,17 @@ Charge MemoryBudget::StoreNothing() {
 absl::StatusOr<Charge> MemoryBudget::TryReserve(uint64_t bytes, std::string_view what) {
   MutexLock lock(mu_);
   if (bytes > 0 && (!waiters_.empty() || !HasRoomInFlight(bytes))) {
-    return Exhausted(what, FormatBytes(bytes));
+    absl::Status status = Exhausted(what, FormatBytes(bytes));
+    status.SetPayload(kBytesRefused, absl::Cord(std::to_string(bytes)));
+    return status;
   }
   return NewCharge(bytes, /*stored=*/false);
+}
+
+std::optional<uint64_t> MemoryBudget::BytesRefused(const absl::Status& status) {
+  const auto bytes = status.GetPayload(kBytesRefused);
+  if (!bytes) return std::nullopt;
+  return std::stoull(std::string(*bytes));
 }
 
 MemoryBudget::Ticket MemoryBudget::Reserve(uint64_t bytes, Granted granted) {

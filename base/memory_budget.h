@@ -4,6 +4,7 @@
 #include <functional>
 #include <list>
 #include <memory>
+#include <optional>
 #include <set>
 #include <string_view>
 
@@ -55,11 +56,15 @@ class MemoryBudget : public std::enable_shared_from_this<MemoryBudget> {
   // state may take that away. ResourceExhausted, naming `what`, if there is no room for both. Data
   // that is in flight at the moment does not count against it.
   absl::StatusOr<Charge> Store(uint64_t bytes, uint64_t headroom, std::string_view what);
+  // What Store would say, for state that will be forced in later. It runs no callback.
+  absl::Status CheckRoom(uint64_t bytes, std::string_view what) const;
   // No stored state yet, to be resized.
   Charge StoreNothing();
 
   // Counts data in flight, if there is room and nobody waits. Otherwise ResourceExhausted.
   absl::StatusOr<Charge> TryReserve(uint64_t bytes, std::string_view what);
+  // The size that a TryReserve was refused with this status, if one was.
+  static std::optional<uint64_t> BytesRefused(const absl::Status& status);
   // Waits for room, first come first served; `granted` may run inside this call. It gets
   // ResourceExhausted as soon as the stored state alone leaves too little.
   Ticket Reserve(uint64_t bytes, Granted granted);

@@ -5,6 +5,7 @@
 #include <cstdint>
 #include <map>
 #include <memory>
+#include <optional>
 #include <string>
 #include <vector>
 
@@ -55,7 +56,10 @@ struct Handle {
   const bool created;
   std::atomic<uint64_t> incarnation;
   const ModelSpec spec;
-  std::atomic<int64_t> taken_step = -1;  // Of a gradient that was taken and not yet assigned.
+  // Which gradient it took last.
+  Mutex mu;
+  std::optional<int64_t> taken_step ABSL_GUARDED_BY(mu);
+  uint64_t taken_under ABSL_GUARDED_BY(mu) = 0;
 };
 
 }  // namespace gradpool::client

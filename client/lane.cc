@@ -22,6 +22,9 @@ constexpr absl::Duration kCheckEvery = absl::Milliseconds(100);
 // rest of an answer, until the server has been silent for this long.
 constexpr absl::Duration kSilenceAfterDeadline = absl::Milliseconds(500);
 constexpr absl::Duration kFirstBackoff = absl::Milliseconds(5);
+// The server sees progress only in whole chunks. An attempt that took longer than this may have
+// been cut off for a link too slow for them, so the next uses smaller ones.
+constexpr absl::Duration kSlowAttempt = absl::Milliseconds(100);
 constexpr absl::Duration kWarnEvery = absl::Seconds(30);
 
 // The codes with which gRPC reports a stream that was cut.
@@ -91,7 +94,8 @@ class Attempt {
       sent_ = size <= wire::kEagerPayloadBytes ? size : 0;
       pipe_.Write(wire::MakeFrame(progress_.header, *progress_.payload.Slices(0, *sent_)));
     } else if (proceeding_ && *sent_ < size) {
-      const uint64_t begin = std::exchange(*sent_, std::min(size, *sent_ + wire::kChunkBytes));
+      const uint64_t begin =
+          std::exchange(*sent_, std::min(size, *sent_ + progress_.header.chunk_size()));
       pipe_.Write(wire::MakeFrame(v1::ExchangeRequest(), *progress_.payload.Slices(begin, *sent_)));
     }
   }
@@ -174,6 +178,7 @@ absl::StatusOr<Answer> Lane::Call(Request request, const Watcher& watcher, bool 
   progress.call.set_lane(id_);
   progress.call.set_sequence(resume ? sequence_ : ++sequence_);
   if (!resume) attempt_ = 0;
+  progress.header.set_chunk_size(wire::kChunkBytes);
   progress.header.set_payload_size(request.payload.size());
   progress.header.mutable_request()->Swap(&request.message);
 
@@ -182,6 +187,7 @@ absl::StatusOr<Answer> Lane::Call(Request request, const Watcher& watcher, bool 
   for (int number = 0;; ++number) {
     progress.call.set_attempt(attempt_++);
     if (!pipe_) pipe_ = std::make_unique<Pipe>(channel_, wire::kExchangeMethod);
+    const absl::Time attempt_began = MonotonicNow();
     Attempt attempt(*pipe_, progress);
     absl::StatusOr<Answer> answer = attempt.Run();
     if (answer.ok() && answer->message.has_take()) Acknowledge(*pipe_);
@@ -197,6 +203,10 @@ absl::StatusOr<Answer> Lane::Call(Request request, const Watcher& watcher, bool 
       return Failure(was_cut ? absl::StatusCode::kUnavailable : absl::StatusCode::kDeadlineExceeded,
                      "timed out after %s: %s%s", FormatSeconds(watcher.timeout),
                      was_cut ? "cannot reach " : "", why);
+    }
+    if (now - attempt_began > kSlowAttempt && !absl::IsAborted(answer.status())) {
+      const uint64_t smaller = progress.header.chunk_size() / 8;
+      progress.header.set_chunk_size(std::max(smaller, wire::kSmallestChunkBytes));
     }
     if (!was_cut) continue;
     if (now >= next_warning) watcher.warn("still trying to reach " + why);

@@ -118,7 +118,9 @@ absl::StatusOr<StepGradient> Model::Take(const CallOptions& options) const {
   GP_ASSIGN_OR_RETURN(Answer answer, handle_->connection->Call(std::move(request), options));
   const v1::TakeGradientResponse& response = answer.message.take_gradient();
   GP_ASSIGN_OR_RETURN(NamedGradients gradients, answer.payload.Get(response.gradients()));
+  MutexLock lock(handle_->mu);
   handle_->taken_step = response.step();
+  handle_->taken_under = response.incarnation();
   return StepGradient{wire::Decode(response.summary()), response.step(), std::move(gradients)};
 }
 
@@ -127,11 +129,14 @@ absl::StatusOr<int64_t> Model::Assign(const NamedTensors& variables,
   Request request;
   v1::AssignRequest& assign = *request.message.mutable_assign();
   assign.set_name(name());
-  // So that of two callers who took the same gradient, only one applies it.
-  if (const int64_t taken = handle_->taken_step; taken >= 0) assign.set_step(taken);
+  {
+    // So that a gradient is applied once, however many have taken it.
+    MutexLock lock(handle_->mu);
+    if (handle_->taken_step) assign.set_step(*handle_->taken_step);
+    assign.set_incarnation(handle_->taken_under);
+  }
   request.payload.Put(variables, *assign.mutable_variables());
   GP_ASSIGN_OR_RETURN(const Answer answer, handle_->connection->Call(std::move(request), options));
-  handle_->taken_step = -1;
   return answer.message.assign().step();
 }
 

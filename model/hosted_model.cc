@@ -116,7 +116,14 @@ absl::StatusOr<std::optional<PushVerdict>> HostedModel::Admit(PushRequest& push,
       GP_ASSIGN_OR_RETURN(riding,
                           ChangeHyperparameters(*spec_, hyperparameters_, push.hyperparameters));
     }
+    // Once accepted it must be applied, and only the store knows which of its ids are new.
+    const uint64_t growth = checks().MostGrowth(offer.gradient.gradients);
+    if (growth > 0) {
+      GP_RETURN_IF_ERROR(runtime_.budget.CheckRoom(round_.most_growth + growth,
+                                                   "a step whose ids may all be new"));
+    }
     if (push.is_preview) return std::nullopt;
+    round_.most_growth += growth;
 
     const double age = static_cast<double>(round_.step) - static_cast<double>(local_step);
     offer.gradient.discount = std::pow(1 + age, -settings_.staleness_discount);
@@ -203,7 +210,7 @@ WaitId HostedModel::Pull(const std::string& worker, int64_t min_step, Callback<R
   return Park({Waiter::For::kStep, min_step, worker, std::move(answer)}, now);
 }
 
-WaitId HostedModel::TakeGradient(Callback<StepGradient> done) {
+WaitId HostedModel::TakeGradient(Callback<TakenGradient> done) {
   if (spec_->optimizer) {
     done(FailedPrecondition("take is for a model with no optimizer, and this one has %s",
                             OptimizerName(spec_->optimizer->kind)));
@@ -217,7 +224,8 @@ WaitId HostedModel::TakeGradient(Callback<StepGradient> done) {
 }
 
 absl::StatusOr<int64_t> HostedModel::Assign(const CallId& call, std::optional<int64_t> step,
-                                            NamedTensors values, Charge reservation) {
+                                            NamedTensors values, Charge reservation,
+                                            uint64_t taken_under) {
   if (spec_->optimizer) {
     return FailedPrecondition(
         "assign is for a model with no optimizer, and this one has %s; use load_state_dict",
@@ -231,9 +239,12 @@ absl::StatusOr<int64_t> HostedModel::Assign(const CallId& call, std::optional<in
   const absl::Time now = runtime_.clock.Now();
   return assignments_.Once(call, now, [&]() -> absl::StatusOr<int64_t> {
     mu_.AssertHeld();
-    if (step && (*step != published_ || !AwaitsAssign())) {
+    const bool was_dropped = taken_under != 0 && taken_under != incarnation();
+    if (step && (was_dropped || *step != published_ || !AwaitsAssign())) {
       return FailedPrecondition(
-          "the gradient of step %d no longer awaits an assign; the step is %d", *step, published_);
+          "the gradient that was taken for step %d no longer awaits an assign, and the step is %d; "
+          "take again",
+          *step, published_);
     }
     if (!AwaitsAssign()) {
       if (round_.count > 0) {

@@ -66,10 +66,11 @@ class HostedModel : public std::enable_shared_from_this<HostedModel> {
   WaitId Pull(const std::string& worker, int64_t min_step, Callback<Reading> done);
 
   // For a model with no optimizer. The gradient must not be modified. `step`, if given, is the one
-  // that the caller means to end. Assign returns the new step.
-  WaitId TakeGradient(Callback<StepGradient> done);
+  // that the caller means to end, and `taken_under` its incarnation. Assign returns the new step.
+  WaitId TakeGradient(Callback<TakenGradient> done);
   absl::StatusOr<int64_t> Assign(const CallId& call, std::optional<int64_t> step,
-                                 NamedTensors values, Charge reservation = {});
+                                 NamedTensors values, Charge reservation = {},
+                                 uint64_t taken_under = 0);
 
   // Whether the call was still waiting. A push stays counted.
   bool Cancel(WaitId wait);
@@ -94,9 +95,10 @@ class HostedModel : public std::enable_shared_from_this<HostedModel> {
               Callback<LookupResult> done);
   void ImportRows(const CallId& call, std::string table, TableRows rows,
                   std::function<void(absl::Status)> done);
+  // With no `room`, these two fail as MemoryBudget::TryReserve does if there is none at present.
   void ExportRows(std::string table, int64_t part, int64_t parts, bool with_state,
-                  Callback<Charged<TableRows>> done);
-  void State(Callback<Charged<ModelState>> done);
+                  Callback<Charged<TableRows>> done, Charge room = {});
+  void State(Callback<Charged<ModelState>> done, Charge room = {});
   // Drops the step in progress, and ends the Steps that wait for it as not accepted.
   absl::Status Load(const CallId& call, ModelState state, uint64_t new_incarnation);
 

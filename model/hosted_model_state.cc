@@ -69,20 +69,25 @@ void HostedModel::ImportRows(const CallId& call, std::string table, TableRows ro
 }
 
 void HostedModel::ExportRows(std::string table, int64_t part, int64_t parts, bool with_state,
-                             Callback<Charged<TableRows>> done) {
+                             Callback<Charged<TableRows>> done, Charge room) {
+  const auto held = std::make_shared<Charge>(std::move(room));
   StrandLock lock(mu_, *strand_);
   WithStore(
       [=, table = std::move(table), done = std::move(done)](absl::StatusOr<Store*> store) {
-        store.ok() ? done((*store)->Export(table, part, parts, with_state)) : done(store.status());
+        store.ok() ? done((*store)->Export(table, part, parts, with_state, std::move(*held)))
+                   : done(store.status());
       },
       kMuchWork);
 }
 
-void HostedModel::State(Callback<Charged<ModelState>> done) {
+void HostedModel::State(Callback<Charged<ModelState>> done, Charge room) {
+  const auto held = std::make_shared<Charge>(std::move(room));
   StrandLock lock(mu_, *strand_);
   WithStore(
-      [hyperparameters = hyperparameters_, done = std::move(done)](absl::StatusOr<Store*> store) {
-        store.ok() ? done((*store)->State(hyperparameters)) : done(store.status());
+      [held, hyperparameters = hyperparameters_,
+       done = std::move(done)](absl::StatusOr<Store*> store) {
+        store.ok() ? done((*store)->State(hyperparameters, std::move(*held)))
+                   : done(store.status());
       },
       kMuchWork);
 }

@@ -69,11 +69,15 @@ class Parameters {
   // ResourceExhausted if new rows do not fit.
   absl::StatusOr<NamedTensors> Lookup(const NamedTensors& ids, bool create, int64_t step);
 
+  // Any thread. About the most memory that valid gradients can add by creating rows.
+  uint64_t MostGrowth(const NamedGradients& gradients) const;
+
   absl::Status CheckImport(const std::string& table, const TableRows& rows) const;  // Any thread.
   absl::Status Import(const std::string& table, const TableRows& rows, int64_t step);
 
-  // These two reserve the memory of what they return in `charge`, or fail. State leaves the step
-  // and the hyperparameters to the caller.
+  // These two count the memory of what they return in `charge`. If that comes empty and there is
+  // no room now, they fail as TryReserve does. State leaves the step and the hyperparameters to the
+  // caller.
   absl::StatusOr<TableRows> Export(const std::string& table, int64_t part, int64_t parts,
                                    bool with_state, Charge& charge) const;
   absl::StatusOr<ModelState> State(Charge& charge) const;
@@ -98,6 +102,7 @@ class Parameters {
   static void Detach(NamedTensors& values, uint64_t other_bytes = 0);
 
   void UseHyperparameters(const HyperparametersByGroup& values);
+  absl::Status ChargeForCopy(uint64_t bytes, std::string_view what, Charge& charge) const;
   double DivisorOf(const StepSummary& summary) const;
   std::vector<Job> JobsFor(std::vector<GradientSum>& gradients, double divisor) const;
   // Returns the gradients' norm.

@@ -84,6 +84,26 @@ absl::StatusOr<NamedTensors> Parameters::Lookup(const NamedTensors& ids, bool cr
   return rows;
 }
 
+uint64_t Parameters::MostGrowth(const NamedGradients& gradients) const {
+  uint64_t bytes = 0;
+  for (size_t number = layout_.num_variables(); number < layout_.size(); ++number) {
+    const Layout::Entry& entry = layout_[number];
+    const auto gradient = gradients.find(entry.name);
+    if (gradient == gradients.end()) continue;
+    bytes += EmbeddingTable::MostGrowth(layout_.spec().tables.at(entry.name), FirstRuleOf(entry),
+                                        std::get<IndexedSlices>(gradient->second).indices.size());
+  }
+  return bytes;
+}
+
+absl::Status Parameters::ChargeForCopy(uint64_t bytes, std::string_view what,
+                                       Charge& charge) const {
+  // A caller that has waited for room is not sent back because a table grew meanwhile.
+  GP_ASSIGN_OR_RETURN(charge,
+                      charge.bytes() > 0 ? budget_.Hold(bytes) : budget_.TryReserve(bytes, what));
+  return absl::OkStatus();
+}
+
 absl::Status Parameters::CheckImport(const std::string& table, const TableRows& rows) const {
   GP_ASSIGN_OR_RETURN(const Layout::Entry* entry, layout_.FindTable(table));
   return entry->Blame(CheckRows(*entry, FirstRuleOf(*entry), rows));
@@ -104,8 +124,8 @@ absl::StatusOr<TableRows> Parameters::Export(const std::string& table, int64_t p
   }
   const EmbeddingTable& source = TableNamed(table);
   const EmbeddingTable::Share share = {static_cast<uint64_t>(part), static_cast<uint64_t>(parts)};
-  GP_ASSIGN_OR_RETURN(charge, budget_.TryReserve(source.ExportBytes(share, with_state),
-                                                 "exporting table " + Quote(table)));
+  GP_RETURN_IF_ERROR(ChargeForCopy(source.ExportBytes(share, with_state),
+                                   "exporting table " + Quote(table), charge));
   return source.Export(share, with_state);
 }
 
@@ -121,7 +141,7 @@ absl::StatusOr<ModelState> Parameters::State(Charge& charge) const {
     if (!named.empty()) state.optimizer_state[layout_[number].name] = std::move(named);
   }
   for (const auto& table : tables_) bytes += table->SaveBytes();
-  GP_ASSIGN_OR_RETURN(charge, budget_.TryReserve(bytes, "a copy of the model's state"));
+  GP_RETURN_IF_ERROR(ChargeForCopy(bytes, "a copy of the model's state", charge));
   for (const auto& [name, table] : layout_.spec().tables) {
     state.tables[name] = TableNamed(name).Save();
   }

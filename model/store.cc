@@ -72,14 +72,16 @@ absl::Status Store::Import(const CallId& call, const std::string& table, const T
 }
 
 absl::StatusOr<Charged<TableRows>> Store::Export(const std::string& table, int64_t part,
-                                                 int64_t parts, bool with_state) const {
-  Charged<TableRows> rows;
+                                                 int64_t parts, bool with_state,
+                                                 Charge room) const {
+  Charged<TableRows> rows = {.charge = std::move(room)};
   GP_ASSIGN_OR_RETURN(rows.value, parameters_.Export(table, part, parts, with_state, rows.charge));
   return rows;
 }
 
-absl::StatusOr<Charged<ModelState>> Store::State(HyperparametersByGroup hyperparameters) const {
-  Charged<ModelState> state;
+absl::StatusOr<Charged<ModelState>> Store::State(HyperparametersByGroup hyperparameters,
+                                                 Charge room) const {
+  Charged<ModelState> state = {.charge = std::move(room)};
   GP_ASSIGN_OR_RETURN(state.value, parameters_.State(state.charge));
   state.value.step = step_;
   state.value.hyperparameters = std::move(hyperparameters);

@@ -21,6 +21,10 @@ struct Charged {
   Charge charge;
 };
 
+struct TakenGradient : StepGradient {
+  uint64_t incarnation = 0;
+};
+
 // Carries out on the parameters what HostedModel has decided, and publishes each step to readers.
 // Use it from the strand, except where "any thread" is said.
 class Store {
@@ -38,7 +42,7 @@ class Store {
 
   // For a model with no optimizer: Reduce sets gradient(), and Assign ends the step.
   void Reduce(BundleSum sum, int64_t count, const Parameters::Update& update);
-  const StepGradient& gradient() const { return gradient_; }
+  TakenGradient gradient() const { return {gradient_, incarnation_}; }
   void Assign(NamedTensors values);
 
   void Load(Parameters::Loadable& state, int64_t step, uint64_t incarnation);
@@ -46,8 +50,9 @@ class Store {
   absl::StatusOr<LookupResult> Lookup(const CallId& call, const NamedTensors& ids, bool create);
   absl::Status Import(const CallId& call, const std::string& table, const TableRows& rows);
   absl::StatusOr<Charged<TableRows>> Export(const std::string& table, int64_t part, int64_t parts,
-                                            bool with_state) const;
-  absl::StatusOr<Charged<ModelState>> State(HyperparametersByGroup hyperparameters) const;
+                                            bool with_state, Charge room) const;
+  absl::StatusOr<Charged<ModelState>> State(HyperparametersByGroup hyperparameters,
+                                            Charge room) const;
 
  private:
   void Publish(StepSummary summary);

@@ -8,17 +8,21 @@ void Versions::Withdraw() {
   std::shared_ptr<Kept> withdrawn;  // Destroyed after the lock is released.
   MutexLock lock(mu_);
   withdrawn = std::move(current_);
-  if (withdrawn.use_count() <= 1 || !older_.expired()) return;
-  uint64_t bytes = 0;
-  for (const auto& [name, tensor] : withdrawn->variables) bytes += tensor.byte_size();
-  withdrawn->charge = budget_.Hold(bytes);
+  if (withdrawn.use_count() <= 1 || !withdrawn->lent) return;
+  withdrawn->charge = budget_.Hold(withdrawn->bytes);
   older_ = withdrawn;
 }
 
 void Versions::Publish(Version version) {
   auto kept = std::make_shared<Kept>(Kept{std::move(version)});
+  for (const auto& [name, tensor] : kept->variables) kept->bytes += tensor.byte_size();
   MutexLock lock(mu_);
   current_ = std::move(kept);
+}
+
+bool Versions::TryToLend(Kept& current) {
+  if (!current.lent) current.lent = older_.expired() && budget_.CheckRoom(current.bytes, "").ok();
+  return current.lent;
 }
 
 Reading Versions::Read() {
@@ -27,7 +31,7 @@ Reading Versions::Read() {
   {
     MutexLock lock(mu_);
     version = current_;
-    if (older_.expired()) kept = {version, /*lasting=*/true};
+    if (TryToLend(*version)) kept = {version, /*lasting=*/true};
   }
   Loan loan = [self = shared_from_this(), wanted = std::weak_ptr(version), kept]() mutable {
     if (kept.lasting) return kept;
@@ -45,7 +49,7 @@ Grip Versions::GripOn(const std::weak_ptr<Kept>& wanted) {
   version = wanted.lock();
   older = older_.lock();
   if (version == nullptr || (version != current_ && version != older)) return {};
-  return {version, /*lasting=*/older == nullptr || version == older};
+  return {version, /*lasting=*/version == older || TryToLend(*version)};
 }
 
 }  // namespace gradpool

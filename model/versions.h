@@ -25,8 +25,8 @@ struct Reading {
 // Lets a step go ahead without waiting for readers, and yet keeps at most one older version.
 //
 // While no older version is kept, readers may hold on to the current one; if it is then replaced,
-// it becomes the older version and is charged to the budget. While one is kept, readers of the
-// current version get only brief grips, and lose their loan when it is replaced.
+// it becomes the older version and is charged to the budget. While one is kept, or if one would
+// leave no room for a push, readers get only brief grips, and lose their loan at the next step.
 //
 // Thread-safe. Create it with std::make_shared.
 class Versions : public std::enable_shared_from_this<Versions> {
@@ -42,9 +42,12 @@ class Versions : public std::enable_shared_from_this<Versions> {
 
  private:
   struct Kept : Version {
+    uint64_t bytes = 0;
+    bool lent = false;  // For good, to some reader.
     Charge charge;
   };
 
+  bool TryToLend(Kept& current) ABSL_EXCLUSIVE_LOCKS_REQUIRED(mu_);
   Grip GripOn(const std::weak_ptr<Kept>& wanted);
 
   MemoryBudget& budget_;

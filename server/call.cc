@@ -11,7 +11,7 @@
 namespace gradpool::server {
 namespace {
 
-// A request below this size takes no place in the queue for memory, so a full server still answers.
+// Less than this takes no place in the queue for memory, so that a full server still answers.
 constexpr uint64_t kUnbudgetedBytes = 64 << 10;
 // While an answer is being computed past the deadline, the client is told this often to hold on.
 constexpr absl::Duration kOverdueNoticeEvery = absl::Milliseconds(200);
@@ -71,7 +71,7 @@ void Call::RunHandler(bool is_preview, std::shared_ptr<std::byte> payload) {
 }
 
 void Call::Reserve(uint64_t bytes, std::function<void(Charge)> then) {
-  if (bytes == 0) return then({});
+  if (bytes < kUnbudgetedBytes) return then({});
   MemoryBudget& budget = host_.runtime.budget;
   if (auto charge = budget.TryReserve(bytes, "this call"); charge.ok())
     return then(*std::move(charge));
@@ -79,13 +79,10 @@ void Call::Reserve(uint64_t bytes, std::function<void(Charge)> then) {
   const auto self = shared_from_this();
   const auto ticket = budget.Reserve(bytes, [self, then](absl::StatusOr<Charge> granted) {
     const auto charge = std::make_shared<absl::StatusOr<Charge>>(std::move(granted));
-    self->caller_->Post(
-        [self, then, charge] {
-          if (self->ended_) return;
-          self->wait_.reset();
-          charge->ok() ? then(std::move(**charge)) : self->End(charge->status());
-        },
-        0);
+    self->Continue([self, then, charge] {
+      self->wait_.reset();
+      charge->ok() ? then(std::move(**charge)) : self->End(charge->status());
+    });
   });
   Await({[&budget, ticket] { return budget.Cancel(ticket); },
          [&budget, bytes] {
@@ -140,7 +137,15 @@ std::shared_ptr<Reply> Call::NewReply() const {
 }
 
 void Call::Answer(absl::StatusOr<std::shared_ptr<Reply>> reply) {
-  caller_->Post([self = shared_from_this(), reply = std::move(reply)] { self->End(reply); }, 0);
+  Continue([this, reply = std::move(reply)] { End(reply); });
+}
+
+void Call::Continue(std::function<void()> task) {
+  caller_->Post(
+      [self = shared_from_this(), task = std::move(task)] {
+        if (!self->ended_) task();
+      },
+      0);
 }
 
 void Call::End(absl::StatusOr<std::shared_ptr<Reply>> reply) {

@@ -79,7 +79,8 @@ class Call : public std::enable_shared_from_this<Call> {
   // The payload's share of the budget. If nobody takes it, it ends with the call.
   Charge TakeReservation() { return std::move(reservation_); }
 
-  // Runs `then` once there is room for `bytes` in flight. Hold no reservation while waiting.
+  // Runs `then` once there is room for `bytes` in flight; a few KiB are not counted. Hold no
+  // reservation while waiting.
   void Reserve(uint64_t bytes, std::function<void(Charge)> then);
   // The answer will come later, through Answer.
   void Await(Wait wait);
@@ -87,6 +88,8 @@ class Call : public std::enable_shared_from_this<Call> {
   // Any thread. A call has one answer.
   std::shared_ptr<Reply> NewReply() const;
   void Answer(absl::StatusOr<std::shared_ptr<Reply>> reply);
+  // Any thread. Runs `task` as one of the caller's, unless the call has ended by then.
+  void Continue(std::function<void()> task);
 
  private:
   void RunHandler(bool is_preview, std::shared_ptr<std::byte> payload);

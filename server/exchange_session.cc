@@ -1,4 +1,5 @@
 // The Exchange stream: calls one after the other, with their payloads in chunks.
+#include <algorithm>
 #include <deque>
 #include <optional>
 #include <utility>
@@ -108,6 +109,10 @@ class ExchangeSession final : public Session, public Caller {
     }
 
     payload_size_ = header.payload_size();
+    chunk_size_ =
+        header.chunk_size() == 0
+            ? wire::kChunkBytes
+            : std::clamp(header.chunk_size(), wire::kSmallestChunkBytes, wire::kChunkBytes);
     const bool payload_has_come = chunk.size() >= payload_size_;
     Call::Arrival arrival = {.request = std::move(*header.mutable_request()),
                              .payload_size = payload_size_,
@@ -199,7 +204,7 @@ class ExchangeSession final : public Session, public Caller {
     const std::shared_ptr<Reply> reply = outgoing.reply;
     const uint64_t size = reply->payload.size();
     const uint64_t begin = outgoing.sent.value_or(0);
-    const uint64_t end = std::min(size, begin + wire::kChunkBytes);
+    const uint64_t end = std::min(size, begin + chunk_size_);
     auto slices = reply->payload.Slices(begin, end);
     if (!slices || end == size) outgoing.reply = nullptr;
     if (!slices) {
@@ -216,6 +221,7 @@ class ExchangeSession final : public Session, public Caller {
 
   CallPtr call_;  // Until it is answered.
   uint64_t payload_size_ = 0;
+  uint64_t chunk_size_ = wire::kChunkBytes;
   wire::Chunk first_chunk_;                     // Until there is room for the payload.
   std::optional<wire::PayloadBuffer> payload_;  // While it is arriving.
   absl::Time last_progress_;

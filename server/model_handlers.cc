@@ -29,6 +29,27 @@ absl::Status AnswerOpened(Call& call, const HostedModel& model, bool created,
   });
 }
 
+// Answers with a copy whose size only the model knows: `copy(done, room)` is asked with no room,
+// and if the server is too busy for that, again once the call has waited its turn for the memory.
+template <typename T, typename Copy, typename Fill>
+absl::Status AnswerWithCopy(const CallPtr& call, Copy copy, Fill fill) {
+  const auto answer = AnswerLater<Charged<T>>(call, [fill](Charged<T>& copied, Reply& reply) {
+    reply.charge = std::move(copied.charge);
+    fill(copied.value, reply);
+  });
+  const auto first_try = [=](absl::StatusOr<Charged<T>> copied) {
+    const std::optional<uint64_t> bytes = MemoryBudget::BytesRefused(copied.status());
+    if (!bytes) return answer(std::move(copied));
+    call->Continue([=] {
+      call->Reserve(*bytes, [=](Charge room) {
+        copy(answer, room.bytes() > 0 ? std::move(room) : call->host().runtime.budget.Hold(*bytes));
+      });
+    });
+  };
+  copy(first_try, Charge());
+  return absl::OkStatus();
+}
+
 }  // namespace
 
 absl::Status Handle(const v1::OpenModelRequest& request, const CallPtr& call) {
@@ -118,22 +139,23 @@ absl::Status Handle(const v1::ImportRowsRequest& request, const CallPtr& call) {
 
 absl::Status Handle(const v1::ExportRowsRequest& request, const CallPtr& call) {
   GP_ASSIGN_OR_RETURN(const auto model, FindModel(request.name(), *call));
-  const auto fill = [](Charged<TableRows>& rows, Reply& reply) {
-    reply.charge = std::move(rows.charge);
-    wire::Encode(rows.value, reply.payload, *reply.message.mutable_export_rows()->mutable_rows());
+  const auto copy = [model, request](auto done, Charge room) {
+    model->ExportRows(request.table(), request.part(), request.has_parts() ? request.parts() : 1,
+                      request.with_state(), std::move(done), std::move(room));
   };
-  model->ExportRows(request.table(), request.part(), request.has_parts() ? request.parts() : 1,
-                    request.with_state(), AnswerLater<Charged<TableRows>>(call, fill));
-  return absl::OkStatus();
+  return AnswerWithCopy<TableRows>(call, copy, [](const TableRows& rows, Reply& reply) {
+    wire::Encode(rows, reply.payload, *reply.message.mutable_export_rows()->mutable_rows());
+  });
 }
 
 absl::Status Handle(const v1::GetStateRequest& request, const CallPtr& call) {
   GP_ASSIGN_OR_RETURN(const auto model, FindModel(request.name(), *call));
-  model->State(AnswerLater<Charged<ModelState>>(call, [](Charged<ModelState>& state, Reply& reply) {
-    reply.charge = std::move(state.charge);
-    wire::Encode(state.value, reply.payload, *reply.message.mutable_get_state()->mutable_state());
-  }));
-  return absl::OkStatus();
+  const auto copy = [model](auto done, Charge room) {
+    model->State(std::move(done), std::move(room));
+  };
+  return AnswerWithCopy<ModelState>(call, copy, [](const ModelState& state, Reply& reply) {
+    wire::Encode(state, reply.payload, *reply.message.mutable_get_state()->mutable_state());
+  });
 }
 
 absl::Status Handle(const v1::LoadStateRequest& request, const CallPtr& call) {

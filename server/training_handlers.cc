@@ -84,7 +84,9 @@ absl::Status Handle(const v1::StepRequest& request, const CallPtr& call) {
   };
   GP_ASSIGN_OR_RETURN(const std::optional<WaitId> wait,
                       model->Step(std::move(push), AnswerLater<StepReply>(call, fill)));
-  return wait ? Await(*call, model, *wait) : Proceed(*call);
+  if (!wait) return Proceed(*call);
+  return Await(*call, model, *wait,
+               "the push has been received, so go on with pull(min_step) and do not repeat it; ");
 }
 
 absl::Status Handle(const v1::PullRequest& request, const CallPtr& call) {
@@ -121,13 +123,14 @@ absl::Status Handle(const v1::LookupRequest& request, const CallPtr& call) {
 
 absl::Status Handle(const v1::TakeGradientRequest& request, const CallPtr& call) {
   GP_ASSIGN_OR_RETURN(const auto model, FindModel(request.name(), *call));
-  const auto fill = [](const StepGradient& gradient, Reply& reply) {
+  const auto fill = [](const TakenGradient& gradient, Reply& reply) {
     v1::TakeGradientResponse& response = *reply.message.mutable_take_gradient();
     response.set_step(gradient.step);
+    response.set_incarnation(gradient.incarnation);
     wire::Encode(gradient, *response.mutable_summary());
     reply.payload.Put(gradient.gradients, *response.mutable_gradients());
   };
-  return Await(*call, model, model->TakeGradient(AnswerLater<StepGradient>(call, fill)));
+  return Await(*call, model, model->TakeGradient(AnswerLater<TakenGradient>(call, fill)));
 }
 
 absl::Status Handle(const v1::AssignRequest& request, const CallPtr& call) {
@@ -139,7 +142,8 @@ absl::Status Handle(const v1::AssignRequest& request, const CallPtr& call) {
   }
   const auto ends = request.has_step() ? std::optional(request.step()) : std::nullopt;
   GP_ASSIGN_OR_RETURN(const int64_t step,
-                      model->Assign(call->id(), ends, std::move(values), call->TakeReservation()));
+                      model->Assign(call->id(), ends, std::move(values), call->TakeReservation(),
+                                    request.incarnation()));
   return AnswerWith(*call,
                     [&](v1::AnyResponse& message) { message.mutable_assign()->set_step(step); });
 }

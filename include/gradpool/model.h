@@ -124,7 +124,7 @@ class Model {
   // same one until Assign publishes the next step. Variables that Assign omits stay as they are.
   absl::StatusOr<StepGradient> Take(const CallOptions& options = {}) const;
   std::future<absl::StatusOr<StepGradient>> TakeAsync(const CallOptions& options = {}) const;
-  // Returns the new step.
+  // Returns the new step. Once this handle has taken, each Assign needs a Take of its own.
   absl::StatusOr<int64_t> Assign(const NamedTensors& variables,
                                  const CallOptions& options = {}) const;
 

@@ -46,6 +46,11 @@ absl::StatusOr<Charge> EmbeddingTable::Reserve(size_t rows, size_t counters) con
   return budget_.Store(bytes - charge_.bytes(), 0, "the growth of " + description_);
 }
 
+uint64_t EmbeddingTable::MostGrowth(const Table& options, const Rule* rule, uint64_t ids) {
+  constexpr uint64_t kBookkeeping = 32;  // A row's id, and its share of the index and the lists.
+  return options.admit_after > 1 ? 0 : ids * (Format(options, rule).bytes + kBookkeeping);
+}
+
 void EmbeddingTable::SettleCharge() {
   charge_.ForceResize((size() == 0 ? 0 : rows_.BytesAt(size())) + sightings_.byte_size());
 }

@@ -57,6 +57,9 @@ class EmbeddingTable final : public Trainable {
 
   size_t size() const { return rows_.size(); }
 
+  // About the most memory that an update of so many ids can add to such a table.
+  static uint64_t MostGrowth(const Table& options, const Rule* rule, uint64_t ids);
+
   absl::StatusOr<Plan> PlanLookup(std::span<const int64_t> ids, bool create) const;
   // Fills `out` with a row for each id.
   void Lookup(Plan plan, int64_t step, Tensor& out, Executor& executor);

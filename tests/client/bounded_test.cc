@@ -44,6 +44,34 @@ TEST(BoundedTest, ATableStopsGrowingAtTheLimitAndStillTrains) {
   EXPECT_THAT(RowsOf(model, {0}), testing::Each(-1));
 }
 
+TEST(BoundedTest, APushCannotGrowATablePastTheLimit) {
+  constexpr int64_t kDim = 64;
+  constexpr int64_t kIds = 60'000;  // 15 MiB of gradient, and three times that with Adam's moments.
+  const LocalServer server({.max_memory = 32 * kMiB});
+  const Client client = server.Connect();
+  const Model model =
+      Must(client.OpenModel("m", {.tables = {{"t", {.dim = kDim}}}, .optimizer = Adam{}}));
+  const IndexedSlices slices = {Range(kIds), Filled(kIds * kDim, 1).Reshape({kIds, kDim})};
+
+  EXPECT_TRUE(Fails(model.Step({{"t", slices}}, 0), kResourceExhausted, {"--max-memory"}));
+
+  EXPECT_EQ(Must(model.Info()).table_rows.at("t"), 0);
+  const IndexedSlices few = {slices.indices.Rows(0, 1000), slices.values.Rows(0, 1000)};
+  EXPECT_TRUE(Must(model.Step({{"t", few}}, 0)).accepted);
+}
+
+TEST(BoundedTest, AnAccumulatorCannotTakeTheRoomThatAModelNeedsForAPush) {
+  const LocalServer server({.max_memory = 32 * kMiB});
+  const Client client = server.Connect();
+  const Model model = Must(client.OpenModel("m", VectorModel(2 * kMiB)));
+  const Accumulator sum = Must(client.OpenAccumulator("g"));
+
+  EXPECT_TRUE(Fails(sum.Apply(Filled(3 * kMiB, 1), 0), kResourceExhausted, {"--max-memory"}));
+
+  EXPECT_TRUE(Must(sum.Apply(Filled(kMiB, 1), 0)));
+  EXPECT_TRUE(Must(model.Push({{"w", Filled(2 * kMiB, 1)}}, 0)).accepted);
+}
+
 // 32 workers push at once to a server that has room for four of their gradients.
 void Swamp(int64_t bytes) {
   constexpr int kWorkers = 32;

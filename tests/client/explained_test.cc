@@ -115,7 +115,11 @@ TEST(ExplainedTest, AWaitForMemoryNamesTheLimit) {
 
   EXPECT_TRUE(Fails(model.Push(ones, 0, {.call = kBriefly}), kDeadlineExceeded,
                     {"needs 8 MiB", "--max-memory", "in flight"}));
+  // A copy of the state waits its turn in the same way.
+  EXPECT_TRUE(Fails(model.StateDict(kBriefly), kDeadlineExceeded, {"needs 8 MiB", "in flight"}));
+  auto state = std::async(std::launch::async, [&] { return model.StateDict(); });
   proxy.Heal();
+  EXPECT_EQ(Must(state.get()).variables.at("w").size(), kSize);
 }
 
 }  // namespace

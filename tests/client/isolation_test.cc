@@ -2,6 +2,7 @@
 #include <cmath>
 #include <list>
 
+#include "absl/time/clock.h"
 #include "tests/client/helpers.h"
 #include "tests/support/proxy.h"
 
@@ -241,9 +242,9 @@ TEST(UnblockedTest, AFrozenSenderLosesTheBudgetThatItHeld) {
   ExpectOneStep(Must(step.get()).variables, 2);
 }
 
-TEST(UnblockedTest, AFrozenReaderIsCutOffAndItsVersionFreed) {
-  const LocalServer server(
-      {.max_memory = kLargeBytes * 7 / 2, .stall_timeout = absl::Milliseconds(500)});
+// Three steps are taken while a reader is frozen, and none of its memory stays in flight.
+void StepPastAFrozenReader(const ServerOptions& options) {
+  const LocalServer server(options);
   Proxy proxy(server.address());
   const Model writer = Open(server, "writer", TwoVectors(kLargeSize));
   const Model reader = Must(ConnectAs(proxy.address()).JoinModel("m"));
@@ -251,14 +252,43 @@ TEST(UnblockedTest, AFrozenReaderIsCutOffAndItsVersionFreed) {
   auto pull = reader.PullAsync();
   AwaitStrike(proxy);
 
-  // The second push needs the room that the reader's version takes. It gets it long before gRPC's
-  // pings would find the connection dead.
+  // Long before gRPC's pings would find the connection dead.
   const PushOptions soon = {.call = {.timeout = absl::Seconds(15)}};
   for (int step = 0; step < 3; ++step) Must(writer.Push(Ones(kLargeSize), step, soon));
+  Must(writer.Pull());
+  const Client client = server.Connect();
+  WaitUntil("no version is held", [&] { return InFlight(client) == 0; });
 
   proxy.Heal();
-  const Snapshot snapshot = Must(pull.get());
-  ExpectOneStep(snapshot.variables, 3);
+  ExpectOneStep(Must(pull.get()).variables, 3);
+}
+
+TEST(UnblockedTest, AFrozenReaderIsCutOffAndItsVersionFreed) {
+  // Room for the reader's version and a push, and so that version is kept until the cut.
+  StepPastAFrozenReader(
+      {.max_memory = kLargeBytes * 9 / 2, .stall_timeout = absl::Milliseconds(500)});
+}
+
+TEST(UnblockedTest, AReaderNeverHoldsTheRoomThatAPushNeeds) {
+  StepPastAFrozenReader({.max_memory = kLargeBytes * 7 / 2, .stall_timeout = kNever});
+}
+
+TEST(UnblockedTest, ALinkTooSlowForWholeChunksStillGetsAPushThrough) {
+  const LocalServer server({.stall_timeout = absl::Milliseconds(300)});
+  Proxy proxy(server.address());
+  const ModelSpec spec = VectorModel(kMiB);
+  const Model model = Open(server, "a", spec);
+  const Model slow = Open(proxy, "b", spec);
+  const std::jthread throttle([&](const std::stop_token& stop) {
+    for (; !stop.stop_requested(); absl::SleepFor(absl::Milliseconds(40))) {
+      proxy.StrikeAfter(kMiB / 8, kToServer, kFreeze);
+    }
+    proxy.Heal();
+  });
+
+  EXPECT_TRUE(Must(slow.Push({{"w", Filled(kMiB, 1)}}, 0)).accepted);
+
+  EXPECT_TRUE(IsAll(Must(model.Pull()).variables.at("w"), -1));
 }
 
 TEST(UnblockedTest, AWorkerThatFreezesWhileItWaitsHoldsUpNoStep) {

@@ -239,7 +239,24 @@ TEST_F(ModelTest, OfTwoWhoTookAGradientOnlyOneAssigns) {
   EXPECT_EQ(Must(first.Assign({{"w", Tensor::Scalar(1.F)}})), 1);
 
   EXPECT_TRUE(Fails(second.Assign({{"w", Tensor::Scalar(2.F)}}), kFailedPrecondition, {"step 0"}));
+  EXPECT_TRUE(
+      Fails(first.Assign({{"w", Tensor::Scalar(2.F)}}), kFailedPrecondition, {"take again"}));
   EXPECT_EQ(W(second), 1);
+}
+
+TEST_F(ModelTest, AGradientTakenBeforeALoadCannotBeAssignedAfterIt) {
+  const ModelSpec spec = {.variables = ScalarModel().variables};
+  const Model worker = Open(server, "a", spec);
+  const Model optimizer = Open(server, "b", spec);
+  const ModelState start = Must(worker.StateDict());
+  Push(worker, 1, 0);
+  Must(optimizer.Take());
+  Must(worker.LoadStateDict(start));
+  Push(worker, 7, Must(worker.Pull()).step);
+
+  EXPECT_TRUE(Fails(optimizer.Assign({{"w", Tensor::Scalar(-1.F)}}), kFailedPrecondition));
+
+  EXPECT_EQ(std::get<Tensor>(Must(optimizer.Take()).gradients.at("w")).item(), 7);
 }
 
 TEST_F(ModelTest, ALookupHasARowForEachIdInOrder) {
