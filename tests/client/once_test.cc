@@ -233,5 +233,22 @@ TEST(OnceWhileWaitingTest, ARetryTakesThePlaceOfTheCallThatWasCut) {
   EXPECT_EQ(Must(sum.Info()).num_waiting, 0);
 }
 
+TEST(OnceWhileWaitingTest, ATakeThatWasServedUnheardPassesItsResultToTheNext) {
+  const LocalServer server;
+  Proxy proxy(server.address());
+  const Accumulator witness = Must(server.Connect().OpenAccumulator("g"));
+  const Accumulator sum = Must(ConnectAs(proxy.address()).OpenAccumulator("g"));
+  auto take = sum.TakeAsync(1, {.interrupted = [&] { return Must(witness.Info()).accepted > 0; }});
+  AwaitWaiters(witness, 1);
+  proxy.Freeze();
+  Must(witness.Apply(Floats({3}), 0));
+  EXPECT_TRUE(Fails(take.get(), kCancelled));
+  proxy.Heal();
+  Must(sum.Apply(Floats({4}), 1));
+
+  EXPECT_EQ(Must(sum.Take(1)).item(), 3);
+  EXPECT_EQ(Must(sum.Take(1)).item(), 4);
+}
+
 }  // namespace
 }  // namespace gradpool::test
