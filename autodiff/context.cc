@@ -5,6 +5,7 @@
 #include "absl/strings/str_cat.h"
 #include "autodiff/fail.h"
 #include "autodiff/graph/function_body.h"
+#include "autodiff/names.h"
 #include "autodiff/op.h"
 #include "autodiff/recording.h"
 #include "autodiff/types.h"
@@ -29,15 +30,39 @@ Types Infer(const Op& op, const OpCall& call) {
   return types;
 }
 
+bool MustBeMadeDense(const Op& op, const OpCall& call, size_t input) {
+  return call.inputs[input].type().layout != Layout::kDense && !op.takes_any_layout &&
+         input < op.first_outline;
+}
+
+// A node's inputs can need nodes of their own, constants and ToDense. So that a failed call leaves
+// none of those behind, all that could refuse it is checked before the first is added.
+void CheckTraceable(Context& trace, const Op& op, const OpCall& call, std::string_view node_name) {
+  if (!node_name.empty()) CheckName("node", node_name);
+  FunctionLibrary library = trace.functions();
+  MapFunctions(call.attributes, [&](const Function& function) {
+    if (function.is_defined()) OrThrow(library.Add(function));
+    return function;
+  });
+  for (size_t i = 0; i < call.inputs.size(); ++i) {
+    const Value& input = call.inputs[i];
+    if (input.is_symbolic() && &input.context() != &trace.current()) {
+      Fail("this %s belongs to another trace", ToString(input.type()));
+    }
+    if (!MustBeMadeDense(op, call, i)) continue;
+    const Attributes none;
+    const OpCall to_dense{"ToDense", call.inputs.subspan(i, 1), none};
+    InCall(to_dense, [&] { return Infer(FindOp(to_dense.op), to_dense); });
+  }
+}
+
 // The inputs with slices made dense, or nothing if the op can take them as they are.
 std::optional<Values> Densified(Context& context, const Op& op, const OpCall& call) {
   std::optional<Values> dense;
   for (size_t i = 0; i < call.inputs.size(); ++i) {
-    const Value& input = call.inputs[i];
-    if (input.type().layout == Layout::kDense) continue;
-    if (op.takes_any_layout || i >= op.first_outline) continue;
+    if (!MustBeMadeDense(op, call, i)) continue;
     if (!dense) dense.emplace(call.inputs.begin(), call.inputs.end());
-    (*dense)[i] = ToDense(context.Import(input));
+    (*dense)[i] = ToDense(context.Import(call.inputs[i]));
   }
   return dense;
 }
@@ -94,6 +119,7 @@ Values Context::Execute(const Op& op, ValueSpan inputs, const Attributes& attrib
   const std::optional<Attributes> bound = BindFunctions(attributes, functions());
   OpCall call{op.name, inputs, bound ? *bound : attributes};
   Types types = InCall(call, [&] { return Infer(op, call); });
+  if (is_tracing()) CheckTraceable(*this, op, call, node_name);
   const std::optional<Values> dense = Densified(*this, op, call);
   if (dense) call.inputs = *dense;
   if (op.expand != nullptr && !is_tracing() && !(op.is_opaque && op.is_opaque(call))) {

@@ -2,6 +2,7 @@
 #pragma once
 
 #include <cstdint>
+#include <deque>
 #include <memory>
 #include <vector>
 
@@ -43,6 +44,8 @@ class Recording {
   class BackwardPass;
 
   int SlotOf(const Value& value) const;
+  size_t EntriesUpTo(ValueSpan targets) const;
+  size_t SlotsBefore(size_t entry) const;
   void AddSlot(const Value& value);
   void RequireActive() const;
   void Clear();
@@ -52,7 +55,7 @@ class Recording {
   State state_ = State::kRecording;
   absl::flat_hash_map<uint64_t, int> slots_;  // By identity, for floats only.
   std::vector<Type> types_;                   // By slot.
-  std::vector<Entry> entries_;
+  std::deque<Entry> entries_;  // An entry stays in place while its gradient adds more.
 };
 
 }  // namespace gradpool::autodiff

@@ -38,8 +38,8 @@ void CheckSlices(const IndexedSlices& slices) {
   const auto& [indices, values, dense_shape] = slices;
   if (!dense_shape) Fail("slices need a dense_shape to be a value");
   OrThrow(ByteSize(values.dtype(), *dense_shape));
-  if (values.dtype() != WideType(values.dtype())) {
-    Fail("slices must be float32 or float64, but these are %s", DTypeName(values.dtype()));
+  if (!IsFloat(values.dtype())) {
+    Fail("slices must be floats, but these are %s", DTypeName(values.dtype()));
   }
   if (indices.dtype() != DType::kInt64 || indices.rank() != 1) {
     Fail("the indices of slices must be int64 of rank 1, but these are %s", Describe(indices));
@@ -80,10 +80,10 @@ IndexedSlices Coalesce(const IndexedSlices& slices) {
   for (size_t i = 0; i < indices.size(); ++i) {
     places[i] = std::ranges::lower_bound(unique, indices[i]) - unique.begin();
   }
-  Tensor sums =
-      Tensor::Zeros(slices.values.dtype(), WithRows(slices.values.shape(), std::ssize(unique)));
-  AddRows(slices.values, places, sums);
-  return {Tensor::Vector(unique), std::move(sums), slices.dense_shape};
+  const DType dtype = slices.values.dtype();
+  Tensor sums = Tensor::Zeros(WideType(dtype), WithRows(slices.values.shape(), std::ssize(unique)));
+  AddRows(slices.values.Cast(sums.dtype()), places, sums);
+  return {Tensor::Vector(unique), sums.Cast(dtype), slices.dense_shape};
 }
 
 void SparseSum::Add(const SparseSum& other) {
@@ -99,9 +99,13 @@ void SparseSum::Add(const SparseSum& other) {
 }
 
 void SparseSum::AddTo(Tensor& dense) const {
+  // There is no arithmetic in 16 bits, so those are summed in float32 and rounded at the end.
+  const DType dtype = dense.dtype();
+  dense = dense.Cast(WideType(dtype));
   for (const IndexedSlices& piece : pieces_) {
-    AddRows(piece.values, piece.indices.values<int64_t>(), dense);
+    AddRows(piece.values.Cast(dense.dtype()), piece.indices.values<int64_t>(), dense);
   }
+  dense = dense.Cast(dtype);
 }
 
 IndexedSlices SparseSum::Joined() const { return Join(pieces_); }

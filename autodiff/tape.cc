@@ -13,16 +13,23 @@
 
 namespace gradpool::autodiff {
 
-// One walk back over the entries. It is a loop, so a tape of any length fits the stack.
+// One walk back over the entries. It is a loop, so a tape of any length fits the stack. It starts
+// at the last target, so it costs nothing for what came later, such as earlier walks.
 class Recording::BackwardPass {
  public:
-  BackwardPass(Recording& tape, Context& context, ValueSpan sources, GradientOptions options)
-      : tape_(tape), context_(context), options_(options), slots_(tape.types_.size()) {
+  BackwardPass(Recording& tape, Context& context, ValueSpan targets, ValueSpan sources,
+               GradientOptions options)
+      : tape_(tape),
+        context_(context),
+        options_(options),
+        num_entries_(tape.EntriesUpTo(targets)),
+        slots_(tape.SlotsBefore(num_entries_)) {
     for (const Value& source : sources) {
       const int slot = tape_.SlotOf(source);
-      if (slot != kNoSlot) slots_[slot].is_source = slots_[slot].leads_to_source = true;
+      if (Covers(slot)) slots_[slot].is_source = slots_[slot].leads_to_source = true;
     }
-    for (const Entry& entry : tape_.entries_) {
+    for (size_t index = 0; index < num_entries_; ++index) {
+      const Entry& entry = tape_.entries_[index];
       if (std::ranges::none_of(entry.inputs, [&](int slot) { return IsNeeded(slot); })) continue;
       for (int i = 0; i < entry.num_outputs; ++i) {
         slots_[entry.first_output + i].leads_to_source = true;
@@ -42,15 +49,16 @@ class Recording::BackwardPass {
   }
 
   void Run() {
-    for (auto entry = tape_.entries_.rbegin(); entry != tape_.entries_.rend(); ++entry) {
-      GoBackThrough(*entry);
-      if (tape_.lifetime_ == Tape::kOneUse) entry->gradient.reset();
+    for (size_t index = num_entries_; index-- > 0;) {
+      Entry& entry = tape_.entries_[index];
+      GoBackThrough(entry);
+      if (tape_.lifetime_ == Tape::kOneUse) entry.gradient.reset();
     }
   }
 
   Value GradientOf(const Value& source) {
     const int slot = tape_.SlotOf(source);
-    return slot == kNoSlot ? Value() : Total(slot);
+    return Covers(slot) ? Total(slot) : Value();
   }
 
  private:
@@ -62,7 +70,8 @@ class Recording::BackwardPass {
     bool leads_to_source = false;
   };
 
-  bool IsNeeded(int slot) const { return slot != kNoSlot && slots_[slot].leads_to_source; }
+  bool Covers(int slot) const { return slot != kNoSlot && slot < std::ssize(slots_); }
+  bool IsNeeded(int slot) const { return Covers(slot) && slots_[slot].leads_to_source; }
 
   void Add(int slot, const Value& gradient) {
     Value& sum = gradient.is_sparse() ? slots_[slot].sparse : slots_[slot].dense;
@@ -110,6 +119,7 @@ class Recording::BackwardPass {
   Recording& tape_;
   Context& context_;
   const GradientOptions options_;
+  const size_t num_entries_;
   std::vector<Slot> slots_;
 };
 
@@ -130,6 +140,20 @@ Context& Recording::context() const {
 int Recording::SlotOf(const Value& value) const {
   const auto it = slots_.find(value.impl().identity);
   return it == slots_.end() ? kNoSlot : it->second;
+}
+
+// How many entries there were once all of `targets` had been computed.
+size_t Recording::EntriesUpTo(ValueSpan targets) const {
+  int last = kNoSlot;
+  for (const Value& target : targets) {
+    if (target) last = std::max(last, SlotOf(target));
+  }
+  return std::ranges::upper_bound(entries_, last, {}, &Entry::first_output) - entries_.begin();
+}
+
+size_t Recording::SlotsBefore(size_t entry) const {
+  return entry < entries_.size() ? static_cast<size_t>(entries_[entry].first_output)
+                                 : types_.size();
 }
 
 void Recording::AddSlot(const Value& value) {
@@ -156,7 +180,8 @@ void Recording::Watch(const Value& value) {
 }
 
 void Recording::Record(const Op& op, const OpCall& call, ValueSpan outputs) {
-  if (!is_active()) return;
+  // A persistent tape records its own way back too, since a later target may use those gradients.
+  if (!is_active() && lifetime_ == Tape::kOneUse) return;
   if (std::ranges::none_of(outputs, [](const Value& v) { return IsFloat(v.dtype()); })) return;
   Entry entry{&op, nullptr, {}, static_cast<int>(types_.size()), static_cast<int>(outputs.size())};
   for (size_t i = 0; i < call.inputs.size(); ++i) {
@@ -177,14 +202,13 @@ Values Recording::Gradients(Context& context, ValueSpan targets, ValueSpan sourc
   if (!upstream.empty() && upstream.size() != targets.size()) {
     Fail("there are %d upstream gradients for %d targets", upstream.size(), targets.size());
   }
-  // A tape does not record its own way back.
   state_ = State::kGoingBack;
   bool used_up = false;
   const absl::Cleanup finish = [&] {
     state_ = used_up ? State::kUsedUp : State::kRecording;
     if (used_up) Clear();
   };
-  BackwardPass pass(*this, context, sources, options);
+  BackwardPass pass(*this, context, targets, sources, options);
   for (size_t i = 0; i < targets.size(); ++i) {
     if (upstream.empty()) {
       pass.Seed(targets[i], {});

@@ -4,6 +4,7 @@
 #include "autodiff/control_flow/history.h"
 #include "autodiff/control_flow/nested_trace.h"
 #include "autodiff/control_flow/selector.h"
+#include "autodiff/graph/handed_on.h"
 #include "autodiff/graph/replay.h"
 #include "gradpool/autodiff/control_flow.h"
 
@@ -127,13 +128,10 @@ Values ExpandLoop(Context& context, const OpCall& call, const Types& /*outputs*/
 }  // namespace
 
 Ints ChangingVariables(const Function& body) {
-  const std::vector<Node>& nodes = body.body().nodes.nodes();
-  const std::vector<Endpoint>& outputs = body.body().outputs;
+  const std::vector<int> origins = HandedOn(body);
   Ints changing;
-  for (int i = 0; i < std::ssize(outputs); ++i) {
-    int source = outputs[i].node;
-    while (nodes[source].op->name == "Identity") source = nodes[source].inputs[0].node;
-    if (source != i) changing.push_back(i);
+  for (int i = 0; i < std::ssize(origins); ++i) {
+    if (origins[i] != i) changing.push_back(i);
   }
   return changing;
 }

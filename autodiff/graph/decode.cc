@@ -45,6 +45,11 @@ Tensor ReadTensor(const v1::Tensor& message) {
   return tensor;
 }
 
+Function ReadFunction(const std::string& name) {
+  CheckName("function", name);
+  return Function::Named(name);
+}
+
 template <typename List, typename Read = std::identity>
 auto ReadList(const List& list, Read read = {}) {
   std::vector<std::decay_t<decltype(read(list.values(0)))>> values;
@@ -67,7 +72,7 @@ Attribute ReadAttribute(const Message& message) {
     case Message::kShape:
       return ReadShape(message.shape());
     case Message::kFunction:
-      return Function::Named(message.function());
+      return ReadFunction(message.function());
     case Message::kTensor:
       return ReadTensor(message.tensor());
     case Message::kStrings:
@@ -83,7 +88,7 @@ Attribute ReadAttribute(const Message& message) {
     case Message::kShapes:
       return ReadList(message.shapes(), ReadShape);
     case Message::kFunctions:
-      return ReadList(message.functions(), Function::Named);
+      return ReadList(message.functions(), ReadFunction);
     case Message::VALUE_NOT_SET:
       break;
   }
@@ -120,6 +125,7 @@ void AddNode(TracingContext& context, const v1::GraphNode& node) {
   for (const Message& attribute : node.attributes()) {
     if (attributes.Find(attribute.name()))
       Fail("attribute %s is given twice", Quote(attribute.name()));
+    CheckName("attribute", attribute.name());
     attributes.Set(attribute.name(), ReadAttribute(attribute));
   }
   context.Execute(FindOp(node.op()), inputs, attributes, node.name());
@@ -183,7 +189,10 @@ void FillBody(const v1::GraphFunction& message, const FunctionLibrary& library,
            ToString(declared));
     }
   }
-  body = Extract(nodes, inputs, outputs);
+  // It keeps the declared types, or a caller's would depend on which of the two was read first.
+  FunctionBody filled = Extract(nodes, inputs, outputs);
+  filled.results = body.results;
+  body = std::move(filled);
 }
 
 // Declares all the functions before it reads any body, since they can call each other.

@@ -1,6 +1,7 @@
 #include "autodiff/graph/replay.h"
 
 #include "autodiff/fail.h"
+#include "autodiff/graph/handed_on.h"
 #include "autodiff/types.h"
 #include "base/text.h"
 #include "gradpool/autodiff/ops.h"
@@ -48,6 +49,18 @@ Values ExecuteNode(Context& context, const Node& node, ValueSpan inputs,
   return Explained(execute, [&] {
     return "node " + Quote(node.name) + (function.empty() ? "" : " of function " + Quote(function));
   });
+}
+
+// Gives zeros to the float results that have no gradient. With `keep_sparse` a table that is only
+// handed on gets none, because they would make its slices dense.
+void FillWithZeros(Context& context, const Function& function, ValueSpan results,
+                   GradientOptions options, Values& upstream) {
+  const std::vector<int> origins =
+      options.keep_sparse ? HandedOn(function) : std::vector(results.size(), kComputed);
+  for (size_t i = 0; i < results.size(); ++i) {
+    if (upstream[i] || !IsFloat(results[i].dtype()) || origins[i] != kComputed) continue;
+    upstream[i] = ZerosLike(context.Import(OutlineOf(results[i])));
+  }
 }
 
 }  // namespace
@@ -117,12 +130,11 @@ Values Differentiate(Context& context, const Function& function, ValueSpan argum
     sources[i] = Identity(context.Import(sources[i]));
     tape.Watch(sources[i]);
   }
-  const Values results = Inline(context, Bind(function, context.current().functions()), sources);
+  const Function bound = Bind(function, context.current().functions());
+  const Values results = Inline(context, bound, sources);
   Values upstream(request.upstream.begin(), request.upstream.end());
-  for (size_t i = 0; unused == Unused::kGetsZeros && i < results.size(); ++i) {
-    if (upstream[i] || !IsFloat(results[i].dtype())) continue;
-    upstream[i] = ZerosLike(context.Import(OutlineOf(results[i])));
-  }
+  if (unused == Unused::kGetsZeros)
+    FillWithZeros(context, bound, results, request.options, upstream);
   return tape.Gradients(context, results, sources, upstream, request.options);
 }
 

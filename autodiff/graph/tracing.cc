@@ -1,8 +1,8 @@
 // TracingContext and Trace.
 #include "autodiff/fail.h"
 #include "autodiff/graph/function_body.h"
-#include "autodiff/names.h"
 #include "autodiff/recording.h"
+#include "base/text.h"
 #include "gradpool/autodiff/graph.h"
 
 namespace gradpool::autodiff {
@@ -80,8 +80,13 @@ Value TracingContext::Adopt(const Value& value) {
   if (impl.context() == this) return value;
   if (const auto it = adopted_.find(impl.identity); it != adopted_.end()) return it->second;
 
+  // A tape may watch a concrete value that an outer trace has imported, and would miss a copy.
+  const TracingContext* importer = outer_;
+  while (importer != nullptr && !importer->adopted_.contains(impl.identity)) {
+    importer = importer->outer_;
+  }
   Value stand_in;
-  if (!value.is_symbolic()) {
+  if (!value.is_symbolic() && importer == nullptr) {
     stand_in = Embed(value);
   } else if (outer_ != nullptr) {
     captures_.push_back(outer_->Adopt(value));
@@ -109,7 +114,6 @@ Value TracingContext::Embed(const Value& concrete) {
 Values TracingContext::Produce(const Op& op, const OpCall& call, Types types,
                                std::string_view node_name) {
   Node node{node_name.empty() ? op.name : std::string(node_name), &op, {}, {}, std::move(types)};
-  CheckName("node", node.name);
   FunctionLibrary library = functions();
   node.attributes = MapFunctions(call.attributes, [&](const Function& function) {
                       if (function.is_defined()) OrThrow(library.Add(function));

@@ -1,5 +1,6 @@
 // Functions of two or more elements.
 #include <cmath>
+#include <limits>
 
 #include "autodiff/builtin_ops.h"
 #include "autodiff/ops/loops.h"
@@ -78,11 +79,21 @@ Values DivGradient(const Backward& b) {
       [&](const Value& dy) { return dy * (-b.y() / b.x(1)); });
 }
 
+// x^0 is flat, but its slope 0 * x^-1 is NaN where 1 / x overflows, so there the base becomes 1.
+// Elsewhere it must stay, for the second derivative.
+Value SafeBase(const Value& base, const Value& exponent) {
+  const double smallest = base.dtype() == DType::kFloat32 ? std::numeric_limits<float>::min()
+                                                          : std::numeric_limits<double>::min();
+  const Value invertible = Select(Abs(base) < smallest, ScalarLike(base, 1), base);
+  return Select(Equal(exponent, ScalarLike(exponent, 0)), invertible, base);
+}
+
 Values PowGradient(const Backward& b) {
   const Value base = b.x(0);
   const Value exponent = b.x(1);
   return Partials(
-      b, [&](const Value& dy) { return dy * exponent * Pow(base, exponent - 1); },
+      b,
+      [&](const Value& dy) { return dy * exponent * Pow(SafeBase(base, exponent), exponent - 1); },
       [&](const Value& dy) {
         const Value positive = base > 0;
         const Value log = Log(Select(positive, base, ScalarLike(base, 1)));

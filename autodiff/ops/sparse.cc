@@ -35,6 +35,13 @@ Tensor FlatIndices(const Value& value, int64_t rows, bool allow_negative) {
   return indices;
 }
 
+// Slices can hold 16-bit floats too, as the gradient of such a table does.
+DType SlicesDType(ValueSpan values) {
+  const DType dtype = CommonDType(values, Accept::kAnything);
+  if (!IsFloat(dtype)) Fail("got %s, expected floats", DTypeName(dtype));
+  return dtype;
+}
+
 const SparseSum& SumOf(const Value& value) { return std::get<SparseSum>(value.impl().payload); }
 
 Types InferGather(const OpCall& call) {
@@ -84,7 +91,7 @@ Values SegmentGatherGradient(const Backward& b) {
 }
 
 Types SlicesLike(const Value& like) {
-  return {{CommonDType({like}, Accept::kFloats), like.shape(), Layout::kSparse}};
+  return {{SlicesDType({like}), like.shape(), Layout::kSparse}};
 }
 
 Types InferSlicesOfInput(const OpCall& call) {
@@ -95,7 +102,7 @@ Types InferSlicesOfInput(const OpCall& call) {
 Types InferMakeSlices(const OpCall& call) {
   ExpectInputs(call, 3);
   const Value& like = call.inputs[2];
-  CommonDType({call.inputs[0], like}, Accept::kFloats);
+  SlicesDType({call.inputs[0], like});
   Unify(call.inputs[0].shape(), Gathered(like, call.inputs[1]),
         "the values and a row for each index");
   return SlicesLike(like);
@@ -122,7 +129,8 @@ Payload ToSlicesForward(const OpCall& call, const Type& type) {
 
 // The one input of an op that takes only slices.
 const Value& SlicesInput(const OpCall& call) {
-  ExpectInputs(call, 1, Accept::kFloats);
+  ExpectInputs(call, 1);
+  SlicesDType(call.inputs);
   if (!call.inputs[0].is_sparse()) Fail("expected slices");
   return call.inputs[0];
 }
@@ -171,7 +179,8 @@ Op ValuesOfOp() {
 
 // Adds slices to a tensor or to other slices, and keeps that layout.
 Types InferAddSlices(const OpCall& call) {
-  const DType dtype = ExpectInputs(call, 2, Accept::kFloats);
+  ExpectInputs(call, 2);
+  const DType dtype = SlicesDType(call.inputs);
   const Type& first = call.inputs[0].type();
   if (first.layout == Layout::kHistory || !call.inputs[1].is_sparse()) {
     Fail("expected a tensor or slices, and then slices");

@@ -79,7 +79,11 @@ void VectorGelu(bool approximate, const T* x, T* out, int64_t count) {
 }
 
 Values GeluGradient(const Backward& b) {
-  const Value x = b.x();
+  // Beyond this the slope is exactly 0 or 1, while powers of x would overflow and give NaN.
+  constexpr double kStraight = 40;
+  const Value input = b.x();
+  const Value x =
+      Maximum(Minimum(input, ScalarLike(input, kStraight)), ScalarLike(input, -kStraight));
   const Value square = Square(x);
   if (!b.attributes.Get<bool>("approximate")) {
     const Value density = kSqrt2OverPi / 2 * Exp(-0.5 * square);

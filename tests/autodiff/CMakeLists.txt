@@ -1,5 +1,5 @@
 file(GLOB sources CONFIGURE_DEPENDS *.cc)
-set(libraries gradpool::autodiff gradpool::graph_proto)
+set(libraries gradpool::autodiff gradpool::graph_proto gradpool::client gradpool::server)
 if(GRADPOOL_BUILD_EXAMPLES)
   list(APPEND libraries gradpool::example_data)
 else()

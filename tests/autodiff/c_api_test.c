@@ -204,6 +204,67 @@ static void a_case_chooses_among_functions(void) {
   gp_graph_delete(graph);
 }
 
+static void add_number(gp_graph* graph, const char* name, double number) {
+  gp_value* value = NULL;
+  gp_operation* operation = start(graph, "Const", name, NULL, NULL);
+  OK(gp_value_new_tensor(GP_FLOAT64, kScalar, &number, sizeof number, &value));
+  OK(gp_operation_set_tensor(operation, "value", value));
+  gp_value_delete(value);
+  finish(operation);
+}
+
+/* Gives `operation` the function, and deletes it. */
+static void give_function(gp_operation* operation, const char* name, gp_function* function) {
+  OK(gp_operation_set_function(operation, name, function));
+  gp_function_delete(function);
+}
+
+/* Whether `target` and its gradient have these values at this "x". */
+static bool has_value_and_slope(gp_graph* graph, const char* target, double x, double value,
+                                double slope) {
+  const char* source = "x";
+  char* gradient = NULL;
+  double got_value = x, got_slope = x;
+  OK(gp_graph_add_gradients(graph, target, &source, 1, false, &gradient));
+  run(graph, GP_FLOAT64, &got_value, sizeof x, target);
+  run(graph, GP_FLOAT64, &got_slope, sizeof x, gradient);
+  gp_free(gradient);
+  return got_value == value && got_slope == slope;
+}
+
+static void an_if_runs_and_differentiates_one_branch(void) {
+  gp_graph* graph = new_graph();
+  add_placeholder(graph, "x", GP_FLOAT64);
+  add_number(graph, "zero", 0);
+  finish(start(graph, "Greater", "positive", "x", "zero"));
+  gp_operation* operation = start(graph, "If", "y", "positive", "x");
+  give_function(operation, "then_branch", new_function("root", "Sqrt", GP_FLOAT64, 1));
+  give_function(operation, "else_branch", new_function("negate", "Neg", GP_FLOAT64, 1));
+  finish(operation);
+  graph = stored_and_loaded(graph);
+  CHECK(has_value_and_slope(graph, "y", 4, 2, 0.25));
+  CHECK(has_value_and_slope(graph, "y", -3, 3, -1));
+  gp_graph_delete(graph);
+}
+
+static void a_while_squares_until_it_reaches_a_hundred(void) {
+  const char *variable = "x", *small = "small";
+  gp_function* condition = NULL;
+  gp_graph* graph = new_graph();
+  add_placeholder(graph, variable, GP_FLOAT64);
+  add_number(graph, "hundred", 100);
+  finish(start(graph, "Less", small, variable, "hundred"));
+  OK(gp_graph_to_function(graph, "is_small", &variable, 1, &small, 1, &condition));
+  gp_operation* operation = start(graph, "While", "y", variable, NULL);
+  give_function(operation, "cond", condition);
+  give_function(operation, "body", new_function("square", "Square", GP_FLOAT64, 1));
+  finish(operation);
+  graph = stored_and_loaded(graph);
+  CHECK(has_value_and_slope(graph, "y", 2, 256, 8 * 128));
+  CHECK(has_value_and_slope(graph, "y", 100, 100, 1));
+  gp_graph_delete(graph);
+}
+
 static void slices_go_in_and_come_out(void) {
   const int64_t one = 1, three = 3, row = 2;
   const gp_shape of_one = {1, &one}, of_three = {1, &three};
@@ -312,6 +373,8 @@ int main(void) {
   differentiating_a_call_uses_the_attached_gradient();
   gradients_are_shared_and_linked_but_never_replaced();
   a_case_chooses_among_functions();
+  an_if_runs_and_differentiates_one_branch();
+  a_while_squares_until_it_reaches_a_hundred();
   slices_go_in_and_come_out();
   each_setter_gives_its_kind_of_attribute();
   bad_arguments_are_errors();

@@ -144,6 +144,65 @@ TEST_P(BothModesTest, SlicesCanBeLoopVariables) {
   EXPECT_THAT(Elements(results[1]), ElementsAre(8, 0, 0, 0));
 }
 
+TEST_P(BothModesTest, AWatchedConcreteValueGetsItsGradientInsideControlFlow) {
+  const Program program = [](Context& context, ValueSpan x) {
+    const Value w = Number(3);
+    Tape tape(context);
+    tape.Watch(context.Import(w));
+    const auto scale = [&](const Value& y) {
+      return Choose(y > 0, [&] { return y * w; }, [&] { return y; });
+    };
+    const Value y = Repeat(x[1], scale(x[0]), [&](auto&, const Value& z) { return scale(z); });
+    return tape.Gradients(y, {w});
+  };
+  EXPECT_EQ((traced() ? RunTraced : RunEagerly)(program, {Number(2), Index(2)})[0].item(), 54);
+}
+
+TEST_P(BothModesTest, BranchesAgreeOnEachArgumentEvenIfTwoAreOneValue) {
+  const Program program = [](Context& context, ValueSpan x) {
+    const Types types = {x[0].type(), x[0].type()};
+    const auto second = [](Context&, ValueSpan in) { return Values{Sum(in[1])}; };
+    const auto gather = [](Context&, ValueSpan in) { return Values{Gather(in[0], Index(0))}; };
+    return Operation(context, "If")
+        .AddInputList({x[1], x[0], x[0]})
+        .SetAttribute("then_branch", Trace("second", types, second))
+        .SetAttribute("else_branch", Trace("gather", types, gather))
+        .Execute();
+  };
+  const Value whole = Differentiate(program, {Numbers({1, 2}), Tensor::Scalar(true)})[1];
+  EXPECT_FALSE(whole.is_sparse());
+  EXPECT_THAT(Elements(whole), ElementsAre(1, 1));
+  const Value gathered = Differentiate(program, {Numbers({1, 2}), Tensor::Scalar(false)})[1];
+  EXPECT_EQ(gathered.is_sparse(), !traced());
+  EXPECT_THAT(Elements(gathered), ElementsAre(1, 0));
+}
+
+TEST_P(BothModesTest, AnUnusedResultGetsZerosInATraceUnlessItsGradientIsStopped) {
+  const auto gradient = [](Value (*wrap)(const Value&)) {
+    const Function f = Trace("f", {NumberType()}, [&](Context&, ValueSpan x) {
+      return Values{-x[0], wrap(Sqrt(x[0]))};
+    });
+    const Program call = [&](Context& context, ValueSpan x) { return Call(context, f, x); };
+    return Differentiate(call, {Number(0)})[1].item();
+  };
+  EXPECT_THAT(gradient(Identity), testing::NanSensitiveDoubleEq(traced() ? std::nan("") : -1));
+  EXPECT_EQ(gradient(StopGradient), -1);
+}
+
+TEST_P(BothModesTest, ASixteenBitTableGetsAGradientOfItsOwnDType) {
+  const Program program = [](Context&, ValueSpan x) {
+    return Values{Repeat(x[1], Number(0), [&](auto&, const Value& sum) {
+      return sum + Sum(Cast(Gather(x[0], Ids({2, 0, 2})), DType::kFloat64));
+    })};
+  };
+  for (const DType dtype : {DType::kFloat16, DType::kBFloat16}) {
+    const Value gradient = Differentiate(program, {Tensor::Zeros(dtype, {3}), Index(4)})[1];
+    EXPECT_EQ(gradient.dtype(), dtype);
+    EXPECT_EQ(gradient.is_sparse(), !traced());
+    EXPECT_THAT(Elements(gradient), ElementsAre(4, 0, 8));
+  }
+}
+
 TEST_P(BothModesTest, MisuseIsAnError) {
   const auto fails = [](const std::function<void(const Value&)>& misuse, const char* message) {
     const Program program = [&](Context&, ValueSpan x) {
@@ -230,6 +289,93 @@ TEST(TracedLoopTest, WithTheOptionItStaysSparseEvenThroughNestedLoops) {
   const Value slices = Fetch(context, {gradient}, {{"table", feed}})[0];
   EXPECT_THAT(Elements(IndicesOf(slices)), ElementsAre(0, 1, 2, 3, 4));
   EXPECT_THAT(Elements(ValuesOf(slices)), ElementsAre(1, 2, 3, 2, 1));
+}
+
+// From a table and an index to that table, handed on, and its row.
+using Lookup = std::function<Values(Context&, const Value& table, const Value& i)>;
+
+Values LookUp(Context& /*context*/, const Value& table, const Value& i) {
+  return {table, Gather(table, i)};
+}
+
+Function LookUpFunction(const Lookup& lookup, const Value& table, const Value& i) {
+  return Trace("look_up", {table.type(), i.type()},
+               [&](Context& context, ValueSpan x) { return lookup(context, x[0], x[1]); });
+}
+
+Values LookUpInIf(Context& context, const Value& table, const Value& i) {
+  const Branch branch = [&] { return LookUp(context, table, i); };
+  return If(i < 1, branch, branch);
+}
+
+Values LookUpInCase(Context& context, const Value& table, const Value& i) {
+  const Branch branch = [&] { return LookUp(context, table, i); };
+  return Case(Cast(i, DType::kInt32), {branch, branch, branch});
+}
+
+Values LookUpInWhile(Context& context, const Value& table, const Value& i) {
+  const auto body = [&](ValueSpan v) { return Values{v[0], Gather(v[0], i), v[2] + 1}; };
+  return While(context, [](ValueSpan v) { return v[2] < 2; }, body, {table, Number(0), Index(0)});
+}
+
+Lookup InCall(const Lookup& lookup) {
+  return [=](Context& context, const Value& table, const Value& i) {
+    return Call(context, LookUpFunction(lookup, table, i), {table, i});
+  };
+}
+
+// Of a table and a count: the sum of the squares of that many rows, and of the last one afterwards.
+Program SquaresThrough(const Lookup& lookup) {
+  return [=](Context& context, ValueSpan x) {
+    const auto body = [&](ValueSpan v) {
+      const Values found = lookup(context, v[1], v[0]);
+      return Values{v[0] + 1, found[0], v[2] + Square(found[1])};
+    };
+    const Values last =
+        While(context, [&](ValueSpan v) { return v[0] < x[1]; }, body, {Index(0), x[0], Number(0)});
+    return Values{last[2] + Square(Gather(last[1], x[1] - 1))};
+  };
+}
+
+TEST(TracedLoopTest, ATableThatIsHandedThroughInnerControlFlowStaysSparse) {
+  const std::vector<Tensor> inputs = {Numbers({1, 2, 3, 4, 5}), Index(3)};
+  for (const Lookup& lookup : std::vector<Lookup>{LookUpInIf, LookUpInCase, LookUpInWhile,
+                                                  InCall(LookUp), InCall(LookUpInIf)}) {
+    const Program first = WithGradients(SquaresThrough(lookup), {.keep_sparse = true});
+    const Value gradient = RunTraced(first, inputs)[1];
+    ASSERT_TRUE(gradient.is_sparse());
+    EXPECT_THAT(Elements(IndicesOf(gradient)), ElementsAre(0, 1, 2));
+    EXPECT_THAT(Elements(ValuesOf(gradient)), ElementsAre(2, 4, 12));
+    const Program second =
+        WithGradients([&](Context& context, ValueSpan x) { return Values{first(context, x)[1]}; });
+    EXPECT_THAT(Elements(RunTraced(second, inputs)[1]), ElementsAre(2, 2, 4, 0, 0));
+  }
+}
+
+TEST(TracedLoopTest, ATableThatOnlySeemsToBeHandedOnGetsItsTrueGradient) {
+  const Lookup one_branch_doubles = [](Context& context, const Value& table, const Value& i) {
+    return If(
+        i < 1, [&] { return LookUp(context, table, i); },
+        [&] { return LookUp(context, 2 * table, i); });
+  };
+  const Lookup inner_loop_swaps = [](Context& context, const Value& table, const Value& i) {
+    const auto swap = [](ValueSpan v) { return Values{v[1], v[0], v[2] + 1}; };
+    const Values last =
+        While(context, [](ValueSpan v) { return v[2] < 1; }, swap, {table, 2 * table, Index(0)});
+    return LookUp(context, last[0], i);
+  };
+  const Lookup gradient_is_attached = [](Context& context, const Value& table, const Value& i) {
+    const Function same =
+        Trace("same", {table.type()}, [](Context&, ValueSpan x) { return Values{x[0]}; });
+    const Function triple = Trace("triple", {table.type(), table.type()},
+                                  [](Context&, ValueSpan x) { return Values{3 * x[1]}; });
+    return LookUp(context, Call(context, same.WithGradient(triple), {table})[0], i);
+  };
+  const std::vector<Tensor> inputs = {Numbers({1, 2, 3, 4}), Index(3)};
+  for (const Lookup& lookup : {one_branch_doubles, inner_loop_swaps, gradient_is_attached}) {
+    const Program program = WithGradients(SquaresThrough(lookup), {.keep_sparse = true});
+    EXPECT_EQ(Elements(RunTraced(program, inputs)[1]), Elements(RunEagerly(program, inputs)[1]));
+  }
 }
 
 TEST(TracedLoopTest, AnEagerTapeDifferentiatesATracedGradient) {

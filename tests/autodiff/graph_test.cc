@@ -191,11 +191,24 @@ TEST(GraphTest, FailingToAddANodeOrGradientsLeavesTheGraphAsItWas) {
   TracingContext context;
   const Value x = context.Placeholder("x", NumberType());
   const Value slices = context.Placeholder("s", {DType::kFloat64, {2}, Layout::kSparse});
+  const Value history = context.Placeholder("h", {DType::kFloat64, {2}, Layout::kHistory});
+  TracingContext other;
+  const Value foreign = other.Placeholder("p", NumberType());
   const Value y = Exp(Call(context, Scale("f", 2).WithGradient(Scale("g", 3)), {x})[0]);
   const std::string before = Must(context.graph().Serialize());
   EXPECT_TRUE(Throws([&] { context.AddGradients(y, {x}); }, {"the gradient of \"f\""}));
   EXPECT_TRUE(Throws([&] { Call(context, Scale("f", 3), {Number(1)}); }, {"different function"}));
   EXPECT_TRUE(Throws([&] { MatMul(slices, x); }, {"rank"}));
+  // Each of these fails after an input that needs a node of its own.
+  const auto add = [&](const Value& first, const Value& second) {
+    return Operation(context, "Add").AddInput(first).AddInput(second);
+  };
+  EXPECT_TRUE(Throws([&] { add(slices, x).SetNodeName("a:b").Execute(); }, {"\"a:b\""}));
+  EXPECT_TRUE(Throws([&] { add(slices, x).SetAttribute("f", Scale("f", 3)).Execute(); },
+                     {"different function"}));
+  EXPECT_TRUE(Throws([&] { add(slices, history).Execute(); }, {"expected slices"}));
+  EXPECT_TRUE(Throws([&] { add(slices, foreign).Execute(); }, {"another trace"}));
+  EXPECT_TRUE(Throws([&] { add(Number(1), foreign).Execute(); }, {"another trace"}));
   EXPECT_EQ(Must(context.graph().Serialize()), before);
 }
 
@@ -282,6 +295,10 @@ TEST(SerializationTest, AMalformedGraphIsAClearError) {
       {x + x, "two nodes are named \"x\""},
       {"nodes {name: 'x' op: 'Placeholder' attributes {name: 'dtype'}}", "has no value"},
       {"nodes {name: 'a' op: 'Call' attributes {name: 'function' function: 'f'}}", "not defined"},
+      {x + "nodes {name: 'a' op: 'Neg' inputs: 'x' attributes {int_value: 1}}",
+       "the attribute name \"\""},
+      {x + "nodes {name: 'a' op: 'Neg' inputs: 'x' attributes {name: 'f' function: ':'}}",
+       "the function name \":\""},
       {constant("dtype: DATA_TYPE_INT32 shape: 2 data: 'abc'"), "has 3 bytes, expected 8"},
       {constant("dtype: DATA_TYPE_BOOL data: '2'"), "neither 0 nor 1"},
       {constant("dtype: DATA_TYPE_INT32 shape: -4"), "negative dimension"},
@@ -306,21 +323,54 @@ TEST(SerializationTest, RunawayRecursionIsAClearError) {
   EXPECT_TRUE(Throws([&] { RunTraced(WithGradients(program), {Number(1)}); }, {"recursion"}));
 }
 
-TEST(SerializationTest, ADamagedGraphIsRefusedOrLoadsAsAValidOne) {
-  const std::string bytes = Must(GraphOfEveryFeature().Serialize());
+// Flips bits, one at a time. What still loads must be stored again, and run or be refused cleanly.
+void ExpectDamageIsHarmless(const Graph& original, const NamedGradients& feeds,
+                            const std::vector<std::string>& fetches) {
+  const std::string bytes = Must(original.Serialize());
   int refused = 0;
+  int ran = 0;
   for (size_t i = 0; i < bytes.size(); i += 3) {
+    SCOPED_TRACE("byte " + std::to_string(i));
     std::string damaged = bytes;
     damaged[i] = static_cast<char>(damaged[i] ^ (1 << i % 7));
     const absl::StatusOr<Graph> graph = Graph::Parse(damaged);
-    refused += !graph.ok();
     if (!graph.ok()) {
       ASSERT_EQ(graph.status().code(), kInvalid) << graph.status();
-    } else if (const absl::StatusOr<std::string> again = graph->Serialize(); again.ok()) {
-      ASSERT_TRUE(Graph::Parse(*again).ok()) << "byte " << i;
+      ++refused;
+      continue;
     }
+    const std::string stored = Must(graph->Serialize());
+    const Graph reloaded = Must(Graph::Parse(stored));
+    ASSERT_EQ(Must(reloaded.Serialize()), stored);
+    const absl::Status status = graph->Run(feeds, fetches).status();
+    ASSERT_TRUE(status.ok() || status.code() == kInvalid) << status;
+    ASSERT_EQ(reloaded.Run(feeds, fetches).status().code(), status.code());
+    ran += status.ok();
   }
   EXPECT_GT(refused, 0);
+  EXPECT_GT(ran, 0);
+}
+
+// The loop has no iterations, because with a damaged counter it would never end.
+TEST(SerializationTest, ADamagedGraphIsRefusedOrLoadsAsAValidOne) {
+  ExpectDamageIsHarmless(GraphOfEveryFeature(), {{"table", Numbers({1, -2})}, {"n", Index(0)}},
+                         {"y", "dtable"});
+}
+
+// This one does iterate. If either counter is damaged the other ends it, at 3 or at the last row.
+TEST(SerializationTest, ADamagedLoopRunsOrIsRefused) {
+  TracingContext context;
+  const Value table = context.Placeholder("table", {DType::kFloat64, {kUnknownDim}});
+  const auto body = [&](ValueSpan v) -> Values {
+    const Value row = Gather(table, v[1]);
+    const Branch doubled = [&] { return Call(context, Scale("double", 2), {row}); };
+    return {v[0] + 1, v[1] + 1, v[2] + If(row > 0, doubled, [&] { return Values{row}; })[0]};
+  };
+  const std::string sum = context.NameOf(While(context, [](ValueSpan v) { return v[0] < 3; }, body,
+                                               {Index(0), Index(0), Number(0)})[2]);
+  const NamedGradients feeds = {{"table", Numbers({1, -2, 4, 8})}};
+  EXPECT_EQ(RunForNumber(context.graph(), feeds, sum), 8);
+  ExpectDamageIsHarmless(context.graph(), feeds, {sum});
 }
 
 }  // namespace

@@ -161,6 +161,31 @@ TEST(OpsTest, Float32FunctionsKeepTheirLimitsInLongVectors) {
   }
 }
 
+// The program that gives the gradient of `program` for its first input.
+Program Slope(const Program& program) {
+  return
+      [=](Context& context, ValueSpan x) { return Values{WithGradients(program)(context, x)[1]}; };
+}
+
+TEST(OpsTest, AZerothPowerIsFlatEverywhere) {
+  const Program slope = Slope([](Context&, ValueSpan x) { return Values{Pow(x[0], x[1])}; });
+  EXPECT_THAT(Elements(RunEagerly(slope, {Floats({0, 1e-42F, -2, 0}), Floats({0, 0, 0, 1})})[0]),
+              ElementsAre(0, 0, 0, 1));
+  EXPECT_EQ(RunEagerly(Slope(slope), {Number(0), Number(1)})[0].item(), 0);
+  EXPECT_EQ(RunEagerly(WithGradients(slope), {Number(4), Number(0)})[2].item(), 0.25);
+}
+
+TEST(OpsTest, GeluIsStraightFarFromZero) {
+  for (const bool approximate : {false, true}) {
+    const Program slope =
+        Slope([=](Context&, ValueSpan x) { return Values{Gelu(x[0], approximate)}; });
+    const Tensor far = Floats({-3e38F, -1e20F, 1e13F, 1e20F});
+    EXPECT_THAT(Elements(RunEagerly(slope, {far})[0]), ElementsAre(0, 0, 1, 1));
+    EXPECT_THAT(Elements(RunEagerly(Slope(slope), {far})[0]), testing::Each(0));
+    EXPECT_TRUE(std::isnan(RunEagerly(slope, {Floats({kNan})})[0].item()));
+  }
+}
+
 TEST(OpsTest, MaximaDoNotHideNan) {
   const Value x = Floats({1, kNan, 2, 0});
   EXPECT_TRUE(std::isnan(Max(x).item()));

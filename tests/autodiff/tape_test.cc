@@ -93,6 +93,26 @@ TEST_F(TapeTest, OnlyAPersistentTapeCanBeUsedTwice) {
       Throws([&] { tape_.Gradients(y, {x_}); }, {"kPersistent"}, StatusCode::kFailedPrecondition));
 }
 
+TEST(PersistentTapeTest, DifferentiatesThroughTheGradientsThatItGave) {
+  const Program program = [](Context& context, ValueSpan x) {
+    Tape tape(context, Tape::kPersistent);
+    tape.Watch(x[0]);
+    const Value y = While(
+        context, [](ValueSpan v) { return v[0] < 2; },
+        [&](ValueSpan v) { return Values{v[0] + 1, v[1] * x[0]}; }, {Index(0), x[0]})[1];
+    const Value slope = tape.Gradients(y, x)[0];
+    return Values{tape.Gradients(y + slope * slope, x)[0], tape.Gradients(slope, x)[0],
+                  tape.Gradients(y, x)[0], tape.Gradients(y, {slope})[0]};
+  };
+  for (const auto run : {RunEagerly, RunTraced}) {
+    const Values results = run(program, {Number(2)});
+    EXPECT_EQ(results[0].item(), 12 + 2 * 12 * 12);
+    EXPECT_EQ(results[1].item(), 12);
+    EXPECT_EQ(results[2].item(), 12);
+    EXPECT_FALSE(results[3]) << "the slope came after y";
+  }
+}
+
 TEST_F(TapeTest, NestedTapesGiveHigherDerivatives) {
   Tape middle(context_);
   Tape inner(context_);

@@ -55,8 +55,13 @@ class Interpreter {
 
  private:
   Values RunNode(ad::Context& context, const std::string& op, const json& attrs, ValueSpan inputs) {
+    // A branch captures a value once, however many arguments it is, so each gets one of its own.
+    Values arguments;
+    if (op == "If" || op == "Case") {
+      for (const Value& input : inputs.subspan(1)) arguments.push_back(ad::Identity(input));
+    }
     const auto branch = [&](const json& name) -> ad::Branch {
-      return [&] { return RunBody(context, name, inputs.subspan(1)); };
+      return [&] { return RunBody(context, name, arguments); };
     };
     if (op == "Call") return ad::Call(context, Traced(attrs.at("function"), inputs), inputs);
     if (op == "If") {
