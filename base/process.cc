@@ -35,7 +35,7 @@ absl::StatusOr<Process> Process::Start(const std::vector<std::string>& arguments
     if (getppid() == parent) execv(argv[0], argv.data());
     _exit(127);
   }
-  const absl::Status status = child < 0 ? failure() : absl::OkStatus();
+  absl::Status status = child < 0 ? failure() : absl::OkStatus();
   close(ends[1]);
   if (status.ok()) return Process(child, ends[0]);
   close(ends[0]);

@@ -1,6 +1,8 @@
 #include "model/quorum.h"
 
 #include <algorithm>
+#include <string_view>
+#include <tuple>
 #include <vector>
 
 #include "absl/strings/str_format.h"
@@ -75,9 +77,10 @@ void NameTheMissing(const Settings& settings, const Roster& roster, absl::Time n
     if (!worker.pushed && worker.accepted + worker.stale > 0) missing.emplace_back(&name, &worker);
   }
   // Holders first, the most silent of them first; then those who went most recently.
-  std::ranges::stable_sort(missing, {}, [&](const auto& entry) {
+  std::ranges::sort(missing, {}, [&](const auto& entry) {
     const absl::Duration silence = now - entry.second->last_heard;
-    return entry.second->holds_lease ? std::pair(0, -silence) : std::pair(1, silence);
+    const bool holds = entry.second->holds_lease;
+    return std::tuple(!holds, holds ? -silence : silence, std::string_view(*entry.first));
   });
   for (size_t i = 0; i < std::min(missing.size(), kWorkersNamed); ++i) {
     const auto& [name, worker] = missing[i];

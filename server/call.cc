@@ -70,7 +70,7 @@ void Call::RunHandler(bool is_preview, std::shared_ptr<std::byte> payload) {
       bytes);
 }
 
-void Call::Reserve(uint64_t bytes, std::function<void(Charge)> then) {
+void Call::Reserve(uint64_t bytes, const std::function<void(Charge)>& then) {
   if (bytes < kUnbudgetedBytes) return then({});
   MemoryBudget& budget = host_.runtime.budget;
   if (auto charge = budget.TryReserve(bytes, "this call"); charge.ok())

@@ -81,7 +81,7 @@ class Call : public std::enable_shared_from_this<Call> {
 
   // Runs `then` once there is room for `bytes` in flight; a few KiB are not counted. Hold no
   // reservation while waiting.
-  void Reserve(uint64_t bytes, std::function<void(Charge)> then);
+  void Reserve(uint64_t bytes, const std::function<void(Charge)>& then);
   // The answer will come later, through Answer.
   void Await(Wait wait);
 

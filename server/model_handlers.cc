@@ -32,7 +32,7 @@ absl::Status AnswerOpened(Call& call, const HostedModel& model, bool created,
 // Answers with a copy whose size only the model knows: `copy(done, room)` is asked with no room,
 // and if the server is too busy for that, again once the call has waited its turn for the memory.
 template <typename T, typename Copy, typename Fill>
-absl::Status AnswerWithCopy(const CallPtr& call, Copy copy, Fill fill) {
+absl::Status AnswerWithCopy(const CallPtr& call, const Copy& copy, const Fill& fill) {
   const auto answer = AnswerLater<Charged<T>>(call, [fill](Charged<T>& copied, Reply& reply) {
     reply.charge = std::move(copied.charge);
     fill(copied.value, reply);
