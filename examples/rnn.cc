@@ -68,13 +68,13 @@ Batch MakeBatch(std::span<const Gloss> glosses) {
 std::vector<Batch> MakeBatches(std::vector<Gloss> glosses) {
   std::mt19937_64 random(1);
   std::ranges::shuffle(glosses, random);
-  std::ranges::stable_sort(glosses, {}, LengthOf);
+  std::map<size_t, std::vector<Gloss>> by_length;
+  for (const Gloss& gloss : glosses) by_length[LengthOf(gloss)].push_back(gloss);
   std::vector<Batch> batches;
-  for (std::span<const Gloss> rest = glosses; !rest.empty();) {
-    const auto alike = std::ranges::equal_range(rest, LengthOf(rest[0]), {}, LengthOf);
-    const size_t count = std::min(alike.size(), kBatch);
-    batches.push_back(MakeBatch(rest.first(count)));
-    rest = rest.subspan(count);
+  for (const auto& [length, alike] : by_length) {
+    for (size_t first = 0; first < alike.size(); first += kBatch) {
+      batches.push_back(MakeBatch({&alike[first], std::min(alike.size() - first, kBatch)}));
+    }
   }
   std::ranges::shuffle(batches, random);
   return batches;

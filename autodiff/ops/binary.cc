@@ -35,7 +35,7 @@ Types InferBinary(const OpCall& call) {
 }
 
 template <Accept kAccept, typename Function>
-Op Binary(const char* name, Function function, GradientFactory gradient = {}) {
+Op Binary(const char* name, Function function, const GradientFactory& gradient = {}) {
   constexpr bool kCompares = std::is_same_v<decltype(function(0.0, 0.0)), bool>;
   const auto kernel = [function](const OpCall& call, Outputs out) {
     const Tensor& x = call.inputs[0].tensor();
@@ -50,7 +50,7 @@ Op Binary(const char* name, Function function, GradientFactory gradient = {}) {
   return {.name = name,
           .infer = InferBinary<kAccept, kCompares>,
           .kernel = kernel,
-          .gradient = std::move(gradient)};
+          .gradient = gradient};
 }
 
 // Computes those of the two gradients that are needed, and undoes the broadcasting.
@@ -61,7 +61,7 @@ Values Partials(const Backward& b, First first, Second second) {
           b.needs(1) ? b.Unbroadcast(second(dy), 1) : Value()};
 }
 
-const Value& AsItIs(const Value& dy) { return dy; }
+Value AsItIs(const Value& dy) { return dy; }
 Value Nothing(const Value& dy) { return ZerosLike(dy); }
 
 Values AddGradient(const Backward& b) { return Partials(b, AsItIs, AsItIs); }

@@ -18,7 +18,7 @@ constexpr double kCubicTerm = 0.044715;
 
 // An op whose kernel is `block(in, out, count)`.
 template <Accept kAccept, typename Block>
-Op Blockwise(const char* name, Block block, GradientFactory gradient) {
+Op Blockwise(const char* name, Block block, const GradientFactory& gradient) {
   return {.name = name,
           .infer = InferAsInput<kAccept>,
           .kernel =
@@ -27,15 +27,15 @@ Op Blockwise(const char* name, Block block, GradientFactory gradient) {
                   block(Elements<T>(call.inputs[0]), Elements<T>(out[0]), out[0].size());
                 });
               },
-          .gradient = std::move(gradient)};
+          .gradient = gradient};
 }
 
 template <Accept kAccept = Accept::kFloats, typename Function>
-Op Elementwise(const char* name, Function function, GradientFactory gradient) {
+Op Elementwise(const char* name, Function function, const GradientFactory& gradient) {
   const auto block = [function]<typename T>(const T* in, T* out, int64_t count) {
     for (int64_t i = 0; i < count; ++i) out[i] = static_cast<T>(function(in[i]));
   };
-  return Blockwise<kAccept>(name, block, std::move(gradient));
+  return Blockwise<kAccept>(name, block, gradient);
 }
 
 // A gradient that is a formula of dy and of the input x, or of the output y.
