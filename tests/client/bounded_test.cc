@@ -83,6 +83,7 @@ void Swamp(int64_t bytes) {
   const ModelSpec spec = VectorModel(bytes / 4, {.quorum = kWorkers});
   const NamedGradients ones = {{"w", Filled(bytes / 4, 1)}};
   std::vector<Model> models;
+  models.reserve(kWorkers);
   for (int i = 0; i < kWorkers; ++i) models.push_back(Open(daemon, "", spec));
 
   daemon.Freeze();

@@ -41,6 +41,7 @@ TEST(ExplainedTest, ATakeThatTimesOutGivesTheCountsAndTheQueue) {
   AwaitWaiters(sum, 1);
   EXPECT_TRUE(Fails(sum.Take(1, kBriefly), kDeadlineExceeded, {"earlier take", "first for 2"}));
   Must(sum.Apply(Floats({1}), 0));
+  EXPECT_EQ(Must(first.get()).item(), 1);
 }
 
 TEST(ExplainedTest, AModelWithNoOptimizerSaysThatItWaitsForItsCaller) {
@@ -120,6 +121,7 @@ TEST(ExplainedTest, AWaitForMemoryNamesTheLimit) {
   auto state = std::async(std::launch::async, [&] { return model.StateDict(); });
   proxy.Heal();
   EXPECT_EQ(Must(state.get()).variables.at("w").size(), kSize);
+  EXPECT_TRUE(Must(step.get()).accepted);
 }
 
 }  // namespace

@@ -176,7 +176,7 @@ Values RunTraced(const json& one_case, PartialShape (*declare)(const Shape&)) {
 
 absl::Status CheckGradient(const Value& actual, const json& expected, double tolerance) {
   const std::string kind = !actual ? "absent" : actual.is_sparse() ? "sparse" : "dense";
-  if (kind != expected.at("kind")) {
+  if (kind != expected.at("kind").get<std::string>()) {
     return FailedPrecondition("it is %s, expected %s", kind,
                               expected.at("kind").get<std::string>());
   }

@@ -24,7 +24,7 @@ NamedGradients One() { return {{"w", Tensor::Scalar(1.F)}}; }
   for (const absl::Status& status :
        {model->Push(One(), 0).status(), model->Pull().status(), model->Leave(),
         client->Info().status(), Connect(client->address()).status()}) {
-    std::cout << status << std::endl;
+    std::cout << status << '\n' << std::flush;
   }
   client->Close();
   client.reset();
@@ -60,7 +60,7 @@ void Run(const std::string& address, const std::string& name,
     } else {
       throw std::runtime_error("there is no action " + action);
     }
-    std::cout << action << std::endl;
+    std::cout << action << '\n' << std::flush;
   }
 }
 
