@@ -50,8 +50,9 @@ def main():
         optimizer.zero_grad()
         loss.backward()
         optimizer.step(weight=len(labels), metrics={"loss": loss})
-        result = optimizer.result
-        print(f"step {result.step}: loss {result.metrics['loss']:.3f} of {result.count} workers")
+        if optimizer.accepted:
+            step = optimizer.result
+            print(f"step {step.step}: loss {step.metrics['loss']:.3f} from {step.count} workers")
 
 
 if __name__ == "__main__":

@@ -71,6 +71,13 @@ def hyperparameters_of(kind: type[Optimizer], param_groups: ParamGroups) -> ByGr
     return {_group_name(i): _values_of(kind, group) for i, group in enumerate(param_groups)}
 
 
+def as_stored(values: ByGroup, stored: ByGroup) -> ByGroup:
+    """The server's values for these hyperparameters, or `values` if it has other ones."""
+    if any(not values[group].keys() <= stored.get(group, {}).keys() for group in values):
+        return values
+    return {group: {name: stored[group][name] for name in values[group]} for group in values}
+
+
 def define(
     kind: type[Optimizer], values: ByGroup, members: Sequence[Sequence[str]]
 ) -> tuple[Optimizer, dict[str, Group]]:

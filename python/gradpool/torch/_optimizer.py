@@ -9,7 +9,7 @@ import torch
 from torch.optim.lr_scheduler import LRScheduler
 
 from gradpool import _check
-from gradpool._arrays import Array, as_array
+from gradpool._arrays import Array
 from gradpool._client import Client, IfExists, Reduction, connect
 from gradpool._errors import InvalidArgumentError, NotFoundError, WrongTypeError, error_for, warn
 from gradpool._results import Snapshot, StepResult
@@ -18,10 +18,8 @@ from gradpool.torch import _groups, _state
 from gradpool.torch._embedding import Source
 from gradpool.torch._replica import Replica, Role
 from gradpool.torch._scheduler import Schedulers, position_of
-from gradpool.torch._tensors import to_gradients, to_tensor
+from gradpool.torch._tensors import to_gradients
 
-# The key of a state_dict under which goes what PyTorch's format has no place for.
-_EXTRA = "gradpool"
 _HOOKS = ("_optimizer_step_pre_hooks", "_optimizer_step_post_hooks")
 
 open_optimizers: "weakref.WeakSet[DistributedOptimizer]" = weakref.WeakSet()
@@ -80,8 +78,8 @@ class DistributedOptimizer(torch.optim.Optimizer):
         self._schedulers = Schedulers(self.param_groups)
         self._steps_taken = 0
         self._mismatch = ""
-        #: Whether the last step counted this worker's gradient, and all else about that step.
-        self.accepted = False
+        self._told_to_attach = False
+        self.accepted = False  # Whether the last step counted this worker's gradient.
         self.result: StepResult | None = None
 
         self._owns_client = client is None
@@ -126,9 +124,7 @@ class DistributedOptimizer(torch.optim.Optimizer):
             stored, start_quorum = {}, world_size()
         if options.get("quorum", "live") == "live":
             options.setdefault("start_quorum", start_quorum)
-        values = self._sent
-        if all(values[g].keys() <= stored.get(g, {}).keys() for g in values):
-            values = {g: {key: stored[g][key] for key in values[g]} for g in values}
+        values = _groups.as_stored(self._sent, stored)
         if values != self._sent:
             self._mismatch = (
                 f"model {name!r} has the hyperparameters {values}, and this optimizer has "
@@ -145,7 +141,6 @@ class DistributedOptimizer(torch.optim.Optimizer):
             for group in self.param_groups
         ]
         optimizer, groups = _groups.define(self._kind, values, members)
-        #: The gradpool.Model, for whatever this class has no method for.
         self.model = self._client.model(
             name,
             self._replica.changed(),
@@ -254,7 +249,7 @@ class DistributedOptimizer(torch.optim.Optimizer):
             warn(mismatch)
         # A scheduler marks the `step` of the optimizer that it is made for.
         scheduled = any(hasattr(o.step, "_wrapped_by_lr_sched") for o in (self, self._wrapped))
-        if scheduled and not self._schedulers and not getattr(self, "_told_to_attach", False):
+        if scheduled and not self._schedulers and not self._told_to_attach:
             self._told_to_attach = True
             warn(
                 "this optimizer has a scheduler that is not attached, so it counts this worker's "
@@ -308,7 +303,8 @@ class DistributedOptimizer(torch.optim.Optimizer):
             return _state.merge(current, parts, weights)
 
         _state.edit_state(self.model, f"{what} at {self.global_step}", edit)
-        self._receive(self.model.pull([*weights]) if "step" not in parts else self.model.pull())
+        # Between backward and a push, the buffers still hold what is to be pushed.
+        self._receive(self.model.pull(None if parts else list(weights)))
 
     def _keep_local_changes(self) -> None:
         changed = self._replica.changed(Role.TRAINED)
@@ -339,22 +335,13 @@ class DistributedOptimizer(torch.optim.Optimizer):
     def state_dict(self) -> dict[str, Any]:
         """The server's optimizer state, which a plain PyTorch optimizer can load."""
         server = self.model.state_dict()
-        slots = server["optimizer_state"]
-        for name, parameter in self._replica.tensors(slots).items():
-            if state := _state.to_pytorch(self._kind, slots[name]):
+        for name, parameter in self._replica.tensors(server["optimizer_state"]).items():
+            if state := _state.to_pytorch(self._kind, server["optimizer_state"][name]):
                 self.state[parameter] = state
         try:
-            saved: dict[str, Any] = super().state_dict()
+            return _state.with_extras(super().state_dict(), server)
         finally:
             self.state.clear()
-        saved["state"] = dict(sorted(saved["state"].items()))
-        extra = {
-            "tables": server["tables"],
-            "masters": {name: slots[name]["master"] for name in slots if "master" in slots[name]},
-        }
-        if any(extra.values()) or server["step"] != _state.count_updates(saved["state"]):
-            saved[_EXTRA] = {"step": server["step"], **_state.map_leaves(to_tensor, extra)}
-        return saved
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
         """Sends a state from PyTorch or gradpool to the server, with any weights changed here.
@@ -364,7 +351,7 @@ class DistributedOptimizer(torch.optim.Optimizer):
         """
         groups, before = self.param_groups, [dict(group) for group in self.param_groups]
         try:
-            super().load_state_dict(state_dict)
+            super().load_state_dict({**state_dict, "state": {}})
             for group, loaded in zip(groups, self.param_groups, strict=True):
                 group.update(loaded)
             self.param_groups = groups
@@ -375,13 +362,10 @@ class DistributedOptimizer(torch.optim.Optimizer):
             raise
         finally:
             self.param_groups = groups
-            self.state.clear()
             self._schedulers.replay(self.global_step)
 
     def _send_state(self, saved: dict[str, Any]) -> None:
-        extra = saved.get(_EXTRA, {})
-        step = extra.get("step", _state.count_updates(saved["state"]))
-        step = self.global_step if step is None else _check.integer("the saved step", step)
+        step = _state.step_of(saved, self.global_step)
         values = self._hyperparameters()
         if self._is_newcomer():
             self._sent = values
@@ -392,22 +376,9 @@ class DistributedOptimizer(torch.optim.Optimizer):
                     f"and does not load the state of step {step}"
                 )
             return
-
-        indices = [index for group in saved["param_groups"] for index in group["params"]]
-        slots = {}
-        for name, index in zip(self._names, indices, strict=True):
-            if name not in self._tables:
-                parameter = self._replica.tensors([name])[name]
-                slots[name] = _state.to_server(saved["state"].get(index, {}), parameter, step)
-        for name, master in extra.get("masters", {}).items():
-            slots[name]["master"] = as_array("master", master)
-        parts = {
-            "step": step,
-            "optimizer_state": {name: state for name, state in slots.items() if state},
-            "tables": _state.map_leaves(lambda t: as_array("tables", t), extra.get("tables", {})),
-            "hyperparameters": values,
-        }
-        self._load(f"step {step}", parts, self._replica.changed())
+        parameters = self._replica.tensors(name for name in self._names if name not in self._tables)
+        parts = _state.to_server(saved, step, self._names, parameters)
+        self._load(f"step {step}", {**parts, "hyperparameters": values}, self._replica.changed())
         self._sent, self._mismatch = values, ""
 
     def add_param_group(self, param_group: dict[str, Any]) -> None:

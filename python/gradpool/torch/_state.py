@@ -2,24 +2,26 @@
 
 import contextlib
 import time
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
 import numpy as np
 import torch
 
-from gradpool import _native, _optimizers
+from gradpool import _check, _native, _optimizers
 from gradpool._arrays import Array, as_array
 from gradpool._errors import InvalidArgumentError
 from gradpool._model import Model
 from gradpool.torch._tensors import to_tensor
 
 POLL_SECONDS = 0.01
+# The key of a state_dict under which goes what PyTorch's format has no place for.
+_EXTRAS = "gradpool"
 
 
-def map_leaves(function: Callable[[Any], Any], tree: Any) -> Any:
+def _map_leaves(function: Callable[[Any], Any], tree: Any) -> Any:
     if isinstance(tree, Mapping):
-        return {key: map_leaves(function, value) for key, value in tree.items()}
+        return {key: _map_leaves(function, value) for key, value in tree.items()}
     return function(tree)
 
 
@@ -36,7 +38,7 @@ def to_pytorch(kind: type[_optimizers.Optimizer], slots: Mapping[str, Array]) ->
     return {"step": torch.tensor(float(updates)), **state}
 
 
-def to_server(state: Mapping[str, Any], parameter: torch.Tensor, step: int) -> dict[str, Array]:
+def _to_slots(state: Mapping[str, Any], parameter: torch.Tensor, step: int) -> dict[str, Array]:
     """The inverse. PyTorch's SGD counts no updates, but to have momentum it has made some."""
     dtype = np.dtype(np.float64 if parameter.dtype == torch.float64 else np.float32)
     slots = {
@@ -51,6 +53,47 @@ def to_server(state: Mapping[str, Any], parameter: torch.Tensor, step: int) -> d
 def count_updates(states: Mapping[Any, Mapping[str, Any]]) -> int | None:
     """The global step that PyTorch's states imply, if any."""
     return max((int(state["step"]) for state in states.values() if "step" in state), default=None)
+
+
+def with_extras(saved: dict[str, Any], server: Mapping[str, Any]) -> dict[str, Any]:
+    """Completes PyTorch's state_dict, if the server's state has more than that can tell."""
+    saved["state"] = dict(sorted(saved["state"].items()))
+    slots = server["optimizer_state"]
+    extras = {
+        "tables": server["tables"],
+        "masters": {name: slots[name]["master"] for name in slots if "master" in slots[name]},
+    }
+    if any(extras.values()) or server["step"] != count_updates(saved["state"]):
+        saved[_EXTRAS] = {"step": server["step"], **_map_leaves(to_tensor, extras)}
+    return saved
+
+
+def step_of(saved: Mapping[str, Any], default: int) -> int:
+    step = saved.get(_EXTRAS, {}).get("step", count_updates(saved["state"]))
+    return default if step is None else _check.integer("the saved step", step)
+
+
+def to_server(
+    saved: Mapping[str, Any],
+    step: int,
+    names: Sequence[str],
+    parameters: Mapping[str, torch.Tensor],
+) -> dict[str, Any]:
+    """The parts of a model's state that a state_dict has. `names` are those of its parameters."""
+    extras = saved.get(_EXTRAS, {})
+    indices = [index for group in saved["param_groups"] for index in group["params"]]
+    slots = {
+        name: _to_slots(saved["state"].get(index, {}), parameters[name], step)
+        for name, index in zip(names, indices, strict=True)
+        if name in parameters
+    }
+    for name, master in extras.get("masters", {}).items():
+        slots.setdefault(name, {})["master"] = as_array("master", master)
+    return {
+        "step": step,
+        "optimizer_state": {name: state for name, state in slots.items() if state},
+        "tables": _map_leaves(lambda rows: as_array("tables", rows), extras.get("tables", {})),
+    }
 
 
 def merge(

@@ -9,6 +9,7 @@ from gradpool._arrays import Array, IndexedSlices, as_array
 
 # The server has no smaller integers.
 _WIDENED = (torch.uint8, torch.int8, torch.int16)
+_SHARED = (torch.float32, torch.float64, torch.float16, torch.int64)
 
 
 def to_tensor(array: Array) -> torch.Tensor:
@@ -45,15 +46,23 @@ def to_arrays(tensors: Mapping[str, torch.Tensor]) -> dict[str, Array]:
         staged[name] = tensor
     for device in devices:
         torch.cuda.current_stream(device).synchronize()
-    return {name: as_array(repr(name), tensor) for name, tensor in staged.items()}
+    return {
+        name: tensor.numpy(force=True)
+        if tensor.dtype in _SHARED and tensor.is_contiguous()
+        else as_array(repr(name), tensor)
+        for name, tensor in staged.items()
+    }
 
 
 def to_gradients(gradients: Mapping[str, torch.Tensor]) -> dict[str, Any]:
     """As to_arrays, with IndexedSlices for those that are sparse by rows."""
     rows = {name: g for name, g in gradients.items() if g.is_sparse and g.sparse_dim() == 1}
-    arrays: dict[str, Any] = to_arrays(
-        {name: g._values() if name in rows else g.to_dense() for name, g in gradients.items()}
-    )
+    values = {
+        name: g._values() if name in rows else g.to_dense()
+        for name, g in gradients.items()
+        if g.layout is not torch.strided
+    }
+    arrays: dict[str, Any] = to_arrays({**gradients, **values})
     for name, indices in to_arrays({name: g._indices()[0] for name, g in rows.items()}).items():
         arrays[name] = IndexedSlices(indices, arrays[name])
     return arrays
