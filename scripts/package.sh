@@ -6,7 +6,8 @@ tools=$CACHE_DIR/package-tools
 install_python_tools "$tools" scripts/package-requirements.txt
 
 scratch=$(mktemp -d)
-# The build folder is as deep as build/, so that ccache knows the files that were compiled there.
+# With the same compiler, and a folder as deep as build/, ccache knows what was compiled there.
+export CXX=${CXX:-c++}
 options=(--config-setting build-dir=build-wheel)
 if command -v ccache >/dev/null; then export CMAKE_CXX_COMPILER_LAUNCHER=ccache; fi
 if [[ ${CI:-} == true ]]; then options+=(--config-setting cmake.define.GRADPOOL_WERROR=ON); fi

@@ -28,7 +28,10 @@ OPTIMIZERS = {
 
 
 def groups_of(net):
-    return [{"params": net[0].parameters()}, {"params": net[2].parameters(), "lr": 0.002}]
+    return [
+        {"params": net[0].parameters(), "schedule": "the user's own key"},
+        {"params": net[2].parameters(), "lr": 0.002},
+    ]
 
 
 def sparse_loss(net, step):

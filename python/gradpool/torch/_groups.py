@@ -51,7 +51,7 @@ def _group_name(index: int) -> str:
 
 
 def _values_of(kind: type[Optimizer], group: Mapping[str, Any]) -> dict[str, float]:
-    names = [field.name for field in fields(kind) if field.name in group]
+    names = [field.name for field in fields(kind) if field.name in group and not field.kw_only]
     for option in LACKING:
         if group.get(option):
             raise InvalidArgumentError(
