@@ -58,8 +58,12 @@ class _TakesPyTorchOptions(type):
                 raise InvalidArgumentError(
                     f"the server's {cls.__name__} has no {option}; it has {', '.join(names)}"
                 )
+        decoupled = cls is Adam and options.pop("decoupled_weight_decay", False)
         _check.keywords(f"an argument of {cls.__name__}", options, names)
-        return super().__call__(*arguments, **options)
+        optimizer = super().__call__(*arguments, **options)
+        if _check.flag("decoupled_weight_decay", decoupled):
+            return AdamW(**vars(optimizer))
+        return optimizer
 
 
 @dataclass(frozen=True)
@@ -95,7 +99,7 @@ class SGD(Optimizer):
 
 @dataclass(frozen=True)
 class Adam(Optimizer):
-    """As torch.optim.Adam."""
+    """As torch.optim.Adam. With `decoupled_weight_decay=True` the result is an AdamW."""
 
     _kind = 2
     lr: float = 1e-3

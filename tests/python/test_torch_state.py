@@ -1,6 +1,5 @@
 """Saving, loading, schedulers, and weights that change behind the optimizer's back."""
 
-import io
 from functools import partial
 
 import pytest
@@ -12,59 +11,9 @@ import gradpool
 from gradpool.torch import DistributedOptimizer
 
 from support import fails, in_threads, wait_until
-from torch_support import assert_same_weights, mlp, train
+from torch_support import ADAM, MOMENTUM, SCHEDULERS, Job, assert_same_weights, mlp, train
 
 pytestmark = pytest.mark.usefixtures("server")
-
-SCHEDULERS = {
-    "step": partial(lr_scheduler.StepLR, step_size=3, gamma=0.5),
-    "cosine": partial(lr_scheduler.CosineAnnealingLR, T_max=20),
-    "lambda": partial(lr_scheduler.LambdaLR, lr_lambda=lambda step: 1 / (1 + step)),
-    "one cycle": partial(lr_scheduler.OneCycleLR, max_lr=0.1, total_steps=20),
-    "sequential": lambda o: lr_scheduler.SequentialLR(
-        o, [lr_scheduler.LinearLR(o, total_iters=4), lr_scheduler.ExponentialLR(o, 0.9)], [4]
-    ),
-    "chained": lambda o: lr_scheduler.ChainedScheduler(
-        [lr_scheduler.ConstantLR(o), lr_scheduler.ExponentialLR(o, 0.9)]
-    ),
-}
-ADAM = partial(optim.Adam, lr=0.01)
-MOMENTUM = partial(optim.SGD, lr=0.1, momentum=0.9, dampening=0.5)
-
-
-class Job:
-    """A net, its optimizer and its scheduler: plain, or wrapped if the model has a name."""
-
-    def __init__(self, name=None, make=ADAM, schedule=None, seed=0, **settings):
-        self.net = mlp(seed)
-        self.optimizer = make(self.net.parameters())
-        if name:
-            self.optimizer = DistributedOptimizer(self.optimizer, self.net, name, **settings)
-        self.scheduler = schedule and schedule(self.optimizer)
-        if name and schedule:
-            self.optimizer.attach(self.scheduler)
-
-    def train(self, *steps):
-        train(self.net, self.optimizer, range(*steps), self.scheduler)
-        return self
-
-    def parts(self):
-        return {name: part for name, part in vars(self).items() if part}
-
-    def save(self):
-        file = io.BytesIO()
-        torch.save({name: part.state_dict() for name, part in self.parts().items()}, file)
-        return file.getvalue()
-
-    def load(self, saved, order=("net", "optimizer", "scheduler")):
-        state = torch.load(io.BytesIO(saved), weights_only=True)
-        for name in order:
-            if name in state:
-                self.parts()[name].load_state_dict(state[name])
-        return self
-
-    def rates(self):
-        return [(group["lr"], group.get("betas")) for group in self.optimizer.param_groups]
 
 
 @pytest.mark.parametrize("make", [ADAM, MOMENTUM, optim.SGD, optim.Adagrad, optim.RMSprop])

@@ -1,7 +1,13 @@
 """Small nets and training loops for the tests of gradpool.torch."""
 
+import io
+from functools import partial
+
 import torch
-from torch import nn
+from torch import nn, optim
+from torch.optim import lr_scheduler
+
+from gradpool.torch import DistributedOptimizer
 
 
 def mlp(seed=0, dtype=torch.float64):
@@ -30,3 +36,54 @@ def train(net, optimizer, steps, scheduler=None, loss=loss_at):
 
 def assert_same_weights(net, other, **tolerances):
     torch.testing.assert_close(net.state_dict(), other.state_dict(), **tolerances)
+
+
+SCHEDULERS = {
+    "step": partial(lr_scheduler.StepLR, step_size=3, gamma=0.5),
+    "cosine": partial(lr_scheduler.CosineAnnealingLR, T_max=20),
+    "lambda": partial(lr_scheduler.LambdaLR, lr_lambda=lambda step: 1 / (1 + step)),
+    "one cycle": partial(lr_scheduler.OneCycleLR, max_lr=0.1, total_steps=20),
+    "sequential": lambda o: lr_scheduler.SequentialLR(
+        o, [lr_scheduler.LinearLR(o, total_iters=4), lr_scheduler.ExponentialLR(o, 0.9)], [4]
+    ),
+    "chained": lambda o: lr_scheduler.ChainedScheduler(
+        [lr_scheduler.ConstantLR(o), lr_scheduler.ExponentialLR(o, 0.9)]
+    ),
+}
+ADAM = partial(optim.Adam, lr=0.01)
+MOMENTUM = partial(optim.SGD, lr=0.1, momentum=0.9, dampening=0.5)
+
+
+class Job:
+    """A net, its optimizer and its scheduler: plain, or wrapped if the model has a name."""
+
+    def __init__(self, name=None, make=ADAM, schedule=None, seed=0, **settings):
+        self.net = mlp(seed)
+        self.optimizer = make(self.net.parameters())
+        if name:
+            self.optimizer = DistributedOptimizer(self.optimizer, self.net, name, **settings)
+        self.scheduler = schedule and schedule(self.optimizer)
+        if name and schedule:
+            self.optimizer.attach(self.scheduler)
+
+    def train(self, *steps):
+        train(self.net, self.optimizer, range(*steps), self.scheduler)
+        return self
+
+    def parts(self):
+        return {name: part for name, part in vars(self).items() if part}
+
+    def save(self):
+        file = io.BytesIO()
+        torch.save({name: part.state_dict() for name, part in self.parts().items()}, file)
+        return file.getvalue()
+
+    def load(self, saved, order=("net", "optimizer", "scheduler")):
+        state = torch.load(io.BytesIO(saved), weights_only=True)
+        for name in order:
+            if name in state:
+                self.parts()[name].load_state_dict(state[name])
+        return self
+
+    def rates(self):
+        return [(group["lr"], group.get("betas")) for group in self.optimizer.param_groups]

@@ -11,7 +11,7 @@ from torch.nn import functional
 
 from gradpool import _check
 from gradpool._arrays import IndexedSlices, dtype_name
-from gradpool._errors import InvalidArgumentError, error_for
+from gradpool._errors import InvalidArgumentError, error_for, warn
 from gradpool._future import Future
 from gradpool._model import Model
 from gradpool._results import LookupResult
@@ -28,6 +28,7 @@ class Source:
 
     model: Model
     step: int = 0
+    is_trained: bool = True  # Until the optimizer is closed or dropped.
 
 
 @dataclass
@@ -79,8 +80,8 @@ class TableModule(torch.nn.Module):
         if self._source is None:
             raise error_for(
                 "FAILED_PRECONDITION",
-                f"this {type(self).__name__} has no table yet; first pass the module that holds it "
-                "to gradpool.torch.DistributedOptimizer",
+                f"this {type(self).__name__} has no table yet; first give its parameters to an "
+                "optimizer, and pass that and the net to gradpool.torch.DistributedOptimizer",
             )
         return self._source
 
@@ -131,6 +132,8 @@ class TableModule(torch.nn.Module):
         return None if gradient is None or (self._pushed and not gradient.any()) else gradient
 
     def _add_gradient(self, ids: torch.Tensor, gradient: torch.Tensor) -> None:
+        if not self._bound_source().is_trained:
+            warn(f"the table {self._name!r} learns nothing, for its DistributedOptimizer is gone")
         if (earlier := self._gradient()) is not None:
             ids, positions = _distinct(torch.cat([self._ids, ids]))
             both = torch.cat([earlier, gradient])
@@ -151,8 +154,22 @@ class TableModule(torch.nn.Module):
     def _save_to_state_dict(self, *arguments: Any) -> None:
         """The rows are saved with the optimizer's state."""
 
-    def _load_from_state_dict(self, *arguments: Any) -> None:
-        """The rows are loaded with the optimizer's state."""
+    def _load_from_state_dict(
+        self,
+        state_dict: Mapping[str, Any],
+        prefix: str,
+        local_metadata: Any,
+        strict: bool,
+        missing_keys: list[str],
+        unexpected_keys: list[str],
+        error_msgs: list[str],
+    ) -> None:
+        """The rows are loaded with the optimizer's state, so an nn.Embedding's have no place."""
+        unexpected_keys.extend(
+            key
+            for key in state_dict
+            if key.startswith(prefix) and key[len(prefix) :].partition(".")[0] not in self._modules
+        )
 
     def __getstate__(self) -> dict[str, Any]:
         return {**vars(self), "_prefetches": []}

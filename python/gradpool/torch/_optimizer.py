@@ -9,13 +9,13 @@ import torch
 from torch.optim.lr_scheduler import LRScheduler
 
 from gradpool import _check
-from gradpool._arrays import Array
 from gradpool._client import Client, IfExists, Reduction, connect
 from gradpool._errors import InvalidArgumentError, NotFoundError, WrongTypeError, error_for, warn
-from gradpool._results import Snapshot, StepResult
+from gradpool._results import StepResult
 from gradpool._spec import Settings
-from gradpool.torch import _groups, _state
-from gradpool.torch._embedding import Source
+from gradpool.torch import _gradients, _groups, _state
+from gradpool.torch._hyperparameters import Hyperparameters
+from gradpool.torch._job import Job
 from gradpool.torch._replica import Replica, Role
 from gradpool.torch._scheduler import Schedulers, position_of
 from gradpool.torch._tensors import to_gradients
@@ -72,13 +72,10 @@ class DistributedOptimizer(torch.optim.Optimizer):
         if client is not None and (address, worker, timeout) != (None, None, None):
             raise InvalidArgumentError("a client has its own address, worker and timeout")
         self._kind = _groups.kind_of(optimizer)
-        self._sent = _groups.hyperparameters_of(self._kind, optimizer.param_groups)
+        self._hyperparameters = Hyperparameters(self._kind, optimizer.param_groups)
         self._replica = Replica(net, optimizer.param_groups)
         self._adopt(optimizer)
         self._schedulers = Schedulers(self.param_groups)
-        self._steps_taken = 0
-        self._mismatch = ""
-        self._told_to_attach = False
         self.accepted = False  # Whether the last step counted this worker's gradient.
         self.result: StepResult | None = None
 
@@ -88,21 +85,31 @@ class DistributedOptimizer(torch.optim.Optimizer):
         )
         options = {"reduction": reduction, "deterministic": deterministic, "if_exists": if_exists}
         self._open(name, {**options, **settings})
+        try:
+            self._replica.open()
+            self._start(optimizer)
+        except BaseException:
+            self._job.close()
+            raise
+        open_optimizers.add(self)
+
+    def _start(self, optimizer: torch.optim.Optimizer) -> None:
+        info = self.model.info()
+        self._job.source.step = info.step
         if optimizer.state and _state.count_updates(optimizer.state) != 0:
             # The weights that go with this state are this worker's own, and are loaded with it.
-            self._source.step = self.model.info().step
             self.load_state_dict(optimizer.state_dict())
             optimizer.state.clear()
         else:
-            self._receive(self.model.pull())
-        open_optimizers.add(self)
+            self._hyperparameters.join(info.hyperparameters)
+            self._job.pull()
 
     def _adopt(self, optimizer: torch.optim.Optimizer) -> None:
         """Shares the groups, so that a scheduler may be made for either optimizer."""
         groups = optimizer.param_groups
         listed = {id(parameter) for group in groups for parameter in group["params"]}
         for name, module in self._replica.tables.items():
-            if id(module.anchor) not in listed and module.table.optimizer is not None:
+            if id(module.anchor) not in listed:
                 groups[0]["params"].append(module.anchor)
                 groups[0].get("param_names", []).append(f"{name}.anchor")
         super().__init__([{"params": []}], optimizer.defaults)
@@ -112,7 +119,7 @@ class DistributedOptimizer(torch.optim.Optimizer):
         self._wrapped = optimizer
         self._sizes = [len(group["params"]) for group in groups]
         self._names = [self._replica.name_of(p) for group in groups for p in group["params"]]
-        self._tables = {n: m for n, m in self._replica.tables.items() if n in self._names}
+        self._tables = self._replica.tables
 
     def _open(self, name: str, options: dict[str, Any]) -> None:
         # A worker that joins late has other rates than the job, which its scheduler will cure, and
@@ -124,12 +131,7 @@ class DistributedOptimizer(torch.optim.Optimizer):
             stored, start_quorum = {}, world_size()
         if options.get("quorum", "live") == "live":
             options.setdefault("start_quorum", start_quorum)
-        values = _groups.as_stored(self._sent, stored)
-        if values != self._sent:
-            self._mismatch = (
-                f"model {name!r} has the hyperparameters {values}, and this optimizer has "
-                f"{self._sent}; the model's hold until this worker changes its own"
-            )
+        values = _groups.as_stored(self._hyperparameters.values(), stored)
 
         tables = {name: module._define(name) for name, module in self._replica.tables.items()}
         members = [
@@ -143,28 +145,23 @@ class DistributedOptimizer(torch.optim.Optimizer):
         optimizer, groups = _groups.define(self._kind, values, members)
         self.model = self._client.model(
             name,
-            self._replica.changed(),
+            self._replica.owned(),
             tables=tables,
             optimizer=optimizer,
             groups=groups,
             buffers=self._replica.buffer_rules(),
             **options,
         )
-        self._source = Source(self.model)
+        self._job = Job(self._client, self.model, self._replica, self._schedulers)
         for table, module in self._replica.tables.items():
-            module._bind(table, self._source)
+            module._bind(table, self._job.source)
         frozen = self._replica.names(Role.FROZEN)
         self._moving = self._replica.names(Role.TRAINED, Role.BUFFER) if frozen else None
 
     @property
     def global_step(self) -> int:
         """The step of the weights that are in the parameters."""
-        return self._source.step
-
-    def _receive(self, snapshot: Snapshot) -> None:
-        self._replica.receive(snapshot.variables)
-        self._source.step = snapshot.step
-        self._schedulers.seek(snapshot.step)
+        return self._job.step
 
     def step(
         self,
@@ -185,24 +182,37 @@ class DistributedOptimizer(torch.optim.Optimizer):
         with torch.enable_grad():
             loss = None if closure is None else closure()
         overflowed = bool(getattr(self, "found_inf", False))
-        if overflowed:
-            self.result = self._exchange({}, 0, None, timeout)
+        gradients = {} if overflowed else self._to_push()
+        step = _gradients.take_step(self.param_groups, self.global_step)
+        # Gradients from before a rollback are of a step that the server would refuse.
+        is_void = overflowed or step > self.global_step
+        if is_void:
+            self.result = self._exchange({}, self.global_step, 0, None, timeout)
         else:
-            self.result = self._exchange(self._gradients(), weight, metrics, timeout)
-        self.accepted = self.result.accepted and not overflowed
-        self._steps_taken += 1
+            self.result = self._exchange(gradients, step, weight, metrics, timeout)
+        self.accepted = self.result.accepted and not is_void
+        self._job.steps_taken += 1
         return loss
 
     def skip(self, *, timeout: float | None = None) -> None:
-        """Takes part in a step with no gradient, and copies in the new weights."""
-        self._exchange({}, 0, None, timeout)
+        """Takes part in a step with no gradient, and copies in the new weights.
 
-    def _gradients(self) -> dict[str, Any]:
+        Gradients that were computed before it are stale afterwards.
+        """
+        # What a batch did to the buffers goes the way of its gradients.
+        if not _gradients.unpushed(self.param_groups):
+            self._job.warn_of_lost_buffers()
+        self._exchange({}, self.global_step, 0, None, timeout)
+
+    def zero_grad(self, set_to_none: bool = True) -> None:
+        _gradients.forget_step(self.param_groups)
+        super().zero_grad(set_to_none)
+
+    def _to_push(self) -> dict[str, Any]:
         parameters = [parameter for group in self.param_groups for parameter in group["params"]]
         if (scale := getattr(self, "grad_scale", None)) is not None:
-            for parameter in parameters:
-                if parameter.grad is not None:
-                    parameter.grad.div_(scale.to(parameter.device))
+            for gradient in _gradients.of(self.param_groups):
+                gradient.div_(scale.to(gradient.device))
         dense = {
             name: parameter.grad
             for name, parameter in zip(self._names, parameters, strict=True)
@@ -215,16 +225,23 @@ class DistributedOptimizer(torch.optim.Optimizer):
         }
 
     def _exchange(
-        self, gradients: dict[str, Any], weight: float, metrics: Any, timeout: float | None
+        self,
+        gradients: dict[str, Any],
+        step: int,
+        weight: float,
+        metrics: Any,
+        timeout: float | None,
     ) -> StepResult:
-        self._keep_local_changes()
-        values = self._hyperparameters()
-        # Sending unchanged values would undo a `set_hyperparameters` from outside.
-        riding = values if self._schedulers or values != self._sent else None
-        self._warn_once(is_riding=riding is not None)
+        self._check_sizes()
+        self._job.settle_local_changes()
+        self._schedulers.end_loading()
+        self._hyperparameters.warn_if_replaced(self._schedulers.scheduled)
+        self._schedulers.warn_if_unattached(self, self._wrapped)
+        self._wrapped._opt_called = True  # type: ignore[attr-defined]
+        riding = self._hyperparameters.outgoing(self._schedulers.scheduled)
         result = self.model.step(
             gradients,
-            self.global_step,
+            min(step, self.global_step),
             weight=weight,
             metrics=metrics,
             hyperparameters=riding,
@@ -232,30 +249,17 @@ class DistributedOptimizer(torch.optim.Optimizer):
             timeout=timeout,
         )
         if result.accepted:
-            self._sent = values
+            self._hyperparameters.mark_sent(riding)
         # No step leads to a state that was loaded, and a load may change frozen parameters too.
-        was_loaded = not result.accepted and result.count == 0
-        self._receive(self.model.pull() if was_loaded and self._moving is not None else result)
+        if not result.accepted and result.count == 0 and self._moving is not None:
+            self._job.pull()
+        else:
+            self._job.receive(result.step, result.variables)
         return result
 
-    def _hyperparameters(self) -> _groups.ByGroup:
+    def _check_sizes(self) -> None:
         if [len(group["params"]) for group in self.param_groups] != self._sizes:
             _refuse_new_parameters()
-        return _groups.hyperparameters_of(self._kind, self.param_groups)
-
-    def _warn_once(self, is_riding: bool) -> None:
-        mismatch, self._mismatch = self._mismatch, ""
-        if mismatch and not is_riding:
-            warn(mismatch)
-        # A scheduler marks the `step` of the optimizer that it is made for.
-        scheduled = any(hasattr(o.step, "_wrapped_by_lr_sched") for o in (self, self._wrapped))
-        if scheduled and not self._schedulers and not self._told_to_attach:
-            self._told_to_attach = True
-            warn(
-                "this optimizer has a scheduler that is not attached, so it counts this worker's "
-                "calls and not the job's steps. Call optimizer.attach(scheduler)"
-            )
-        self._wrapped._opt_called = True  # type: ignore[attr-defined]
 
     def attach(self, scheduler: LRScheduler, *, every: int = 1) -> None:
         """Makes the global step the scheduler's position. Its own `step` then does nothing.
@@ -278,73 +282,42 @@ class DistributedOptimizer(torch.optim.Optimizer):
 
     def _resume_schedule(self, step: int) -> None:
         """A checkpoint from plain PyTorch may have its step nowhere but in the scheduler."""
-        if step > self.global_step and not self._steps_taken and not self._is_newcomer():
-            self._load(f"step {step}", {"step": step}, {})
-        self._schedulers.replay(self.global_step)
-        if self._schedulers.first_step > self.global_step:
-            warn(
-                f"the scheduler was attached at step {self._schedulers.first_step} and cannot go "
-                f"back to the job's step {self.global_step}; attach it before it is stepped"
-            )
-
-    def _is_newcomer(self) -> bool:
-        """Whether others are training already, and this worker is only starting up."""
-        if self._steps_taken:
-            return False
-        others = [w for w in self.model.info().workers if w.name != self._client.worker]
-        # A handle of its own: a pull through ours would vouch for weights that it did not fetch.
-        last_step = self._client.model(self.model.name).pull([])
-        return last_step.count > 0 and any(worker.holds_lease for worker in others)
-
-    def _load(self, what: str, parts: dict[str, Any], weights: Mapping[str, Array]) -> None:
-        """Replaces these parts of the server's state and these weights, and keeps the rest."""
-
-        def edit(current: dict[str, Any]) -> dict[str, Any]:
-            return _state.merge(current, parts, weights)
-
-        _state.edit_state(self.model, f"{what} at {self.global_step}", edit)
-        # Between backward and a push, the buffers still hold what is to be pushed.
-        self._receive(self.model.pull(None if parts else list(weights)))
-
-    def _keep_local_changes(self) -> None:
-        changed = self._replica.changed(Role.TRAINED)
-        if not changed:
-            return
-        what = f"{next(iter(changed))!r} was changed on this worker after the optimizer was wrapped"
-        if self.model.info().step != self.global_step or self._is_newcomer():
-            warn(
-                f"{what}, but others are training, so the server's weights replace it. "
-                "optimizer.publish() would have made it the whole job's"
-            )
-            return
-        warn(f"{what}, and is now the whole job's. optimizer.publish() does this with no warning")
-        step = self.global_step
-        self._load("weights", {}, changed | self._replica.changed(Role.FROZEN))
-        self._source.step = min(step, self.global_step)
+        if step > self.global_step and not self._job.steps_taken and not self._job.is_newcomer():
+            self._job.load({"step": step})
+        self._schedulers.resume(step, self.global_step)
 
     def publish(self) -> None:
         """Makes what was changed in this worker's parameters and buffers the whole job's."""
-        self._load("weights", {}, self._replica.changed())
-        self._receive(self.model.pull())
+        self._job.publish()
 
     def pull(self, *, min_step: int | None = None, timeout: float | None = None) -> None:
         """Copies in the current weights without pushing, as an evaluator would."""
-        self._keep_local_changes()
-        self._receive(self.model.pull(min_step=min_step, timeout=timeout))
+        self._job.settle_local_changes()
+        self._job.warn_of_lost_buffers()
+        self._job.pull(min_step=min_step, timeout=timeout)
 
     def state_dict(self) -> dict[str, Any]:
-        """The server's optimizer state, which a plain PyTorch optimizer can load."""
+        """The server's optimizer state, which a plain PyTorch optimizer can load.
+
+        If the job has moved on, the net receives the weights that go with it, with a warning.
+        """
+        self._check_sizes()
         server = self.model.state_dict()
+        self._job.catch_up(server)
         for name, parameter in self._replica.tensors(server["optimizer_state"]).items():
             if state := _state.to_pytorch(self._kind, server["optimizer_state"][name]):
                 self.state[parameter] = state
         try:
-            return _state.with_extras(super().state_dict(), server)
+            saved = _state.with_extras(super().state_dict(), server)
         finally:
             self.state.clear()
+        # Not into this worker's groups: it may have yet to make a change that the others have made.
+        stored, scheduled = server["hyperparameters"], self._schedulers.scheduled
+        self._hyperparameters.write(saved["param_groups"], stored, scheduled)
+        return saved
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
-        """Sends a state from PyTorch or gradpool to the server, with any weights changed here.
+        """Sends a state from PyTorch or gradpool to the server, with this worker's weights.
 
         Every worker may call it. One that is starting up while others train keeps to their state,
         so a restarted worker does not take the job back to its last checkpoint.
@@ -366,20 +339,23 @@ class DistributedOptimizer(torch.optim.Optimizer):
 
     def _send_state(self, saved: dict[str, Any]) -> None:
         step = _state.step_of(saved, self.global_step)
-        values = self._hyperparameters()
-        if self._is_newcomer():
-            self._sent = values
-            self._receive(self.model.pull())
+        self._check_sizes()
+        values = self._hyperparameters.values()
+        if self._job.is_newcomer():
+            self._job.pull()
+            self._hyperparameters.mark_loaded()
+            self._hyperparameters.receive(self.model.info().hyperparameters)
             if self.global_step != step:
                 warn(
                     f"others are training, at step {self.global_step}, so this worker joins them "
                     f"and does not load the state of step {step}"
                 )
-            return
-        parameters = self._replica.tensors(name for name in self._names if name not in self._tables)
-        parts = _state.to_server(saved, step, self._names, parameters)
-        self._load(f"step {step}", {**parts, "hyperparameters": values}, self._replica.changed())
-        self._sent, self._mismatch = values, ""
+        else:
+            parameters = self._replica.tensors(n for n in self._names if n not in self._tables)
+            parts = _state.to_server(saved, step, self._names, parameters)
+            self._job.load({**parts, "hyperparameters": values})
+            self._hyperparameters.mark_loaded()
+        self._schedulers.note_loaded_groups(saved["param_groups"], step)
 
     def add_param_group(self, param_group: dict[str, Any]) -> None:
         """Refused: a model's variables are fixed when it is created."""
@@ -398,7 +374,7 @@ class DistributedOptimizer(torch.optim.Optimizer):
     def close(self) -> None:
         """Leaves the job for good. Exit does so too."""
         open_optimizers.discard(self)
-        self._replica.retire()
+        self._job.close()
         if self._owns_client:
             self._client.close()
         else:

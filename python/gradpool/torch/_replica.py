@@ -1,6 +1,8 @@
 """This worker's copy of the variables: a module's parameters and buffers."""
 
 import enum
+import gc
+import threading
 import weakref
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
@@ -27,6 +29,7 @@ class _Slot:
     role: Role
     holder: Mapping[str, Any]  # A module may replace a buffer, so it is looked up each time.
     key: str
+    closeness: int = 0  # A buffer's: the depth of the nearest module around it that is trained.
     known: Array | None = None  # The server's value, as last received.
     fingerprint: object = None  # Stands in for `known` off the CPU.
 
@@ -41,50 +44,128 @@ def _fingerprint(tensor: torch.Tensor) -> object:
     return tensor._version, repr(tensor.detach().sum().item())
 
 
+def _holds(slot: _Slot, array: Array | None) -> bool:
+    """Whether the tensor has these bits. Off the CPU, only those last received are recognized."""
+    if array is None:
+        return False
+    if slot.tensor.is_cpu or slot.fingerprint is None:
+        return _native.same_bits(to_arrays({slot.key: slot.tensor})[slot.key], array)
+    return _is_known(slot, array) and slot.fingerprint == _fingerprint(slot.tensor)
+
+
+def _is_known(slot: _Slot, array: Array) -> bool:
+    return slot.known is array or (slot.known is not None and _native.same_bits(array, slot.known))
+
+
 _replicas: "weakref.WeakSet[Replica]" = weakref.WeakSet()
+_replicas_lock = threading.Lock()
+
+
+def _open_replicas() -> list["Replica"]:
+    with _replicas_lock:
+        return list(_replicas)
+
+
+def _is_taken(module: TableModule) -> bool:
+    def look() -> bool:
+        return any(module in replica.tables.values() for replica in _open_replicas())
+
+    if not look():
+        return False
+    gc.collect()  # An optimizer that was dropped lingers if it has a scheduler.
+    return look()
+
+
+def _tables_of(net: torch.nn.Module, trained: set[int]) -> dict[str, TableModule]:
+    """Those that the optimizer lists, and those left over that have an optimizer of their own."""
+    tables = {}
+    for name, module in net.named_modules():
+        if not isinstance(module, TableModule):
+            continue
+        name = name or "table"
+        is_listed = id(module.anchor) in trained
+        if is_listed and _is_taken(module):
+            raise InvalidArgumentError(
+                f"the table {name!r} belongs to another DistributedOptimizer, and can have only "
+                "one. Close that one, or wrap the optimizer that lists the table first"
+            )
+        if is_listed or (module.table.optimizer is not None and not _is_taken(module)):
+            tables[name] = module
+    return tables
 
 
 class Replica:
-    """Names the tensors, copies the server's values in, and notices when anyone else has."""
+    """Names the tensors, copies the server's values in, and notices when anyone else has.
+
+    Where several optimizers share a net, each leaves alone what is another's while that is open.
+    """
 
     def __init__(self, net: torch.nn.Module, param_groups: ParamGroups) -> None:
-        self.tables = {
-            name or "table": module
-            for name, module in net.named_modules()
-            if isinstance(module, TableModule)
-        }
-        anchors = {id(module.anchor): name for name, module in self.tables.items()}
+        trained = {id(parameter) for group in param_groups for parameter in group["params"]}
+        self.param_groups = param_groups
+        self.tables = _tables_of(net, trained)
+        anchors = {id(m.anchor) for m in net.modules() if isinstance(m, TableModule)}
         # A tied parameter is listed once, under its first name.
         everything = {id(p): (name, p) for name, p in net.named_parameters()}
-        trained = set()
         for i, group in enumerate(param_groups):
             for j, parameter in enumerate(group["params"]):
                 everything.setdefault(id(parameter), (f"param_groups[{i}][{j}]", parameter))
-                trained.add(id(parameter))
 
-        self._names = {key: name for key, (name, _) in everything.items()} | anchors
+        self._names = {key: name for key, (name, _) in everything.items()}
+        self._names |= {id(module.anchor): name for name, module in self.tables.items()}
         self._slots = {
             name: _Slot(Role.TRAINED if key in trained else Role.FROZEN, {name: tensor}, name)
             for key, (name, tensor) in everything.items()
             if key not in anchors
         }
-        self._add_buffers(net)
+        self._add_buffers(net, trained)
         for name, slot in self._slots.items():
             if torch.nn.parameter.is_lazy(slot.tensor):
                 raise InvalidArgumentError(
                     f"{name!r} has no shape yet; run the module once before wrapping its optimizer"
                 )
-        _replicas.add(self)
+        self._ceded: weakref.WeakKeyDictionary[Replica, set[str]] = weakref.WeakKeyDictionary()
 
-    def _add_buffers(self, net: torch.nn.Module) -> None:
+    def _add_buffers(self, net: torch.nn.Module, trained: set[int]) -> None:
         """Those that are not persistent are caches, and stay local."""
         seen = set()
+        closeness: dict[str, int] = {}
         for prefix, module in net.named_modules():
+            closeness[prefix] = closeness.get(prefix.rpartition(".")[0], 0)
+            if any(id(parameter) in trained for parameter in module.parameters()):
+                closeness[prefix] += 1
             for key, buffer in module.named_buffers(recurse=False):
                 if key not in module._non_persistent_buffers_set and id(buffer) not in seen:
                     seen.add(id(buffer))
                     name = f"{prefix}.{key}" if prefix else key
-                    self._slots[name] = _Slot(Role.BUFFER, module._buffers, key)
+                    self._slots[name] = _Slot(Role.BUFFER, module._buffers, key, closeness[prefix])
+
+    def open(self) -> None:
+        """Settles with the other optimizers who owns each tensor that they have in common."""
+        mine = {id(slot.tensor): (name, slot) for name, slot in self._slots.items()}
+        for other in _open_replicas():
+            for their_name, theirs in other._slots.items():
+                if id(theirs.tensor) not in mine:
+                    continue
+                name, slot = mine[id(theirs.tensor)]
+                if slot.role is not Role.BUFFER and slot.role is theirs.role:
+                    continue
+                if theirs.role is Role.TRAINED or theirs.closeness > slot.closeness:
+                    self._ceded.setdefault(other, set()).add(name)
+                else:
+                    other._ceded.setdefault(self, set()).add(their_name)
+        with _replicas_lock:
+            _replicas.add(self)
+
+    def retire(self) -> None:
+        """Leaves the tensors and tables to other optimizers."""
+        with _replicas_lock:
+            _replicas.discard(self)
+        for other in _open_replicas():
+            other._ceded.pop(self, None)
+
+    def _not_owned(self) -> set[str]:
+        return set().union(*self._ceded.values())
 
     def name_of(self, parameter: torch.Tensor) -> str:
         return self._names[id(parameter)]
@@ -105,45 +186,33 @@ class Replica:
             if slot.role is not Role.TRAINED
         }
 
+    def owned(self) -> dict[str, Array]:
+        not_owned = self._not_owned()
+        return to_arrays(self.tensors(name for name in self._slots if name not in not_owned))
+
     def changed(self, *roles: Role) -> dict[str, Array]:
-        """The values that are no longer what the server last sent."""
-        slots = {name: self._slots[name] for name in self.names(*roles)}
-        on_host = to_arrays({n: s.tensor for n, s in slots.items() if s.tensor.is_cpu})
-        changed = {}
-        for name, slot in slots.items():
-            if name in on_host:
-                same = slot.known is not None and _native.same_bits(on_host[name], slot.known)
-            elif slot.fingerprint is None:  # It has been moved off the CPU since.
-                array = to_arrays({name: slot.tensor})[name]
-                same = slot.known is not None and _native.same_bits(array, slot.known)
-            else:
-                same = slot.fingerprint == _fingerprint(slot.tensor)
-            if not same:
-                changed[name] = slot.tensor
-        return to_arrays(changed)
+        """The owned values that are no longer what the server last sent."""
+        not_owned = self._not_owned()
+        slots = {name: self._slots[name] for name in self.names(*roles) if name not in not_owned}
+        return to_arrays({n: s.tensor for n, s in slots.items() if not _holds(s, s.known)})
+
+    def has_received(self, variables: Mapping[str, Array]) -> bool:
+        """Whether these are the values that the server last sent."""
+        return all(_is_known(self._slots[name], array) for name, array in variables.items())
 
     def receive(self, variables: Mapping[str, Array]) -> None:
+        not_owned = self._not_owned()
         for name, array in variables.items():
             slot = self._slots[name]
-            if slot.role is Role.FROZEN and not self._is_news(slot, array):
+            is_known = _is_known(slot, array)
+            if name in not_owned:
+                slot.known, slot.fingerprint = array, None
+                continue
+            if slot.role is Role.FROZEN and is_known:  # A local change to it stays.
                 continue
             tensor = slot.tensor
-            write(tensor, array)
+            # Even a write that changes no bits breaks a backward pass that is still to come.
+            if not ((is_known or slot.role is Role.BUFFER) and _holds(slot, array)):
+                write(tensor, array)
             slot.known = array
             slot.fingerprint = None if tensor.is_cpu else _fingerprint(tensor)
-
-    def _is_news(self, slot: _Slot, array: Array) -> bool:
-        """Another optimizer may be training this parameter, and must not be undone."""
-        if slot.known is not None and _native.same_bits(array, slot.known):
-            return False
-        return not any(
-            id(slot.tensor) in other._names and other._trains(slot.tensor) for other in _replicas
-        )
-
-    def _trains(self, parameter: torch.Tensor) -> bool:
-        slot = self._slots.get(self.name_of(parameter))
-        return slot is not None and slot.role is Role.TRAINED
-
-    def retire(self) -> None:
-        """Leaves the parameters to other optimizers."""
-        _replicas.discard(self)

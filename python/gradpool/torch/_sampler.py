@@ -3,18 +3,23 @@
 import contextlib
 import math
 import time
+import weakref
 from collections import deque
 from collections.abc import Iterator, Sized
 
 import torch
 
 from gradpool import _check
-from gradpool._errors import InvalidArgumentError, error_for
+from gradpool._errors import InvalidArgumentError, error_for, warn
 from gradpool._results import PartClaim
 from gradpool.torch._optimizer import DistributedOptimizer, open_optimizers, world_size
 from gradpool.torch._state import POLL_SECONDS
 
 _DEFAULT_PARTS = 1024
+
+# The epochs that each optimizer's worker has begun, and the sampler that began each.
+_begun: "weakref.WeakKeyDictionary[DistributedOptimizer, dict[str, weakref.ref[ElasticSampler]]]"
+_begun = weakref.WeakKeyDictionary()
 
 
 class _Progress:
@@ -27,7 +32,7 @@ class _Progress:
     def __init__(self, optimizer: DistributedOptimizer) -> None:
         self.drawn = 0
         self._optimizer = optimizer
-        self._steps_before = optimizer._steps_taken
+        self._steps_before = optimizer._job.steps_taken
         self._drawn_by_step: dict[int, int] = {}
 
     def draw(self) -> None:
@@ -35,7 +40,7 @@ class _Progress:
         self.drawn += 1
 
     def trained(self) -> int:
-        steps = self._optimizer._steps_taken - self._steps_before
+        steps = self._optimizer._job.steps_taken - self._steps_before
         if steps and len(self._drawn_by_step) < 2:
             self._drawn_by_step.setdefault(steps, self.drawn)
         if len(self._drawn_by_step) < 2:
@@ -54,7 +59,7 @@ class ElasticSampler(torch.utils.data.Sampler[int]):
     optimizer: By default the only DistributedOptimizer that is open when iteration starts.
     seed: The same on every worker.
     part_size: How many samples a claim is for. By default about a thousandth of the dataset.
-    name: Tells apart the samplers of one job.
+    name: Tells apart the samplers of one job that have the same size and seed.
     """
 
     def __init__(
@@ -108,6 +113,7 @@ class ElasticSampler(torch.utils.data.Sampler[int]):
         optimizer = self._find_optimizer()
         epoch = self.epoch
         key = f"{self._name} of {self._size} samples with seed {self._seed}, epoch {epoch}"
+        is_repeat = self._begin(optimizer, key)
         if key != self._key:  # The loop broke out of another epoch, and is done with it.
             self._finish(optimizer, math.inf)
         again = [part for part, _ in self._held]
@@ -134,6 +140,23 @@ class ElasticSampler(torch.utils.data.Sampler[int]):
                 progress.draw()
                 yield index
         self.epoch = epoch + 1
+        if is_repeat and self._size and not progress.drawn:
+            warn(
+                f"this worker has been through {key} before, so it is empty now. For another "
+                "pass, call set_epoch with a new epoch or give the sampler another name="
+            )
+
+    def _begin(self, optimizer: DistributedOptimizer, key: str) -> bool:
+        """Whether this worker has begun this epoch before."""
+        begun = _begun.setdefault(optimizer, {})
+        is_repeat = key in begun
+        if is_repeat and begun[key]() not in (None, self):
+            raise InvalidArgumentError(
+                f"another ElasticSampler of this optimizer has begun {key}, and the two would "
+                "share one pass. Give each its own name="
+            )
+        begun[key] = weakref.ref(self)
+        return is_repeat
 
     def _release(self, trained: float) -> list[int]:
         finished = []

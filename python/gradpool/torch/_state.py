@@ -116,13 +116,13 @@ def merge(
 
 def _without_old_master(slots: Mapping[str, Array], value: Array) -> dict[str, Array]:
     """A 16-bit variable's float32 copy would undo a change to that variable at the next step."""
-    keep = "master" not in slots or _same(value, slots["master"].astype(value.dtype))
+    keep = "master" not in slots or same(value, slots["master"].astype(value.dtype))
     return {name: array for name, array in slots.items() if keep or name != "master"}
 
 
-def _same(left: Any, right: Any) -> bool:
+def same(left: Any, right: Any) -> bool:
     if isinstance(left, Mapping):
-        return left.keys() == right.keys() and all(_same(left[key], right[key]) for key in left)
+        return left.keys() == right.keys() and all(same(left[key], right[key]) for key in left)
     if isinstance(left, np.ndarray):
         return _native.same_bits(left, as_array("state", right))
     return bool(left == right)
@@ -142,8 +142,10 @@ def _turn(model: Model, key: str) -> Iterator[None]:
                 model.finish_parts(key, 1, [claim.part])
 
 
-def edit_state(model: Model, key: str, edit: Callable[[dict[str, Any]], dict[str, Any]]) -> None:
-    """Replaces the model's state with `edit(state)`, unless that changes nothing.
+def edit_state(
+    model: Model, key: str, edit: Callable[[dict[str, Any]], dict[str, Any]]
+) -> dict[str, Any]:
+    """Replaces the model's state with `edit(state)`, unless that changes nothing, and returns it.
 
     Every worker runs the same script, and so makes the same edit. Only the first one loads, for a
     later load would undo the pushes of those that were quicker.
@@ -151,5 +153,6 @@ def edit_state(model: Model, key: str, edit: Callable[[dict[str, Any]], dict[str
     with _turn(model, f"gradpool.torch {key}"):
         current = model.state_dict()
         wanted = edit(current)
-        if not _same(current, wanted):
+        if not same(current, wanted):
             model.load_state_dict(wanted)
+        return wanted
