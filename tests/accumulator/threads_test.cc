@@ -10,8 +10,8 @@
 namespace gradpool::test {
 namespace {
 
-const Tensor& ValuesOf(const Tensor& tensor) { return tensor; }
-const Tensor& ValuesOf(const IndexedSlices& slices) { return slices.values; }
+Tensor ValuesOf(const Tensor& tensor) { return tensor; }
+Tensor ValuesOf(const IndexedSlices& slices) { return slices.values; }
 
 // Senders apply gradients of ones, each twice, while takers take, retry and cancel. Every element
 // of all that is taken must add up to the number of gradients that were accepted.

@@ -246,7 +246,7 @@ TEST(TracedBranchTest, AValueCannotLeaveItsBranchExceptAsAResult) {
   TracingContext context;
   const Value x = context.Placeholder("x", NumberType());
   Value leaked;
-  const Value y = Choose(x > 0, [&] { return leaked = Exp(x); }, [&] { return x; });
+  const Value y = Choose(x > 0, [&] { return leaked = Exp(x); }, [&] { return -x; });
   EXPECT_TRUE(Throws([&] { y + leaked; }, {"a trace that has ended"}));
   EXPECT_EQ(CountOps(context.graph(), "Exp"), 0) << "it belongs to the branch";
 }
