@@ -5,7 +5,7 @@
 BUILD_PACKAGES=(
   ccache cmake g++ ninja-build pkg-config
   libabsl-dev libcli11-dev libeigen3-dev libgmock-dev libgrpc++-dev libgtest-dev libhwy-dev
-  libopenblas-dev libprotobuf-dev libspdlog-dev nlohmann-json3-dev protobuf-compiler
+  libopenblas-dev libprotobuf-dev nlohmann-json3-dev protobuf-compiler
   protobuf-compiler-grpc zlib1g-dev
 )
 CACHE_DIR=${XDG_CACHE_HOME:-$HOME/.cache}/gradpool

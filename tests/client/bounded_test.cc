@@ -73,11 +73,12 @@ TEST(BoundedTest, AnAccumulatorCannotTakeTheRoomThatAModelNeedsForAPush) {
 }
 
 // 32 workers push at once to a server that has room for four of their gradients.
-void Swamp(int64_t bytes) {
+void Swamp(int64_t bytes, int64_t kept_by_each_connection) {
   constexpr int kWorkers = 32;
   const int64_t limit = 2 * bytes + 4 * bytes;  // The variable and its sum are stored.
-  // For gRPC's buffers on 32 connections, the allocator, and the buffers that are kept for reuse.
-  constexpr int64_t kMargin = 96 * kMiB;
+  // For the allocator, the buffers that are kept for reuse, and gRPC's read buffers, which grow
+  // with the traffic on their connection. With no budget, all 32 gradients would be there at once.
+  const int64_t margin = 96 * kMiB + kWorkers * kept_by_each_connection;
   const Daemon daemon(limit);
   const int64_t idle = MemoryOf(daemon.id(), "VmHWM");
   const ModelSpec spec = VectorModel(bytes / 4, {.quorum = kWorkers});
@@ -94,11 +95,11 @@ void Swamp(int64_t bytes) {
   });
 
   EXPECT_TRUE(IsAll(Must(models[0].Pull()).variables.at("w"), -1));
-  EXPECT_LE(MemoryOf(daemon.id(), "VmHWM") - idle, limit + kMargin);
+  EXPECT_LE(MemoryOf(daemon.id(), "VmHWM") - idle, limit + margin);
 }
 
-TEST(BoundedTest, FastSendersWaitForRoom) { Swamp(8 * kMiB); }
-TEST(FullBoundedTest, FastSendersWaitForRoom) { Swamp(64 * kMiB); }
+TEST(BoundedTest, FastSendersWaitForRoom) { Swamp(8 * kMiB, kMiB); }
+TEST(FullBoundedTest, FastSendersWaitForRoom) { Swamp(64 * kMiB, 8 * kMiB); }
 
 // For each unit: 100 small calls, a wait that times out, and a worker that joins and leaves.
 void Soak(int units, int64_t allowed_growth) {
