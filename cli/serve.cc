@@ -29,11 +29,11 @@ absl::Status Serve(const ServerOptions& options) {
     sigwait(&signals, &received);
     server.Close();
   });
-  server.Wait();
+  absl::Status status = server.Wait();
   pthread_kill(watcher.native_handle(),
                SIGINT);  // If a client stopped it, the watcher still waits.
   watcher.join();
-  return absl::OkStatus();
+  return status;
 }
 
 }  // namespace gradpool::cli

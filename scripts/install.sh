@@ -3,10 +3,11 @@
 
 # shellcheck disable=SC2034  # The other scripts use these.
 BUILD_PACKAGES=(
-  ccache cmake g++ ninja-build pkg-config
+  ccache cmake g++ mold ninja-build pkg-config
   libabsl-dev libcli11-dev libeigen3-dev libgmock-dev libgrpc++-dev libgtest-dev libhwy-dev
   libopenblas-dev libprotobuf-dev nlohmann-json3-dev protobuf-compiler
   protobuf-compiler-grpc zlib1g-dev
+  libspdlog-dev libtomlplusplus-dev libxxhash-dev prometheus-cpp-dev
 )
 CACHE_DIR=${XDG_CACHE_HOME:-$HOME/.cache}/gradpool
 

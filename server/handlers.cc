@@ -103,6 +103,7 @@ absl::Status Dispatch(const CallPtr& call) {
       return Handle(request.delete_(), call);
     case Any::kStop:
       return Handle(request.stop(), call);
+    case Any::kCheckpoint:
     case Any::METHOD_NOT_SET:
       break;
   }

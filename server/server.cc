@@ -130,8 +130,10 @@ Server::~Server() {
 
 const std::string& Server::address() const { return impl_->address(); }
 
-void Server::Wait() {
-  if (wire::CheckNotForked().ok()) impl_->Wait();
+absl::Status Server::Wait() {
+  GP_RETURN_IF_ERROR(wire::CheckNotForked());
+  impl_->Wait();
+  return absl::OkStatus();
 }
 
 void Server::Close() {

@@ -32,6 +32,18 @@ struct ClientOptions {
   // Hears of long waits, runs of stale pushes and settings that differ from the server's, on the
   // thread of the call concerned. By default they go to stderr.
   std::function<void(const std::string&)> on_warning;
+  // By default $GRADPOOL_TOKEN, or the text of the file $GRADPOOL_TOKEN_FILE.
+  std::string token;
+  // The path of the PEM certificate that has signed the server's. With it the client uses TLS. By
+  // default $GRADPOOL_CA_FILE.
+  std::string ca_file;
+  // Paths of this client's own certificate and key, for a server that asks for one. By default
+  // $GRADPOOL_CERT_FILE and $GRADPOOL_KEY_FILE.
+  std::string cert_file;
+  std::string key_file;
+
+  // If false, Connect is content with the shard that it was given, as a monitor would be.
+  bool require_all_shards = true;
 };
 
 enum class IfExists { kJoin, kError };
@@ -66,9 +78,15 @@ class Client {
   // Deletes a model or an accumulator. Calls that wait on it fail with NotFound.
   absl::Status Delete(const std::string& name, const CallOptions& options = {}) const;
 
+  // Covers every shard. One that does not answer is reported as down, unless it is shard 0.
   absl::StatusOr<ServerInfo> Info(const CallOptions& options = {}) const;
 
-  // Asks the server to shut down.
+  // Has the server write a checkpoint of all that it holds, and returns once that is durable. One
+  // with a tag is never pruned. FailedPrecondition if the server has no data folder.
+  absl::StatusOr<CheckpointInfo> Checkpoint(const std::string& tag = "",
+                                            const CallOptions& options = {}) const;
+
+  // Asks the server to shut down, with all its shards.
   absl::Status StopServer(const CallOptions& options = {}) const;
 
   // Gives up this worker's leases. Calls in progress fail with Cancelled, and so do later ones.
@@ -82,7 +100,8 @@ class Client {
 };
 
 // Connects to "HOST:PORT" or "HOST". An empty address means $GRADPOOL_ADDRESS, or failing that
-// 127.0.0.1:7411. Waits for a server that is still starting, by default for 30 seconds at most.
+// 127.0.0.1:7411. Any shard's address will do. Waits for a server that is still starting, by
+// default for 30 seconds at most.
 absl::StatusOr<Client> Connect(const std::string& address = "", const ClientOptions& options = {},
                                const CallOptions& call = {});
 

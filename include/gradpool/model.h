@@ -134,6 +134,10 @@ class Model {
   // Going back to an earlier step starts all of ClaimPart's work afresh.
   absl::Status LoadStateDict(const ModelState& state, const CallOptions& options = {}) const;
 
+  // As Client::Checkpoint. Returns the step of this model that has been saved.
+  absl::StatusOr<int64_t> Checkpoint(const std::string& tag = "",
+                                     const CallOptions& options = {}) const;
+
   absl::StatusOr<ModelInfo> Info(const CallOptions& options = {}) const;
 
  private:

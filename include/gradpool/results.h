@@ -100,6 +100,8 @@ struct WorkerInfo {
   int64_t accepted = 0;
   int64_t stale = 0;
   absl::Duration last_heard;  // How long ago.
+  // How long after a step's first gradient its own comes, averaged over its recent pushes.
+  absl::Duration lateness;
 };
 
 struct ModelInfo {
@@ -114,15 +116,39 @@ struct ModelInfo {
   std::vector<std::string> warnings;
   std::vector<WorkerInfo> workers;  // Those that have pushed and were heard from lately.
   std::map<std::string, int64_t> table_rows;
+  double steps_per_second = 0;  // Lately.
+  uint64_t memory = 0;          // Bytes of stored state, on all shards.
+};
+
+struct CheckpointInfo {
+  int64_t number = 0;  // Rises with each checkpoint in a folder.
+  std::string tag;
+  absl::Duration age;
+  std::map<std::string, int64_t> steps;  // Of each model and accumulator in it.
+};
+
+struct ShardInfo {
+  std::string address;
+  std::string problem;        // Why it is down, or empty.
+  uint64_t memory_limit = 0;  // In bytes, as are the next four.
+  uint64_t memory_stored = 0;
+  uint64_t memory_in_flight = 0;
+  uint64_t bytes_received = 0;  // Of clients' tensors, since it started.
+  uint64_t bytes_sent = 0;
 };
 
 struct ServerInfo {
   std::string version;
-  uint64_t memory_limit = 0;  // In bytes, as are the next two.
+  uint64_t memory_limit = 0;  // In bytes and for all shards together, as are the next two.
   uint64_t memory_stored = 0;
   uint64_t memory_in_flight = 0;
   std::vector<AccumulatorInfo> accumulators;
   std::vector<ModelInfo> models;
+  std::vector<ShardInfo> shards;  // A lone server is one shard.
+  bool saves_checkpoints = false;
+  std::optional<CheckpointInfo> last_checkpoint;  // Written or restored.
+  int64_t failed_checkpoints = 0;                 // Since it started.
+  std::vector<std::string> warnings;
 };
 
 }  // namespace gradpool

@@ -5,6 +5,7 @@
 #include <memory>
 #include <optional>
 #include <string>
+#include <vector>
 
 #include "absl/status/statusor.h"
 #include "absl/time/time.h"
@@ -21,12 +22,41 @@ struct ServerOptions {
   absl::Duration stall_timeout = absl::Seconds(10);
   // How often a waiting call is told what it waits for.
   absl::Duration notice_every = absl::Seconds(30);
+
+  // The folder for checkpoints, of which the newest is restored at start. If empty, nothing is
+  // saved.
+  std::string data_dir;
+  absl::Duration checkpoint_every = absl::Seconds(60);  // It may be infinite.
+  int64_t keep_checkpoints = 3;                         // Besides those with a tag.
+
+  // The addresses of a cluster's servers, in the same order for each, and this one's place in them.
+  std::vector<std::string> shards;
+  int shard = 0;
+
+  // Paths of PEM files, which are read again when they change.
+  std::string tls_cert;
+  std::string tls_key;
+  std::string tls_client_ca;  // Clients must show a certificate that it has signed.
+  std::string tls_ca;         // Has signed the other shards' certificates. By default the system's.
+  // Paths of files with a token that clients must send. The second allows only reading.
+  std::string token_file;
+  std::string read_token_file;
+
+  // "HOST:PORT" on which to serve Prometheus metrics.
+  std::string metrics;
+  // A file to which steps and pushes are written, for Perfetto.
+  std::string timeline;
+
+  int64_t max_objects = 100'000;  // Models and accumulators.
+  int64_t max_waiters = 100'000;  // Calls that wait.
+  int64_t max_workers = 100'000;  // Of one model.
 };
 
 // Thread-safe.
 class Server {
  public:
-  // Returns once it listens. Fails if the address is in use.
+  // Returns once it listens. Fails if the address or the data folder is in use, or if there are
+  // checkpoints and none can be restored. A shard restores later, once the others are up.
   static absl::StatusOr<Server> Start(const ServerOptions& options = {});
 
   Server(Server&&) noexcept;
@@ -35,11 +65,16 @@ class Server {
 
   // "HOST:PORT", with the port that was picked.
   const std::string& address() const;
+  // The same for metrics, or empty if none are served.
+  const std::string& metrics_address() const;
 
-  // Blocks until the server has stopped, because of Close or because a client asked it to.
-  void Wait();
+  // Blocks until the server has stopped, because of Close or because a client asked it to. Fails if
+  // the last checkpoint could not be written, or if a cluster stopped because it could restore
+  // none.
+  absl::Status Wait();
 
   // Tells every waiting call that the server is shutting down, and stops. Destruction does too.
+  // With a data folder it first writes a checkpoint, and the calls wait for the server to return.
   void Close();
 
  private:

@@ -119,7 +119,7 @@ TEST(ClientTest, StopServerTellsThoseWhoWait) {
 
   EXPECT_TRUE(Fails(step.get(), kUnavailable, {"shutting down"}));
   EXPECT_TRUE(Fails(take.get(), kUnavailable, {"shutting down"}));
-  server.Wait();
+  EXPECT_TRUE(server.Wait().ok());
 }
 
 TEST(JoiningTest, ExactlyOneOfManyCreates) {
