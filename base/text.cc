@@ -2,11 +2,13 @@
 
 #include <array>
 #include <cmath>
+#include <utility>
 
 #include "absl/strings/ascii.h"
 #include "absl/strings/numbers.h"
 #include "absl/strings/str_cat.h"
 #include "absl/strings/str_replace.h"
+#include "base/characters.h"
 #include "base/status.h"
 
 namespace gradpool {
@@ -14,52 +16,37 @@ namespace {
 
 constexpr size_t kLongestQuote = 96;
 constexpr size_t kNamesListed = 6;
+constexpr char kDigits[] = "0123456789.";
 
 bool IsContinuation(char byte) { return (static_cast<uint8_t>(byte) & 0xC0) == 0x80; }
-
-struct Character {
-  char32_t code = 0;
-  size_t bytes = 0;  // 0 if the text does not begin with valid UTF-8.
-};
-
-Character FirstCharacter(std::string_view text) {
-  const auto lead = static_cast<uint8_t>(text.front());
-  if (lead < 0x80) return {lead, 1};
-  if (lead < 0xC0 || lead > 0xF4) return {};
-  const size_t bytes = lead >= 0xF0 ? 4 : (lead >= 0xE0 ? 3 : 2);
-  if (text.size() < bytes) return {};
-  char32_t code = lead & (0x7F >> bytes);
-  for (size_t i = 1; i < bytes; ++i) {
-    if (!IsContinuation(text[i])) return {};
-    code = (code << 6) | (text[i] & 0x3F);
-  }
-  constexpr std::array<char32_t, 5> kSmallest = {0, 0, 0x80, 0x800, 0x10000};
-  const bool surrogate = code >= 0xD800 && code <= 0xDFFF;
-  if (code < kSmallest[bytes] || code > 0x10FFFF || surrogate) return {};
-  return {code, bytes};
-}
 
 std::string WithoutSpaces(std::string_view text) {
   return absl::StrReplaceAll(absl::AsciiStrToLower(std::string(text)), {{" ", ""}, {"\t", ""}});
 }
 
+// Zero for a word that is no unit.
+absl::Duration UnitOfTime(std::string_view word) {
+  constexpr std::pair<std::string_view, absl::Duration> kUnits[] = {
+      {" ns ", absl::Nanoseconds(1)},
+      {" us ", absl::Microseconds(1)},
+      {" ms msec millisecond milliseconds ", absl::Milliseconds(1)},
+      {" s sec secs second seconds ", absl::Seconds(1)},
+      {" m min mins minute minutes ", absl::Minutes(1)},
+      {" h hr hrs hour hours ", absl::Hours(1)},
+      {" d day days ", absl::Hours(24)},
+  };
+  for (const auto& [words, unit] : kUnits) {
+    if (words.find(" " + std::string(word) + " ") != std::string_view::npos) return unit;
+  }
+  return absl::ZeroDuration();
+}
+
 }  // namespace
 
 std::string Quote(std::string_view text) {
-  const std::string shortened = Shorten(text, kLongestQuote);
-  std::string quoted = "\"";
-  for (std::string_view rest = shortened; !rest.empty();) {
-    const auto [code, bytes] = FirstCharacter(rest);
-    if (bytes == 0 || code < 0x20 || (code >= 0x7F && code < 0xA0)) {
-      absl::StrAppendFormat(&quoted, "\\x%02x", static_cast<uint8_t>(rest.front()));
-      rest.remove_prefix(1);
-      continue;
-    }
-    if (code == '"' || code == '\\') quoted += '\\';
-    quoted += rest.substr(0, bytes);
-    rest.remove_prefix(bytes);
-  }
-  return quoted + '"';
+  const std::string escaped =
+      absl::StrReplaceAll(Shorten(text, kLongestQuote), {{"\"", "\\\""}, {"\\", "\\\\"}});
+  return absl::StrCat("\"", Printable(escaped), "\"");
 }
 
 std::string QuoteList(const std::vector<std::string>& names) {
@@ -105,7 +92,7 @@ std::string FormatSeconds(absl::Duration duration) {
 
 absl::StatusOr<uint64_t> ParseBytes(std::string_view text) {
   const std::string compact = WithoutSpaces(text);
-  const size_t digits = std::min(compact.find_first_not_of("0123456789."), compact.size());
+  const size_t digits = std::min(compact.find_first_not_of(kDigits), compact.size());
   const std::string unit = compact.substr(digits);
   double factor = unit.empty() || unit == "b" ? 1 : 0;
   double power = 0;
@@ -125,14 +112,20 @@ absl::StatusOr<uint64_t> ParseBytes(std::string_view text) {
 }
 
 absl::StatusOr<absl::Duration> ParseDuration(std::string_view text) {
-  const std::string compact = WithoutSpaces(text);
+  std::string rest = WithoutSpaces(text);
+  if (rest == "inf") return absl::InfiniteDuration();
+  if (rest.find_first_not_of(kDigits) == std::string::npos) rest += 's';
   absl::Duration duration;
-  const bool parsed = absl::ParseDuration(compact, &duration) ||
-                      (!compact.empty() && absl::ascii_isdigit(compact.back()) &&
-                       compact.find_first_not_of("0123456789.") == std::string::npos &&
-                       absl::ParseDuration(compact + "s", &duration));
-  if (!parsed || duration < absl::ZeroDuration()) {
-    return InvalidArgument("%s is not a duration; write it like 90s or 5m", Quote(text));
+  while (!rest.empty()) {
+    const size_t digits = std::min(rest.find_first_not_of(kDigits), rest.size());
+    const size_t end = std::min(rest.find_first_of(kDigits, digits), rest.size());
+    const absl::Duration unit = UnitOfTime(rest.substr(digits, end - digits));
+    double amount = 0;
+    if (unit == absl::ZeroDuration() || !absl::SimpleAtod(rest.substr(0, digits), &amount)) {
+      return InvalidArgument("%s is not a duration; write it like 90s or 5m", Quote(text));
+    }
+    duration += unit * amount;
+    rest.erase(0, end);
   }
   return duration;
 }

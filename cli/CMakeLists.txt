@@ -1,9 +1,13 @@
 find_package(CLI11 CONFIG REQUIRED)
+find_package(nlohmann_json CONFIG REQUIRED)
+find_package(tomlplusplus CONFIG REQUIRED)
 
 gradpool_library(cli gradpool::client gradpool::server)
-target_link_libraries(gradpool_cli PRIVATE CLI11::CLI11)
-# The parser runs once, and optimising it takes the compiler half a minute.
-set_source_files_properties(cli.cc PROPERTIES COMPILE_OPTIONS -O0)
+target_link_libraries(gradpool_cli PRIVATE
+  CLI11::CLI11 nlohmann_json::nlohmann_json tomlplusplus::tomlplusplus
+  $<TARGET_NAME_IF_EXISTS:absl::log_initialize> $<TARGET_NAME_IF_EXISTS:absl::log_sink_registry>)
+# Nothing here runs often, and optimising the parser alone takes the compiler half a minute.
+target_compile_options(gradpool_cli PRIVATE -O0)
+set_source_files_properties(demo_command.cc PROPERTIES COMPILE_OPTIONS -O1)
 
 gradpool_program(gradpool SOURCES main.cc DEPS gradpool::cli)
-gradpool_optimize_lightly(gradpool_cli)

@@ -2,16 +2,12 @@
 #include "base/status.h"
 #include "base/text.h"
 #include "cli/commands.h"
-#include "gradpool/client.h"
+#include "cli/daemon.h"
+#include "cli/flags.h"
 #include "spec/hyperparameters.h"
 
 namespace gradpool::cli {
 namespace {
-
-// A person is waiting, so a daemon that is not there is reported soon.
-absl::StatusOr<Client> ConnectBriefly(const std::string& address) {
-  return Connect(address, {.timeout = absl::Seconds(10)}, {.timeout = absl::Seconds(2)});
-}
 
 void Print(const ModelInfo& model) {
   absl::PrintF("\nmodel %s: step %d, %s, %d pushes accepted, %d stale\n  %s\n", Quote(model.name),
@@ -37,10 +33,8 @@ void Print(const AccumulatorInfo& accumulator) {
                accumulator.stale);
 }
 
-}  // namespace
-
-absl::Status Status(const std::string& address) {
-  GP_ASSIGN_OR_RETURN(const Client client, ConnectBriefly(address));
+absl::Status Status(const Daemon& daemon) {
+  GP_ASSIGN_OR_RETURN(const Client client, ConnectBriefly(daemon));
   GP_ASSIGN_OR_RETURN(const ServerInfo server, client.Info());
   absl::PrintF("gradpool %s at %s: %s stored and %s in flight, of %s\n", server.version,
                client.address(), FormatBytes(server.memory_stored),
@@ -50,14 +44,48 @@ absl::Status Status(const std::string& address) {
   return absl::OkStatus();
 }
 
-absl::Status Delete(const std::string& address, const std::string& name) {
-  GP_ASSIGN_OR_RETURN(const Client client, ConnectBriefly(address));
-  return client.Delete(name);
+}  // namespace
+
+Command StatusCommand() {
+  const auto daemon = std::make_shared<Daemon>();
+  Command command = {.name = "status",
+                     .summary = "Show what a daemon holds, and what each step waits for",
+                     .examples = {"gradpool status"},
+                     .run = [daemon] { return Status(*daemon); }};
+  AddDaemonFlags(command, *daemon);
+  return command;
 }
 
-absl::Status Stop(const std::string& address) {
-  GP_ASSIGN_OR_RETURN(const Client client, ConnectBriefly(address));
-  return client.StopServer();
+Command DeleteCommand() {
+  struct Options {
+    std::string name;
+    Daemon daemon;
+  };
+  const auto options = std::make_shared<Options>();
+  Command command = {.name = "delete",
+                     .summary = "Delete a model or an accumulator",
+                     .examples = {"gradpool delete resnet", "gradpool delete resnet trainer:7411"},
+                     .flags = {Argument(TextFlag("name", "NAME", options->name, "What to delete"))},
+                     .run = [options]() -> absl::Status {
+                       GP_ASSIGN_OR_RETURN(const Client client, ConnectBriefly(options->daemon));
+                       return client.Delete(options->name);
+                     }};
+  AddDaemonFlags(command, options->daemon);
+  return command;
+}
+
+Command StopCommand() {
+  const auto daemon = std::make_shared<Daemon>();
+  daemon->client.require_all_shards = false;
+  Command command = {.name = "stop",
+                     .summary = "Shut a daemon down, with all its shards",
+                     .examples = {"gradpool stop", "gradpool stop trainer --token-file token"},
+                     .run = [daemon]() -> absl::Status {
+                       GP_ASSIGN_OR_RETURN(const Client client, ConnectBriefly(*daemon));
+                       return client.StopServer();
+                     }};
+  AddDaemonFlags(command, *daemon);
+  return command;
 }
 
 }  // namespace gradpool::cli

@@ -1,20 +1,20 @@
-// What each subcommand does, once its arguments have been parsed. Only cli.cc sees the parser,
-// which is slow to compile.
+// The subcommands. To add one, describe it as DeleteCommand does, and list it in commands.cc.
 #pragma once
 
-#include <string>
+#include <vector>
 
-#include "absl/status/status.h"
-#include "gradpool/server.h"
+#include "cli/command.h"
 
 namespace gradpool::cli {
 
-// Runs until SIGTERM, SIGINT or a client's request to stop.
-absl::Status Serve(const ServerOptions& options);
+// In the order of the help, and each with --config added.
+std::vector<Command> AllCommands();
 
-// An empty address is the default one.
-absl::Status Status(const std::string& address);
-absl::Status Delete(const std::string& address, const std::string& name);
-absl::Status Stop(const std::string& address);
+Command ServeCommand();
+Command RunCommand();
+Command StatusCommand();
+Command DeleteCommand();
+Command StopCommand();
+Command DemoCommand();
 
 }  // namespace gradpool::cli

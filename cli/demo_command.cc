@@ -1,5 +1,4 @@
-#include "cli/demo_command.h"
-
+// `gradpool demo`: a small training job that needs no files.
 #include <array>
 #include <cmath>
 #include <cstdio>
@@ -9,6 +8,7 @@
 #include <vector>
 
 #include "base/status.h"
+#include "cli/commands.h"
 #include "gradpool/client.h"
 #include "gradpool/server.h"
 
@@ -121,8 +121,7 @@ absl::Status Train(const std::string& address, int rank) {
   return absl::OkStatus();
 }
 
-}  // namespace
-
+// Four workers teach a network to tell two spirals apart, and one of them quits halfway.
 absl::Status Demo() {
   GP_ASSIGN_OR_RETURN(const Server server, Server::Start());
   absl::PrintF("%d workers learn to tell two spirals apart, through a server at %s.\n", kWorkers,
@@ -145,6 +144,15 @@ absl::Status Demo() {
   }
   absl::PrintF("test accuracy %.4f\n", static_cast<double>(correct) / kTestPoints);
   return absl::OkStatus();
+}
+
+}  // namespace
+
+Command DemoCommand() {
+  return {.name = "demo",
+          .summary = "Train a small network, to see that all works",
+          .examples = {"gradpool demo"},
+          .run = Demo};
 }
 
 }  // namespace gradpool::cli

@@ -1,5 +1,4 @@
-#include "cli/run_command.h"
-
+// `gradpool run`: a server and a job's workers on this machine.
 #include <pthread.h>
 #include <sched.h>
 #include <sys/signalfd.h>
@@ -8,17 +7,29 @@
 #include <algorithm>
 #include <csignal>
 #include <cstdlib>
+#include <filesystem>
 
 #include "absl/cleanup/cleanup.h"
 #include "absl/time/clock.h"
 #include "base/status.h"
+#include "cli/commands.h"
+#include "cli/daemon.h"
+#include "cli/flags.h"
 #include "cli/run_command_worker.h"
-#include "gradpool/client.h"
+#include "cli/server_flags.h"
 
 namespace gradpool::cli {
 namespace {
 
 constexpr int kTickMilliseconds = 250;
+constexpr int kMostWorkers = 10000;
+
+struct RunOptions {
+  int workers = 1;
+  ServerOptions server;
+  LogOptions log;
+  ClientOptions client;
+};
 
 using Workers = std::vector<std::unique_ptr<WorkerProcess>>;
 
@@ -28,15 +39,20 @@ int CountCores() {
 }
 
 // The names are torchrun's, so that one script runs under both.
-std::map<std::string, std::string> VariablesFor(int rank, int workers, const std::string& address) {
+std::map<std::string, std::string> VariablesFor(int rank, int workers, const Daemon& daemon) {
   std::map<std::string, std::string> variables = {
-      {"GRADPOOL_ADDRESS", address},
-      {"RANK", std::to_string(rank)},
-      {"LOCAL_RANK", std::to_string(rank)},
-      {"WORLD_SIZE", std::to_string(workers)},
-      {"LOCAL_WORLD_SIZE", std::to_string(workers)},
-      {"PYTHONUNBUFFERED", "1"},
+      {"GRADPOOL_ADDRESS", daemon.address},          {"RANK", std::to_string(rank)},
+      {"LOCAL_RANK", std::to_string(rank)},          {"WORLD_SIZE", std::to_string(workers)},
+      {"LOCAL_WORLD_SIZE", std::to_string(workers)}, {"PYTHONUNBUFFERED", "1"},
   };
+  for (const auto& [variable, path] : {std::pair{"GRADPOOL_TOKEN_FILE", daemon.token_file},
+                                       {"GRADPOOL_CA_FILE", daemon.client.ca_file},
+                                       {"GRADPOOL_CERT_FILE", daemon.client.cert_file},
+                                       {"GRADPOOL_KEY_FILE", daemon.client.key_file}}) {
+    if (!path.empty()) variables[variable] = std::filesystem::absolute(path);
+  }
+  // One that was meant for another daemon would go before the file.
+  if (!daemon.token_file.empty()) variables["GRADPOOL_TOKEN"] = "";
   if (std::getenv("OMP_NUM_THREADS") == nullptr) {
     variables["OMP_NUM_THREADS"] = std::to_string(std::max(1, CountCores() / workers));
   }
@@ -87,9 +103,9 @@ int Supervise(Workers workers, const Client& client, int signals) {
   return status;
 }
 
-}  // namespace
-
-absl::StatusOr<int> Run(const RunOptions& options) {
+// Runs until every worker has ended; one that fails does not stop the others. Returns the exit
+// status of the first to fail, or 0. SIGINT and SIGTERM are passed on, and a second one kills.
+absl::StatusOr<int> Run(const RunOptions& options, const std::vector<std::string>& program) {
   // Blocked before any thread starts, so that they arrive only through the descriptor.
   sigset_t handled;
   sigemptyset(&handled);
@@ -101,16 +117,35 @@ absl::StatusOr<int> Run(const RunOptions& options) {
   const absl::Cleanup close_signals = [signals] { close(signals); };
 
   GP_ASSIGN_OR_RETURN(const Server server, Server::Start(options.server));
-  GP_ASSIGN_OR_RETURN(const Client client, Connect(server.address()));
+  const Daemon daemon = {server.address(), options.server.token_file, options.client};
+  GP_ASSIGN_OR_RETURN(const Client client, ConnectBriefly(daemon));
   absl::FPrintF(stderr, "gradpool: the server is at %s\n", server.address());
   Workers workers;
   for (int rank = 0; rank < options.workers; ++rank) {
     GP_ASSIGN_OR_RETURN(
         workers.emplace_back(),
-        WorkerProcess::Start(rank, options.command,
-                             VariablesFor(rank, options.workers, server.address())));
+        WorkerProcess::Start(rank, program, VariablesFor(rank, options.workers, daemon)));
   }
   return Supervise(std::move(workers), client, signals);
+}
+
+}  // namespace
+
+Command RunCommand() {
+  const auto options = std::make_shared<RunOptions>();
+  Flag workers = CountFlag("workers", options->workers, 1, kMostWorkers,
+                           "How many copies of the command after -- to start");
+  workers.letter = 'n';
+  Command command = {
+      .name = "run",
+      .summary = "Start a daemon and a job's workers on this machine",
+      .examples = {"gradpool run -n 4 -- python train.py",
+                   "gradpool run -n 4 --data-dir checkpoints --timeline job.json -- ./worker"},
+      .flags = {std::move(workers)},
+      .run_program = [options](const auto& program) { return Run(*options, program); }};
+  AddServerFlags(command, options->server, options->log);
+  AddCertificateFlags(command, options->client);
+  return command;
 }
 
 }  // namespace gradpool::cli

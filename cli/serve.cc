@@ -2,13 +2,17 @@
 
 #include <csignal>
 #include <cstdio>
+#include <memory>
 #include <thread>
 
 #include "base/status.h"
 #include "cli/commands.h"
+#include "cli/server_flags.h"
 
 namespace gradpool::cli {
+namespace {
 
+// Runs until SIGTERM, SIGINT or a client's request to stop.
 absl::Status Serve(const ServerOptions& options) {
   // Blocked before any thread starts, so that they all inherit that and only sigwait sees them.
   sigset_t signals;
@@ -20,7 +24,9 @@ absl::Status Serve(const ServerOptions& options) {
   std::signal(SIGPIPE, SIG_IGN);
 
   GP_ASSIGN_OR_RETURN(Server server, Server::Start(options));
-  std::fputs("gradpool: models and accumulators live in memory, and nothing is saved\n", stderr);
+  if (options.data_dir.empty()) {
+    Announce("there is no --data-dir, so models live in memory and nothing is saved");
+  }
   std::printf("listening on %s\n", server.address().c_str());
   std::fflush(stdout);
 
@@ -30,10 +36,32 @@ absl::Status Serve(const ServerOptions& options) {
     server.Close();
   });
   absl::Status status = server.Wait();
-  pthread_kill(watcher.native_handle(),
-               SIGINT);  // If a client stopped it, the watcher still waits.
+  // If a client stopped it, the watcher still waits.
+  pthread_kill(watcher.native_handle(), SIGINT);
   watcher.join();
   return status;
+}
+
+}  // namespace
+
+Command ServeCommand() {
+  struct Options {
+    ServerOptions server = {.listen = "127.0.0.1:7411"};
+    LogOptions log;
+  };
+  const auto options = std::make_shared<Options>();
+  Command command = {
+      .name = "serve",
+      .summary = "Run the daemon",
+      .examples =
+          {"gradpool serve --data-dir checkpoints --max-memory 8GiB",
+           "gradpool serve --config gradpool.toml --metrics 127.0.0.1:9741",
+           "gradpool serve --listen 0.0.0.0 --tls-cert a.crt --tls-key a.key --token-file token",
+           "gradpool serve --listen :7412 --shard 1 --shards 127.0.0.1:7411,127.0.0.1:7412"},
+      .run = [options] { return Serve(options->server); },
+      .report = [](const std::string& failure) { Log(LogLevel::kError, failure); }};
+  AddServerFlags(command, options->server, options->log);
+  return command;
 }
 
 }  // namespace gradpool::cli

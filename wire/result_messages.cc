@@ -92,8 +92,11 @@ void Encode(const ModelInfo& info, v1::ModelInfo& message) {
     encoded.set_accepted(worker.accepted);
     encoded.set_stale(worker.stale);
     encoded.set_last_heard_seconds(absl::ToDoubleSeconds(worker.last_heard));
+    encoded.set_lateness_seconds(absl::ToDoubleSeconds(worker.lateness));
   }
   Encode(info.table_rows, *message.mutable_table_rows());
+  message.set_steps_per_second(info.steps_per_second);
+  message.set_memory(info.memory);
 }
 
 absl::StatusOr<ModelInfo> Decode(const v1::ModelInfo& message) {
@@ -105,11 +108,14 @@ absl::StatusOr<ModelInfo> Decode(const v1::ModelInfo& message) {
                     .stale = message.stale(),
                     .waiting_for = message.waiting_for(),
                     .warnings = {message.warnings().begin(), message.warnings().end()},
-                    .table_rows = Decode(message.table_rows())};
+                    .table_rows = Decode(message.table_rows()),
+                    .steps_per_second = message.steps_per_second(),
+                    .memory = message.memory()};
   GP_ASSIGN_OR_RETURN(info.spec, Decode(message.spec(), nullptr));
   for (const v1::WorkerInfo& worker : message.workers()) {
     info.workers.push_back({worker.name(), worker.holds_lease(), worker.pushed(), worker.accepted(),
-                            worker.stale(), absl::Seconds(worker.last_heard_seconds())});
+                            worker.stale(), absl::Seconds(worker.last_heard_seconds()),
+                            absl::Seconds(worker.lateness_seconds())});
   }
   return info;
 }
