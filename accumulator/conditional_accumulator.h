@@ -166,6 +166,27 @@ class ConditionalAccumulator {
     count_ = 0;
   }
 
+  // Shows `reader`, on the strand, the state of this moment and its sum, which is null at a count
+  // of 0. The sum may change once it has returned.
+  void Peek(std::function<void(const State&, const Sum*)> reader) {
+    StrandLock lock(mu_, *strand_);
+    const State now = {incarnation_, step_, count_, static_cast<int64_t>(takes_.size())};
+    strand_->Queue([reader = std::move(reader), now,
+                    round = round_] { reader(now, round ? &round->sum : nullptr); },
+                   round_ ? round_->bytes : 0);
+  }
+
+  // Gives a new accumulator the sum of `count` gradients, for which Validate returned `shape`.
+  void Resume(int64_t count, Sum sum, Shape shape) {
+    auto round = std::make_shared<Round>(std::move(sum), std::move(shape), budget_);
+    round->bytes = round->sum.byte_size();
+    round->stored.ForceResize(round->bytes);
+    MutexLock lock(mu_);
+    GP_CHECK(count > 0 && count_ == 0);
+    count_ = count;
+    round_ = std::move(round);
+  }
+
   State state() const {
     MutexLock lock(mu_);
     return {incarnation_, step_, count_, static_cast<int64_t>(takes_.size())};

@@ -9,6 +9,17 @@
 #include "tensor/kernels.h"
 
 namespace gradpool {
+namespace {
+
+void Fold(DenseSum& sum, bool in_place, Executor& executor) {
+  Blocks blocks;
+  blocks.Add(0, sum.first().size());
+  sum.BeginFold(in_place);
+  blocks.Run(executor, [&](const auto& block) { sum.FoldRange(block.begin, block.end); });
+  sum.EndFold();
+}
+
+}  // namespace
 
 void DenseKind::Sum::Add(Tensor gradient, bool closed) {
   dtype_ = gradient.dtype();
@@ -17,12 +28,7 @@ void DenseKind::Sum::Add(Tensor gradient, bool closed) {
   if (closed) return;
   const bool in_place = sum_.CanFoldInPlace();
   if (in_place && sum_.num_terms() == 1) return;
-
-  Blocks blocks;
-  blocks.Add(0, sum_.first().size());
-  sum_.BeginFold(in_place);
-  blocks.Run(*executor_, [&](const auto& block) { sum_.FoldRange(block.begin, block.end); });
-  sum_.EndFold();
+  Fold(sum_, in_place, *executor_);
 }
 
 size_t DenseKind::Sum::byte_size() const { return sum_.empty() ? 0 : sum_.first().byte_size(); }
@@ -51,6 +57,17 @@ Tensor DenseKind::Sum::Finish() {
   return result;
 }
 
+void DenseKind::Sum::Save(SavedAccumulator& saved) const {
+  // A sum that is shared is not added to in place.
+  if (sum_.num_terms() == 1 && sum_.CanFoldInPlace()) {
+    saved.sum = sum_.first();
+    return;
+  }
+  DenseSum copy = sum_;
+  Fold(copy, /*in_place=*/false, *executor_);
+  saved.sum = copy.first();
+}
+
 DenseKind::DenseKind(AccumulatorSpec spec, Executor& executor)
     : spec_(std::move(spec)), executor_(&executor) {}
 
@@ -67,6 +84,15 @@ absl::StatusOr<Shape> DenseKind::Validate(const Tensor& gradient) const {
 }
 
 DenseKind::Sum DenseKind::NewSum() const { return {spec_.reduction, *executor_}; }
+
+absl::StatusOr<std::pair<DenseKind::Sum, Shape>> DenseKind::Restore(SavedAccumulator saved) const {
+  GP_ASSIGN_OR_RETURN(Shape shape, Validate(saved.sum));
+  Sum sum = NewSum();
+  sum.dtype_ = spec_.dtype;
+  sum.count_ = saved.count;
+  sum.sum_.Add(std::move(saved.sum), 1);
+  return std::pair(std::move(sum), std::move(shape));
+}
 
 size_t DenseKind::ByteSize(const Tensor& gradient) { return gradient.byte_size(); }
 

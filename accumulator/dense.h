@@ -3,9 +3,11 @@
 
 #include <cstddef>
 #include <cstdint>
+#include <utility>
 
 #include "absl/status/statusor.h"
 #include "accumulator/dense_sum.h"
+#include "accumulator/saved.h"
 #include "base/executor.h"
 #include "gradpool/spec.h"
 
@@ -23,6 +25,8 @@ class DenseKind {
     size_t byte_size() const;
     // The mean or the sum, in the accumulator's dtype. Call it once, after at least one Add.
     Tensor Finish();
+    // Sets the tensors of `saved`, which later calls leave alone. Requires an Add.
+    void Save(SavedAccumulator& saved) const;
 
    private:
     friend class DenseKind;
@@ -40,6 +44,8 @@ class DenseKind {
   absl::Status CheckType(const Tensor& gradient) const;
   absl::StatusOr<Shape> Validate(const Tensor& gradient) const;
   Sum NewSum() const;
+  // The inverse of Sum::Save, and what Validate returned for its gradients. Checks the tensors.
+  absl::StatusOr<std::pair<Sum, Shape>> Restore(SavedAccumulator saved) const;
   static size_t ByteSize(const Tensor& gradient);
 
  private:

@@ -6,6 +6,18 @@
 #include "tensor/kernels.h"
 
 namespace gradpool {
+namespace {
+
+// Leaves the counters room to count on.
+constexpr int64_t kMaxSavedCount = INT64_MAX / 2;
+
+Tensor Charged(const Tensor& tensor, MemoryBudget& budget) {
+  return Tensor::Borrow(
+      tensor.dtype(), tensor.shape(), tensor.data(),
+      std::make_shared<std::pair<Tensor, Charge>>(tensor, budget.Hold(tensor.byte_size())));
+}
+
+}  // namespace
 
 template <typename Kind>
 std::shared_ptr<HostedAccumulator<Kind>> HostedAccumulator<Kind>::Create(
@@ -16,6 +28,56 @@ std::shared_ptr<HostedAccumulator<Kind>> HostedAccumulator<Kind>::Create(
     if (const auto alive = weak.lock()) alive->ExpireResults();
   });
   return self;
+}
+
+template <typename Kind>
+absl::StatusOr<std::shared_ptr<HostedAccumulator<Kind>>> HostedAccumulator<Kind>::Restore(
+    SavedAccumulator saved, uint64_t incarnation, Runtime runtime) {
+  if (saved.sparse != std::is_same_v<Kind, SparseKind>) {
+    return InvalidArgument("the saved accumulator is %s", saved.sparse ? "sparse" : "dense");
+  }
+  for (const int64_t count : {saved.count, saved.accepted, saved.stale}) {
+    if (count < 0 || count > kMaxSavedCount) {
+      return InvalidArgument("%d cannot be a number of gradients", count);
+    }
+  }
+  std::shared_ptr<HostedAccumulator> self = Create(saved.spec, incarnation, runtime);
+  self->core_.SetStep(saved.step);
+  {
+    MutexLock lock(self->mu_);
+    self->accepted_ = saved.accepted;
+    self->stale_ = saved.stale;
+  }
+  const int64_t count = saved.count;
+  if (count == 0) return self;
+
+  if (saved.sum.dtype() != WideType(saved.spec.dtype)) {
+    return InvalidArgument("the sum is %s, and must be %s", Describe(saved.sum),
+                           DTypeName(WideType(saved.spec.dtype)));
+  }
+  GP_ASSIGN_OR_RETURN(auto sum, Kind(self->spec_, runtime.executor).Restore(std::move(saved)));
+  GP_RETURN_IF_ERROR(runtime.budget.CheckRoom(sum.first.byte_size(), "its sum"));
+  self->core_.Resume(count, std::move(sum.first), std::move(sum.second));
+  return self;
+}
+
+template <typename Kind>
+void HostedAccumulator<Kind>::Save(std::function<void(SavedAccumulator)> done) {
+  StrandLock lock(mu_, *strand_);
+  core_.Peek([self = this->shared_from_this(), accepted = accepted_, stale = stale_,
+              done = std::move(done)](const auto& state, const auto* sum) {
+    SavedAccumulator saved = {.sparse = std::is_same_v<Kind, SparseKind>,
+                              .spec = self->spec_,
+                              .step = state.step,
+                              .count = state.count,
+                              .accepted = accepted,
+                              .stale = stale};
+    if (sum != nullptr) {
+      sum->Save(saved);
+      saved.sum = Charged(saved.sum, self->runtime_.budget);
+    }
+    done(std::move(saved));
+  });
 }
 
 template <typename Kind>

@@ -11,6 +11,7 @@
 #include "accumulator/conditional_accumulator.h"
 #include "accumulator/dense.h"
 #include "accumulator/reply_cache.h"
+#include "accumulator/saved.h"
 #include "accumulator/sparse.h"
 #include "base/runtime.h"
 #include "gradpool/results.h"
@@ -36,6 +37,15 @@ class HostedAccumulator : public std::enable_shared_from_this<HostedAccumulator<
   // Requires a valid spec.
   static std::shared_ptr<HostedAccumulator> Create(const AccumulatorSpec& spec,
                                                    uint64_t incarnation, Runtime runtime);
+  // Requires a valid spec too. InvalidArgument if the rest does not fit it or is of the other kind,
+  // and ResourceExhausted if there is no room for the sum.
+  static absl::StatusOr<std::shared_ptr<HostedAccumulator>> Restore(SavedAccumulator saved,
+                                                                    uint64_t incarnation,
+                                                                    Runtime runtime);
+
+  // Gives `done` the state after the calls made so far, also once it is closed. The budget counts
+  // the sum for as long as it is held.
+  void Save(std::function<void(SavedAccumulator)> done);
 
   // Decides on an outline, if that can be done: no value means that the elements are needed.
   absl::StatusOr<std::optional<Admission>> Preview(const CallId& call, Stamp stamp,

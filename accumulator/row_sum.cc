@@ -85,13 +85,17 @@ void RowSum::Add(IndexedSlices slices, double scale) {
   bytes_ += sizeof(Term) + BytesOf(terms_.back().rows);
 }
 
+void RowSum::StartFrom(Rows sum) {
+  GP_CHECK(empty());
+  bytes_ = merged_bytes_ = BytesOf(sum);
+  terms_.push_back({std::move(sum), 1});
+  settled_terms_ = 1;
+}
+
 void RowSum::Settle(Executor& executor) {
   // Waiting until the size has doubled keeps the total work linear in the number of terms.
   if (bytes_ > std::max(2 * merged_bytes_, kSmallestMerge) && terms_.size() > 1) {
-    Rows sum = Finish(executor);
-    bytes_ = merged_bytes_ = BytesOf(sum);
-    terms_.push_back({std::move(sum), 1});
-    settled_terms_ = 1;
+    StartFrom(Finish(executor));
   }
   for (; settled_terms_ < terms_.size(); ++settled_terms_) {
     Rows& rows = terms_[settled_terms_].rows;

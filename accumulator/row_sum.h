@@ -31,6 +31,8 @@ class RowSum {
   // Records a term, which passes CheckRowPerIndex. All terms have one shape of row and one wide
   // type.
   void Add(IndexedSlices slices, double scale);
+  // Makes the first term what an earlier Finish returned, and keeps its memory.
+  void StartFrom(Rows sum);
   bool empty() const { return terms_.empty(); }
 
   // Lets go of the memory that the terms came in, by copying them or, once they have piled up, by

@@ -1,5 +1,7 @@
 #include "accumulator/sparse.h"
 
+#include <algorithm>
+#include <functional>
 #include <utility>
 
 #include "base/status.h"
@@ -59,6 +61,13 @@ IndexedSlices SparseKind::Sum::Finish() {
   return {std::move(rows.indices), rows.values.Cast(dtype_), std::move(dense_shape)};
 }
 
+void SparseKind::Sum::Save(SavedAccumulator& saved) const {
+  RowSum::Rows rows = RowSum(sum_).Finish(*executor_);
+  saved.sum = std::move(rows.values);
+  saved.indices = std::move(rows.indices);
+  saved.row_counts = Tensor::Vector(rows.counts);
+}
+
 SparseKind::SparseKind(AccumulatorSpec spec, Executor& executor)
     : spec_(std::move(spec)), executor_(&executor) {}
 
@@ -93,6 +102,27 @@ absl::StatusOr<Shape> SparseKind::Validate(const IndexedSlices& gradient) const 
 }
 
 SparseKind::Sum SparseKind::NewSum() const { return Sum(*this); }
+
+absl::StatusOr<std::pair<SparseKind::Sum, Shape>> SparseKind::Restore(
+    SavedAccumulator saved) const {
+  GP_ASSIGN_OR_RETURN(Shape shape, Validate({saved.indices, saved.sum}));
+  const auto indices = saved.indices.values<int64_t>();
+  if (std::ranges::adjacent_find(indices, std::greater_equal()) != indices.end()) {
+    return InvalidArgument("the indices must be sorted and unique");
+  }
+  if (Describe(saved.row_counts) != Describe(saved.indices)) {
+    return InvalidArgument("the rows' counts are %s, and must be %s", Describe(saved.row_counts),
+                           Describe(saved.indices));
+  }
+  const auto counts = saved.row_counts.values<int64_t>();
+  if (std::ranges::any_of(counts, [&](int64_t n) { return n < 1 || n > saved.count; })) {
+    return InvalidArgument("each row's count must be 1 to %d", saved.count);
+  }
+  Sum sum = NewSum();
+  sum.sum_.StartFrom(
+      {std::move(saved.indices), std::move(saved.sum), {counts.begin(), counts.end()}});
+  return std::pair(std::move(sum), std::move(shape));
+}
 
 size_t SparseKind::ByteSize(const IndexedSlices& gradient) {
   return gradient.indices.byte_size() + gradient.values.byte_size();

@@ -3,9 +3,11 @@
 
 #include <cstddef>
 #include <cstdint>
+#include <utility>
 
 #include "absl/status/statusor.h"
 #include "accumulator/row_sum.h"
+#include "accumulator/saved.h"
 #include "base/executor.h"
 #include "gradpool/spec.h"
 
@@ -22,6 +24,8 @@ class SparseKind {
     size_t byte_size() const;
     // The mean or the sum, coalesced, in the dtype. Call it once, after at least one Add.
     IndexedSlices Finish();
+    // Sets the tensors of `saved`, which later calls leave alone. Requires an Add.
+    void Save(SavedAccumulator& saved) const;
 
    private:
     friend class SparseKind;
@@ -40,6 +44,8 @@ class SparseKind {
   // Returns the shape of a row.
   absl::StatusOr<Shape> Validate(const IndexedSlices& gradient) const;
   Sum NewSum() const;
+  // The inverse of Sum::Save, and what Validate returned for its gradients. Checks the tensors.
+  absl::StatusOr<std::pair<Sum, Shape>> Restore(SavedAccumulator saved) const;
   static size_t ByteSize(const IndexedSlices& gradient);
 
  private:

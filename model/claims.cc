@@ -1,12 +1,29 @@
 #include "model/claims.h"
 
 #include <algorithm>
+#include <utility>
 
 #include "base/status.h"
 #include "base/text.h"
 #include "spec/validation.h"
 
 namespace gradpool {
+
+absl::StatusOr<Claims> Claims::From(std::set<std::string> claimed,
+                                    std::map<std::string, Work> work) {
+  for (const auto& [key, one] : work) {
+    const auto& held = one.unfinished;
+    if (one.given_out < 0 || one.given_out > one.parts ||
+        (!held.empty() && (held.begin()->first < 0 || held.rbegin()->first >= one.given_out))) {
+      return InvalidArgument("the parts of %s that were given out are not among its %d", Quote(key),
+                             one.parts);
+    }
+  }
+  Claims claims;
+  claims.claimed_ = std::move(claimed);
+  claims.work_ = std::move(work);
+  return claims;
+}
 
 absl::Status Claims::CheckNewKey(const std::string& key) const {
   GP_RETURN_IF_ERROR(ValidateName(key, "a claim's key"));

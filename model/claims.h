@@ -26,6 +26,20 @@ struct PartRequest {
 // Not thread-safe. A call that fails changes nothing.
 class Claims {
  public:
+  struct Work {
+    int64_t parts = 0;
+    int64_t given_out = 0;
+    std::map<int64_t, std::string> unfinished;  // Whose each is, or "" for nobody's.
+
+    bool operator==(const Work&) const = default;
+  };
+
+  // The inverse of claimed() and work(). InvalidArgument for what no calls could have led to.
+  static absl::StatusOr<Claims> From(std::set<std::string> claimed,
+                                     std::map<std::string, Work> work);
+  const std::set<std::string>& claimed() const { return claimed_; }
+  const std::map<std::string, Work>& work() const { return work_; }
+
   // Whether this is the first claim of `key`.
   absl::StatusOr<bool> Claim(const std::string& key);
 
@@ -40,12 +54,6 @@ class Claims {
   void ForgetWork() { work_.clear(); }
 
  private:
-  struct Work {
-    int64_t parts = 0;
-    int64_t given_out = 0;
-    std::map<int64_t, std::string> unfinished;  // Whose each is, or "" for nobody's.
-  };
-
   absl::Status CheckNewKey(const std::string& key) const;
 
   std::set<std::string> claimed_;

@@ -53,6 +53,15 @@ uint64_t EmbeddingTable::MostGrowth(const Table& options, const Rule* rule, uint
 
 void EmbeddingTable::SettleCharge() {
   charge_.ForceResize((size() == 0 ? 0 : rows_.BytesAt(size())) + sightings_.byte_size());
+  if (snapshot_) snapshot_->rows.SettleCharge();
+}
+
+void EmbeddingTable::Touch(std::span<const RowNumber> rows) {
+  snapshot_ ? snapshot_->rows.Touch(rows, step_) : rows_.Touch(rows, step_);
+}
+
+void EmbeddingTable::EraseOldest() {
+  snapshot_ ? snapshot_->rows.EraseOldest() : rows_.EraseOldest();
 }
 
 RowNumber EmbeddingTable::Admit(int64_t id) {
@@ -78,12 +87,11 @@ void EmbeddingTable::ResetSlots(RowNumber row) {
   });
 }
 
-void EmbeddingTable::ReadWeights(RowNumber row, std::byte* out) const {
-  const std::byte* weights = rows_.payload(row);
+void EmbeddingTable::ReadWeights(const std::byte* payload, std::byte* out) const {
   if (format_.dtype == options_.dtype) {
-    std::memcpy(out, weights, options_.dim * SizeOf(options_.dtype));
+    std::memcpy(out, payload, options_.dim * SizeOf(options_.dtype));
   } else {
-    kernels::Store(std::span(reinterpret_cast<const float*>(weights), options_.dim), options_.dtype,
+    kernels::Store(std::span(reinterpret_cast<const float*>(payload), options_.dim), options_.dtype,
                    out);
   }
 }
@@ -127,7 +135,7 @@ void EmbeddingTable::Lookup(Plan plan, int64_t step, Tensor& out, Executor& exec
     for (size_t i = 0; !plan.unknown.empty() && i < plan.ids.size(); ++i) {
       if (plan.rows[i] == kNoRow) plan.rows[i] = rows_.Find(plan.ids[i]);
     }
-    rows_.Touch(plan.rows, step_);
+    if (rows_.ordered()) Touch(plan.rows);
   }
 
   const size_t dim = options_.dim;
@@ -141,7 +149,7 @@ void EmbeddingTable::Lookup(Plan plan, int64_t step, Tensor& out, Executor& exec
       if (plan.rows[i] == kNoRow) {
         WriteInitialValues(options_, plan.ids[i], options_.dtype, row);
       } else {
-        ReadWeights(plan.rows[i], row);
+        ReadWeights(rows_.payload(plan.rows[i]), row);
       }
     }
   });
@@ -160,7 +168,7 @@ void EmbeddingTable::BeginUpdate(const RuleAtStep& rule, const Tensor* indices) 
     if (updating_[i] != kNoRow || size() == RowStore::kMaxRows) continue;
     updating_[i] = AdmitWithInitialValues(ids[i]);
   }
-  rows_.Touch(updating_, step_);
+  Touch(updating_);
 }
 
 void EmbeddingTable::Update(size_t begin, size_t count, const std::byte* gradient) {
@@ -182,20 +190,21 @@ void EmbeddingTable::Update(size_t begin, size_t count, const std::byte* gradien
 }
 
 void EmbeddingTable::EvictAboveMaxRows() {
-  while (options_.max_rows && std::cmp_greater(size(), *options_.max_rows)) rows_.EraseOldest();
+  while (options_.max_rows && std::cmp_greater(size(), *options_.max_rows)) EraseOldest();
 }
 
 void EmbeddingTable::EndStep(int64_t step) {
   step_ = step;
   EvictAboveMaxRows();
   while (options_.evict_after && size() > 0 && IdleSteps(rows_.oldest()) >= *options_.evict_after) {
-    rows_.EraseOldest();
+    EraseOldest();
   }
   SettleCharge();
 }
 
 void EmbeddingTable::JumpTo(int64_t step) {
   step_ = step;
+  if (snapshot_) snapshot_->rows.KeepLastUses();
   for (RowNumber row = 0; rows_.ordered() && row < size(); ++row) rows_.set_last_used(row, step);
 }
 

@@ -4,16 +4,19 @@
 #include <array>
 #include <cstddef>
 #include <cstdint>
+#include <memory>
 #include <optional>
 #include <span>
 #include <string>
 #include <vector>
 
+#include "absl/functional/function_ref.h"
 #include "absl/status/statusor.h"
 #include "base/executor.h"
 #include "base/memory_budget.h"
 #include "gradpool/results.h"
 #include "model/optimizers/rule.h"
+#include "model/tables/row_snapshot.h"
 #include "model/tables/row_store.h"
 #include "model/tables/sightings.h"
 #include "model/trainable.h"
@@ -87,6 +90,18 @@ class EmbeddingTable final : public Trainable {
   uint64_t SaveBytes() const;
   absl::Status Restore(const TableRows& rows, int64_t step);
 
+  // The batches, of a few MiB each, are together the table as it was at BeginSnapshot, whatever it
+  // does between the calls. There is at least one, and their state is named as Save names it.
+  // A new snapshot replaces the last, and one that has ended has no batches.
+  void BeginSnapshot();
+  std::optional<TableRows> NextOfSnapshot();
+  void EndSnapshot() { snapshot_.reset(); }
+
+  // For a new table, which is not to be used until FinishRestore. The batches may come in any order
+  // and from several tables. They need not have passed CheckRows, and may hold NaN and infinity.
+  absl::Status RestoreBatch(const TableRows& rows, int64_t step);
+  void FinishRestore();
+
  private:
   // A run of values in a row's payload.
   struct Field {
@@ -102,6 +117,16 @@ class EmbeddingTable final : public Trainable {
     size_t bytes;
   };
 
+  struct Frozen {
+    RowSnapshot rows;
+    int64_t step;
+    int64_t updates;
+    Tensor sightings;  // Those not yet handed out.
+    Charge charge;     // For them.
+    int64_t next_place = 0;
+    bool started = false;
+  };
+
   // Counts the memory of more rows and counters, until the table's own charge covers it.
   absl::StatusOr<Charge> Reserve(size_t rows, size_t counters) const;
   void SettleCharge();
@@ -109,15 +134,21 @@ class EmbeddingTable final : public Trainable {
   RowNumber Admit(int64_t id);
   RowNumber AdmitWithInitialValues(int64_t id);
   void ResetSlots(RowNumber row);
-  void ReadWeights(RowNumber row, std::byte* out) const;
+  void ReadWeights(const std::byte* payload, std::byte* out) const;
+  // Every use, write and erasure of an existing row begins with one of these, for a snapshot's
+  // sake.
+  void Touch(std::span<const RowNumber> rows);
+  void EraseOldest();
   void EvictAboveMaxRows();
   // Steps since its last use. Rows remember 32 bits of the step, which is ample for a difference.
-  int64_t IdleSteps(RowNumber row) const {
-    return static_cast<int32_t>(static_cast<uint32_t>(step_) - rows_.last_used(row));
+  static int64_t IdleSteps(uint32_t last_used, int64_t step) {
+    return static_cast<int32_t>(static_cast<uint32_t>(step) - last_used);
   }
+  int64_t IdleSteps(RowNumber row) const { return IdleSteps(rows_.last_used(row), step_); }
 
-  // Writes the rows at these positions of `rows`, in this order.
-  absl::Status Write(const TableRows& rows, std::span<const size_t> order);
+  absl::Status Write(const TableRows& rows);
+  TableRows Read(size_t count, absl::FunctionRef<RowSnapshot::Row(size_t)> row_at,
+                 bool with_state) const;
   TableRows Read(std::span<const RowNumber> numbers, bool with_state) const;
   std::vector<RowNumber> SortedRows(Share share) const;
   uint64_t ExportBytesPerRow(bool with_state) const;
@@ -134,6 +165,10 @@ class EmbeddingTable final : public Trainable {
   int64_t updates_ = 0;
   int64_t step_ = 0;  // The model's, as last heard.
   Charge charge_;
+
+  std::unique_ptr<Frozen> snapshot_;
+  // During a restore, each row's former place in the order of use.
+  std::vector<uint32_t> places_;
 
   // During an update.
   const RuleAtStep* rule_ = nullptr;

@@ -60,6 +60,7 @@ class RowStore {
 
   // The rest require that the store is ordered. The list ends with kNoRow.
   RowNumber oldest() const { return oldest_; }
+  RowNumber OlderThan(RowNumber row) const { return UseOf(row).older; }
   RowNumber NewerThan(RowNumber row) const { return UseOf(row).newer; }
   uint32_t last_used(RowNumber row) const { return UseOf(row).last_used; }
   void set_last_used(RowNumber row, uint32_t now) { UseOf(row).last_used = now; }
