@@ -22,7 +22,7 @@ set(CMAKE_RUNTIME_OUTPUT_DIRECTORY ${PROJECT_BINARY_DIR}/bin)
 include(cmake/dependencies.cmake)
 include(cmake/targets.cmake)
 
-foreach(folder base tensor spec accumulator model proto wire server client cli)
+foreach(folder base tensor spec accumulator model checkpoint proto wire server client cli)
   add_subdirectory(${folder})
 endforeach()
 

@@ -1,0 +1,88 @@
+// The folder in which a shard keeps its checkpoints.
+#pragma once
+
+#include <cstdint>
+#include <map>
+#include <set>
+#include <string>
+#include <vector>
+
+#include "absl/status/statusor.h"
+#include "absl/time/time.h"
+#include "checkpoint/contents.h"
+#include "checkpoint/file.h"
+#include "spec/placement.h"
+
+namespace gradpool::checkpoint {
+
+struct Listed {
+  int64_t number = 0;
+  // These three are empty if the manifest cannot be read.
+  std::string tag;
+  absl::Time written;
+  std::map<std::string, int64_t> steps;  // Of each model and accumulator.
+  // Its text. DataLoss if it is damaged, and FailedPrecondition if its format is newer.
+  absl::StatusOr<std::string> manifest;
+};
+
+// Each shard writes a part of a checkpoint, which counts once shard 0 has committed it. The shards
+// of one cluster may share a folder, or each have their own.
+//
+// The methods block. Call them from one thread at a time.
+class Folder {
+ public:
+  // Creates it if need be. AlreadyExists while another Folder has it open for the same index.
+  static absl::StatusOr<Folder> Open(const std::string& path, Shard shard);
+
+  const std::string& path() const { return path_; }
+
+  // Above every number in the folder, those that are unfinished or set aside included.
+  absl::StatusOr<int64_t> NextNumber();
+
+  // Writes and syncs this shard's files, in place of any that are unfinished, and lets go of each
+  // tensor once it is written. Returns a small receipt for Commit. A failure leaves no file, and is
+  // AlreadyExists if the number is a committed checkpoint's.
+  absl::StatusOr<std::string> WritePart(int64_t number, Contents contents);
+
+  // On shard 0, with each shard's receipt in any order. They must agree on every model's step.
+  absl::StatusOr<Listed> Commit(int64_t number, const std::vector<std::string>& receipts,
+                                const std::string& tag);
+  // Keeps a copy of a committed manifest beside this shard's part, unless there is one.
+  absl::Status AdoptManifest(int64_t number, const std::string& manifest);
+  // Removes this shard's files, unless the checkpoint has a manifest here.
+  void Discard(int64_t number);
+
+  // Those that have a manifest, newest first.
+  absl::StatusOr<std::vector<Listed>> List();
+  absl::StatusOr<bool> HasSetAside();
+
+  // This shard's share, with its checksums verified. Tables are read and verified as their batches
+  // are asked for. A checkpoint of another number of shards is cut anew, and needs all its parts.
+  //
+  //   DataLoss            a file is damaged or missing
+  //   NotFound            the folder is the wrong one, or lacks another shard's whole part
+  //   FailedPrecondition  the format is newer
+  //
+  // Any other code is trouble that says nothing of the checkpoint, such as a lack of permission.
+  absl::StatusOr<Contents> Read(int64_t number, const std::string& manifest);
+
+  // Renames it, so that it is never listed or pruned. Does nothing if it is not there.
+  absl::Status SetAside(int64_t number);
+
+  // Removes what is numbered below `below` and is not in `keep`, finished or not. It leaves a newer
+  // format alone, and sets aside a damaged manifest's checkpoint, which may have had a tag.
+  absl::Status Prune(const std::set<int64_t>& keep, int64_t below);
+
+ private:
+  Folder(std::string path, Shard shard, File lock);
+
+  absl::Status PutManifest(const std::string& checkpoint, const std::string& text) const;
+  absl::Status PruneOne(int64_t number);
+  absl::StatusOr<bool> HasAnyOwnPart() const;
+
+  std::string path_;
+  Shard shard_;
+  File lock_;
+};
+
+}  // namespace gradpool::checkpoint

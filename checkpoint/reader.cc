@@ -1,0 +1,247 @@
+#include "checkpoint/reader.h"
+
+#include <algorithm>
+#include <deque>
+#include <memory>
+#include <new>
+#include <utility>
+
+#include "base/status.h"
+#include "base/text.h"
+#include "checkpoint/checksum.h"
+#include "checkpoint/file.h"
+#include "checkpoint/layout.h"
+#include "model/tables/bulk.h"
+
+namespace gradpool::checkpoint {
+namespace {
+
+template <typename Entries>
+Steps StepsOf(const Entries& entries) {
+  Steps steps;
+  for (const auto& [name, entry] : entries) steps[name] = entry.step;
+  return steps;
+}
+
+bool HaveSameForms(const ModelSpec& a, const ModelSpec& b) {
+  const auto same_name = [](const auto& x, const auto& y) { return x.first == y.first; };
+  return std::ranges::equal(a.tables, b.tables, same_name) &&
+         std::ranges::equal(a.variables, b.variables, [&](const auto& x, const auto& y) {
+           return same_name(x, y) && x.second.dtype() == y.second.dtype() &&
+                  x.second.shape() == y.second.shape();
+         });
+}
+
+template <typename Read>
+auto WithinMemory(const std::string& path, Read read) -> decltype(read()) {
+  try {
+    return read();
+  } catch (const std::bad_alloc&) {
+    return Failure(absl::StatusCode::kResourceExhausted, "there is not enough memory to read %s",
+                   QuotePath(path));
+  }
+}
+
+absl::StatusOr<TableRows> ReadBatch(const std::string& part, const FileEntry& entry, Shard shard) {
+  GP_ASSIGN_OR_RETURN(const TensorFile file, TensorFile::Open(part, entry));
+  TableRows rows;
+  GP_ASSIGN_OR_RETURN(rows.state, file.ReadAll());
+  const auto ids = rows.state.extract(kIdsKey);
+  const auto values = rows.state.extract(kValuesKey);
+  if (!ids || !values) return Damaged(file.path(), "it has no ids or no values");
+  rows.ids = ids.mapped();
+  rows.values = values.mapped();
+  absl::StatusOr<TableRows> share = ShareOfRows(rows, shard);
+  if (!share.ok()) return Damaged(file.path(), std::string(share.status().message()));
+  return share;
+}
+
+}  // namespace
+
+absl::StatusOr<std::optional<std::string>> ReadManifestText(const std::string& checkpoint) {
+  const std::string path = ManifestPath(checkpoint);
+  GP_ASSIGN_OR_RETURN(const bool exists, Exists(path));
+  if (!exists) return std::nullopt;
+  const absl::StatusOr<File> file = File::Open(path);
+  // It may have been pruned just now.
+  if (!file.ok() && !Exists(path).value_or(true)) return std::nullopt;
+  GP_RETURN_IF_ERROR(file.status());
+  return WithinMemory(path, [&] { return file->ReadText(0, file->size()); });
+}
+
+std::string Reader::PathOf(int shard) const { return PartPath(checkpoint_, {shard, shards()}); }
+
+absl::StatusOr<Part> Reader::ReadPart(int shard) const {
+  GP_ASSIGN_OR_RETURN(const bool exists, Exists(PathOf(shard)));
+  if (!exists)
+    return Failure(absl::StatusCode::kNotFound, "%s is missing", QuotePath(PathOf(shard)));
+  const std::string path = PartDocumentPath(PathOf(shard));
+  const Seal& seal = manifest_.parts[shard];
+  GP_ASSIGN_OR_RETURN(const File file, File::Open(path));
+  if (file.size() != seal.bytes) {
+    return Damaged(path, absl::StrFormat("it has %d bytes of %d", file.size(), seal.bytes));
+  }
+  GP_ASSIGN_OR_RETURN(const std::string text, file.ReadText(0, file.size()));
+  if (Checksum::Of(text) != seal.checksum) return Damaged(path, "its checksum does not match");
+  GP_ASSIGN_OR_RETURN(Part part, ParsePart(text, path));
+  if (StepsOf(part.models) != manifest_.models ||
+      StepsOf(part.accumulators) != (shard == 0 ? manifest_.accumulators : Steps())) {
+    return Damaged(path, "its names and steps are not the manifest's");
+  }
+  return part;
+}
+
+absl::StatusOr<uint64_t> Reader::Verify(int shard) {
+  return WithinMemory(PathOf(shard), [&]() -> absl::StatusOr<uint64_t> {
+    GP_ASSIGN_OR_RETURN(const Part part, ReadPart(shard));
+    std::vector<FileEntry> files;
+    for (const auto& [name, model] : part.models) {
+      files.insert(files.end(), model.files.begin(), model.files.end());
+      for (const auto& [table, batches] : model.tables) {
+        files.insert(files.end(), batches.begin(), batches.end());
+      }
+    }
+    for (const auto& [name, accumulator] : part.accumulators) {
+      if (accumulator.sum) files.push_back(*accumulator.sum);
+    }
+    uint64_t bytes = manifest_.parts[shard].bytes;
+    for (const FileEntry& entry : files) {
+      GP_ASSIGN_OR_RETURN(const TensorFile file, TensorFile::Open(PathOf(shard), entry));
+      GP_RETURN_IF_ERROR(file.Verify());
+      bytes += entry.bytes;
+    }
+    return bytes;
+  });
+}
+
+absl::Status Reader::LoadAll() {
+  parts_.clear();
+  for (int shard = 0; shard < shards(); ++shard) {
+    absl::StatusOr<Part> part = ReadPart(shard);
+    if (absl::IsNotFound(part.status())) {
+      return Failure(absl::StatusCode::kNotFound,
+                     "this needs the parts of all %d shards that wrote the checkpoint, but %s. "
+                     "Copy those shards' folders together into one",
+                     shards(), part.status().message());
+    }
+    GP_ASSIGN_OR_RETURN(parts_[shard], std::move(part));
+    for (const auto& [name, model] : parts_[shard].models) {
+      if (HaveSameForms(model.spec, SpecOf(name))) continue;
+      return Damaged(PartDocumentPath(PathOf(shard)), Quote(name) + " is not shard 0's model");
+    }
+  }
+  return absl::OkStatus();
+}
+
+const ModelSpec& Reader::SpecOf(const std::string& model) const {
+  return parts_.begin()->second.models.at(model).spec;
+}
+
+absl::StatusOr<std::map<std::string, std::vector<SavedPiece>>> Reader::VariablesOf(
+    const std::string& model) const {
+  std::map<std::string, std::vector<SavedPiece>> variables;
+  for (const auto& [shard, part] : parts_) {
+    const ModelEntry& entry = part.models.at(model);
+    for (const auto& [name, range] : entry.pieces) variables[name].push_back({range});
+    for (const FileEntry& file_entry : entry.files) {
+      GP_ASSIGN_OR_RETURN(TensorFile opened, TensorFile::Open(PathOf(shard), file_entry));
+      const auto file = std::make_shared<const TensorFile>(std::move(opened));
+      for (const auto& [key, tensor] : file->header().tensors) {
+        const size_t slash = key.find('/');
+        const std::string name = slash == std::string::npos ? "" : key.substr(slash + 1);
+        if (!entry.pieces.contains(name)) {
+          return Damaged(file->path(), "tensor " + Quote(key) + " is no variable's");
+        }
+        variables[name].back().files[key.substr(0, slash)] = file;
+      }
+    }
+  }
+  return variables;
+}
+
+RowBatches Reader::RowsOf(const std::string& model, const std::string& table, Shard shard) const {
+  auto unread = std::make_shared<std::deque<std::pair<std::string, FileEntry>>>();
+  for (const auto& [index, part] : parts_) {
+    for (const FileEntry& entry : part.models.at(model).tables.at(table)) {
+      unread->emplace_back(PathOf(index), entry);
+    }
+  }
+  return [unread, shard]() -> absl::StatusOr<std::optional<TableRows>> {
+    if (unread->empty()) return std::nullopt;
+    const auto& next = unread->front();
+    GP_ASSIGN_OR_RETURN(TableRows rows, WithinMemory(next.first, [&] {
+                          return ReadBatch(next.first, next.second, shard);
+                        }));
+    unread->pop_front();
+    return rows;
+  };
+}
+
+absl::StatusOr<SavedModel> Reader::ReadModel(const std::string& name, Shard shard) const {
+  const ModelEntry& entry = parts_.begin()->second.models.at(name);
+  SavedModel model = {.spec = entry.spec, .step = entry.step};
+  GP_ASSIGN_OR_RETURN(auto saved, VariablesOf(name));
+  for (const auto& [variable, range] : PiecesOf(model.spec, shard)) {
+    GP_ASSIGN_OR_RETURN(NamedTensors tensors,
+                        ReadPiece(variable, model.spec.variables.at(variable), saved[variable],
+                                  range, /*with_state=*/true));
+    model.variables[variable] = std::move(tensors.extract(kValueRole).mapped());
+    if (!tensors.empty()) model.optimizer_state[variable] = std::move(tensors);
+  }
+  for (const auto& [table, options] : model.spec.tables) {
+    model.tables[table] = RowsOf(name, table, shard);
+  }
+  if (shard.index != 0) return model;
+
+  absl::StatusOr<Claims> claims = Claims::From(entry.claimed, entry.work);
+  if (!claims.ok()) {
+    return Damaged(PartDocumentPath(PathOf(0)), std::string(claims.status().message()));
+  }
+  model.records = {entry.has_stepped, entry.accepted, entry.stale, entry.lease_holders,
+                   *std::move(claims)};
+  return model;
+}
+
+absl::StatusOr<SavedAccumulator> Reader::ReadAccumulator(const AccumulatorEntry& entry) const {
+  SavedAccumulator saved = {.sparse = entry.sparse,
+                            .spec = entry.spec,
+                            .step = entry.step,
+                            .count = entry.count,
+                            .accepted = entry.accepted,
+                            .stale = entry.stale};
+  if (!entry.sum) return saved;
+  GP_ASSIGN_OR_RETURN(const TensorFile file, TensorFile::Open(PathOf(0), *entry.sum));
+  GP_ASSIGN_OR_RETURN(saved.sum, file.Read(kSumKey));
+  if (!saved.sparse) return saved;
+  GP_ASSIGN_OR_RETURN(saved.indices, file.Read(kIndicesKey));
+  GP_ASSIGN_OR_RETURN(saved.row_counts, file.Read(kRowCountsKey));
+  return saved;
+}
+
+absl::StatusOr<Contents> Reader::ReadShare(Shard shard) {
+  return WithinMemory(checkpoint_, [&]() -> absl::StatusOr<Contents> {
+    // A shard needs no other's part, unless it is to hold something other than what it saved.
+    parts_.clear();
+    if (shard.count == shards()) {
+      GP_ASSIGN_OR_RETURN(parts_[shard.index], ReadPart(shard.index));
+    }
+    if (parts_.empty() || std::ranges::any_of(parts_[shard.index].models, [&](const auto& model) {
+          return model.second.pieces != PiecesOf(model.second.spec, shard);
+        })) {
+      GP_RETURN_IF_ERROR(LoadAll());
+    }
+    Contents contents;
+    for (const auto& [name, step] : manifest_.models) {
+      absl::StatusOr<SavedModel> model = ReadModel(name, shard);
+      GP_RETURN_IF_ERROR(WithContext(model.status(), "model " + Quote(name)));
+      contents.models[name] = *std::move(model);
+    }
+    if (shard.index != 0) return contents;
+    for (const auto& [name, entry] : parts_.at(0).accumulators) {
+      GP_ASSIGN_OR_RETURN(contents.accumulators[name], ReadAccumulator(entry));
+    }
+    return contents;
+  });
+}
+
+}  // namespace gradpool::checkpoint
