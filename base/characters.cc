@@ -7,6 +7,7 @@
 #include <cwchar>
 
 #include "absl/strings/str_format.h"
+#include "absl/strings/str_replace.h"
 
 namespace gradpool {
 namespace {
@@ -64,6 +65,12 @@ std::string Printable(std::string_view text) {
     text.remove_prefix(bytes);
   }
   return printable;
+}
+
+std::string PlainOrQuoted(std::string_view name) {
+  if (!name.starts_with('"') && Printable(name) == name) return std::string(name);
+  return '"' + Printable(absl::StrReplaceAll(std::string(name), {{"\"", "\\\""}, {"\\", "\\\\"}})) +
+         '"';
 }
 
 size_t Columns(std::string_view text) {

@@ -19,6 +19,10 @@ Character FirstCharacter(std::string_view text);
 // `\x1b` for a control character or an invalid byte, and `\u202e` for the rest.
 std::string Printable(std::string_view text);
 
+// `name` itself if it is printable and does not begin with a quote, and otherwise quoted and
+// escaped. Different names stay different.
+std::string PlainOrQuoted(std::string_view name);
+
 // How many columns printable text takes.
 size_t Columns(std::string_view text);
 

@@ -45,7 +45,8 @@ absl::Status ReadFlags(const Command& command, const std::vector<Command>& comma
                        const GivenByFlag& on_command_line) {
   GivenByFlag given = on_command_line;
   given.merge(ReadVariables(command));
-  if (const std::string path = given["config"].text; !path.empty()) {
+  const Flag config = {.kind = Flag::Kind::kFile};
+  if (const std::string path = WithHome(config, given["config"].text); !path.empty()) {
     GP_ASSIGN_OR_RETURN(GivenByFlag in_file, ReadConfigFile(path, command, commands));
     given.merge(in_file);
   }

@@ -1,5 +1,7 @@
 #include "cli/commands.h"
 
+#include <algorithm>
+
 namespace gradpool::cli {
 
 std::vector<Command> AllCommands() {
@@ -7,12 +9,14 @@ std::vector<Command> AllCommands() {
       ServeCommand(),   //
       RunCommand(),     //
       StatusCommand(),  //
+      TopCommand(), //
       DeleteCommand(),  //
       StopCommand(),    //
       DemoCommand(),    //
+      CompletionCommand(), //
   };
   for (Command& command : commands) {
-    if (command.flags.empty()) continue;
+    if (std::ranges::none_of(command.flags, &Flag::is_setting)) continue;
     // The file is read before any flag is, so nothing is left to do here.
     command.flags.push_back({"config", "FILE", "A TOML file with values for these flags",
                              [](const std::string&) { return absl::OkStatus(); },

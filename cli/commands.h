@@ -13,8 +13,10 @@ std::vector<Command> AllCommands();
 Command ServeCommand();
 Command RunCommand();
 Command StatusCommand();
+Command TopCommand();
 Command DeleteCommand();
 Command StopCommand();
 Command DemoCommand();
+Command CompletionCommand();
 
 }  // namespace gradpool::cli

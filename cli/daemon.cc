@@ -39,7 +39,7 @@ void AddCertificateFlags(Command& command, ClientOptions& client) {
        FileFlag("key-file", client.key_file, "That certificate's key")});
 }
 
-absl::StatusOr<Client> ConnectBriefly(const Daemon& daemon) {
+absl::StatusOr<Client> ConnectBriefly(const Daemon& daemon, std::function<bool()> interrupted) {
   ClientOptions options = daemon.client;
   if (!daemon.token_file.empty()) {
     GP_ASSIGN_OR_RETURN(options.token, ReadTextFile(daemon.token_file));
@@ -48,7 +48,7 @@ absl::StatusOr<Client> ConnectBriefly(const Daemon& daemon) {
       return FailedPrecondition("the token file %s is empty", Printable(daemon.token_file));
     }
   }
-  return Connect(daemon.address, options, {.timeout = std::min(options.timeout, kLongestConnect)});
+  return Connect(daemon.address, options, {std::min(options.timeout, kLongestConnect), std::move(interrupted)});
 }
 
 }  // namespace gradpool::cli

@@ -1,6 +1,7 @@
 // How a command reaches a running daemon.
 #pragma once
 
+#include <functional>
 #include <string>
 
 #include "absl/time/time.h"
@@ -24,6 +25,6 @@ void AddDaemonFlags(Command& command, Daemon& daemon);
 void AddCertificateFlags(Command& command, ClientOptions& client);
 
 // A person is waiting, so a daemon that is not there is reported soon.
-absl::StatusOr<Client> ConnectBriefly(const Daemon& daemon);
+absl::StatusOr<Client> ConnectBriefly(const Daemon& daemon, std::function<bool()> interrupted = {});
 
 }  // namespace gradpool::cli

@@ -8,6 +8,9 @@ namespace {
 
 // Enough to name who is missing from a step.
 constexpr size_t kDepartedKept = 64;
+constexpr size_t kFirstGradientsKept = 128;
+// The newest push has one part in so many of a worker's lateness.
+constexpr int64_t kPushesInLateness = 8;
 
 bool IsActive(const Worker& worker, absl::Duration lease, absl::Time now) {
   return now < worker.last_heard + lease && now >= worker.gone_until;
@@ -56,11 +59,30 @@ const Worker& Roster::Pushed(const std::string& name, int64_t local_step, bool a
     std::shift_right(worker.paces.begin(), worker.paces.end(), 1);
     worker.paces.front() = now - worker.started;
   }
+  if (accepted && (first_gradients_.empty() || local_step > first_gradients_.back().step)) {
+    first_gradients_.push_back({local_step, now});
+    if (first_gradients_.size() > kFirstGradientsKept) first_gradients_.pop_front();
+  }
+  if (const std::optional<absl::Duration> late = Lateness(worker, local_step, now)) {
+    worker.lateness += (*late - worker.lateness) / std::min(++worker.timed_pushes, kPushesInLateness);
+  }
   worker.last_push = now;
   worker.pushed |= accepted;
   ++(accepted ? worker.accepted : worker.stale);
   worker.stale_streak = accepted ? 0 : worker.stale_streak + 1;
   return worker;
+}
+
+std::optional<absl::Duration> Roster::Lateness(const Worker& worker, int64_t local_step,
+                                               absl::Time now) const {
+  const auto first = std::ranges::lower_bound(first_gradients_, local_step, {}, &FirstGradient::step);
+  if (first == first_gradients_.end()) return std::nullopt;
+  if (first->step == local_step) return now - first->came;
+  if (first != first_gradients_.begin() || first_gradients_.size() < kFirstGradientsKept) {
+    return std::nullopt;
+  }
+  // The step is long forgotten. Its first gradient came about when this worker was told of it.
+  return now - (local_step == worker.working_on ? worker.started : first->came);
 }
 
 void Roster::BeginStep() {
@@ -69,6 +91,7 @@ void Roster::BeginStep() {
 
 void Roster::ForgetProgress() {
   for (auto& [name, worker] : workers_) worker.working_on = -1;
+  first_gradients_.clear();
 }
 
 absl::Time Roster::Expire(const Settings& settings, absl::Time waiting_since, absl::Time now) {
@@ -98,7 +121,7 @@ std::vector<WorkerInfo> Roster::Info(absl::Time now) const {
   for (const auto& [name, worker] : workers_) {
     if (worker.accepted + worker.stale == 0) continue;
     info.push_back({name, worker.holds_lease, worker.pushed, worker.accepted, worker.stale,
-                    now - worker.last_heard});
+                    now - worker.last_heard, worker.lateness});
   }
   return info;
 }

@@ -3,7 +3,9 @@
 
 #include <array>
 #include <cstdint>
+#include <deque>
 #include <map>
+#include <optional>
 #include <string>
 #include <vector>
 
@@ -30,6 +32,9 @@ struct Worker {
   absl::Time started;       // and when.
   // From being told of a step to pushing for it, the last few times. Zero where there was none.
   std::array<absl::Duration, 3> paces = {};
+
+  absl::Duration lateness;   // See WorkerInfo.
+  int64_t timed_pushes = 0;  // Those that have gone into it.
 };
 
 // Not thread-safe. Leases end only in Expire, so call it before counting the holders.
@@ -65,8 +70,18 @@ class Roster {
   void Prune(absl::Duration lease, absl::Time now);
 
  private:
+  struct FirstGradient {
+    int64_t step;
+    absl::Time came;
+  };
+
+  // How long ago the first gradient for the step came, if that is known.
+  std::optional<absl::Duration> Lateness(const Worker& worker, int64_t local_step,
+                                         absl::Time now) const;
+
   std::map<std::string, Worker> workers_;
   size_t prune_at_ = 0;
+  std::deque<FirstGradient> first_gradients_;  // Of the latest steps, in their order.
 };
 
 }  // namespace gradpool

@@ -1,2 +1,5 @@
+find_package(prometheus-cpp CONFIG REQUIRED)
+
 gradpool_library(server gradpool::model gradpool::wire gRPC::grpc++_reflection)
+target_link_libraries(gradpool_server PRIVATE prometheus-cpp::pull)
 gradpool_optimize_lightly(gradpool_server)

@@ -22,6 +22,9 @@ absl::StatusOr<Address> Address::Parse(std::string_view text) {
   if (host.empty()) return malformed("is empty");
   if (absl::StrContains(host, "://")) return malformed("has a scheme");
 
+  // A number alone is meant as a port, though a resolver would take it for a host.
+  if (std::ranges::all_of(host, absl::ascii_isdigit)) host.insert(0, ":");
+
   Address address;
   const size_t colon = host.rfind(':');
   const bool bracketed = host.front() == '[';

@@ -132,6 +132,7 @@ TEST(Text, QuoteMakesAnyBytesSafeToPrint) {
       {R"(a"b\)", R"("a\"b\\")"},
       {std::string("\n\x1b[2J\0", 6), R"("\x0a\x1b[2J\x00")"},
       {"\xc2\x9b", R"("\xc2\x9b")"},  // A control character in two bytes.
+      {"a\u2028\u200b", R"("a\u2028\u200b")"},
       {"a\xff", R"("a\xff")"},
       {std::string(200, 'x'), '"' + std::string(96, 'x') + "...\""},
   };
@@ -177,11 +178,13 @@ TEST(Text, ParsesSizes) {
 }
 
 TEST(Text, ParsesDurations) {
-  const std::pair<const char*, double> cases[] = {{"90s", 90}, {"1h30m", 5400}, {"0.5", 0.5}};
+  const std::pair<const char*, double> cases[] = {
+      {"90s", 90},    {"1h30m", 5400},          {"0.5", 0.5},
+      {"5 Min", 300}, {"1 day 2 hours", 93600}, {"250ms", 0.25}};
   for (const auto& [text, seconds] : cases) {
     EXPECT_EQ(Must(ParseDuration(text)), absl::Seconds(seconds)) << text;
   }
-  for (const char* bad : {"", "-5s", "1m30", "soon"}) {
+  for (const char* bad : {"", "-5s", "1m30", "soon", "5 months", "m", "1.2.3s"}) {
     EXPECT_TRUE(Fails(ParseDuration(bad), absl::StatusCode::kInvalidArgument, {Quote(bad)}));
   }
 }

@@ -1,76 +1,45 @@
-// The built `gradpool` program, run as a user runs it.
+// Serving, stopping, and the command line.
+#include "tests/cli/command.h"
+
 #include <csignal>
 #include <future>
-#include <string>
-#include <vector>
 
-#include "base/process.h"
-#include "tests/support/eventually.h"
-#include "tests/support/local_server.h"
+#include "cli/commands.h"
 
 namespace gradpool::test {
 namespace {
 
 using testing::AllOf;
 using testing::HasSubstr;
-using testing::Not;
 
 const CallOptions kBriefly = {.timeout = absl::Milliseconds(50)};
 
-Process Start(std::vector<std::string> arguments, Process::Errors errors) {
-  arguments.insert(arguments.begin(), ProgramFolder() + "gradpool");
-  return Must(Process::Start(arguments, errors));
-}
-
-struct Outcome {
-  int status;
-  std::string text;
-};
-
-Outcome RunToEnd(const std::vector<std::string>& arguments) {
-  Process process = Start(arguments, Process::Errors::kWithOutput);
-  std::string text;
-  while (const auto line = process.ReadLine()) text += *line + "\n";
-  return {process.Wait(), text};
-}
-
 class DaemonTest : public testing::Test {
  protected:
-  Process daemon_ =
-      Start({"serve", "--listen", "127.0.0.1:0", "--max-memory", "64m"}, Process::Errors::kInherit);
-  const std::string ready_ = daemon_.ReadLine().value();
-  const std::string address_ = ready_.substr(ready_.rfind(' ') + 1);
+  Served served_{{"--max-memory", "64m"}};
+  Process& daemon_ = served_.process;
+  const std::string address_ = served_.address;
   const Client client_ = ConnectAs(address_, "w1");
 };
 
 TEST_F(DaemonTest, SaysWhereItListensAndNothingElse) {
-  EXPECT_THAT(ready_, testing::MatchesRegex("listening on 127\\.0\\.0\\.1:[1-9][0-9]*"));
+  EXPECT_THAT(served_.ready, testing::MatchesRegex("listening on 127\\.0\\.0\\.1:[1-9][0-9]*"));
   EXPECT_EQ(Must(client_.Info()).memory_limit, 64U << 20);
   daemon_.Signal(SIGTERM);
   EXPECT_EQ(daemon_.ReadLine(), std::nullopt);
 }
 
 TEST_F(DaemonTest, APortInUseIsAnError) {
-  const Outcome second = RunToEnd({"serve", "--listen", address_});
+  const Outcome second = RunToEnd(Gradpool({"serve", "--listen", address_}));
   EXPECT_EQ(second.status, 1);
   EXPECT_THAT(second.text, AllOf(HasSubstr(address_), HasSubstr("already in use")));
 }
 
-TEST_F(DaemonTest, StatusShowsWhatAStepWaitsForAndKeepsNamesAsText) {
-  const Model model = Must(client_.OpenModel("net\x1b[2J", ScalarModel({.quorum = 2})));
-  Must(model.Push(ScalarGradient(1), 0));
-  const Outcome status = RunToEnd({"status", address_});
-  EXPECT_EQ(status.status, 0);
-  EXPECT_THAT(status.text,
-              AllOf(HasSubstr("step 0 has 1 of 2 gradients"),
-                    HasSubstr("worker \"w1\": holds a lease"), Not(HasSubstr("\x1b"))));
-}
-
 TEST_F(DaemonTest, DeleteRemovesWhatItNamesOnce) {
   Must(client_.OpenAccumulator("g"));
-  EXPECT_EQ(RunToEnd({"delete", "g", address_}).status, 0);
+  EXPECT_EQ(RunToEnd(Gradpool({"delete", "g", address_})).status, 0);
   EXPECT_TRUE(Must(client_.Info()).accumulators.empty());
-  EXPECT_EQ(RunToEnd({"delete", "g", address_}).status, 1);
+  EXPECT_EQ(RunToEnd(Gradpool({"delete", "g", address_})).status, 1);
 }
 
 TEST_F(DaemonTest, OnceATakeThatTimedOutOnAFrozenDaemonLosesNothing) {
@@ -103,7 +72,7 @@ TEST_P(ShutdownTest, AnswersTheWaitersAndExitsWithZero) {
   if (GetParam() != 0) {
     daemon_.Signal(GetParam());
   } else {
-    EXPECT_EQ(RunToEnd({"stop", address_}).status, 0);
+    EXPECT_EQ(RunToEnd(Gradpool({"stop", address_})).status, 0);
   }
 
   EXPECT_TRUE(Fails(take.get(), absl::StatusCode::kUnavailable, {"\"g\"", "shutting down"}));
@@ -115,12 +84,25 @@ INSTANTIATE_TEST_SUITE_P(Ways, ShutdownTest, testing::Values(SIGTERM, SIGINT, 0)
 
 TEST(CommandTest, AWrongCommandLineNamesItsFault) {
   const struct {
-    std::vector<std::string> arguments;
+    Words arguments;
     int status;
     const char* words;
   } kCases[] = {
       {{}, 2, "serve"},
-      {{"sevre"}, 2, "sevre"},
+      {{"sevre"}, 2, "\"sevre\"; did you mean serve?"},
+      {{"--config", "a", "serve"}, 2, "flags go after the command"},
+      {{"serve", "--max-memroy=1g"}, 2, "--max-memroy; did you mean --max-memory?"},
+      {{"serve", "--memory", "1g"}, 2, "did you mean --max-memory?"},
+      {{"serve", "--data_dir", "a"}, 2, "did you mean --data-dir?"},
+      {{"serve", "--\x1b[2J"}, 2, "--\\x1b[2J"},
+      {{"serve", "7411"}, 2, "no use for \"7411\""},
+      {{"serve", "--data-dir", "--insecure"}, 2, "--data-dir lacks its DIR"},
+      {{"serve", "--log-level", "warn"}, 2, "did you mean warning?"},
+      {{"serve", "--keep-checkpoints", "0"}, 2, "at least 1"},
+      {{"serve", "--checkpoint-every", "0"}, 2, "or never"},
+      {{"run", "python", "train.py"}, 2, "goes after --"},
+      {{"delete"}, 2, "NAME is required"},
+      {{"completion", "csh"}, 2, "bash, zsh, fish"},
       {{"serve", "--max-memory", "lots"}, 2, "--max-memory"},
       {{"serve", "--max-memory", "0"}, 1, "--max-memory"},
       {{"serve", "--listen", "localhost:http"}, 1, "HOST:PORT"},
@@ -128,9 +110,25 @@ TEST(CommandTest, AWrongCommandLineNamesItsFault) {
       {{"--version"}, 0, "gradpool 0."},
   };
   for (const auto& c : kCases) {
-    const Outcome outcome = RunToEnd(c.arguments);
+    const Outcome outcome = RunToEnd(Gradpool(c.arguments));
     EXPECT_EQ(outcome.status, c.status) << outcome.text;
     EXPECT_THAT(outcome.text, HasSubstr(c.words));
+  }
+}
+
+TEST(CommandTest, TheHelpAndTheManualNameEveryFlag) {
+  const std::string manual = ReadFile(GRADPOOL_SOURCE "/docs/daemon.md");
+  const std::string overview = OutputOf(Gradpool({"--help"}));
+  for (const cli::Command& command : cli::AllCommands()) {
+    const std::string help = OutputOf(Gradpool({command.name, "--help"}));
+    EXPECT_THAT(overview, HasSubstr(command.summary));
+    EXPECT_THAT(help, HasSubstr(command.examples.at(0)));
+    EXPECT_TRUE(manual.find("`gradpool " + command.name) != std::string::npos) << command.name;
+    for (const cli::Flag& flag : command.flags) {
+      if (flag.place != cli::Flag::Place::kFlag) continue;
+      EXPECT_THAT(help, HasSubstr("--" + flag.name));
+      EXPECT_TRUE(manual.find("--" + flag.name) != std::string::npos) << flag.name;
+    }
   }
 }
 

@@ -14,6 +14,7 @@ TEST(AddressTest, IsReadAsPeopleWriteIt) {
       {"127.0.0.1:80", "127.0.0.1:80", true},
       {" LocalHost\n", "LocalHost:7411", true},
       {":0", "127.0.0.1:0", true},
+      {"7500", "127.0.0.1:7500", true},
       {"[::1]:9", "[::1]:9", true},
       {"[::1]", "[::1]:7411", true},
       {"::1", "[::1]:7411", true},

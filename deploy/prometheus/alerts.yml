@@ -1,0 +1,53 @@
+# Alerts for daemons that Prometheus scrapes under the job name "gradpool".
+groups:
+  - name: gradpool
+    rules:
+      - alert: GradpoolDown
+        expr: up{job="gradpool"} == 0
+        for: 2m
+        labels: {severity: critical}
+        annotations:
+          summary: "{{ $labels.instance }} does not answer, and no step ends without every shard."
+
+      # A model with no gradient in and no lease holder is finished or idle, which is no fault.
+      - alert: GradpoolStepStuck
+        expr: >
+          changes(gradpool_model_step[10m]) == 0
+          and (gradpool_model_gradients > 0 or gradpool_model_workers > 0)
+          and gradpool_model_step offset 10m
+        for: 1m
+        labels: {severity: critical}
+        annotations:
+          summary: "Model {{ $labels.model }} has taken no step for 10 minutes; gradpool status says why."
+
+      - alert: GradpoolWorkerStarved
+        expr: >
+          increase(gradpool_worker_stale_pushes_total[10m])
+          > increase(gradpool_worker_accepted_pushes_total[10m])
+          and gradpool_worker_holds_lease == 1
+        for: 10m
+        labels: {severity: warning}
+        annotations:
+          summary: "Most pushes of worker {{ $labels.worker }} to model {{ $labels.model }} are stale."
+
+      - alert: GradpoolMemoryNearlyFull
+        expr: gradpool_memory_stored_bytes / gradpool_memory_limit_bytes > 0.9
+        for: 5m
+        labels: {severity: warning}
+        annotations:
+          summary: "{{ $labels.instance }} stores {{ $value | humanizePercentage }} of its --max-memory."
+
+      - alert: GradpoolCheckpointsFail
+        expr: increase(gradpool_checkpoint_failures_total[15m]) > 0
+        labels: {severity: critical}
+        annotations:
+          summary: "{{ $labels.instance }} could not write a checkpoint; its log says why."
+
+      # Make the window longer than --checkpoint-every.
+      - alert: GradpoolProgressUnsaved
+        expr: >
+          changes(gradpool_model_saved_step[30m]) == 0
+          and gradpool_model_step offset 30m > gradpool_model_saved_step
+        labels: {severity: warning}
+        annotations:
+          summary: "Model {{ $labels.model }} has steps from 30 minutes ago that are in no checkpoint."
