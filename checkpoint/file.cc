@@ -177,6 +177,15 @@ absl::StatusOr<bool> Exists(const std::string& path) {
   return Cannot("look for", path, errno);
 }
 
+absl::Status CheckReplaceable(const std::string& path) {
+  struct stat about = {};
+  if (!path.empty() && (lstat(path.c_str(), &about) != 0 || S_ISREG(about.st_mode))) {
+    return absl::OkStatus();
+  }
+  return InvalidArgument("%s must be a new file or a plain one, and not a folder, link or device",
+                         QuotePath(path));
+}
+
 absl::StatusOr<std::vector<std::string>> ListFolder(const std::string& path) {
   std::vector<std::string> names;
   std::error_code error;

@@ -56,6 +56,8 @@ absl::Status Damaged(const std::string& path, std::string_view how);
 std::string Absolute(const std::string& path);
 // False only if it is known not to.
 absl::StatusOr<bool> Exists(const std::string& path);
+// InvalidArgument unless `path` is a plain file, or free. A rename would replace even a device.
+absl::Status CheckReplaceable(const std::string& path);
 // The names in a folder, sorted.
 absl::StatusOr<std::vector<std::string>> ListFolder(const std::string& path);
 

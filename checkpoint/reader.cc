@@ -3,7 +3,6 @@
 #include <algorithm>
 #include <deque>
 #include <memory>
-#include <new>
 #include <utility>
 
 #include "base/status.h"
@@ -30,16 +29,6 @@ bool HaveSameForms(const ModelSpec& a, const ModelSpec& b) {
            return same_name(x, y) && x.second.dtype() == y.second.dtype() &&
                   x.second.shape() == y.second.shape();
          });
-}
-
-template <typename Read>
-auto WithinMemory(const std::string& path, Read read) -> decltype(read()) {
-  try {
-    return read();
-  } catch (const std::bad_alloc&) {
-    return Failure(absl::StatusCode::kResourceExhausted, "there is not enough memory to read %s",
-                   QuotePath(path));
-  }
 }
 
 absl::StatusOr<TableRows> ReadBatch(const std::string& part, const FileEntry& entry, Shard shard) {
@@ -91,7 +80,7 @@ absl::StatusOr<Part> Reader::ReadPart(int shard) const {
   return part;
 }
 
-absl::StatusOr<uint64_t> Reader::Verify(int shard) {
+absl::StatusOr<uint64_t> Reader::Verify(int shard) const {
   return WithinMemory(PathOf(shard), [&]() -> absl::StatusOr<uint64_t> {
     GP_ASSIGN_OR_RETURN(const Part part, ReadPart(shard));
     std::vector<FileEntry> files;
@@ -126,15 +115,15 @@ absl::Status Reader::LoadAll() {
     }
     GP_ASSIGN_OR_RETURN(parts_[shard], std::move(part));
     for (const auto& [name, model] : parts_[shard].models) {
-      if (HaveSameForms(model.spec, SpecOf(name))) continue;
+      if (HaveSameForms(model.spec, EntryOf(name).spec)) continue;
       return Damaged(PartDocumentPath(PathOf(shard)), Quote(name) + " is not shard 0's model");
     }
   }
   return absl::OkStatus();
 }
 
-const ModelSpec& Reader::SpecOf(const std::string& model) const {
-  return parts_.begin()->second.models.at(model).spec;
+const ModelEntry& Reader::EntryOf(const std::string& model) const {
+  return parts_.begin()->second.models.at(model);
 }
 
 absl::StatusOr<std::map<std::string, std::vector<SavedPiece>>> Reader::VariablesOf(
@@ -159,6 +148,20 @@ absl::StatusOr<std::map<std::string, std::vector<SavedPiece>>> Reader::Variables
   return variables;
 }
 
+absl::StatusOr<int64_t> Reader::CountRows(const std::string& model,
+                                          const std::string& table) const {
+  int64_t rows = 0;
+  for (const auto& [shard, part] : parts_) {
+    for (const FileEntry& entry : part.models.at(model).tables.at(table)) {
+      GP_ASSIGN_OR_RETURN(const TensorFile file, TensorFile::Open(PathOf(shard), entry));
+      const auto ids = file.header().tensors.find(kIdsKey);
+      if (ids == file.header().tensors.end()) return Damaged(file.path(), "it has no ids");
+      rows += ids->second.outline.size();
+    }
+  }
+  return rows;
+}
+
 RowBatches Reader::RowsOf(const std::string& model, const std::string& table, Shard shard) const {
   auto unread = std::make_shared<std::deque<std::pair<std::string, FileEntry>>>();
   for (const auto& [index, part] : parts_) {
@@ -178,7 +181,7 @@ RowBatches Reader::RowsOf(const std::string& model, const std::string& table, Sh
 }
 
 absl::StatusOr<SavedModel> Reader::ReadModel(const std::string& name, Shard shard) const {
-  const ModelEntry& entry = parts_.begin()->second.models.at(name);
+  const ModelEntry& entry = EntryOf(name);
   SavedModel model = {.spec = entry.spec, .step = entry.step};
   GP_ASSIGN_OR_RETURN(auto saved, VariablesOf(name));
   for (const auto& [variable, range] : PiecesOf(model.spec, shard)) {

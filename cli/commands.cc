@@ -6,14 +6,16 @@ namespace gradpool::cli {
 
 std::vector<Command> AllCommands() {
   std::vector<Command> commands = {
-      ServeCommand(),   //
-      RunCommand(),     //
-      StatusCommand(),  //
-      TopCommand(), //
-      DeleteCommand(),  //
-      StopCommand(),    //
-      DemoCommand(),    //
-      CompletionCommand(), //
+      ServeCommand(),       //
+      RunCommand(),         //
+      StatusCommand(),      //
+      TopCommand(),         //
+      DeleteCommand(),      //
+      StopCommand(),        //
+      InspectCommand(),     //
+      ExportCommand(),      //
+      DemoCommand(),        //
+      CompletionCommand(),  //
   };
   for (Command& command : commands) {
     if (std::ranges::none_of(command.flags, &Flag::is_setting)) continue;

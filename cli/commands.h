@@ -16,6 +16,8 @@ Command StatusCommand();
 Command TopCommand();
 Command DeleteCommand();
 Command StopCommand();
+Command InspectCommand();
+Command ExportCommand();
 Command DemoCommand();
 Command CompletionCommand();
 

@@ -1,0 +1,39 @@
+// A model's weights from a checkpoint, as one safetensors file.
+#pragma once
+
+#include <cstdint>
+#include <optional>
+#include <string>
+
+#include "absl/status/statusor.h"
+
+namespace gradpool::checkpoint {
+
+// A claim of this, a second name, "=" and a variable's name says that the variable has both, as
+// tied weights do. gradpool.torch makes such claims.
+inline constexpr char kAliasClaim[] = "gradpool.alias ";
+
+struct ExportRequest {
+  std::string folder;  // A data folder, or one checkpoint's.
+  std::string out;
+  std::string model;  // May be empty if there is only one.
+  // The newest checkpoint that has these is taken.
+  std::optional<int64_t> number;
+  std::string tag;
+  bool skip_tables = false;
+};
+
+struct Exported {
+  std::string checkpoint;  // Its path.
+  std::string model;
+  int64_t step = 0;
+  size_t tensors = 0;
+  uint64_t bytes = 0;
+};
+
+// Each variable is written whole under each of its names, and a table as "NAME.ids" and
+// "NAME.values". It needs the memory of the largest variable. `out` is replaced at once, or on a
+// failure not at all.
+absl::StatusOr<Exported> Export(const ExportRequest& request);
+
+}  // namespace gradpool::checkpoint
