@@ -41,6 +41,11 @@ gradpool_test(client gradpool::client gradpool::server)
 target_sources(client_test PRIVATE support/proxy.cc)
 add_dependencies(client_test gradpool scripted_worker)
 
+gradpool_test(checkpoint gradpool::checkpoint gradpool::client gradpool::server)
+target_compile_definitions(checkpoint_test PRIVATE
+  GRADPOOL_CHECKPOINT_SAMPLES="${CMAKE_CURRENT_SOURCE_DIR}/checkpoint/data")
+add_dependencies(checkpoint_test gradpool)
+
 if(GRADPOOL_BUILD_AUTODIFF)
   add_subdirectory(conformance)
   add_subdirectory(autodiff)
