@@ -4,16 +4,10 @@
 #include <utility>
 #include <vector>
 
-#include "absl/strings/cord.h"
 #include "base/status.h"
 #include "base/text.h"
 
 namespace gradpool {
-namespace {
-
-constexpr char kBytesRefused[] = "gradpool/bytes-refused";
-
-}  // namespace
 
 Charge& Charge::operator=(Charge&& other) noexcept {
   if (this == &other) return *this;
@@ -84,17 +78,14 @@ Charge MemoryBudget::StoreNothing() {
 absl::StatusOr<Charge> MemoryBudget::TryReserve(uint64_t bytes, std::string_view what) {
   MutexLock lock(mu_);
   if (bytes > 0 && (!waiters_.empty() || !HasRoomInFlight(bytes))) {
-    absl::Status status = Exhausted(what, FormatBytes(bytes));
-    status.SetPayload(kBytesRefused, absl::Cord(std::to_string(bytes)));
-    return status;
+    return Exhausted(what, FormatBytes(bytes));
   }
   return NewCharge(bytes, /*stored=*/false);
 }
 
-std::optional<uint64_t> MemoryBudget::BytesRefused(const absl::Status& status) {
-  const auto bytes = status.GetPayload(kBytesRefused);
-  if (!bytes) return std::nullopt;
-  return std::stoull(std::string(*bytes));
+absl::Status MemoryBudget::CheckCouldReserve(uint64_t bytes) const {
+  MutexLock lock(mu_);
+  return bytes <= Unstored() ? absl::OkStatus() : Exhausted("this call", FormatBytes(bytes));
 }
 
 MemoryBudget::Ticket MemoryBudget::Reserve(uint64_t bytes, Granted granted) {

@@ -4,7 +4,6 @@
 #include <functional>
 #include <list>
 #include <memory>
-#include <optional>
 #include <set>
 #include <string_view>
 
@@ -63,8 +62,8 @@ class MemoryBudget : public std::enable_shared_from_this<MemoryBudget> {
 
   // Counts data in flight, if there is room and nobody waits. Otherwise ResourceExhausted.
   absl::StatusOr<Charge> TryReserve(uint64_t bytes, std::string_view what);
-  // The size that a TryReserve was refused with this status, if one was.
-  static std::optional<uint64_t> BytesRefused(const absl::Status& status);
+  // ResourceExhausted if the stored state alone leaves too little for so much in flight.
+  absl::Status CheckCouldReserve(uint64_t bytes) const;
   // Waits for room, first come first served; `granted` may run inside this call. It gets
   // ResourceExhausted as soon as the stored state alone leaves too little.
   Ticket Reserve(uint64_t bytes, Granted granted);

@@ -12,7 +12,9 @@ void CheckFailed(const char* condition, const char* file, int line) {
 
 absl::Status WithContext(const absl::Status& status, std::string_view context) {
   if (status.ok()) return status;
-  return Failure(status.code(), "%s: %s", context, status.message());
+  absl::Status result = Failure(status.code(), "%s: %s", context, status.message());
+  status.ForEachPayload([&](auto key, const absl::Cord& value) { result.SetPayload(key, value); });
+  return result;
 }
 
 }  // namespace gradpool

@@ -18,11 +18,25 @@ void Strand::Queue(std::function<void()> task, size_t bytes) {
 void Strand::Drain() {
   {
     MutexLock lock(mu_);
-    if (running_ || tasks_.empty()) return;
+    if (running_ || suspended_ || tasks_.empty()) return;
     running_ = true;
   }
   // A task may destroy the strand's owner.
   shared_from_this()->RunTasks(/*on_executor=*/false);
+}
+
+void Strand::Suspend() {
+  MutexLock lock(mu_);
+  suspended_ = true;
+}
+
+void Strand::Resume(std::function<void()> task, size_t bytes) {
+  {
+    MutexLock lock(mu_);
+    tasks_.push_front({std::move(task), bytes});
+    suspended_ = false;
+  }
+  Drain();
 }
 
 void Strand::RunTasks(bool on_executor) {
@@ -30,7 +44,7 @@ void Strand::RunTasks(bool on_executor) {
     std::function<void()> task;
     {
       MutexLock lock(mu_);
-      if (tasks_.empty()) {
+      if (suspended_ || tasks_.empty()) {
         running_ = false;
         return;
       }

@@ -32,6 +32,11 @@ class Strand : public std::enable_shared_from_this<Strand> {
     Drain();
   }
 
+  // For the running task: no other follows it until Resume.
+  void Suspend();
+  // Goes on, with `task` before those that are queued. The caller holds no lock.
+  void Resume(std::function<void()> task, size_t bytes);
+
  private:
   struct Task {
     std::function<void()> run;
@@ -44,6 +49,7 @@ class Strand : public std::enable_shared_from_this<Strand> {
   Mutex mu_;  // Innermost.
   std::deque<Task> tasks_ ABSL_GUARDED_BY(mu_);
   bool running_ ABSL_GUARDED_BY(mu_) = false;
+  bool suspended_ ABSL_GUARDED_BY(mu_) = false;
 };
 
 // Holds a mutex, and drains a strand after releasing it. Where these nest they must have the same

@@ -83,7 +83,7 @@ class TableUnderTest {
       GP_CHECK(kind_.CheckType(bundle).ok() && kind_.Validate(bundle).ok());
       BundleSum sum = kind_.NewSum();
       sum.Add(std::move(bundle), /*closed=*/true);
-      GP_CHECK(parameters_.Apply(std::move(sum), update_).grad_norm > 0);
+      GP_CHECK(parameters_.Apply(*parameters_.BeginEnding(std::move(sum), update_)).grad_norm > 0);
       ++update_.step;
     });
   }

@@ -10,7 +10,8 @@
 #include "base/random.h"
 #include "base/status.h"
 #include "base/text.h"
-#include "client/connection.h"
+#include "client/description.h"
+#include "client/split_call.h"
 #include "spec/validation.h"
 #include "wire/channel.h"
 #include "wire/messages.h"
@@ -58,23 +59,31 @@ absl::StatusOr<std::shared_ptr<Handle>> OpenOrJoinModel(
     const OpenOptions& options) {
   GP_RETURN_IF_ERROR(ValidateName(name, "a model's name"));
   const std::string subject = "model " + Quote(name);
-  Request request;
-  v1::OpenModelRequest& open = *request.message.mutable_open_model();
-  open.set_name(name);
-  open.set_must_create(options.if_exists == IfExists::kError);
+  const int shards = connection->num_shards();
+  client::Splitter::Shares<NamedTensors> shares;
   if (spec != nullptr) {
     GP_RETURN_IF_ERROR(WithContext(Validate(*spec), subject));
-    wire::Encode(*spec, &request.payload, *open.mutable_spec());
+    if (shards > 1) shares = client::Splitter(*spec, shards).Split(spec->variables);
   }
-  GP_ASSIGN_OR_RETURN(const Answer answer, connection->Call(std::move(request), options.call));
-  const v1::OpenModelResponse& opened = answer.message.open_model();
+  const auto fill = [&](const NamedTensors& pieces, Request& request) {
+    v1::OpenModelRequest& open = *request.message.mutable_open_model();
+    open.set_name(name);
+    open.set_must_create(options.if_exists == IfExists::kError);
+    if (spec != nullptr)
+      wire::Encode(*spec, shares ? nullptr : &request.payload, *open.mutable_spec());
+    request.payload.Put(pieces, *open.mutable_pieces());
+  };
+  GP_ASSIGN_OR_RETURN(const auto answers,
+                      client::SendShares(*connection, NamedTensors(), shares, options.call, fill));
+  const v1::OpenModelResponse& opened = answers.front().message.open_model();
   GP_ASSIGN_OR_RETURN(ModelSpec stored, wire::Decode(opened.spec(), nullptr));
   for (const std::string& warning : opened.warnings()) {
     connection->options().on_warning(absl::StrFormat("%s: %s", subject, warning));
   }
   connection->Attend(name);
+  auto splitter = shards > 1 ? std::make_shared<const client::Splitter>(stored, shards) : nullptr;
   return std::make_shared<Handle>(connection, name, opened.created(), opened.incarnation(),
-                                  std::move(stored));
+                                  std::move(stored), std::move(splitter));
 }
 
 }  // namespace
@@ -89,11 +98,9 @@ absl::StatusOr<Client> Connect(const std::string& address, const ClientOptions& 
   if (!complete.on_warning) complete.on_warning = WarnOnStderr;
   GP_RETURN_IF_ERROR(ValidateName(complete.worker, "a worker's name"));
 
-  auto connection = Connection::Create(parsed, std::move(complete));
-  Request hello;
-  hello.message.mutable_describe_server()->set_brief(true);
   const absl::Duration timeout = call.timeout.value_or(std::min(options.timeout, kConnectTimeout));
-  GP_RETURN_IF_ERROR(connection->Call(std::move(hello), {timeout, call.interrupted}).status());
+  GP_ASSIGN_OR_RETURN(auto connection,
+                      Connection::Open(parsed, std::move(complete), {timeout, call.interrupted}));
   return Client(std::move(connection));
 }
 
@@ -137,19 +144,12 @@ absl::Status Client::Delete(const std::string& name, const CallOptions& options)
 }
 
 absl::StatusOr<ServerInfo> Client::Info(const CallOptions& options) const {
-  Request request;
-  request.message.mutable_describe_server();
-  GP_ASSIGN_OR_RETURN(const Answer answer, connection_->Call(std::move(request), options));
-  const v1::DescribeServerResponse& described = answer.message.describe_server();
-  ServerInfo info = {described.version(), described.memory_limit(), described.memory_stored(),
-                     described.memory_in_flight()};
-  for (const v1::AccumulatorInfo& accumulator : described.accumulators()) {
-    GP_ASSIGN_OR_RETURN(info.accumulators.emplace_back(), wire::Decode(accumulator));
-  }
-  for (const v1::ModelInfo& model : described.models()) {
-    GP_ASSIGN_OR_RETURN(info.models.emplace_back(), wire::Decode(model));
-  }
-  return info;
+  return client::DescribeServer(*connection_, options);
+}
+
+absl::StatusOr<CheckpointInfo> Client::Checkpoint(const std::string& tag,
+                                                  const CallOptions& options) const {
+  return client::Checkpoint(*connection_, tag, options);
 }
 
 absl::Status Client::StopServer(const CallOptions& options) const {

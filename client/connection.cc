@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <utility>
 
+#include "base/clock.h"
 #include "base/status.h"
 #include "wire/channel.h"
 
@@ -13,27 +14,82 @@ constexpr size_t kMostIdleLanes = 64;
 
 }  // namespace
 
-std::shared_ptr<Connection> Connection::Create(const wire::Address& address,
-                                               ClientOptions options) {
+absl::StatusOr<std::shared_ptr<Connection>> Connection::Open(const wire::Address& address,
+                                                             ClientOptions options,
+                                                             const CallOptions& call) {
   // In a forked child the streams are the parent's, and closing them would end its leases.
-  return {new Connection(address, std::move(options)), [](Connection* connection) {
-            if (wire::CheckNotForked().ok()) delete connection;
-          }};
+  std::shared_ptr<Connection> connection(new Connection(address, std::move(options)),
+                                         [](Connection* closed) {
+                                           if (wire::CheckNotForked().ok()) delete closed;
+                                         });
+  GP_RETURN_IF_ERROR(connection->FindShards(call));
+  return connection;
 }
 
 Connection::Connection(const wire::Address& address, ClientOptions options)
-    : address_(address),
-      address_text_(address.ToString()),
+    : address_text_(address.ToString()),
       options_(std::move(options)),
-      channel_(wire::Dial(address)) {}
+      addresses_{address},
+      peers_{{wire::Dial(address), "the server at " + address_text_}} {}
+
+absl::Status Connection::FindShards(const CallOptions& options) {
+  const absl::Time deadline = MonotonicNow() + options.timeout.value_or(options_.timeout);
+  Request hello;
+  hello.message.mutable_describe_server()->set_brief(true);
+  GP_ASSIGN_OR_RETURN(const Answer answer, Call(hello, options));
+  const v1::DescribeServerResponse& given = answer.message.describe_server();
+  const int count = given.shards_size();
+  if (count < 2) return absl::OkStatus();
+
+  std::vector<wire::Address> addresses;
+  std::vector<Peer> peers;
+  for (const std::string& listed : given.shards()) {
+    // The address that was given is known to work from here.
+    const bool was_given = peers.size() == given.shard();
+    GP_ASSIGN_OR_RETURN(addresses.emplace_back(),
+                        wire::Address::Parse(was_given ? address_text_ : listed));
+    peers.push_back({wire::Dial(addresses.back()),
+                     absl::StrFormat("shard %d at %s", peers.size(), addresses.back().ToString())});
+  }
+  addresses_.swap(addresses);
+  {
+    MutexLock lock(mu_);
+    peers_.swap(peers);
+    idle_lanes_.clear();
+  }
+  for (int shard = 0; options_.require_all_shards && shard < count; ++shard) {
+    GP_ASSIGN_OR_RETURN(const Answer other,
+                        Call(hello, {deadline - MonotonicNow(), options.interrupted}, shard));
+    const v1::DescribeServerResponse& found = other.message.describe_server();
+    if (found.shards_size() == count && std::cmp_equal(found.shard(), shard)) continue;
+    return FailedPrecondition(
+        "%s should be shard %d of %d, but is shard %d of %d; give every shard the same --shards",
+        AddressOf(shard), shard, count, found.shard(), std::max(found.shards_size(), 1));
+  }
+  return absl::OkStatus();
+}
 
 absl::Status Connection::CheckOpen() const {
   return closed_ ? absl::CancelledError("the client has been closed") : absl::OkStatus();
 }
 
-absl::StatusOr<Answer> Connection::Call(Request request, const CallOptions& options) {
+absl::StatusOr<Answer> Connection::Call(Request request, const CallOptions& options, int shard) {
+  std::vector<Request> requests;
+  requests.push_back(std::move(request));
+  GP_ASSIGN_OR_RETURN(std::vector<Answer> answers, Send(shard, std::move(requests), options));
+  return std::move(answers.front());
+}
+
+absl::StatusOr<std::vector<Answer>> Connection::CallAll(std::vector<Request> requests,
+                                                        const CallOptions& options) {
+  const int to = requests.size() == 1 ? 0 : kAllShards;
+  return Send(to, std::move(requests), options);
+}
+
+absl::StatusOr<std::vector<Answer>> Connection::Send(int to, std::vector<Request> requests,
+                                                     const CallOptions& options) {
   GP_RETURN_IF_ERROR(wire::CheckNotForked());
-  const std::string resume_key = std::move(request.resume_key);
+  const std::string resume_key = std::move(requests.front().resume_key);
   std::unique_ptr<Lane> lane;
   bool resume = false;
   {
@@ -42,15 +98,14 @@ absl::StatusOr<Answer> Connection::Call(Request request, const CallOptions& opti
     if (auto in_doubt = lanes_in_doubt_.extract(resume_key)) {
       lane = std::move(in_doubt.mapped());
       resume = true;
-    } else if (idle_lanes_.empty()) {
-      lane = std::make_unique<Lane>(channel_);
+    } else if (auto& idle = idle_lanes_[to]; !idle.empty()) {
+      lane = std::move(idle.back());
+      idle.pop_back();
     } else {
-      lane = std::move(idle_lanes_.back());
-      idle_lanes_.pop_back();
+      lane = std::make_unique<Lane>(to == kAllShards ? peers_ : std::vector{peers_[to]});
     }
   }
   const Watcher watcher = {
-      .address = address_text_,
       .timeout = std::max(options.timeout.value_or(options_.timeout), absl::ZeroDuration()),
       .check =
           [&] {
@@ -62,16 +117,16 @@ absl::StatusOr<Answer> Connection::Call(Request request, const CallOptions& opti
           [this] {
             if (const auto beating = presence()) beating->Hurry();
           }};
-  absl::StatusOr<Answer> answer = lane->Call(std::move(request), watcher, resume);
+  absl::StatusOr<std::vector<Answer>> answers = lane->Call(std::move(requests), watcher, resume);
 
   MutexLock lock(mu_);
-  if (closed_) return answer;
+  if (closed_) return answers;
   if (lane->is_in_doubt() && !resume_key.empty()) {
     lanes_in_doubt_.emplace(resume_key, std::move(lane));
-  } else if (idle_lanes_.size() < kMostIdleLanes) {
-    idle_lanes_.push_back(std::move(lane));
+  } else if (idle_lanes_[to].size() < kMostIdleLanes) {
+    idle_lanes_[to].push_back(std::move(lane));
   }
-  return answer;
+  return answers;
 }
 
 std::shared_ptr<Presence> Connection::presence() {
@@ -82,7 +137,8 @@ std::shared_ptr<Presence> Connection::presence() {
 void Connection::Attend(const std::string& model) {
   {
     MutexLock lock(mu_);
-    if (!presence_ && !closed_) presence_ = std::make_shared<Presence>(address_, options_.worker);
+    if (!presence_ && !closed_)
+      presence_ = std::make_shared<Presence>(addresses_.front(), options_.worker);
   }
   if (const auto beating = presence()) beating->Add(model);
 }
@@ -90,13 +146,13 @@ void Connection::Attend(const std::string& model) {
 void Connection::Close() {
   if (!wire::CheckNotForked().ok()) return;
   // These are destroyed after the lock is released.
-  std::shared_ptr<grpc::Channel> channel;
-  std::vector<std::unique_ptr<Lane>> lanes;
+  std::vector<Peer> peers;
+  decltype(idle_lanes_) lanes;
   decltype(lanes_in_doubt_) lanes_in_doubt;
   std::shared_ptr<Presence> presence;
   MutexLock lock(mu_);
   closed_ = true;
-  channel.swap(channel_);
+  peers.swap(peers_);
   lanes.swap(idle_lanes_);
   lanes_in_doubt.swap(lanes_in_doubt_);
   presence.swap(presence_);

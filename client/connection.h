@@ -16,38 +16,57 @@
 
 namespace gradpool::client {
 
-// Gives each call in progress a lane of its own. Thread-safe.
+// To a lone server or to all shards of a cluster. It gives each call in progress a lane of its own.
+// Thread-safe.
 class Connection {
  public:
-  // Does not connect yet. `options` has its worker and its on_warning set.
-  static std::shared_ptr<Connection> Create(const wire::Address& address, ClientOptions options);
+  // Asks the server at `address` for the other shards. `options` has its worker and its on_warning
+  // set.
+  static absl::StatusOr<std::shared_ptr<Connection>> Open(const wire::Address& address,
+                                                          ClientOptions options,
+                                                          const CallOptions& call);
 
-  absl::StatusOr<Answer> Call(Request request, const CallOptions& options);
+  // To one shard alone.
+  absl::StatusOr<Answer> Call(Request request, const CallOptions& options, int shard = 0);
+  // Takes a request for each shard, or one for shard 0 alone. The answers are as Lane::Call's.
+  absl::StatusOr<std::vector<Answer>> CallAll(std::vector<Request> requests,
+                                              const CallOptions& options);
 
   // Starts sending heartbeats for a model.
   void Attend(const std::string& model);
   void Close();
 
+  // As it was given.
   const std::string& address() const { return address_text_; }
+  int num_shards() const { return static_cast<int>(addresses_.size()); }
+  std::string AddressOf(int shard) const { return addresses_[shard].ToString(); }
   const ClientOptions& options() const { return options_; }
 
  private:
+  static constexpr int kAllShards = -1;
+
   Connection(const wire::Address& address, ClientOptions options);
 
+  absl::Status FindShards(const CallOptions& options);
+  absl::StatusOr<std::vector<Answer>> Send(int to, std::vector<Request> requests,
+                                           const CallOptions& options);
   absl::Status CheckOpen() const;
   std::shared_ptr<Presence> presence();
 
-  const wire::Address address_;
   const std::string address_text_;
   const ClientOptions options_;
+  std::vector<wire::Address> addresses_;  // Constant once it is open.
   std::atomic<bool> closed_ = false;
 
   Mutex mu_;
-  std::shared_ptr<grpc::Channel> channel_ ABSL_GUARDED_BY(mu_);  // Null once closed.
-  std::vector<std::unique_ptr<Lane>> idle_lanes_ ABSL_GUARDED_BY(mu_);
+  std::vector<Peer> peers_ ABSL_GUARDED_BY(mu_);  // Empty once closed.
+  // By the shard that they lead to, or kAllShards.
+  std::map<int, std::vector<std::unique_ptr<Lane>>> idle_lanes_ ABSL_GUARDED_BY(mu_);
   std::multimap<std::string, std::unique_ptr<Lane>> lanes_in_doubt_ ABSL_GUARDED_BY(mu_);
   std::shared_ptr<Presence> presence_ ABSL_GUARDED_BY(mu_);  // From the first model on.
 };
+
+class Splitter;
 
 // An accumulator or a model, as one client knows it.
 struct Handle {
@@ -56,6 +75,7 @@ struct Handle {
   const bool created;
   std::atomic<uint64_t> incarnation;
   const ModelSpec spec;
+  const std::shared_ptr<const Splitter> splitter;  // Null but for a model on a cluster.
   // Which gradient it took last.
   Mutex mu;
   std::optional<int64_t> taken_step ABSL_GUARDED_BY(mu);

@@ -5,6 +5,7 @@
 #include <functional>
 #include <memory>
 #include <string>
+#include <vector>
 
 #include "absl/status/statusor.h"
 #include "absl/time/time.h"
@@ -15,9 +16,11 @@ namespace grpc {
 class Channel;
 }
 
-namespace gradpool::client {
-
+namespace gradpool::wire {
 class Pipe;
+}
+
+namespace gradpool::client {
 
 struct Request {
   v1::AnyRequest message;
@@ -32,36 +35,44 @@ struct Answer {
   wire::PayloadReader payload;
 };
 
+struct Peer {
+  std::shared_ptr<grpc::Channel> channel;
+  std::string name;  // "the server at HOST:PORT", or "shard 2 at HOST:PORT".
+};
+
 // What a call in progress needs from its client.
 struct Watcher {
-  const std::string& address;
   absl::Duration timeout;
   std::function<absl::Status()> check;  // A failure ends the call. Asked ten times a second.
   std::function<void(const std::string&)> warn;
   std::function<void()> connection_broke;
 };
 
-// An Exchange stream with an identity that outlives it. A call whose stream breaks is sent again on
-// a new one under the same identity, so the server can give it the first one's answer.
-// Not thread-safe.
+// An Exchange stream to one server, or to every shard of a cluster, with an identity that outlives
+// it. A call that loses a stream is sent again, all of it, under the same identity, so the server
+// can give it the first one's answer. Not thread-safe.
 class Lane {
  public:
-  explicit Lane(std::shared_ptr<grpc::Channel> channel);
+  explicit Lane(std::vector<Peer> peers);
   ~Lane();
 
-  // If `resume`, it is sent as another attempt of the lane's last call.
-  absl::StatusOr<Answer> Call(Request request, const Watcher& watcher, bool resume);
+  // Takes a request for each peer. Returns an answer from each, or from shard 0 alone if it needed
+  // no payload to decide. If `resume`, it is sent as another attempt of the lane's last call.
+  absl::StatusOr<std::vector<Answer>> Call(std::vector<Request> requests, const Watcher& watcher,
+                                           bool resume);
 
   // Whether the last call may have reached the server, and yet was not answered.
   bool is_in_doubt() const { return in_doubt_; }
 
  private:
-  const std::shared_ptr<grpc::Channel> channel_;
+  wire::Pipe& OpenPipe();
+
+  const std::vector<Peer> peers_;
   const uint64_t id_;
   uint64_t sequence_ = 0;
   uint32_t attempt_ = 0;
   bool in_doubt_ = false;
-  std::unique_ptr<Pipe> pipe_;
+  std::unique_ptr<wire::Pipe> pipe_;
 };
 
 }  // namespace gradpool::client

@@ -1,11 +1,13 @@
 // The calls that a worker makes at every step.
 #include "gradpool/model.h"
 
+#include <cmath>
+#include <functional>
 #include <utility>
 
 #include "base/status.h"
 #include "base/text.h"
-#include "client/connection.h"
+#include "client/split_call.h"
 #include "wire/messages.h"
 
 namespace gradpool {
@@ -46,11 +48,29 @@ Verdict DecodeVerdict(Handle& handle, const v1::PushResponse& response) {
   return {.accepted = false, .reason = "stale", .step = response.step()};
 }
 
-absl::StatusOr<Snapshot> DecodeSnapshot(Handle& handle, const v1::PullResponse& response,
-                                        wire::PayloadReader& payload) {
-  GP_ASSIGN_OR_RETURN(NamedTensors variables, payload.Get(response.variables()));
-  handle.incarnation = response.incarnation();
-  return Snapshot{wire::Decode(response.summary()), response.step(), std::move(variables)};
+// `get(const v1::AnyResponse&)` finds the response that has a `summary`.
+template <typename Get>
+StepSummary DecodeSummary(const std::vector<Answer>& answers, Get get) {
+  StepSummary summary = wire::Decode(get(answers.front().message).summary());
+  for (size_t shard = 1; shard < answers.size(); ++shard) {
+    summary.grad_norm =
+        std::hypot(summary.grad_norm, get(answers[shard].message).summary().grad_norm());
+  }
+  return summary;
+}
+
+absl::StatusOr<Snapshot> DecodeSnapshot(Handle& handle, std::vector<Answer>& answers) {
+  const auto pull = [](const v1::AnyResponse& message) -> const v1::PullResponse& {
+    return message.has_step() ? message.step().pull() : message.pull();
+  };
+  const auto decode = [&](Answer& answer) {
+    return answer.payload.Get(pull(answer.message).variables());
+  };
+  GP_ASSIGN_OR_RETURN(NamedTensors variables,
+                      client::Gather<NamedTensors>(handle, answers, decode));
+  const v1::PullResponse& first = pull(answers.front().message);
+  handle.incarnation = first.incarnation();
+  return Snapshot{DecodeSummary(answers, pull), first.step(), std::move(variables)};
 }
 
 }  // namespace
@@ -68,30 +88,30 @@ absl::StatusOr<Snapshot> Model::Pull(const PullOptions& options) const {
   pull.set_worker(handle_->connection->options().worker);
   pull.set_min_step(options.min_step.value_or(0));
   EncodeNames(options.names, pull);
-  GP_ASSIGN_OR_RETURN(Answer answer, handle_->connection->Call(std::move(request), options.call));
-  return DecodeSnapshot(*handle_, answer.message.pull(), answer.payload);
+  GP_ASSIGN_OR_RETURN(auto answers, client::SendToAll(*handle_, std::move(request), options.call));
+  return DecodeSnapshot(*handle_, answers);
 }
 
 absl::StatusOr<Verdict> Model::Push(const NamedGradients& gradients, int64_t local_step,
                                     const PushOptions& options) const {
-  Request request;
-  EncodePush(*handle_, gradients, local_step, options, request.payload,
-             *request.message.mutable_push());
-  GP_ASSIGN_OR_RETURN(const Answer answer,
-                      handle_->connection->Call(std::move(request), options.call));
-  return DecodeVerdict(*handle_, answer.message.push());
+  const auto fill = [&](const NamedGradients& share, Request& request) {
+    EncodePush(*handle_, share, local_step, options, request.payload,
+               *request.message.mutable_push());
+  };
+  GP_ASSIGN_OR_RETURN(const auto answers, client::Scatter(*handle_, gradients, options.call, fill));
+  return DecodeVerdict(*handle_, answers.front().message.push());
 }
 
 absl::StatusOr<StepResult> Model::Step(const NamedGradients& gradients, int64_t local_step,
                                        const PushOptions& options) const {
-  Request request;
-  EncodePush(*handle_, gradients, local_step, options, request.payload,
-             *request.message.mutable_step()->mutable_push());
-  EncodeNames(options.names, *request.message.mutable_step());
-  GP_ASSIGN_OR_RETURN(Answer answer, handle_->connection->Call(std::move(request), options.call));
-  const v1::StepResponse& response = answer.message.step();
-  Verdict verdict = DecodeVerdict(*handle_, response.push());
-  GP_ASSIGN_OR_RETURN(Snapshot snapshot, DecodeSnapshot(*handle_, response.pull(), answer.payload));
+  const auto fill = [&](const NamedGradients& share, Request& request) {
+    v1::StepRequest& step = *request.message.mutable_step();
+    EncodePush(*handle_, share, local_step, options, request.payload, *step.mutable_push());
+    EncodeNames(options.names, step);
+  };
+  GP_ASSIGN_OR_RETURN(auto answers, client::Scatter(*handle_, gradients, options.call, fill));
+  Verdict verdict = DecodeVerdict(*handle_, answers.front().message.step().push());
+  GP_ASSIGN_OR_RETURN(Snapshot snapshot, DecodeSnapshot(*handle_, answers));
   return StepResult{std::move(snapshot), verdict.accepted, std::move(verdict.reason)};
 }
 
@@ -101,33 +121,47 @@ absl::StatusOr<Verdict> Model::Skip(int64_t local_step, const CallOptions& optio
 
 absl::StatusOr<LookupResult> Model::Lookup(const NamedTensors& ids,
                                            const LookupOptions& options) const {
-  Request request;
-  v1::LookupRequest& lookup = *request.message.mutable_lookup();
-  lookup.set_name(name());
-  lookup.set_worker(handle_->connection->options().worker);
-  lookup.set_read_only(!options.create);
-  request.payload.Put(ids, *lookup.mutable_ids());
-  GP_ASSIGN_OR_RETURN(Answer answer, handle_->connection->Call(std::move(request), options.call));
-  GP_ASSIGN_OR_RETURN(NamedTensors rows, answer.payload.Get(answer.message.lookup().rows()));
-  return LookupResult{answer.message.lookup().step(), std::move(rows)};
+  const auto fill = [&](const NamedTensors& share, Request& request) {
+    v1::LookupRequest& lookup = *request.message.mutable_lookup();
+    lookup.set_name(name());
+    lookup.set_worker(handle_->connection->options().worker);
+    lookup.set_read_only(!options.create);
+    request.payload.Put(share, *lookup.mutable_ids());
+  };
+  const auto split = handle_->splitter ? handle_->splitter->SplitLookup(ids) : std::nullopt;
+  GP_ASSIGN_OR_RETURN(
+      auto answers,
+      client::SendShares(*handle_->connection, ids,
+                         split ? std::optional(split->ids) : std::nullopt, options.call, fill));
+  const auto decode = [](Answer& answer) {
+    return answer.payload.Get(answer.message.lookup().rows());
+  };
+  const auto join = [&](const auto& rows) { return client::Splitter::JoinLookup(*split, rows); };
+  GP_ASSIGN_OR_RETURN(NamedTensors rows,
+                      client::Gather<NamedTensors>(*handle_, answers, decode, join));
+  return LookupResult{answers.front().message.lookup().step(), std::move(rows)};
 }
 
 absl::StatusOr<StepGradient> Model::Take(const CallOptions& options) const {
   Request request;
   request.message.mutable_take_gradient()->set_name(name());
-  GP_ASSIGN_OR_RETURN(Answer answer, handle_->connection->Call(std::move(request), options));
-  const v1::TakeGradientResponse& response = answer.message.take_gradient();
-  GP_ASSIGN_OR_RETURN(NamedGradients gradients, answer.payload.Get(response.gradients()));
+  GP_ASSIGN_OR_RETURN(auto answers, client::SendToAll(*handle_, std::move(request), options));
+  const auto decode = [](Answer& answer) {
+    return answer.payload.Get(answer.message.take_gradient().gradients());
+  };
+  GP_ASSIGN_OR_RETURN(NamedGradients gradients,
+                      client::Gather<NamedGradients>(*handle_, answers, decode));
+  const v1::TakeGradientResponse& first = answers.front().message.take_gradient();
   MutexLock lock(handle_->mu);
-  handle_->taken_step = response.step();
-  handle_->taken_under = response.incarnation();
-  return StepGradient{wire::Decode(response.summary()), response.step(), std::move(gradients)};
+  handle_->taken_step = first.step();
+  handle_->taken_under = first.incarnation();
+  return StepGradient{DecodeSummary(answers, std::mem_fn(&v1::AnyResponse::take_gradient)),
+                      first.step(), std::move(gradients)};
 }
 
 absl::StatusOr<int64_t> Model::Assign(const NamedTensors& variables,
                                       const CallOptions& options) const {
-  Request request;
-  v1::AssignRequest& assign = *request.message.mutable_assign();
+  v1::AssignRequest assign;
   assign.set_name(name());
   {
     // So that a gradient is applied once, however many have taken it.
@@ -135,9 +169,12 @@ absl::StatusOr<int64_t> Model::Assign(const NamedTensors& variables,
     if (handle_->taken_step) assign.set_step(*handle_->taken_step);
     assign.set_incarnation(handle_->taken_under);
   }
-  request.payload.Put(variables, *assign.mutable_variables());
-  GP_ASSIGN_OR_RETURN(const Answer answer, handle_->connection->Call(std::move(request), options));
-  return answer.message.assign().step();
+  const auto fill = [&](const NamedTensors& share, Request& request) {
+    *request.message.mutable_assign() = assign;
+    request.payload.Put(share, *request.message.mutable_assign()->mutable_variables());
+  };
+  GP_ASSIGN_OR_RETURN(const auto answers, client::Scatter(*handle_, variables, options, fill));
+  return answers.front().message.assign().step();
 }
 
 std::future<absl::StatusOr<Snapshot>> Model::PullAsync(const PullOptions& options) const {

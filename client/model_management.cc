@@ -2,7 +2,8 @@
 #include <utility>
 
 #include "base/status.h"
-#include "client/connection.h"
+#include "client/description.h"
+#include "client/split_call.h"
 #include "gradpool/model.h"
 #include "spec/comparison.h"
 #include "wire/messages.h"
@@ -36,12 +37,14 @@ absl::Status Model::Leave(const CallOptions& options) const {
 
 absl::Status Model::ImportRows(const std::string& table, const TableRows& rows,
                                const CallOptions& options) const {
-  Request request;
-  v1::ImportRowsRequest& message = *request.message.mutable_import_rows();
-  message.set_name(name());
-  message.set_table(table);
-  wire::Encode(rows, request.payload, *message.mutable_rows());
-  return handle_->connection->Call(std::move(request), options).status();
+  const auto fill = [&](const TableRows& share, Request& request) {
+    v1::ImportRowsRequest& message = *request.message.mutable_import_rows();
+    message.set_name(name());
+    message.set_table(table);
+    wire::Encode(share, request.payload, *message.mutable_rows());
+  };
+  const auto shares = handle_->splitter ? handle_->splitter->Split(table, rows) : std::nullopt;
+  return client::SendShares(*handle_->connection, rows, shares, options, fill).status();
 }
 
 absl::StatusOr<TableRows> Model::ExportRows(const std::string& table,
@@ -53,8 +56,11 @@ absl::StatusOr<TableRows> Model::ExportRows(const std::string& table,
   message.set_with_state(options.with_state);
   message.set_part(options.part);
   message.set_parts(options.parts);
-  GP_ASSIGN_OR_RETURN(Answer answer, handle_->connection->Call(std::move(request), options.call));
-  return wire::Decode(answer.message.export_rows().rows(), answer.payload);
+  GP_ASSIGN_OR_RETURN(auto answers, client::SendToAll(*handle_, std::move(request), options.call));
+  const auto decode = [](Answer& answer) {
+    return wire::Decode(answer.message.export_rows().rows(), answer.payload);
+  };
+  return client::Gather<TableRows>(*handle_, answers, decode, client::JoinRows);
 }
 
 absl::StatusOr<bool> Model::Claim(const std::string& key, const CallOptions& options) const {
@@ -111,22 +117,32 @@ absl::Status Model::Reconfigure(const std::function<void(Settings&)>& edit,
 absl::StatusOr<ModelState> Model::StateDict(const CallOptions& options) const {
   Request request;
   request.message.mutable_get_state()->set_name(name());
-  GP_ASSIGN_OR_RETURN(Answer answer, handle_->connection->Call(std::move(request), options));
-  return wire::Decode(answer.message.get_state().state(), answer.payload);
+  GP_ASSIGN_OR_RETURN(auto answers, client::SendToAll(*handle_, std::move(request), options));
+  return client::Gather<ModelState>(*handle_, answers, [](Answer& answer) {
+    return wire::Decode(answer.message.get_state().state(), answer.payload);
+  });
 }
 
 absl::Status Model::LoadStateDict(const ModelState& state, const CallOptions& options) const {
-  Request request;
-  request.message.mutable_load_state()->set_name(name());
-  wire::Encode(state, request.payload, *request.message.mutable_load_state()->mutable_state());
-  return handle_->connection->Call(std::move(request), options).status();
+  const auto fill = [&](const ModelState& share, Request& request) {
+    request.message.mutable_load_state()->set_name(name());
+    wire::Encode(share, request.payload, *request.message.mutable_load_state()->mutable_state());
+  };
+  return client::Scatter(*handle_, state, options, fill).status();
+}
+
+absl::StatusOr<int64_t> Model::Checkpoint(const std::string& tag,
+                                          const CallOptions& options) const {
+  GP_ASSIGN_OR_RETURN(const CheckpointInfo saved,
+                      client::Checkpoint(*handle_->connection, tag, options));
+  if (const auto step = saved.steps.find(name()); step != saved.steps.end()) return step->second;
+  return Failure(absl::StatusCode::kNotFound,
+                 "model %s is no longer on the server, so checkpoint %d does not have it",
+                 Quote(name()), saved.number);
 }
 
 absl::StatusOr<ModelInfo> Model::Info(const CallOptions& options) const {
-  Request request;
-  request.message.mutable_describe_model()->set_name(name());
-  GP_ASSIGN_OR_RETURN(const Answer answer, handle_->connection->Call(std::move(request), options));
-  return wire::Decode(answer.message.describe_model().info());
+  return client::DescribeModel(*handle_->connection, name(), options);
 }
 
 }  // namespace gradpool

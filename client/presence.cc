@@ -5,13 +5,15 @@
 
 #include "base/buffer.h"
 #include "base/clock.h"
-#include "client/pipe.h"
 #include "gradpool/v1/service.pb.h"
 #include "wire/channel.h"
 #include "wire/frame.h"
+#include "wire/pipe.h"
 
 namespace gradpool::client {
 namespace {
+
+using wire::Pipe;
 
 constexpr absl::Duration kLongestAdd = absl::Seconds(1);
 constexpr absl::Duration kShortestInterval = absl::Milliseconds(1);
@@ -70,7 +72,7 @@ void Presence::Run() {
       models = models_;
     }
     const bool is_new = pipe == nullptr;
-    if (is_new) pipe = std::make_unique<Pipe>(channel_, wire::kPresenceMethod);
+    if (is_new) pipe = std::make_unique<Pipe>(std::vector{channel_}, wire::kPresenceMethod);
     const std::optional<absl::Duration> interval = Beat(*pipe, models);
     due = MonotonicNow() + interval.value_or(absl::ZeroDuration());
     if (!interval) {
@@ -95,10 +97,10 @@ std::optional<absl::Duration> Presence::Beat(Pipe& pipe, const std::set<std::str
       sent = true;
     }
     const Pipe::Event event = pipe.Next(kPause);
-    if (event == Pipe::Event::kBroken) break;
-    if (event != Pipe::Event::kMessage) continue;
+    if (event.kind == Pipe::Event::Kind::kBroken) break;
+    if (event.kind != Pipe::Event::Kind::kMessage) continue;
     v1::PresenceResponse response;
-    if (!wire::ParseMessage(pipe.TakeMessage(), response).ok()) break;
+    if (!wire::ParseMessage(event.message, response).ok()) break;
     return std::max(absl::Seconds(response.interval_seconds()), kShortestInterval);
   }
   return std::nullopt;

@@ -15,9 +15,11 @@ namespace grpc {
 class Channel;
 }
 
-namespace gradpool::client {
-
+namespace gradpool::wire {
 class Pipe;
+}
+
+namespace gradpool::client {
 
 // Keeps a worker's leases alive from a thread and a connection of its own, so that neither a long
 // computation nor a large transfer holds up a heartbeat. Destruction ends the leases. Thread-safe.
@@ -36,7 +38,7 @@ class Presence {
  private:
   void Run();
   // Returns the time until the next heartbeat, or no value if the pipe broke.
-  std::optional<absl::Duration> Beat(Pipe& pipe, const std::set<std::string>& models);
+  std::optional<absl::Duration> Beat(wire::Pipe& pipe, const std::set<std::string>& models);
   bool IsStopping();
 
   const std::shared_ptr<grpc::Channel> channel_;

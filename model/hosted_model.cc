@@ -10,43 +10,40 @@
 
 namespace gradpool {
 
-absl::StatusOr<Charge> HostedModel::ChargeFor(const ModelSpec& spec, MemoryBudget& budget) {
-  const Parameters::Footprint footprint = Parameters::FootprintOf(spec);
-  return budget.Store(footprint.stored, footprint.push, "this model");
-}
-
 absl::StatusOr<std::shared_ptr<HostedModel>> HostedModel::Create(ModelSpec spec,
                                                                  uint64_t incarnation,
                                                                  Runtime runtime) {
   GP_RETURN_IF_ERROR(Validate(spec));
-  GP_ASSIGN_OR_RETURN(Charge footprint, ChargeFor(spec, runtime.budget));
+  GP_ASSIGN_OR_RETURN(Charge footprint, Engine::ChargeFor(spec, {}, runtime.budget));
   NamedTensors values = spec.variables;
-  for (auto& [name, tensor] : spec.variables) {
-    tensor = Tensor::Outline(tensor.dtype(), tensor.shape());
-  }
-  std::shared_ptr<HostedModel> model(
-      new HostedModel(std::make_shared<const ModelSpec>(std::move(spec)), std::move(values),
-                      std::move(footprint), incarnation, runtime));
+  for (auto& [name, value] : spec.variables) value = Tensor::Outline(value.dtype(), value.shape());
+  return Drive(std::make_shared<Engine>(spec, std::move(values), std::move(footprint), Sharding(),
+                                        incarnation, runtime),
+               runtime, {});
+}
+
+std::shared_ptr<HostedModel> HostedModel::Drive(std::shared_ptr<Engine> engine, Runtime runtime,
+                                                const Sharding& sharding) {
+  std::shared_ptr<HostedModel> model(new HostedModel(std::move(engine), runtime, sharding));
   MutexLock lock(model->mu_);
   model->alarm_.OnRing([weak = std::weak_ptr(model)] {
     const auto self = weak.lock();
     if (self == nullptr) return;
-    StrandLock ringing(self->mu_, *self->strand_);
+    StrandLock ringing(self->mu_, self->strand_);
     self->alarm_.Clear();
     self->Advance(self->runtime_.clock.Now());
   });
   return model;
 }
 
-HostedModel::HostedModel(std::shared_ptr<const ModelSpec> spec, NamedTensors values,
-                         Charge footprint, uint64_t incarnation, Runtime runtime)
-    : spec_(std::move(spec)),
-      variable_bytes_(Parameters::FootprintOf(*spec_).push),
+HostedModel::HostedModel(std::shared_ptr<Engine> engine, Runtime runtime, const Sharding& sharding)
+    : engine_(std::move(engine)),
+      spec_(engine_->spec()),
+      strand_(engine_->strand()),
+      core_(engine_->core()),
+      identity_(core_.state().incarnation),
       runtime_(runtime),
-      strand_(std::make_shared<Strand>(runtime.executor)),
-      store_(std::make_shared<Store>(spec_, std::move(values), std::move(footprint), incarnation,
-                                     runtime)),
-      core_(BundleKind(spec_, runtime.executor), incarnation, strand_, runtime.budget),
+      announce_(sharding.announce),
       settings_(spec_->settings),
       hyperparameters_(HyperparametersOf(*spec_)),
       round_{.is_first = true, .began = runtime.clock.Now()},
@@ -61,7 +58,7 @@ HostedModel::HostedModel(std::shared_ptr<const ModelSpec> spec, NamedTensors val
 
 absl::StatusOr<std::optional<PushVerdict>> HostedModel::Push(PushRequest push) {
   Core::Offer offer = core_.Check(std::move(push.bundle), std::move(push.reservation));
-  StrandLock lock(mu_, *strand_);
+  StrandLock lock(mu_, strand_);
   return Decide(push, offer, runtime_.clock.Now());
 }
 
@@ -69,7 +66,7 @@ absl::StatusOr<std::optional<WaitId>> HostedModel::Step(PushRequest push,
                                                         Callback<StepReply> done) {
   std::string worker = push.bundle.worker;
   Core::Offer offer = core_.Check(std::move(push.bundle), std::move(push.reservation));
-  StrandLock lock(mu_, *strand_);
+  StrandLock lock(mu_, strand_);
   const absl::Time now = runtime_.clock.Now();
   GP_ASSIGN_OR_RETURN(std::optional<PushVerdict> verdict, Decide(push, offer, now));
   if (!verdict) return std::nullopt;
@@ -91,12 +88,20 @@ absl::StatusOr<std::optional<PushVerdict>> HostedModel::Decide(PushRequest& push
                                                                Core::Offer& offer, absl::Time now) {
   GP_RETURN_IF_ERROR(closed_);
   GP_ASSIGN_OR_RETURN(const auto* earlier, verdicts_.Find(push.call, now));
-  if (earlier != nullptr) return *earlier;
+  const auto drop_parts = [&] {
+    mu_.AssertHeld();
+    if (!push.is_preview) Announce({Decision::Kind::kDrop, push.call});
+  };
+  if (earlier != nullptr) {
+    drop_parts();
+    return *earlier;
+  }
   auto verdict = Admit(push, offer, now);
   if (!verdict.ok()) {
     verdicts_.Remember(push.call, verdict.status(), now);
   } else if (*verdict) {
     verdicts_.Remember(push.call, **verdict, now);
+    if (!(*verdict)->accepted) drop_parts();
   }
   return verdict;
 }
@@ -110,24 +115,20 @@ absl::StatusOr<std::optional<PushVerdict>> HostedModel::Admit(PushRequest& push,
   PushVerdict verdict = {.accepted = fresh};
 
   if (fresh) {
+    GP_RETURN_IF_ERROR(push.refusal);
     GP_RETURN_IF_ERROR(CheckTurn(worker, local_step));
     std::optional<HyperparametersByGroup> riding;
     if (!push.hyperparameters.empty()) {
       GP_ASSIGN_OR_RETURN(riding,
                           ChangeHyperparameters(*spec_, hyperparameters_, push.hyperparameters));
     }
-    // Once accepted it must be applied, and only the store knows which of its ids are new.
-    const uint64_t growth = checks().MostGrowth(offer.gradient.gradients);
-    if (growth > 0) {
-      GP_RETURN_IF_ERROR(runtime_.budget.CheckRoom(round_.most_growth + growth,
-                                                   "a step whose ids may all be new"));
-    }
+    GP_RETURN_IF_ERROR(engine_->CheckGrowth(offer.gradient.gradients));
     if (push.is_preview) return std::nullopt;
-    round_.most_growth += growth;
 
     const double age = static_cast<double>(round_.step) - static_cast<double>(local_step);
     offer.gradient.discount = std::pow(1 + age, -settings_.staleness_discount);
-    GP_CHECK(core_.Apply(push.stamp, offer).value_or(false));
+    Announce({Decision::Kind::kAdd, push.call, offer.gradient.discount});
+    engine_->Add(push.stamp, offer);
     if (round_.count++ == 0) round_.first_gradient = now;
     if (riding && !std::exchange(hyperparameters_rode_, true))
       hyperparameters_ = *std::move(riding);
@@ -136,6 +137,7 @@ absl::StatusOr<std::optional<PushVerdict>> HostedModel::Admit(PushRequest& push,
   verdict.next_step = settings_.repeat_pushes ? published_ : round_.step + (fresh ? 1 : 0);
 
   ++(fresh ? accepted_ : stale_);
+  restored_holders_.erase(worker);
   Hear(worker, now);
   verdict.stale_streak = roster_.Pushed(worker, local_step, fresh, now).stale_streak;
   Advance(now);
@@ -164,6 +166,7 @@ absl::Status HostedModel::CheckTurn(const std::string& worker, int64_t local_ste
 
 void HostedModel::Advance(absl::Time now) {
   if (!closed_.ok()) return;
+  ExpireRestoredLeases(now);
   const bool can_flush = round_.count > 0 && !AwaitsAssign();
   const absl::Time waiting_since =
       can_flush ? std::max(round_.first_gradient, round_.began) : absl::InfiniteFuture();
@@ -178,18 +181,13 @@ void HostedModel::Advance(absl::Time now) {
 }
 
 void HostedModel::Flush(absl::Time now) {
-  const bool caller_optimizes = !spec_->optimizer;
-  core_.Take(
-      round_.count,
-      [store = store_, caller_optimizes, count = round_.count,
-       update = Parameters::Update{round_.step, hyperparameters_, settings_.max_norm}](auto sum) {
-        if (caller_optimizes) return store->Reduce(*std::move(sum), count, update);
-        store->Apply(*std::move(sum), count, update);
-      },
-      variable_bytes_);
+  Parameters::Update update = {round_.step, hyperparameters_, settings_.max_norm};
+  Announce({.kind = Decision::Kind::kFlush, .count = round_.count, .update = &update});
+  engine_->Flush(round_.count, std::move(update));
+  pace_.Stepped(now);
   round_.is_first = false;
   BeginRound(round_.step + 1, now);
-  if (!caller_optimizes) published_ = round_.step;
+  if (spec_->optimizer) published_ = round_.step;
   AnswerThoseReady(now);
 }
 
@@ -200,27 +198,28 @@ void HostedModel::BeginRound(int64_t step, absl::Time now) {
   roster_.BeginStep();
 }
 
-WaitId HostedModel::Pull(const std::string& worker, int64_t min_step, Callback<Reading> done) {
-  StrandLock lock(mu_, *strand_);
+WaitId HostedModel::Pull(const std::string& worker, int64_t min_step, Callback<Reading> done,
+                         const CallId& call) {
+  StrandLock lock(mu_, strand_);
   const absl::Time now = runtime_.clock.Now();
   Hear(worker, now);
   auto answer = [done = std::move(done)](absl::StatusOr<Store*> store) {
     store.ok() ? done((*store)->Read()) : done(store.status());
   };
-  return Park({Waiter::For::kStep, min_step, worker, std::move(answer)}, now);
+  return Park({Waiter::For::kStep, min_step, worker, std::move(answer), call}, now);
 }
 
-WaitId HostedModel::TakeGradient(Callback<TakenGradient> done) {
+WaitId HostedModel::TakeGradient(Callback<TakenGradient> done, const CallId& call) {
   if (spec_->optimizer) {
     done(FailedPrecondition("take is for a model with no optimizer, and this one has %s",
                             OptimizerName(spec_->optimizer->kind)));
     return 0;
   }
-  StrandLock lock(mu_, *strand_);
+  StrandLock lock(mu_, strand_);
   auto answer = [done = std::move(done)](absl::StatusOr<Store*> store) {
     store.ok() ? done((*store)->gradient()) : done(store.status());
   };
-  return Park({Waiter::For::kGradient, 0, "", std::move(answer)}, runtime_.clock.Now());
+  return Park({Waiter::For::kGradient, 0, "", std::move(answer), call}, runtime_.clock.Now());
 }
 
 absl::StatusOr<int64_t> HostedModel::Assign(const CallId& call, std::optional<int64_t> step,
@@ -234,7 +233,7 @@ absl::StatusOr<int64_t> HostedModel::Assign(const CallId& call, std::optional<in
   GP_RETURN_IF_ERROR(checks().CheckAssign(values));
   const auto held =
       std::make_shared<Charged<NamedTensors>>(std::move(values), std::move(reservation));
-  StrandLock lock(mu_, *strand_);
+  StrandLock lock(mu_, strand_);
   GP_RETURN_IF_ERROR(closed_);
   const absl::Time now = runtime_.clock.Now();
   return assignments_.Once(call, now, [&]() -> absl::StatusOr<int64_t> {
@@ -254,8 +253,8 @@ absl::StatusOr<int64_t> HostedModel::Assign(const CallId& call, std::optional<in
       BeginRound(round_.step + 1, now);
       core_.SetStep(round_.step);
     }
-    strand_->Queue([store = store_, held] { store->Assign(std::move(held->value)); },
-                   variable_bytes_);
+    Announce({Decision::Kind::kAssign, call});
+    engine_->Assign(held);
     const int64_t assigned = published_ = round_.step;
     round_.began = now;
     AnswerThoseReady(now);
@@ -265,7 +264,7 @@ absl::StatusOr<int64_t> HostedModel::Assign(const CallId& call, std::optional<in
 }
 
 WaitId HostedModel::Park(Waiter waiter, absl::Time now) {
-  verdicts_.Pin(waiter.push);
+  verdicts_.Pin(waiter.call);
   if (IsReady(waiter)) {
     Answer(std::move(waiter), now);
     return 0;
@@ -280,9 +279,9 @@ bool HostedModel::IsReady(const Waiter& waiter) const {
 }
 
 void HostedModel::Answer(Waiter waiter, absl::Time now) {
-  verdicts_.Unpin(waiter.push, now);
+  verdicts_.Unpin(waiter.call, now);
   roster_.Told(waiter.worker, published_, now);
-  WithStore(std::move(waiter.answer));
+  Serve(waiter.call, std::move(waiter.answer));
 }
 
 void HostedModel::AnswerThoseReady(absl::Time now) {
@@ -292,10 +291,12 @@ void HostedModel::AnswerThoseReady(absl::Time now) {
   }
 }
 
-void HostedModel::WithStore(std::function<void(absl::StatusOr<Store*>)> task, size_t bytes) {
-  strand_->Queue([task = std::move(task), store = store_,
-                  closed = closed_] { closed.ok() ? task(store.get()) : task(closed); },
-                 bytes);
+void HostedModel::Serve(const CallId& call, Engine::Task task, size_t bytes) {
+  if (!closed_.ok()) {
+    return strand_.Queue([task = std::move(task), closed = closed_] { task(closed); });
+  }
+  if (call.lane != 0) Announce({Decision::Kind::kServe, call});
+  engine_->WithStore(std::move(task), bytes);
 }
 
 bool HostedModel::Cancel(WaitId wait) {
@@ -303,15 +304,25 @@ bool HostedModel::Cancel(WaitId wait) {
   MutexLock lock(mu_);
   cancelled = waiters_.extract(wait);
   if (cancelled.empty()) return false;
-  verdicts_.Unpin(cancelled.mapped().push, runtime_.clock.Now());
+  verdicts_.Unpin(cancelled.mapped().call, runtime_.clock.Now());
   return true;
 }
 
 void HostedModel::Close(const absl::Status& reason) {
-  StrandLock lock(mu_, *strand_);
+  StrandLock lock(mu_, strand_);
   closed_ = reason;
   alarm_.Clear();
   AnswerThoseReady(runtime_.clock.Now());
+}
+
+void HostedModel::Abandon(const absl::Status& reason) {
+  Close(reason);
+  {
+    MutexLock lock(mu_);
+    is_gone_ = true;
+    Announce({Decision::Kind::kForget});
+  }
+  engine_->Abandon(reason);
 }
 
 }  // namespace gradpool

@@ -6,17 +6,18 @@
 #include <map>
 #include <memory>
 #include <optional>
+#include <set>
 #include <string>
 #include <vector>
 
 #include "accumulator/conditional_accumulator.h"
 #include "accumulator/reply_cache.h"
 #include "base/runtime.h"
-#include "model/bundle.h"
 #include "model/claims.h"
+#include "model/engine.h"
+#include "model/pace.h"
 #include "model/quorum.h"
 #include "model/roster.h"
-#include "model/store.h"
 
 namespace gradpool {
 
@@ -27,6 +28,7 @@ struct PushRequest {
   HyperparametersByGroup hyperparameters;
   Charge reservation;
   bool is_preview = false;  // The gradients are outlines.
+  absl::Status refusal;     // Another shard's, of its part.
 };
 
 struct PushVerdict {
@@ -44,30 +46,43 @@ struct StepReply {
 
 // A conditional accumulator over bundles, whose taker is the optimizer.
 //
-// Thread-safe. Who counts, and when a step ends, is decided under the mutex; the Store then does
+// Thread-safe. Who counts, and when a step ends, is decided under the mutex; the Engine then does
 // the arithmetic and answers the readers on the strand, in the same order. No method waits. A
 // callback runs once, with no lock held and perhaps inside the call, unless its wait is cancelled.
 // A call that fails changes nothing.
+//
+// In a cluster this is shard 0's. Its tensors are that shard's pieces, and it announces each
+// decision, under the CallId by which the other shards know their parts of the call.
 class HostedModel : public std::enable_shared_from_this<HostedModel> {
  public:
   template <typename T>
   using Callback = std::function<void(absl::StatusOr<T>)>;
 
-  // Charges the budget for a valid spec, whose variables may be outlines.
-  static absl::StatusOr<Charge> ChargeFor(const ModelSpec& spec, MemoryBudget& budget);
-  // Validates the spec, and takes over its variables.
+  // For a lone server. Validates the spec, and takes over its variables.
   static absl::StatusOr<std::shared_ptr<HostedModel>> Create(ModelSpec spec, uint64_t incarnation,
                                                              Runtime runtime);
+  // For a new engine, which nothing else will drive.
+  static std::shared_ptr<HostedModel> Drive(std::shared_ptr<Engine> engine, Runtime runtime,
+                                            const Sharding& sharding);
+
+  // Call Reopen when workers can reach it. Those who held a lease then have one period to push.
+  static absl::StatusOr<std::shared_ptr<HostedModel>> Restore(SavedModel saved,
+                                                              uint64_t incarnation, Runtime runtime,
+                                                              const Sharding& sharding = {});
+  void Reopen();
+  // The last completed step, also after Close. False, with no callback, after Abandon.
+  bool Freeze(Engine::OnFrozen done);
 
   // Training. For a preview, no value means that the elements are needed to decide.
   absl::StatusOr<std::optional<PushVerdict>> Push(PushRequest push);
   absl::StatusOr<std::optional<WaitId>> Step(PushRequest push, Callback<StepReply> done);
   // `worker` may be empty.
-  WaitId Pull(const std::string& worker, int64_t min_step, Callback<Reading> done);
+  WaitId Pull(const std::string& worker, int64_t min_step, Callback<Reading> done,
+              const CallId& call = {});
 
   // For a model with no optimizer. The gradient must not be modified. `step`, if given, is the one
   // that the caller means to end, and `taken_under` its incarnation. Assign returns the new step.
-  WaitId TakeGradient(Callback<TakenGradient> done);
+  WaitId TakeGradient(Callback<TakenGradient> done, const CallId& call = {});
   absl::StatusOr<int64_t> Assign(const CallId& call, std::optional<int64_t> step,
                                  NamedTensors values, Charge reservation = {},
                                  uint64_t taken_under = 0);
@@ -90,30 +105,38 @@ class HostedModel : public std::enable_shared_from_this<HostedModel> {
                            const std::vector<std::string>& names);
 
   // Tables and state. `checks` tells beforehand whether outlines would be refused.
-  const Parameters& checks() const { return store_->parameters(); }
+  const Parameters& checks() const { return engine_->checks(); }
   void Lookup(const CallId& call, const std::string& worker, NamedTensors ids, bool create,
               Callback<LookupResult> done);
   void ImportRows(const CallId& call, std::string table, TableRows rows,
                   std::function<void(absl::Status)> done);
-  // With no `room`, these two fail as MemoryBudget::TryReserve does if there is none at present.
-  void ExportRows(std::string table, int64_t part, int64_t parts, bool with_state,
-                  Callback<Charged<TableRows>> done, Charge room = {});
-  void State(Callback<Charged<ModelState>> done, Charge room = {});
-  // Drops the step in progress, and ends the Steps that wait for it as not accepted.
-  absl::Status Load(const CallId& call, ModelState state, uint64_t new_incarnation);
+  // The memory that a copy of these rows, or with none of the state, would take at present.
+  void SizeOfCopy(std::optional<Parameters::Export> rows, Callback<uint64_t> done);
+  // `room` is what the caller has reserved for the copy.
+  void ExportRows(Parameters::Export rows, Callback<Charged<TableRows>> done, Charge room = {},
+                  const CallId& call = {});
+  void State(Callback<Charged<ModelState>> done, Charge room = {}, const CallId& call = {});
+  // Drops the step in progress, and ends the Steps that wait for it as not accepted. `refusal` is
+  // as in PushRequest.
+  absl::Status Load(const CallId& call, ModelState state, uint64_t new_incarnation,
+                    const absl::Status& refusal = {});
 
   // Fails the waiting calls, and all later ones, with `reason`.
   void Close(const absl::Status& reason);
+  // As Close, for a model that will not be saved either. It waits for no other shard any more.
+  void Abandon(const absl::Status& reason);
 
+  // Its first incarnation, by which the other shards know it.
+  uint64_t identity() const { return identity_; }
   uint64_t incarnation() const { return core_.state().incarnation; }
-  const NamedTensors& variables() const { return spec_->variables; }  // Outlines.
+  const NamedTensors& variables() const { return spec_->variables; }  // Outlines of the whole.
   // With today's settings and hyperparameters, and outlines for variables.
   ModelSpec spec() const;
   // Without the name.
   ModelInfo Info();
 
  private:
-  using Core = ConditionalAccumulator<BundleKind>;
+  using Core = Engine::Core;
 
   // A parked call.
   struct Waiter {
@@ -121,12 +144,11 @@ class HostedModel : public std::enable_shared_from_this<HostedModel> {
     For what;
     int64_t min_step;
     std::string worker;
-    std::function<void(absl::StatusOr<Store*>)> answer;  // On the strand.
-    CallId push;  // A Step's, whose verdict is pinned while it waits.
+    Engine::Task answer;
+    CallId call;  // A Step's verdict is pinned while it waits.
   };
 
-  HostedModel(std::shared_ptr<const ModelSpec> spec, NamedTensors values, Charge footprint,
-              uint64_t incarnation, Runtime runtime);
+  HostedModel(std::shared_ptr<Engine> engine, Runtime runtime, const Sharding& sharding);
 
   absl::StatusOr<std::optional<PushVerdict>> Decide(PushRequest& push, Core::Offer& offer,
                                                     absl::Time now)
@@ -144,24 +166,31 @@ class HostedModel : public std::enable_shared_from_this<HostedModel> {
   bool AwaitsAssign() const ABSL_EXCLUSIVE_LOCKS_REQUIRED(mu_) { return round_.step > published_; }
   std::string ExplainLocked(absl::Time now) const ABSL_EXCLUSIVE_LOCKS_REQUIRED(mu_);
   void Hear(const std::string& worker, absl::Time now) ABSL_EXCLUSIVE_LOCKS_REQUIRED(mu_);
+  void ExpireRestoredLeases(absl::Time now) ABSL_EXCLUSIVE_LOCKS_REQUIRED(mu_);
+  ModelSpec SpecLocked() const ABSL_EXCLUSIVE_LOCKS_REQUIRED(mu_);
+  void Announce(const Decision& decision) const ABSL_EXCLUSIVE_LOCKS_REQUIRED(mu_) {
+    if (announce_) announce_(decision);
+  }
 
   WaitId Park(Waiter waiter, absl::Time now) ABSL_EXCLUSIVE_LOCKS_REQUIRED(mu_);
   bool IsReady(const Waiter& waiter) const ABSL_EXCLUSIVE_LOCKS_REQUIRED(mu_);
   void Answer(Waiter waiter, absl::Time now) ABSL_EXCLUSIVE_LOCKS_REQUIRED(mu_);
   void AnswerThoseReady(absl::Time now) ABSL_EXCLUSIVE_LOCKS_REQUIRED(mu_);
   // Runs `task` on the strand, with the store or with the reason why the model is closed.
-  void WithStore(std::function<void(absl::StatusOr<Store*>)> task, size_t bytes = 0)
+  void Serve(const CallId& call, Engine::Task task, size_t bytes = 0)
       ABSL_EXCLUSIVE_LOCKS_REQUIRED(mu_);
 
+  const std::shared_ptr<Engine> engine_;
   const std::shared_ptr<const ModelSpec> spec_;  // As it was created.
-  const size_t variable_bytes_;
+  Strand& strand_;
+  Core& core_;
+  const uint64_t identity_;
   const Runtime runtime_;
-  const std::shared_ptr<Strand> strand_;
-  const std::shared_ptr<Store> store_;
-  Core core_;
+  const std::function<void(const Decision&)> announce_;
 
   mutable Mutex mu_;  // Before the core's.
   absl::Status closed_ ABSL_GUARDED_BY(mu_);
+  bool is_gone_ ABSL_GUARDED_BY(mu_) = false;
   Settings settings_ ABSL_GUARDED_BY(mu_);
   HyperparametersByGroup hyperparameters_ ABSL_GUARDED_BY(mu_);
   bool hyperparameters_rode_ ABSL_GUARDED_BY(mu_) = false;  // With a push of this round.
@@ -170,6 +199,9 @@ class HostedModel : public std::enable_shared_from_this<HostedModel> {
   // flush until the caller's Assign.
   int64_t published_ ABSL_GUARDED_BY(mu_) = 0;
   Roster roster_ ABSL_GUARDED_BY(mu_);
+  std::set<std::string> restored_holders_ ABSL_GUARDED_BY(mu_);  // Those yet to push.
+  absl::Time restored_leases_end_ ABSL_GUARDED_BY(mu_);
+  Pace pace_ ABSL_GUARDED_BY(mu_);
   Claims claims_ ABSL_GUARDED_BY(mu_);
   std::map<WaitId, Waiter> waiters_ ABSL_GUARDED_BY(mu_);
   WaitId last_wait_ ABSL_GUARDED_BY(mu_) = 0;

@@ -8,8 +8,6 @@
 namespace gradpool {
 namespace {
 
-// Work whose size only the store knows.
-constexpr size_t kMuchWork = SIZE_MAX;
 // Leaves room for more steps than can ever be taken.
 constexpr int64_t kMaxLoadedStep = int64_t{1} << 62;
 
@@ -28,7 +26,7 @@ absl::Status HostedModel::SetHyperparameters(const CallId& call,
 
 absl::Status HostedModel::Reconfigure(const CallId& call, const Settings& values,
                                       const std::vector<std::string>& names) {
-  StrandLock lock(mu_, *strand_);
+  StrandLock lock(mu_, strand_);
   GP_RETURN_IF_ERROR(closed_);
   const absl::Time now = runtime_.clock.Now();
   return changes_.Once(call, now, [&]() -> absl::Status {
@@ -44,11 +42,12 @@ void HostedModel::Lookup(const CallId& call, const std::string& worker, NamedTen
                          bool create, Callback<LookupResult> done) {
   const absl::StatusOr<uint64_t> bytes = checks().CheckLookup(ids);
   if (!bytes.ok()) return done(bytes.status());
-  StrandLock lock(mu_, *strand_);
+  StrandLock lock(mu_, strand_);
   const absl::Time now = runtime_.clock.Now();
   Hear(worker, now);
   roster_.Told(worker, published_, now);
-  WithStore(
+  Serve(
+      call,
       [call, ids = std::move(ids), create, done = std::move(done)](absl::StatusOr<Store*> store) {
         store.ok() ? done((*store)->Lookup(call, ids, create)) : done(store.status());
       },
@@ -59,8 +58,9 @@ void HostedModel::ImportRows(const CallId& call, std::string table, TableRows ro
                              std::function<void(absl::Status)> done) {
   if (absl::Status status = checks().CheckImport(table, rows); !status.ok()) return done(status);
   const size_t bytes = rows.values.byte_size();
-  StrandLock lock(mu_, *strand_);
-  WithStore(
+  StrandLock lock(mu_, strand_);
+  Serve(
+      call,
       [call, table = std::move(table), rows = std::move(rows),
        done = std::move(done)](absl::StatusOr<Store*> store) {
         done(store.ok() ? (*store)->Import(call, table, rows) : store.status());
@@ -68,31 +68,47 @@ void HostedModel::ImportRows(const CallId& call, std::string table, TableRows ro
       bytes);
 }
 
-void HostedModel::ExportRows(std::string table, int64_t part, int64_t parts, bool with_state,
-                             Callback<Charged<TableRows>> done, Charge room) {
-  const auto held = std::make_shared<Charge>(std::move(room));
-  StrandLock lock(mu_, *strand_);
-  WithStore(
-      [=, table = std::move(table), done = std::move(done)](absl::StatusOr<Store*> store) {
-        store.ok() ? done((*store)->Export(table, part, parts, with_state, std::move(*held)))
-                   : done(store.status());
+void HostedModel::SizeOfCopy(std::optional<Parameters::Export> rows, Callback<uint64_t> done) {
+  StrandLock lock(mu_, strand_);
+  Serve(
+      {},
+      [rows = std::move(rows), done = std::move(done)](absl::StatusOr<Store*> store) {
+        if (!store.ok()) return done(store.status());
+        const Parameters& parameters = (*store)->parameters();
+        done(rows ? parameters.ExportBytes(*rows) : parameters.StateBytes());
       },
-      kMuchWork);
+      Engine::kMuchWork);
 }
 
-void HostedModel::State(Callback<Charged<ModelState>> done, Charge room) {
+void HostedModel::ExportRows(Parameters::Export rows, Callback<Charged<TableRows>> done,
+                             Charge room, const CallId& call) {
   const auto held = std::make_shared<Charge>(std::move(room));
-  StrandLock lock(mu_, *strand_);
-  WithStore(
+  StrandLock lock(mu_, strand_);
+  Serve(
+      call,
+      [held, rows = std::move(rows), done = std::move(done)](absl::StatusOr<Store*> store) {
+        store.ok() ? done((*store)->Export(rows, std::move(*held))) : done(store.status());
+      },
+      Engine::kMuchWork);
+}
+
+void HostedModel::State(Callback<Charged<ModelState>> done, Charge room, const CallId& call) {
+  const auto held = std::make_shared<Charge>(std::move(room));
+  StrandLock lock(mu_, strand_);
+  Serve(
+      call,
       [held, hyperparameters = hyperparameters_,
        done = std::move(done)](absl::StatusOr<Store*> store) {
-        store.ok() ? done((*store)->State(hyperparameters, std::move(*held)))
-                   : done(store.status());
+        if (!store.ok()) return done(store.status());
+        Charged<ModelState> state = (*store)->State(std::move(*held));
+        state.value.hyperparameters = hyperparameters;
+        done(std::move(state));
       },
-      kMuchWork);
+      Engine::kMuchWork);
 }
 
-absl::Status HostedModel::Load(const CallId& call, ModelState state, uint64_t new_incarnation) {
+absl::Status HostedModel::Load(const CallId& call, ModelState state, uint64_t new_incarnation,
+                               const absl::Status& refusal) {
   const int64_t step = state.step;
   if (step < 0 || step > kMaxLoadedStep) {
     return InvalidArgument("the state's step is %d; it must be from 0 to 2^62", step);
@@ -102,16 +118,16 @@ absl::Status HostedModel::Load(const CallId& call, ModelState state, uint64_t ne
   // A retry may find no room for a second copy, and must still hear that the first was loaded.
   const auto prepared = checks().Prepare(std::move(state));
 
-  StrandLock lock(mu_, *strand_);
+  StrandLock lock(mu_, strand_);
   GP_RETURN_IF_ERROR(closed_);
   const absl::Time now = runtime_.clock.Now();
   return changes_.Once(call, now, [&]() -> absl::Status {
     mu_.AssertHeld();
     GP_ASSIGN_OR_RETURN(const auto loadable, prepared);
+    GP_RETURN_IF_ERROR(refusal);
     GP_ASSIGN_OR_RETURN(hyperparameters_, ChangeHyperparameters(*spec_, hyperparameters_, changes));
-    core_.Reincarnate(new_incarnation, step);
-    strand_->Queue([=, store = store_] { store->Load(*loadable, step, new_incarnation); },
-                   kMuchWork);
+    Announce({Decision::Kind::kLoad, call});
+    engine_->Load(loadable, step, new_incarnation);
     BeginRound(step, now);
     if (step < published_) claims_.ForgetWork();
     published_ = step;

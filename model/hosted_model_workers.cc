@@ -21,7 +21,7 @@ absl::Duration HostedModel::Heartbeat(const std::string& worker, uint64_t connec
 }
 
 void HostedModel::Disconnect(const std::string& worker, uint64_t connection) {
-  StrandLock lock(mu_, *strand_);
+  StrandLock lock(mu_, strand_);
   const absl::Time now = runtime_.clock.Now();
   if (!roster_.Disconnect(worker, connection, now + settings_.lease)) return;
   claims_.Release(worker);
@@ -30,7 +30,7 @@ void HostedModel::Disconnect(const std::string& worker, uint64_t connection) {
 
 absl::Status HostedModel::Leave(const CallId& call, const std::string& worker) {
   GP_RETURN_IF_ERROR(ValidateName(worker, "a worker's name"));
-  StrandLock lock(mu_, *strand_);
+  StrandLock lock(mu_, strand_);
   GP_RETURN_IF_ERROR(closed_);
   const absl::Time now = runtime_.clock.Now();
   return changes_.Once(call, now, [&] {
@@ -80,18 +80,25 @@ std::string HostedModel::ExplainLocked(absl::Time now) const {
 }
 
 ModelSpec HostedModel::spec() const {
-  ModelSpec spec = *spec_;
   MutexLock lock(mu_);
+  return SpecLocked();
+}
+
+ModelSpec HostedModel::SpecLocked() const {
+  ModelSpec spec = *spec_;
   spec.settings = settings_;
   PutHyperparameters(hyperparameters_, spec);
   return spec;
 }
 
 ModelInfo HostedModel::Info() {
-  ModelInfo info = {.spec = spec(), .table_rows = store_->TableSizes()};
+  Store::Usage usage = engine_->usage();
+  ModelInfo info = {
+      .spec = spec(), .table_rows = std::move(usage.table_rows), .memory = usage.bytes};
   MutexLock lock(mu_);
   const absl::Time now = runtime_.clock.Now();
   info.step = published_;
+  info.steps_per_second = pace_.StepsPerSecond(now);
   info.num_accumulated = round_.count;
   info.num_waiting = static_cast<int64_t>(waiters_.size());
   info.accepted = accepted_;

@@ -17,19 +17,6 @@ namespace {
 
 using Role = Layout::Role;
 
-std::map<std::string, Rule> RulesOf(const ModelSpec& spec, const HyperparametersByGroup& values) {
-  std::map<std::string, Rule> rules;
-  for (const auto& [owner, unused] : HyperparametersOf(spec)) {
-    rules.emplace(owner, *OptimizerOf(spec, values, owner));
-  }
-  return rules;
-}
-
-const Rule* RuleOf(const Layout::Entry& entry, const std::map<std::string, Rule>& rules) {
-  const auto found = rules.find(entry.owner);
-  return entry.is_buffer() || found == rules.end() ? nullptr : &found->second;
-}
-
 double ClipFactor(double norm, std::optional<double> max_norm) {
   if (!max_norm) return 1;
   // A norm of NaN comes from a sum that overflowed, and clips like infinity.
@@ -62,13 +49,6 @@ struct Parameters::Job {
     return blocks;
   }
 
-  static double NormOf(const std::vector<Job>& jobs, Executor& executor) {
-    return std::sqrt(BlocksOf(jobs).Sum(executor, [&](const Blocks::Block& block) {
-      const Job& job = jobs[block.item];
-      return job.gradient.Read(block, job.unit, [](size_t, size_t, const std::byte*) {});
-    }));
-  }
-
   size_t number;
   ReducedGradient gradient;
   size_t unit;  // The elements that must be updated together.
@@ -76,9 +56,15 @@ struct Parameters::Job {
   Trainable* target = nullptr;
 };
 
+struct Parameters::Ending {
+  Update update;
+  BundleSum::Totals totals;
+  std::vector<Job> jobs;  // They point into the totals.
+};
+
 Parameters::Footprint Parameters::FootprintOf(const ModelSpec& spec) {
-  const Layout layout(std::shared_ptr<const ModelSpec>(std::shared_ptr<void>(), &spec));
-  const std::map<std::string, Rule> rules = RulesOf(spec, HyperparametersOf(spec));
+  const ModelChecks checks(std::shared_ptr<const ModelSpec>(std::shared_ptr<void>(), &spec));
+  const Layout& layout = checks.layout();
   Footprint footprint = {.stored = KeptPushBytes(spec), .push = DensePushBytes(spec)};
   const auto add = [&](DType dtype, const Shape& shape) {
     footprint.stored = SaturatingAdd(footprint.stored, NumElements(shape) * SizeOf(dtype));
@@ -88,7 +74,7 @@ Parameters::Footprint Parameters::FootprintOf(const ModelSpec& spec) {
     const DType wide = IsFloat(entry.dtype) ? WideType(entry.dtype) : entry.dtype;
     add(entry.dtype, entry.shape);
     if (!spec.deterministic || entry.is_buffer()) add(wide, entry.shape);  // The sum.
-    const Rule* rule = RuleOf(entry, rules);
+    const Rule* rule = checks.FirstRuleOf(entry);
     if (rule == nullptr) continue;
     if (NeedsMaster(entry.dtype)) add(wide, entry.shape);
     for (const Slot& slot : rule->slots) {
@@ -100,8 +86,7 @@ Parameters::Footprint Parameters::FootprintOf(const ModelSpec& spec) {
 
 Parameters::Parameters(std::shared_ptr<const ModelSpec> spec, NamedTensors values,
                        Executor& executor, MemoryBudget& budget)
-    : layout_(std::move(spec)),
-      first_rules_(RulesOf(layout_.spec(), HyperparametersOf(layout_.spec()))),
+    : ModelChecks(std::move(spec)),
       executor_(executor),
       budget_(budget),
       values_(std::move(values)),
@@ -125,10 +110,6 @@ void Parameters::Detach(NamedTensors& values, uint64_t other_bytes) {
   for (auto& [name, value] : values) {
     if (!value.IsExclusive() || !WorthKeeping(value.byte_size(), total)) value = value.Clone();
   }
-}
-
-const Rule* Parameters::FirstRuleOf(const Layout::Entry& entry) const {
-  return RuleOf(entry, first_rules_);
 }
 
 void Parameters::UseHyperparameters(const HyperparametersByGroup& values) {
@@ -226,23 +207,37 @@ void Parameters::Overwrite(NamedTensors values) {
   for (auto& [name, value] : values) variables_[layout_.NumberOf(name)].Assign(std::move(value));
 }
 
-StepSummary Parameters::Apply(BundleSum sum, const Update& update) {
+std::shared_ptr<Parameters::Ending> Parameters::BeginEnding(BundleSum sum, const Update& update) {
   UseHyperparameters(update.hyperparameters);
-  auto [gradients, summary] = sum.Finish();
-  std::vector<Job> jobs = JobsFor(gradients, DivisorOf(summary));
-  const double norm = update.max_norm ? Job::NormOf(jobs, executor_) : 0;
-  summary.grad_norm = Train(jobs, update.step, ClipFactor(norm, update.max_norm));
+  auto ending = std::make_shared<Ending>(Update{update.step, {}, update.max_norm}, sum.Finish());
+  ending->jobs = JobsFor(ending->totals.gradients, DivisorOf(ending->totals.summary));
+  return ending;
+}
+
+double Parameters::SquaresOf(const Ending& ending) const {
+  return Job::BlocksOf(ending.jobs).Sum(executor_, [&](const Blocks::Block& block) {
+    const Job& job = ending.jobs[block.item];
+    return job.gradient.Read(block, job.unit, [](size_t, size_t, const std::byte*) {});
+  });
+}
+
+StepSummary Parameters::Apply(Ending& ending, std::optional<double> norm) {
+  const Update& update = ending.update;
+  auto& [gradients, summary] = ending.totals;
+  if (update.max_norm && !norm) norm = std::sqrt(SquaresOf(ending));
+  summary.grad_norm =
+      Train(ending.jobs, update.step, ClipFactor(norm.value_or(0), update.max_norm));
   Overwrite(NewBuffers(gradients));
   for (const auto& table : tables_) table->EndStep(update.step);
   return std::move(summary);
 }
 
-StepGradient Parameters::Reduce(BundleSum sum, const Update& update) {
-  UseHyperparameters(update.hyperparameters);
-  auto [gradients, summary] = sum.Finish();
-  const std::vector<Job> jobs = JobsFor(gradients, DivisorOf(summary));
-  summary.grad_norm = Job::NormOf(jobs, executor_);
-  const double clip_factor = ClipFactor(summary.grad_norm, update.max_norm);
+StepGradient Parameters::Reduce(Ending& ending, std::optional<double> norm) {
+  const Update& update = ending.update;
+  const std::vector<Job>& jobs = ending.jobs;
+  auto& [gradients, summary] = ending.totals;
+  summary.grad_norm = std::sqrt(SquaresOf(ending));
+  const double clip_factor = ClipFactor(norm.value_or(summary.grad_norm), update.max_norm);
 
   StepGradient result = {std::move(summary), update.step};
   pending_ = {update.step, NewBuffers(gradients), {}, budget_.StoreNothing()};
@@ -268,17 +263,6 @@ StepGradient Parameters::Reduce(BundleSum sum, const Update& update) {
   }
   pending_->charge.ForceResize(pending_bytes);
   return result;
-}
-
-absl::Status Parameters::CheckAssign(const NamedTensors& values) const {
-  for (const auto& [name, value] : values) {
-    GP_ASSIGN_OR_RETURN(const Layout::Entry* entry, layout_.FindVariable(name));
-    absl::Status status = CheckForm(value, entry->dtype, entry->shape, "its value");
-    // A buffer may begin as infinity, as a mask or a running minimum does.
-    if (status.ok() && !entry->is_buffer()) status = CheckFinite(value, "its value");
-    GP_RETURN_IF_ERROR(entry->Blame(status));
-  }
-  return absl::OkStatus();
 }
 
 void Parameters::Assign(NamedTensors values) {

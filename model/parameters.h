@@ -14,19 +14,18 @@
 #include "gradpool/results.h"
 #include "gradpool/spec.h"
 #include "model/bundle.h"
-#include "model/layout.h"
-#include "model/optimizers/rule.h"
+#include "model/checks.h"
+#include "model/saved.h"
 #include "model/tables/embedding_table.h"
 #include "model/variable.h"
 
 namespace gradpool {
 
 // It knows nothing of workers, quorums or time. Use it from one thread at a time, except for the
-// methods marked "any thread", which look only at the spec; those accept outlines, and then check
-// all but the elements. A method that fails changes nothing.
+// checks and what is marked "any thread". A method that fails changes nothing.
 //
 // A tensor that it has handed out is never written to while the receiver holds it.
-class Parameters {
+class Parameters : public ModelChecks {
  public:
   struct Footprint {
     uint64_t stored;  // Variables, their optimizer state, and what a step's sum holds of them.
@@ -40,8 +39,19 @@ class Parameters {
     std::optional<double> max_norm;
   };
 
+  // Rows to export, which have passed CheckExport.
+  struct Export {
+    std::string table;
+    uint64_t part = 0;
+    uint64_t parts = 1;
+    bool with_state = false;
+  };
+
+  // A step's finished sum, on its way to Apply or Reduce. No other method may come between.
+  struct Ending;
   // A state that has been checked and built, and has its memory.
   class Loadable;
+  using Tables = std::map<std::string, std::shared_ptr<EmbeddingTable>>;
 
   // Of a valid spec, whose variables may be outlines. It saturates rather than overflows.
   static Footprint FootprintOf(const ModelSpec& spec);
@@ -53,39 +63,44 @@ class Parameters {
 
   const NamedTensors& variables() const { return values_; }
   std::map<std::string, int64_t> TableSizes() const;
+  uint64_t TableBytes() const;
 
-  // Reduces, clips and applies a step's sum, and evicts rows. The summary lacks the count.
-  StepSummary Apply(BundleSum sum, const Update& update);
+  std::shared_ptr<Ending> BeginEnding(BundleSum sum, const Update& update);
+  // The square of the gradient's norm.
+  double SquaresOf(const Ending& ending) const;
+
+  // Reduces, clips and applies a step's sum, and evicts rows. Clipping goes by `norm` if this is
+  // one share of a larger gradient. The summary has this share's norm, and lacks the count.
+  StepSummary Apply(Ending& ending, std::optional<double> norm = std::nullopt);
 
   // For a model with no optimizer. Reduce gives the caller its share of the step's gradient, which
   // is all but that of tables with their own optimizer. Assign then applies the rest, and
   // overwrites the named variables. An Assign with no Reduce before it only overwrites.
-  StepGradient Reduce(BundleSum sum, const Update& update);
-  absl::Status CheckAssign(const NamedTensors& values) const;  // Any thread.
+  StepGradient Reduce(Ending& ending, std::optional<double> norm = std::nullopt);
   void Assign(NamedTensors values);
 
-  // Any thread. Returns the bytes of the rows that Lookup would give.
-  absl::StatusOr<uint64_t> CheckLookup(const NamedTensors& ids) const;
   // ResourceExhausted if new rows do not fit.
   absl::StatusOr<NamedTensors> Lookup(const NamedTensors& ids, bool create, int64_t step);
-
-  // Any thread. About the most memory that valid gradients can add by creating rows.
-  uint64_t MostGrowth(const NamedGradients& gradients) const;
-
-  absl::Status CheckImport(const std::string& table, const TableRows& rows) const;  // Any thread.
+  // Any thread. Whether rows that have passed CheckImport would fit if their ids were all new.
+  absl::Status CheckRoomToImport(const std::string& table, const TableRows& rows) const;
   absl::Status Import(const std::string& table, const TableRows& rows, int64_t step);
 
-  // These two count the memory of what they return in `charge`. If that comes empty and there is
-  // no room now, they fail as TryReserve does. State leaves the step and the hyperparameters to the
-  // caller.
-  absl::StatusOr<TableRows> Export(const std::string& table, int64_t part, int64_t parts,
-                                   bool with_state, Charge& charge) const;
-  absl::StatusOr<ModelState> State(Charge& charge) const;
+  // Copies, and the memory that the caller should count for them. State leaves out the step and
+  // the hyperparameters.
+  uint64_t ExportBytes(const Export& what) const;
+  TableRows Rows(const Export& what) const;
+  uint64_t StateBytes() const;
+  ModelState State() const;
 
   // Loading is in two parts, so that the caller can change its own state between them.
-  absl::Status CheckState(const ModelState& state) const;                     // Any thread.
   absl::StatusOr<std::shared_ptr<Loadable>> Prepare(ModelState state) const;  // Any thread.
   void Load(Loadable& state);
+
+  // Shares the variables and their state with `saved`, counts them in `charge`, and begins a
+  // snapshot of each table. The tables can be used for as long as this lives.
+  Tables Freeze(SavedModel& saved, Charge& charge);
+  // For new parameters that were made from the saved variables. On failure they are of no use.
+  absl::Status Restore(SavedModel& saved);
 
  private:
   // A step that Reduce has begun and Assign is to end.
@@ -102,7 +117,8 @@ class Parameters {
   static void Detach(NamedTensors& values, uint64_t other_bytes = 0);
 
   void UseHyperparameters(const HyperparametersByGroup& values);
-  absl::Status ChargeForCopy(uint64_t bytes, std::string_view what, Charge& charge) const;
+  std::map<std::string, NamedTensors> OptimizerState() const;
+  uint64_t DenseBytes() const;
   double DivisorOf(const StepSummary& summary) const;
   std::vector<Job> JobsFor(std::vector<GradientSum>& gradients, double divisor) const;
   // Returns the gradients' norm.
@@ -112,19 +128,15 @@ class Parameters {
   void Overwrite(NamedTensors values);
   void ChargeForLateMomentum();
 
-  // The rule at creation, or null if the caller is the optimizer. Any thread.
-  const Rule* FirstRuleOf(const Layout::Entry& entry) const;
   std::unique_ptr<EmbeddingTable> NewTable(const Layout::Entry& entry) const;
   EmbeddingTable& TableNamed(const std::string& name) const;
 
-  const Layout layout_;
-  const std::map<std::string, Rule> first_rules_;  // By owner.
   Executor& executor_;
   MemoryBudget& budget_;
 
   NamedTensors values_;
-  std::vector<Variable> variables_;  // They point into `values_`.
-  std::vector<std::unique_ptr<EmbeddingTable>> tables_;
+  std::vector<Variable> variables_;                      // They point into `values_`.
+  std::vector<std::shared_ptr<EmbeddingTable>> tables_;  // Shared with a checkpoint.
   Charge late_momentum_;  // Buffers that the footprint did not foresee.
 
   HyperparametersByGroup hyperparameters_;

@@ -17,12 +17,6 @@ uint64_t BytesOf(const NamedTensors& tensors) {
   return bytes;
 }
 
-Shape RowsShape(const Tensor& ids, const Layout::Entry& table) {
-  Shape shape = ids.shape();
-  shape.push_back(table.shape.back());
-  return shape;
-}
-
 }  // namespace
 
 class Parameters::Loadable {
@@ -50,18 +44,10 @@ std::map<std::string, int64_t> Parameters::TableSizes() const {
   return sizes;
 }
 
-absl::StatusOr<uint64_t> Parameters::CheckLookup(const NamedTensors& ids) const {
-  uint64_t total = 0;
-  for (const auto& [name, wanted] : ids) {
-    GP_ASSIGN_OR_RETURN(const Layout::Entry* table, layout_.FindTable(name));
-    if (wanted.dtype() != DType::kInt64) {
-      return table->Blame(InvalidArgument("the ids must be int64, not %s", Describe(wanted)));
-    }
-    const absl::StatusOr<size_t> bytes = ByteSize(table->dtype, RowsShape(wanted, *table));
-    GP_RETURN_IF_ERROR(table->Blame(bytes.status()));
-    total = SaturatingAdd(total, *bytes);
-  }
-  return total;
+uint64_t Parameters::TableBytes() const {
+  uint64_t bytes = 0;
+  for (const auto& table : tables_) bytes += table->byte_size();
+  return bytes;
 }
 
 absl::StatusOr<NamedTensors> Parameters::Lookup(const NamedTensors& ids, bool create,
@@ -84,29 +70,12 @@ absl::StatusOr<NamedTensors> Parameters::Lookup(const NamedTensors& ids, bool cr
   return rows;
 }
 
-uint64_t Parameters::MostGrowth(const NamedGradients& gradients) const {
-  uint64_t bytes = 0;
-  for (size_t number = layout_.num_variables(); number < layout_.size(); ++number) {
-    const Layout::Entry& entry = layout_[number];
-    const auto gradient = gradients.find(entry.name);
-    if (gradient == gradients.end()) continue;
-    bytes += EmbeddingTable::MostGrowth(layout_.spec().tables.at(entry.name), FirstRuleOf(entry),
-                                        std::get<IndexedSlices>(gradient->second).indices.size());
-  }
-  return bytes;
-}
-
-absl::Status Parameters::ChargeForCopy(uint64_t bytes, std::string_view what,
-                                       Charge& charge) const {
-  // A caller that has waited for room is not sent back because a table grew meanwhile.
-  GP_ASSIGN_OR_RETURN(charge,
-                      charge.bytes() > 0 ? budget_.Hold(bytes) : budget_.TryReserve(bytes, what));
-  return absl::OkStatus();
-}
-
-absl::Status Parameters::CheckImport(const std::string& table, const TableRows& rows) const {
-  GP_ASSIGN_OR_RETURN(const Layout::Entry* entry, layout_.FindTable(table));
-  return entry->Blame(CheckRows(*entry, FirstRuleOf(*entry), rows));
+absl::Status Parameters::CheckRoomToImport(const std::string& table, const TableRows& rows) const {
+  Table options = layout_.spec().tables.at(table);
+  options.admit_after = 1;  // An import admits at once.
+  const Rule* rule = FirstRuleOf(layout_[layout_.NumberOf(table)]);
+  return budget_.CheckRoom(EmbeddingTable::MostGrowth(options, rule, rows.ids.size()),
+                           "an import whose ids may all be new");
 }
 
 absl::Status Parameters::Import(const std::string& table, const TableRows& rows, int64_t step) {
@@ -114,56 +83,82 @@ absl::Status Parameters::Import(const std::string& table, const TableRows& rows,
   return TableNamed(table).Import(rows, step);
 }
 
-absl::StatusOr<TableRows> Parameters::Export(const std::string& table, int64_t part, int64_t parts,
-                                             bool with_state, Charge& charge) const {
-  GP_RETURN_IF_ERROR(layout_.FindTable(table).status());
-  if (parts < 1 || part < 0 || part >= parts) {
-    return InvalidArgument(
-        "part is %d of %d; parts must be at least 1, and part at least 0 and below it", part,
-        parts);
-  }
-  const EmbeddingTable& source = TableNamed(table);
-  const EmbeddingTable::Share share = {static_cast<uint64_t>(part), static_cast<uint64_t>(parts)};
-  GP_RETURN_IF_ERROR(ChargeForCopy(source.ExportBytes(share, with_state),
-                                   "exporting table " + Quote(table), charge));
-  return source.Export(share, with_state);
+uint64_t Parameters::ExportBytes(const Export& what) const {
+  return TableNamed(what.table).ExportBytes({what.part, what.parts}, what.with_state);
 }
 
-absl::StatusOr<ModelState> Parameters::State(Charge& charge) const {
-  // The variables and their state are shared, and so cost their size only after the next step.
-  ModelState state = {.variables = values_};
-  uint64_t bytes = BytesOf(values_);
+TableRows Parameters::Rows(const Export& what) const {
+  return TableNamed(what.table).Export({what.part, what.parts}, what.with_state);
+}
+
+std::map<std::string, NamedTensors> Parameters::OptimizerState() const {
+  std::map<std::string, NamedTensors> states;
   for (size_t number = 0; number < variables_.size(); ++number) {
     const Rule* rule = FirstRuleOf(layout_[number]);
     if (rule == nullptr) continue;
     NamedTensors named = variables_[number].NamedState(*rule);
-    bytes += BytesOf(named);
-    if (!named.empty()) state.optimizer_state[layout_[number].name] = std::move(named);
+    if (!named.empty()) states[layout_[number].name] = std::move(named);
   }
+  return states;
+}
+
+uint64_t Parameters::DenseBytes() const {
+  uint64_t bytes = BytesOf(values_);
+  for (const auto& [name, named] : OptimizerState()) bytes += BytesOf(named);
+  return bytes;
+}
+
+uint64_t Parameters::StateBytes() const {
+  // The variables and their state are shared, and so cost their size only after the next step.
+  uint64_t bytes = DenseBytes();
   for (const auto& table : tables_) bytes += table->SaveBytes();
-  GP_RETURN_IF_ERROR(ChargeForCopy(bytes, "a copy of the model's state", charge));
+  return bytes;
+}
+
+ModelState Parameters::State() const {
+  ModelState state = {.variables = values_, .optimizer_state = OptimizerState()};
   for (const auto& [name, table] : layout_.spec().tables) {
     state.tables[name] = TableNamed(name).Save();
   }
   return state;
 }
 
-absl::Status Parameters::CheckState(const ModelState& state) const {
-  if (state.step < 0) return InvalidArgument("step is %d, and must be at least 0", state.step);
-  GP_RETURN_IF_ERROR(CheckAssign(state.variables));
-  std::vector<std::string> missing;
-  for (const auto& [name, outline] : layout_.spec().variables) {
-    if (!state.variables.contains(name)) missing.push_back(name);
+Parameters::Tables Parameters::Freeze(SavedModel& saved, Charge& charge) {
+  charge = budget_.Hold(DenseBytes());
+  saved.variables = values_;
+  saved.optimizer_state = OptimizerState();
+  Tables frozen;
+  for (size_t i = 0; i < tables_.size(); ++i) {
+    tables_[i]->BeginSnapshot();
+    frozen[layout_[variables_.size() + i].name] = tables_[i];
   }
-  if (!missing.empty()) {
-    return InvalidArgument("the state needs every variable, and lacks %s", QuoteList(missing));
-  }
-  for (const auto& [name, named] : state.optimizer_state) {
+  return frozen;
+}
+
+absl::Status Parameters::Restore(SavedModel& saved) {
+  for (auto& [name, named] : saved.optimizer_state) {
     GP_ASSIGN_OR_RETURN(const Layout::Entry* entry, layout_.FindVariable(name));
-    GP_RETURN_IF_ERROR(
-        entry->Blame(CheckOptimizerState(FirstRuleOf(*entry), entry->dtype, entry->shape, named)));
+    // Only the forms are checked: a model that has diverged must come back too.
+    NamedTensors forms = named;
+    for (auto& [slot, value] : forms) {
+      if (slot != kUpdatesName) value = Tensor::Outline(value.dtype(), value.shape());
+    }
+    const Rule* rule = FirstRuleOf(*entry);
+    GP_RETURN_IF_ERROR(entry->Blame(CheckOptimizerState(rule, entry->dtype, entry->shape, forms)));
+    if (named.empty()) continue;
+    variables_[layout_.NumberOf(name)].set_state(
+        Variable::State::From(std::exchange(named, {}), *rule, values_.at(name)));
   }
-  for (const auto& [name, rows] : state.tables) GP_RETURN_IF_ERROR(CheckImport(name, rows));
+  ChargeForLateMomentum();
+  for (const auto& [name, next_batch] : saved.tables) {
+    GP_ASSIGN_OR_RETURN(const Layout::Entry* entry, layout_.FindTable(name));
+    while (true) {
+      GP_ASSIGN_OR_RETURN(const std::optional<TableRows> rows, next_batch());
+      if (!rows) break;
+      GP_RETURN_IF_ERROR(entry->Blame(TableNamed(name).RestoreBatch(*rows, saved.step)));
+    }
+    TableNamed(name).FinishRestore();
+  }
   return absl::OkStatus();
 }
 

@@ -15,7 +15,6 @@ struct Round {
   int64_t step = 0;
   bool is_first = false;  // No step of the model has been flushed yet.
   int64_t count = 0;
-  uint64_t most_growth = 0;  // Of the tables, in bytes.
   absl::Time began;
   absl::Time first_gradient = absl::InfiniteFuture();
   absl::Time quorum_met = absl::InfiniteFuture();

@@ -40,4 +40,9 @@ struct SavedModel {
   ModelRecords records;
 };
 
+// What has passed its checksums and is still not valid was written wrongly, and is damaged too.
+inline absl::Status AsDamage(const absl::Status& status) {
+  return absl::IsInvalidArgument(status) ? absl::DataLossError(status.message()) : status;
+}
+
 }  // namespace gradpool

@@ -15,23 +15,23 @@ Store::Store(std::shared_ptr<const ModelSpec> spec, NamedTensors values, Charge 
   Publish({});
 }
 
-std::map<std::string, int64_t> Store::TableSizes() const {
+Store::Usage Store::usage() const {
   MutexLock lock(mu_);
-  return table_sizes_;
+  return usage_;
 }
 
-void Store::Apply(BundleSum sum, int64_t count, const Parameters::Update& update) {
+void Store::Flush(Parameters::Ending& ending, int64_t count, std::optional<double> norm) {
+  if (!parameters_.layout().spec().optimizer) {
+    gradient_ = parameters_.Reduce(ending, norm);
+    gradient_.count = count;
+    gradient_.step = step_;
+    return;
+  }
   versions_->Withdraw();
-  StepSummary summary = parameters_.Apply(std::move(sum), update);
+  StepSummary summary = parameters_.Apply(ending, norm);
   summary.count = count;
   ++step_;
   Publish(std::move(summary));
-}
-
-void Store::Reduce(BundleSum sum, int64_t count, const Parameters::Update& update) {
-  gradient_ = parameters_.Reduce(std::move(sum), update);
-  gradient_.count = count;
-  gradient_.step = step_;
 }
 
 void Store::Assign(NamedTensors values) {
@@ -59,7 +59,7 @@ absl::StatusOr<LookupResult> Store::Lookup(const CallId& call, const NamedTensor
   GP_ASSIGN_OR_RETURN(NamedTensors rows, parameters_.Lookup(ids, create, step_));
   if (create) {
     table_calls_.Remember(call, absl::OkStatus(), now);
-    NoteTableSizes();
+    NoteUsage();
   }
   return LookupResult{step_, std::move(rows)};
 }
@@ -67,36 +67,44 @@ absl::StatusOr<LookupResult> Store::Lookup(const CallId& call, const NamedTensor
 absl::Status Store::Import(const CallId& call, const std::string& table, const TableRows& rows) {
   const absl::Status status = table_calls_.Once(
       call, runtime_.clock.Now(), [&] { return parameters_.Import(table, rows, step_); });
-  NoteTableSizes();
+  NoteUsage();
   return status;
 }
 
-absl::StatusOr<Charged<TableRows>> Store::Export(const std::string& table, int64_t part,
-                                                 int64_t parts, bool with_state,
-                                                 Charge room) const {
-  Charged<TableRows> rows = {.charge = std::move(room)};
-  GP_ASSIGN_OR_RETURN(rows.value, parameters_.Export(table, part, parts, with_state, rows.charge));
-  return rows;
+Charged<TableRows> Store::Export(const Parameters::Export& what, Charge room) const {
+  room = runtime_.budget.Hold(parameters_.ExportBytes(what));
+  return {parameters_.Rows(what), std::move(room)};
 }
 
-absl::StatusOr<Charged<ModelState>> Store::State(HyperparametersByGroup hyperparameters,
-                                                 Charge room) const {
-  Charged<ModelState> state = {.charge = std::move(room)};
-  GP_ASSIGN_OR_RETURN(state.value, parameters_.State(state.charge));
+Charged<ModelState> Store::State(Charge room) const {
+  room = runtime_.budget.Hold(parameters_.StateBytes());
+  Charged<ModelState> state = {parameters_.State(), std::move(room)};
   state.value.step = step_;
-  state.value.hyperparameters = std::move(hyperparameters);
   return state;
+}
+
+Parameters::Tables Store::Freeze(SavedModel& saved, Charge& charge) {
+  saved.step = step_;
+  return parameters_.Freeze(saved, charge);
+}
+
+absl::Status Store::Restore(SavedModel& saved) {
+  GP_RETURN_IF_ERROR(parameters_.Restore(saved));
+  step_ = saved.step;
+  versions_->Withdraw();
+  Publish({});
+  return absl::OkStatus();
+}
+
+void Store::NoteUsage() {
+  Usage usage = {parameters_.TableSizes(), footprint_.bytes() + parameters_.TableBytes()};
+  MutexLock lock(mu_);
+  std::swap(usage_, usage);
 }
 
 void Store::Publish(StepSummary summary) {
   versions_->Publish({{{std::move(summary)}, step_, parameters_.variables()}, incarnation_});
-  NoteTableSizes();
-}
-
-void Store::NoteTableSizes() {
-  auto sizes = parameters_.TableSizes();
-  MutexLock lock(mu_);
-  table_sizes_.swap(sizes);
+  NoteUsage();
 }
 
 }  // namespace gradpool

@@ -25,23 +25,29 @@ struct TakenGradient : StepGradient {
   uint64_t incarnation = 0;
 };
 
-// Carries out on the parameters what HostedModel has decided, and publishes each step to readers.
+// Carries out on the parameters what has been decided, and publishes each step to readers.
 // Use it from the strand, except where "any thread" is said.
 class Store {
  public:
+  struct Usage {
+    std::map<std::string, int64_t> table_rows;
+    uint64_t bytes = 0;
+  };
+
   Store(std::shared_ptr<const ModelSpec> spec, NamedTensors values, Charge footprint,
         uint64_t incarnation, Runtime runtime);
 
   // For its checks, from any thread.
   const Parameters& parameters() const { return parameters_; }
-  std::map<std::string, int64_t> TableSizes() const;  // Any thread.
+  Usage usage() const;  // Any thread.
 
   Reading Read() { return versions_->Read(); }
 
-  void Apply(BundleSum sum, int64_t count, const Parameters::Update& update);
-
-  // For a model with no optimizer: Reduce sets gradient(), and Assign ends the step.
-  void Reduce(BundleSum sum, int64_t count, const Parameters::Update& update);
+  std::shared_ptr<Parameters::Ending> BeginEnding(BundleSum sum, const Parameters::Update& update) {
+    return parameters_.BeginEnding(std::move(sum), update);
+  }
+  // Ends the step. For a model with no optimizer it sets gradient(), and Assign ends the step.
+  void Flush(Parameters::Ending& ending, int64_t count, std::optional<double> norm);
   TakenGradient gradient() const { return {gradient_, incarnation_}; }
   void Assign(NamedTensors values);
 
@@ -49,14 +55,18 @@ class Store {
 
   absl::StatusOr<LookupResult> Lookup(const CallId& call, const NamedTensors& ids, bool create);
   absl::Status Import(const CallId& call, const std::string& table, const TableRows& rows);
-  absl::StatusOr<Charged<TableRows>> Export(const std::string& table, int64_t part, int64_t parts,
-                                            bool with_state, Charge room) const;
-  absl::StatusOr<Charged<ModelState>> State(HyperparametersByGroup hyperparameters,
-                                            Charge room) const;
+
+  // These count what they copy even beyond the budget, in place of any `room` that was reserved.
+  Charged<TableRows> Export(const Parameters::Export& what, Charge room = {}) const;
+  Charged<ModelState> State(Charge room = {}) const;  // Without the hyperparameters.
+
+  // As those of Parameters.
+  Parameters::Tables Freeze(SavedModel& saved, Charge& charge);
+  absl::Status Restore(SavedModel& saved);
 
  private:
   void Publish(StepSummary summary);
-  void NoteTableSizes();
+  void NoteUsage();
 
   const Runtime runtime_;
   const Charge footprint_;
@@ -68,7 +78,7 @@ class Store {
   ReplyCache<absl::Status> table_calls_;
 
   mutable Mutex mu_;  // Innermost.
-  std::map<std::string, int64_t> table_sizes_ ABSL_GUARDED_BY(mu_);
+  Usage usage_ ABSL_GUARDED_BY(mu_);
 };
 
 }  // namespace gradpool

@@ -9,3 +9,7 @@ gradpool_proto(service_proto
   gradpool/v1/spec.proto gradpool/v1/calls.proto gradpool/v1/service.proto)
 target_link_libraries(gradpool_service_proto PUBLIC gradpool::tensor_proto)
 gradpool_optimize_lightly(gradpool_service_proto)
+
+gradpool_proto(cluster_proto gradpool/v1/cluster.proto)
+target_link_libraries(gradpool_cluster_proto PUBLIC gradpool::service_proto)
+gradpool_optimize_lightly(gradpool_cluster_proto)

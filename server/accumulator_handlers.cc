@@ -2,6 +2,7 @@
 #include <type_traits>
 
 #include "base/random.h"
+#include "server/checkpointer.h"
 #include "server/handlers.h"
 #include "spec/comparison.h"
 #include "spec/validation.h"
@@ -82,6 +83,7 @@ absl::Status Handle(const v1::OpenAccumulatorRequest& request, const CallPtr& ca
                   : Hosted(HostedDense::Create(spec, RandomId(), host.runtime));
   }));
   GP_RETURN_IF_ERROR(CheckCreated(*opened, request.must_create()));
+  if (opened->created) host.checkpointer->Soon();
   return WithAccumulator(opened->hosted, [&](const auto& accumulator) {
     if (accumulator->Info().sparse != sparse) {
       return InvalidArgument("it is %s, but this call asks for a %s one", KindOf(opened->hosted),

@@ -6,6 +6,8 @@
 #include "base/strand.h"
 #include "base/text.h"
 #include "server/handlers.h"
+#include "server/links.h"
+#include "server/routing.h"
 #include "wire/any_request.h"
 
 namespace gradpool::server {
@@ -15,6 +17,9 @@ namespace {
 constexpr uint64_t kUnbudgetedBytes = 64 << 10;
 // While an answer is being computed past the deadline, the client is told this often to hold on.
 constexpr absl::Duration kOverdueNoticeEvery = absl::Milliseconds(200);
+
+// Even a call that may not wait needs time for its parts to meet.
+constexpr absl::Duration kShortestSplitTimeout = absl::Milliseconds(400);
 
 // NaN counts as 0.
 absl::Duration Seconds(double seconds) { return absl::Seconds(seconds > 0 ? seconds : 0); }
@@ -30,6 +35,7 @@ Call::Call(Host& host, std::shared_ptr<Caller> caller, Arrival arrival)
       alarm_(host.runtime.clock) {
   const v1::Call& call = *wire::CallOf(arrival_.request);
   id_ = {call.lane(), call.sequence(), call.attempt(), Seconds(call.silence_seconds())};
+  shard_ = {static_cast<int>(call.shard()), static_cast<int>(std::max(call.shards(), 1U))};
   deadline_ = began_ + arrival_.transport_timeout;
   if (call.has_timeout_seconds()) {
     deadline_ = std::min(deadline_, began_ + Seconds(call.timeout_seconds()));
@@ -40,7 +46,16 @@ void Call::Start(bool payload_has_come) {
   alarm_.OnRing([weak = weak_from_this()] {
     if (const auto self = weak.lock()) self->caller_->Post([self] { self->CheckOnWait(); }, 0);
   });
-  payload_has_come ? Proceed() : RunHandler(/*is_preview=*/true, nullptr);
+  if (!payload_has_come) {
+    is_preview_ = true;
+    payload_ = wire::PayloadReader(nullptr, arrival_.payload_size);
+    return RunHandler();
+  }
+  if (!is_split()) return Proceed();
+  // Parts wait for memory in the order of the shards, or two calls could each hold what the other
+  // needs. This one did not wait its turn, and is here already.
+  reservation_ = host_.runtime.budget.Hold(arrival_.payload_size);
+  caller_->ReceivePayload();
 }
 
 void Call::Proceed() {
@@ -53,19 +68,33 @@ void Call::Proceed() {
 }
 
 void Call::Received(std::shared_ptr<std::byte> payload) {
-  RunHandler(/*is_preview=*/false, std::move(payload));
+  host_.bytes_received += arrival_.payload_size;
+  is_preview_ = false;
+  payload_ = wire::PayloadReader(std::move(payload), arrival_.payload_size);
+  RunHandler();
 }
 
-void Call::RunHandler(bool is_preview, std::shared_ptr<std::byte> payload) {
-  is_preview_ = is_preview;
-  payload_ = wire::PayloadReader(std::move(payload), arrival_.payload_size);
-  const size_t bytes = MayBlock(request()) ? SIZE_MAX : is_preview ? 0 : arrival_.payload_size;
+void Call::Suspend(Wait wait) {
+  is_suspended_ = true;
+  wait_ = std::move(wait);
+  alarm_.NoLaterThan(std::min(std::max(deadline_, began_ + kShortestSplitTimeout), next_notice_));
+}
+
+void Call::Resume() {
+  is_suspended_ = false;
+  was_resumed_ = true;
+  wait_.reset();
+  RunHandler();
+}
+
+void Call::RunHandler() {
+  const size_t bytes = MayBlock(request()) ? SIZE_MAX : is_preview_ ? 0 : arrival_.payload_size;
   caller_->Post(
       [self = shared_from_this()] {
         if (self->ended_) return;
-        const absl::Status status = Dispatch(self);
+        const absl::Status status = Route(self);
         if (!status.ok()) self->End(status);
-        if (!self->is_preview_) self->payload_ = {};
+        if (!self->is_preview_ && !self->is_suspended_) self->payload_ = {};
       },
       bytes);
 }
@@ -105,8 +134,9 @@ void Call::CheckOnWait() {
   if (!wait_) return;
   const absl::Time now = host_.runtime.clock.Now();
   if (now >= deadline_) {
-    const std::string missing = wait_->explain();
-    if (wait_->cancel()) {
+    const std::string missing = ExplainWait();
+    // An answer that is on its way may itself be waiting for a shard that is down.
+    if (wait_->cancel() || (is_split() && !host_.links->Trouble().empty())) {
       return End(Failure(absl::StatusCode::kDeadlineExceeded, "timed out after %s: %s",
                          FormatSeconds(deadline_ - began_), missing));
     }
@@ -114,12 +144,17 @@ void Call::CheckOnWait() {
     return alarm_.NoLaterThan(now + kOverdueNoticeEvery);
   }
   if (now >= next_notice_) {
-    const absl::Status notice = Explained(absl::UnknownError(absl::StrFormat(
-        "still waiting after %s: %s", FormatSeconds(now - began_), wait_->explain())));
+    const absl::Status notice = Explained(absl::UnknownError(
+        absl::StrFormat("still waiting after %s: %s", FormatSeconds(now - began_), ExplainWait())));
     caller_->SendNotice(std::string(notice.message()));
     next_notice_ = now + host_.options.notice_every;
   }
   alarm_.NoLaterThan(std::min(deadline_, next_notice_));
+}
+
+std::string Call::ExplainWait() const {
+  const std::string trouble = host_.links != nullptr ? host_.links->Trouble() : "";
+  return wait_->explain() + (trouble.empty() ? "" : "; " + trouble);
 }
 
 void Call::SetSubject(const char* kind, const std::string& name) {
@@ -153,6 +188,7 @@ void Call::End(absl::StatusOr<std::shared_ptr<Reply>> reply) {
   wait_.reset();
   Abandon();
   const absl::Status status = reply.ok() ? (*reply)->payload.status() : reply.status();
+  if (status.ok()) host_.bytes_sent += (*reply)->payload.size();
   status.ok() ? caller_->Send(std::move(reply)) : caller_->Send(Explained(status));
 }
 
@@ -162,6 +198,9 @@ void Call::Abandon() {
   alarm_.Clear();
   payload_ = {};
   reservation_.Release();
+  if (split_.on_end) std::exchange(split_.on_end, nullptr)();
+  split_.model = nullptr;
+  if (!OnlyReads(request())) host_.touched = true;
 }
 
 }  // namespace gradpool::server

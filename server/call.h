@@ -44,6 +44,13 @@ class Call : public std::enable_shared_from_this<Call> {
     std::function<std::string()> explain;
   };
 
+  // What a call that is split over a cluster keeps between the runs of its handler.
+  struct Split {
+    std::shared_ptr<HostedModel> model;  // On shard 0, the one that the receipts are for.
+    absl::Status refusal;                // A follower's, of its part.
+    std::function<void()> on_end;        // Runs once the call can lead to nothing more.
+  };
+
   struct Arrival {
     v1::AnyRequest request;  // With a method set.
     uint64_t payload_size = 0;
@@ -69,6 +76,10 @@ class Call : public std::enable_shared_from_this<Call> {
   Host& host() const { return host_; }
   const v1::AnyRequest& request() const { return arrival_.request; }
   const CallId& id() const { return id_; }
+  // The shard that this part of the call is for.
+  Shard shard() const { return shard_; }
+  bool is_split() const { return shard_ != Shard(); }
+  Split& split() { return split_; }
   // Names what the call is about, for messages.
   void SetSubject(const char* kind, const std::string& name);
 
@@ -84,6 +95,10 @@ class Call : public std::enable_shared_from_this<Call> {
   void Reserve(uint64_t bytes, const std::function<void(Charge)>& then);
   // The answer will come later, through Answer.
   void Await(Wait wait);
+  // As Await, but the payload is kept for Resume, which runs the handler again.
+  void Suspend(Wait wait);
+  void Resume();
+  bool was_resumed() const { return was_resumed_; }
 
   // Any thread. A call has one answer.
   std::shared_ptr<Reply> NewReply() const;
@@ -92,14 +107,16 @@ class Call : public std::enable_shared_from_this<Call> {
   void Continue(std::function<void()> task);
 
  private:
-  void RunHandler(bool is_preview, std::shared_ptr<std::byte> payload);
+  void RunHandler();
   void End(absl::StatusOr<std::shared_ptr<Reply>> reply);
   void CheckOnWait();
+  std::string ExplainWait() const;
 
   Host& host_;
   const std::shared_ptr<Caller> caller_;
   Arrival arrival_;
   CallId id_;
+  Shard shard_;
   const absl::Time began_;
   absl::Time deadline_;
   absl::Time next_notice_;
@@ -107,6 +124,9 @@ class Call : public std::enable_shared_from_this<Call> {
   const char* subject_kind_ = nullptr;
   std::string subject_name_;
   bool is_preview_ = false;
+  bool is_suspended_ = false;
+  bool was_resumed_ = false;
+  Split split_;
   wire::PayloadReader payload_;
   Charge reservation_;
   std::optional<Wait> wait_;

@@ -4,6 +4,7 @@
 #include <optional>
 #include <utility>
 
+#include "base/retry.h"
 #include "base/text.h"
 #include "server/call.h"
 #include "server/session.h"
@@ -66,7 +67,7 @@ class ExchangeSession final : public Session, public Caller {
     outbox_.clear();
   }
 
-  void OnShutdown() override { EndWith(ShuttingDown()); }
+  void OnShutdown() override { EndWith(host().registry.status()); }
 
   // Takes no more frames. A call that has its payload is still answered.
   void EndWith(const absl::Status& status) {
@@ -169,7 +170,7 @@ class ExchangeSession final : public Session, public Caller {
     v1::ExchangeResponse frame;
     frame.mutable_failure()->set_code(static_cast<int>(status.code()));
     frame.mutable_failure()->set_message(std::string(status.message()));
-    frame.mutable_failure()->set_retry(retry);
+    frame.mutable_failure()->set_retry(retry || IsRetryable(status));
     return wire::MakeFrame(frame);
   }
 

@@ -1,53 +1,6 @@
-// Dispatch, and the methods of the server as a whole.
 #include "server/handlers.h"
 
-#include <type_traits>
-
-#include "base/version.h"
-#include "wire/messages.h"
-
 namespace gradpool::server {
-namespace {
-
-absl::Status Handle(const v1::DescribeServerRequest& request, const CallPtr& call) {
-  return AnswerWith(*call, [&](v1::AnyResponse& message) {
-    v1::DescribeServerResponse& response = *message.mutable_describe_server();
-    const MemoryBudget::Usage usage = call->host().runtime.budget.usage();
-    response.set_version(kVersion);
-    response.set_memory_limit(usage.limit);
-    response.set_memory_stored(usage.stored);
-    response.set_memory_in_flight(usage.in_flight);
-    if (request.brief()) return;
-    for (const auto& entry : call->host().registry.All()) {
-      const auto describe = [&](const auto& object) {
-        auto info = object->Info();
-        info.name = entry.first;
-        if constexpr (std::is_same_v<decltype(info), ModelInfo>) {
-          wire::Encode(info, *response.add_models());
-        } else {
-          wire::Encode(info, *response.add_accumulators());
-        }
-      };
-      std::visit(describe, entry.second);
-    }
-  });
-}
-
-absl::Status Handle(const v1::DeleteRequest& request, const CallPtr& call) {
-  call->SetSubject("deleting", request.name());
-  GP_RETURN_IF_ERROR(call->host().registry.Delete(request.name(), call->id()));
-  return AnswerWith(*call, [](v1::AnyResponse& message) { message.mutable_delete_(); });
-}
-
-absl::Status Handle(const v1::StopRequest& /*request*/, const CallPtr& call) {
-  // The answer is queued first, so that it is not overtaken by the shutdown.
-  const absl::Status status =
-      AnswerWith(*call, [](v1::AnyResponse& message) { message.mutable_stop(); });
-  call->host().request_stop();
-  return status;
-}
-
-}  // namespace
 
 absl::Status Dispatch(const CallPtr& call) {
   using Any = v1::AnyRequest;
@@ -104,6 +57,7 @@ absl::Status Dispatch(const CallPtr& call) {
     case Any::kStop:
       return Handle(request.stop(), call);
     case Any::kCheckpoint:
+      return Handle(request.checkpoint(), call);
     case Any::METHOD_NOT_SET:
       break;
   }
@@ -114,8 +68,17 @@ bool MayBlock(const v1::AnyRequest& request) {
   return request.has_open_model() || request.has_open_accumulator() || request.has_delete_();
 }
 
+bool OnlyReads(const v1::AnyRequest& request) {
+  return request.has_pull() || request.has_export_rows() || request.has_get_state() ||
+         request.has_take_gradient() || request.has_describe_model() ||
+         request.has_describe_accumulator() || request.has_describe_server() ||
+         request.has_checkpoint() || (request.has_lookup() && request.lookup().read_only()) ||
+         (request.has_open_model() && !request.open_model().has_spec());
+}
+
 absl::StatusOr<std::shared_ptr<HostedModel>> FindModel(const std::string& name, Call& call) {
   call.SetSubject("model", name);
+  if (call.split().model) return call.split().model;
   return call.host().registry.FindModel(name);
 }
 

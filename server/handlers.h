@@ -10,6 +10,8 @@ namespace gradpool::server {
 absl::Status Dispatch(const CallPtr& call);
 // Whether its handler must stay off the threads that serve the network.
 bool MayBlock(const v1::AnyRequest& request);
+// Whether it leaves all that a checkpoint holds as it is.
+bool OnlyReads(const v1::AnyRequest& request);
 
 absl::Status Handle(const v1::OpenAccumulatorRequest& request, const CallPtr& call);
 absl::Status Handle(const v1::ApplyRequest& request, const CallPtr& call);
@@ -36,7 +38,15 @@ absl::Status Handle(const v1::GetStateRequest& request, const CallPtr& call);
 absl::Status Handle(const v1::LoadStateRequest& request, const CallPtr& call);
 absl::Status Handle(const v1::DescribeModelRequest& request, const CallPtr& call);
 
+absl::Status Handle(const v1::DescribeServerRequest& request, const CallPtr& call);
+absl::Status Handle(const v1::CheckpointRequest& request, const CallPtr& call);
+absl::Status Handle(const v1::DeleteRequest& request, const CallPtr& call);
+absl::Status Handle(const v1::StopRequest& request, const CallPtr& call);
+
 // ---- For the handlers ----
+
+// All that a follower knows of a model.
+void Describe(const std::string& name, const Engine& share, v1::ModelInfo& info);
 
 // Also makes the model the call's subject.
 absl::StatusOr<std::shared_ptr<HostedModel>> FindModel(const std::string& name, Call& call);

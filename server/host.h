@@ -1,19 +1,47 @@
 #pragma once
 
+#include <algorithm>
+#include <atomic>
+#include <cstdint>
 #include <functional>
+#include <memory>
 
 #include "base/runtime.h"
 #include "gradpool/server.h"
 #include "server/registry.h"
+#include "spec/placement.h"
+
+namespace gradpool::cluster {
+class Follower;
+class Leader;
+}  // namespace gradpool::cluster
 
 namespace gradpool::server {
 
-// What every call to one server shares. It outlives them all.
+class Checkpointer;
+class Links;
+
+// What every call to one server shares. It outlives them all, and is set up before the first.
 struct Host {
   const ServerOptions options;
   const Runtime runtime;
+  // Because a client asked for it, so that waiting calls are not to expect the server back.
   const std::function<void()> request_stop;
-  Registry registry{runtime.clock};
+  const Shard shard = {options.shard, std::max<int>(1, options.shards.size())};
+
+  // A follower's is empty.
+  Registry registry{runtime.clock, options.max_objects};
+  Checkpointer* checkpointer = nullptr;  // Null on a follower.
+
+  // In a cluster: the links, and one of the other two.
+  Links* links = nullptr;
+  std::shared_ptr<cluster::Leader> leader;
+  std::shared_ptr<cluster::Follower> follower;
+
+  std::atomic<uint64_t> bytes_received = 0;
+  std::atomic<uint64_t> bytes_sent = 0;
+  // Whether a call since the last checkpoint may have changed what is stored.
+  std::atomic<bool> touched = false;
 };
 
 inline absl::Status ShuttingDown() { return absl::UnavailableError("the server is shutting down"); }

@@ -21,6 +21,7 @@
 #include "absl/strings/str_cat.h"
 #include "absl/strings/strip.h"
 #include "gradpool/v1/service.pb.h"
+#include "server/links.h"
 #include "server/session.h"
 #include "wire/channel.h"
 
@@ -126,12 +127,13 @@ class GrpcListener final : public Listener {
     grpc::ServerBuilder builder;
     wire::ConfigureServer(builder);
     builder.AddListeningPort(address.ToString(), grpc::InsecureServerCredentials(), &port_);
-    builder.RegisterService(&parameters_).RegisterService(&health_);
+    builder.RegisterService(&parameters_).RegisterService(&shards_).RegisterService(&health_);
     queue_ = builder.AddCompletionQueue();
     server_ = builder.BuildAndStart();
     if (server_ == nullptr) return FailedPrecondition("cannot listen on %s", address.ToString());
 
     parameters_.Listen(host_, sessions_, *queue_);
+    shards_.Listen(host_, sessions_, *queue_);
     health_.Listen(host_, sessions_, *queue_);
     for (int i = 0; i < threads; ++i) threads_.emplace_back([this] { Serve(); });
     return absl::OkStatus();
@@ -140,7 +142,6 @@ class GrpcListener final : public Listener {
   int port() const override { return port_; }
 
   void Stop() override {
-    host_.registry.Close(ShuttingDown());
     sessions_.ShutDown();
     server_->Shutdown(std::chrono::system_clock::now() + kShutdownGrace);
     // Nothing may be started on the queue once it is shut down.
@@ -160,6 +161,7 @@ class GrpcListener final : public Listener {
   Host& host_;
   Sessions sessions_;
   RawService parameters_{ParameterMethods()};
+  RawService shards_{std::vector<Method>{{kLinkMethod, NewLinkSession}}};
   RawService health_{HealthMethods()};
   std::unique_ptr<grpc::ServerCompletionQueue> queue_;
   std::unique_ptr<grpc::Server> server_;

@@ -18,8 +18,8 @@ class Listener {
 
   virtual int port() const = 0;
 
-  // Answers the waiting calls, ends every stream and stops the threads. Call it once, before
-  // destruction, and while the host's clock and executor still run.
+  // Ends every stream and stops the threads. Call it once, before destruction, with the registry
+  // closed, and while the host's clock and executor still run.
   virtual void Stop() = 0;
 };
 

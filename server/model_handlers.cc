@@ -2,7 +2,11 @@
 #include <optional>
 
 #include "base/random.h"
+#include "base/retry.h"
+#include "server/checkpointer.h"
+#include "server/cluster/leader.h"
 #include "server/handlers.h"
+#include "server/replies.h"
 #include "spec/comparison.h"
 #include "spec/validation.h"
 #include "wire/messages.h"
@@ -11,11 +15,23 @@ namespace gradpool::server {
 namespace {
 
 // In a preview it makes nothing, and only checks that it could.
-absl::StatusOr<std::optional<Hosted>> CreateModel(ModelSpec spec, Call& call) {
-  const Runtime& runtime = call.host().runtime;
-  if (!call.is_preview()) return HostedModel::Create(std::move(spec), RandomId(), runtime);
-  GP_RETURN_IF_ERROR(HostedModel::ChargeFor(spec, runtime.budget).status());
-  return std::nullopt;
+absl::StatusOr<std::optional<Hosted>> CreateModel(const ModelSpec& spec, NamedTensors pieces,
+                                                  Call& call) {
+  Host& host = call.host();
+  GP_RETURN_IF_ERROR(Engine::CheckPieces(spec, host.shard, pieces));
+  GP_ASSIGN_OR_RETURN(Charge footprint, Engine::ChargeFor(spec, host.shard, host.runtime.budget));
+  if (call.is_preview()) return std::nullopt;
+  GP_RETURN_IF_ERROR(call.split().refusal);
+  if (host.leader && !host.leader->Missing(call.id()).empty()) {
+    return Retryable(absl::UnavailableError("the cluster has recovered since the call began"));
+  }
+
+  const uint64_t identity = RandomId();
+  const Sharding sharding = host.leader ? host.leader->ShardingOf(identity) : Sharding();
+  if (sharding.announce) sharding.announce({Decision::Kind::kCreate, call.id()});
+  return HostedModel::Drive(std::make_shared<Engine>(spec, std::move(pieces), std::move(footprint),
+                                                     sharding, identity, host.runtime),
+                            host.runtime, sharding);
 }
 
 absl::Status AnswerOpened(Call& call, const HostedModel& model, bool created,
@@ -29,24 +45,14 @@ absl::Status AnswerOpened(Call& call, const HostedModel& model, bool created,
   });
 }
 
-// Answers with a copy whose size only the model knows: `copy(done, room)` is asked with no room,
-// and if the server is too busy for that, again once the call has waited its turn for the memory.
-template <typename T, typename Copy, typename Fill>
-absl::Status AnswerWithCopy(const CallPtr& call, const Copy& copy, const Fill& fill) {
-  const auto answer = AnswerLater<Charged<T>>(call, [fill](Charged<T>& copied, Reply& reply) {
-    reply.charge = std::move(copied.charge);
-    fill(copied.value, reply);
+// Runs `copy(room)` once the call has waited its turn for the memory that the copy will take.
+absl::Status WithRoomToCopy(const CallPtr& call, HostedModel& model,
+                            std::optional<Parameters::Export> rows,
+                            const std::function<void(Charge)>& copy) {
+  model.SizeOfCopy(std::move(rows), [call, copy](const absl::StatusOr<uint64_t>& bytes) {
+    if (!bytes.ok()) return call->Answer(bytes.status());
+    call->Continue([call, copy, bytes = *bytes] { call->Reserve(bytes, copy); });
   });
-  const auto first_try = [=](absl::StatusOr<Charged<T>> copied) {
-    const std::optional<uint64_t> bytes = MemoryBudget::BytesRefused(copied.status());
-    if (!bytes) return answer(std::move(copied));
-    call->Continue([=] {
-      call->Reserve(*bytes, [=](Charge room) {
-        copy(answer, room.bytes() > 0 ? std::move(room) : call->host().runtime.budget.Hold(*bytes));
-      });
-    });
-  };
-  copy(first_try, Charge());
   return absl::OkStatus();
 }
 
@@ -58,24 +64,29 @@ absl::Status Handle(const v1::OpenModelRequest& request, const CallPtr& call) {
     return AnswerOpened(*call, *model, /*created=*/false, {});
   }
   call->SetSubject("model", request.name());
-  GP_ASSIGN_OR_RETURN(ModelSpec spec, wire::Decode(request.spec(), &call->payload()));
+  GP_ASSIGN_OR_RETURN(ModelSpec spec,
+                      wire::Decode(request.spec(), call->is_split() ? nullptr : &call->payload()));
   GP_RETURN_IF_ERROR(Validate(spec));
+  NamedTensors pieces = spec.variables;
+  if (call->is_split()) {
+    GP_ASSIGN_OR_RETURN(pieces, call->payload().Get(request.pieces()));
+  }
+  for (auto& [name, value] : spec.variables) value = Tensor::Outline(value.dtype(), value.shape());
   GP_ASSIGN_OR_RETURN(const auto opened,
                       call->host().registry.Open(request.name(), call->id(), [&] {
-                        return CreateModel(std::exchange(spec, {}), *call);
+                        return CreateModel(spec, std::move(pieces), *call);
                       }));
   if (!opened) return Proceed(*call);
   GP_RETURN_IF_ERROR(CheckCreated(*opened, request.must_create()));
 
-  const auto* model = std::get_if<std::shared_ptr<HostedModel>>(&opened->hosted);
-  if (model == nullptr) {
-    return InvalidArgument("this name belongs to %s, not to a model", KindOf(opened->hosted));
-  }
+  GP_ASSIGN_OR_RETURN(const auto model, AsModel(opened->hosted));
   std::vector<std::string> warnings;
-  if (!opened->created) {
-    GP_ASSIGN_OR_RETURN(warnings, CheckJoin((*model)->spec(), spec));
+  if (opened->created) {
+    call->host().checkpointer->Soon();
+  } else {
+    GP_ASSIGN_OR_RETURN(warnings, CheckJoin(model->spec(), spec));
   }
-  return AnswerOpened(*call, **model, opened->created, warnings);
+  return AnswerOpened(*call, *model, opened->created, warnings);
 }
 
 absl::Status Handle(const v1::LeaveRequest& request, const CallPtr& call) {
@@ -123,38 +134,30 @@ absl::Status Handle(const v1::ReconfigureRequest& request, const CallPtr& call) 
 absl::Status Handle(const v1::ImportRowsRequest& request, const CallPtr& call) {
   GP_ASSIGN_OR_RETURN(const auto model, FindModel(request.name(), *call));
   GP_ASSIGN_OR_RETURN(TableRows rows, wire::Decode(request.rows(), call->payload()));
-  if (call->is_preview()) {
+  if (call->is_preview() || call->is_split()) {
     GP_RETURN_IF_ERROR(model->checks().CheckImport(request.table(), rows));
-    return Proceed(*call);
   }
-  model->ImportRows(call->id(), request.table(), std::move(rows),
-                    [call](const absl::Status& status) {
-                      if (!status.ok()) return call->Answer(status);
-                      auto reply = call->NewReply();
-                      reply->message.mutable_import_rows();
-                      call->Answer(std::move(reply));
-                    });
+  if (call->is_preview()) return Proceed(*call);
+  // One shard must not run out of room once the others have made their parts of the import.
+  if (call->is_split())
+    GP_RETURN_IF_ERROR(model->checks().CheckRoomToImport(request.table(), rows));
+  model->ImportRows(call->id(), request.table(), std::move(rows), AnswerEmpty(call));
   return absl::OkStatus();
 }
 
 absl::Status Handle(const v1::ExportRowsRequest& request, const CallPtr& call) {
   GP_ASSIGN_OR_RETURN(const auto model, FindModel(request.name(), *call));
-  const auto copy = [model, request](auto done, Charge room) {
-    model->ExportRows(request.table(), request.part(), request.has_parts() ? request.parts() : 1,
-                      request.with_state(), std::move(done), std::move(room));
-  };
-  return AnswerWithCopy<TableRows>(call, copy, [](const TableRows& rows, Reply& reply) {
-    wire::Encode(rows, reply.payload, *reply.message.mutable_export_rows()->mutable_rows());
+  GP_ASSIGN_OR_RETURN(const Parameters::Export rows, DecodeExport(request, model->checks()));
+  return WithRoomToCopy(call, *model, rows, [=](Charge room) {
+    model->ExportRows(rows, AnswerLater<Charged<TableRows>>(call, FillRows), std::move(room),
+                      call->id());
   });
 }
 
 absl::Status Handle(const v1::GetStateRequest& request, const CallPtr& call) {
   GP_ASSIGN_OR_RETURN(const auto model, FindModel(request.name(), *call));
-  const auto copy = [model](auto done, Charge room) {
-    model->State(std::move(done), std::move(room));
-  };
-  return AnswerWithCopy<ModelState>(call, copy, [](const ModelState& state, Reply& reply) {
-    wire::Encode(state, reply.payload, *reply.message.mutable_get_state()->mutable_state());
+  return WithRoomToCopy(call, *model, std::nullopt, [=](Charge room) {
+    model->State(AnswerLater<Charged<ModelState>>(call, FillState), std::move(room), call->id());
   });
 }
 
@@ -165,7 +168,7 @@ absl::Status Handle(const v1::LoadStateRequest& request, const CallPtr& call) {
     GP_RETURN_IF_ERROR(model->checks().CheckState(state));
     return Proceed(*call);
   }
-  GP_RETURN_IF_ERROR(model->Load(call->id(), std::move(state), RandomId()));
+  GP_RETURN_IF_ERROR(model->Load(call->id(), std::move(state), RandomId(), call->split().refusal));
   return AnswerWith(*call, [](v1::AnyResponse& message) { message.mutable_load_state(); });
 }
 

@@ -6,7 +6,8 @@
 namespace gradpool::server {
 namespace {
 
-void CloseHosted(const Hosted& hosted, const absl::Status& reason) {
+void Abandon(const Hosted& hosted, const absl::Status& reason) {
+  if (const auto model = AsModel(hosted); model.ok()) return (*model)->Abandon(reason);
   std::visit([&](const auto& object) { object->Close(reason); }, hosted);
 }
 
@@ -15,6 +16,16 @@ void CloseHosted(const Hosted& hosted, const absl::Status& reason) {
 const char* KindOf(const Hosted& hosted) {
   constexpr const char* kKinds[] = {"a dense accumulator", "a sparse accumulator", "a model"};
   return kKinds[hosted.index()];
+}
+
+absl::StatusOr<std::shared_ptr<HostedModel>> AsModel(const Hosted& hosted) {
+  if (const auto* model = std::get_if<std::shared_ptr<HostedModel>>(&hosted)) return *model;
+  return InvalidArgument("this name belongs to %s, not to a model", KindOf(hosted));
+}
+
+absl::Status Registry::status() const {
+  MutexLock lock(mu_);
+  return closed_;
 }
 
 absl::Status Registry::NotFound() const {
@@ -31,9 +42,8 @@ absl::StatusOr<Hosted> Registry::Find(const std::string& name) const {
 }
 
 absl::StatusOr<std::shared_ptr<HostedModel>> Registry::FindModel(const std::string& name) const {
-  GP_ASSIGN_OR_RETURN(Hosted hosted, Find(name));
-  if (auto* model = std::get_if<std::shared_ptr<HostedModel>>(&hosted)) return std::move(*model);
-  return InvalidArgument("this name belongs to %s, not to a model", KindOf(hosted));
+  GP_ASSIGN_OR_RETURN(const Hosted hosted, Find(name));
+  return AsModel(hosted);
 }
 
 std::map<std::string, Hosted> Registry::All() const {
@@ -56,11 +66,16 @@ absl::StatusOr<std::optional<Registry::Opened>> Registry::Open(
       return Opened{found->second.hosted, call.lane != 0 && creator.lane == call.lane &&
                                               creator.sequence == call.sequence};
     }
+    if (std::ssize(entries_) >= max_objects_) {
+      return Failure(
+          absl::StatusCode::kResourceExhausted,
+          "the server holds %d models and accumulators, which is its limit (--max-objects)",
+          entries_.size());
+    }
   }
   GP_ASSIGN_OR_RETURN(const std::optional<Hosted> hosted, create());
   if (!hosted) return std::nullopt;
   MutexLock lock(mu_);
-  GP_RETURN_IF_ERROR(closed_);
   entries_.emplace(name, Entry{*hosted, call});
   return Opened{*hosted, /*created=*/true};
 }
@@ -77,16 +92,39 @@ absl::Status Registry::Delete(const std::string& name, const CallId& call) {
       return deleted ? absl::OkStatus() : NotFound();
     });
   }
-  if (deleted) CloseHosted(deleted.mapped().hosted, absl::NotFoundError("it has been deleted"));
+  if (deleted) Abandon(deleted.mapped().hosted, absl::NotFoundError("it has been deleted"));
   return status;
 }
 
 void Registry::Close(const absl::Status& reason) {
   {
+    MutexLock no_creation(creating_);
     MutexLock lock(mu_);
     closed_ = reason;
   }
-  for (const auto& [name, hosted] : All()) CloseHosted(hosted, reason);
+  for (const auto& [name, hosted] : All()) {
+    std::visit([&](const auto& object) { object->Close(reason); }, hosted);
+  }
+}
+
+void Registry::Clear(const absl::Status& reason) {
+  decltype(entries_) dropped;
+  {
+    MutexLock no_creation(creating_);
+    MutexLock lock(mu_);
+    closed_ = reason;
+    dropped.swap(entries_);
+  }
+  for (const auto& [name, entry] : dropped) Abandon(entry.hosted, reason);
+}
+
+void Registry::Reopen(const std::map<std::string, Hosted>& objects) {
+  for (const auto& [name, hosted] : objects) {
+    if (const auto model = AsModel(hosted); model.ok()) (*model)->Reopen();
+  }
+  MutexLock lock(mu_);
+  for (const auto& [name, hosted] : objects) entries_.emplace(name, Entry{hosted});
+  closed_ = absl::OkStatus();
 }
 
 }  // namespace gradpool::server

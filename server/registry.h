@@ -18,6 +18,8 @@ using Hosted = std::variant<std::shared_ptr<HostedDense>, std::shared_ptr<Hosted
 
 // "a sparse accumulator".
 const char* KindOf(const Hosted& hosted);
+// InvalidArgument if it is an accumulator.
+absl::StatusOr<std::shared_ptr<HostedModel>> AsModel(const Hosted& hosted);
 
 // Thread-safe.
 class Registry {
@@ -27,7 +29,11 @@ class Registry {
     bool created;  // By this call, or by an earlier attempt of it.
   };
 
-  explicit Registry(Clock& clock) : clock_(clock), deletions_(clock.Now()) {}
+  Registry(Clock& clock, int64_t max_objects)
+      : clock_(clock), max_objects_(max_objects), deletions_(clock.Now()) {}
+
+  // Why it is closed, or OK.
+  absl::Status status() const;
 
   // NotFound lists the names that there are.
   absl::StatusOr<Hosted> Find(const std::string& name) const;
@@ -43,8 +49,12 @@ class Registry {
 
   absl::Status Delete(const std::string& name, const CallId& call);
 
-  // Fails the waiting calls, and all later ones, with `reason`.
+  // Fails the waiting calls, and all later ones, with `reason`. What it holds can still be saved.
   void Close(const absl::Status& reason);
+  // As Close, and drops what it holds.
+  void Clear(const absl::Status& reason);
+  // After Clear: takes calls again, for these.
+  void Reopen(const std::map<std::string, Hosted>& objects);
 
  private:
   struct Entry {
@@ -55,6 +65,7 @@ class Registry {
   absl::Status NotFound() const ABSL_EXCLUSIVE_LOCKS_REQUIRED(mu_);
 
   Clock& clock_;
+  const int64_t max_objects_;
   Mutex creating_;  // Before mu_.
   mutable Mutex mu_;
   std::map<std::string, Entry> entries_ ABSL_GUARDED_BY(mu_);

@@ -1,6 +1,7 @@
 #include "gradpool/server.h"
 
 #include <algorithm>
+#include <atomic>
 #include <mutex>
 #include <thread>
 #include <tuple>
@@ -11,7 +12,10 @@
 #include "base/machine.h"
 #include "base/system_clock.h"
 #include "base/thread_pool.h"
+#include "server/links.h"
 #include "server/listener.h"
+#include "server/options.h"
+#include "server/role.h"
 #include "wire/channel.h"
 
 namespace gradpool {
@@ -22,20 +26,51 @@ constexpr int kMostNetworkThreads = 16;
 constexpr absl::Duration kLongestClose = absl::Seconds(3);
 constexpr absl::Duration kHousekeepingEvery = absl::Seconds(11);
 
+// The way from a running server to one that is gone.
+struct Shutdown {
+  Event asked;
+  std::atomic<bool> for_good = false;
+  absl::Status outcome;  // Set before `saved`.
+  Event saved;
+  Event done;
+};
+
 // The running parts. The order of the members is the order in which they need each other.
 struct Parts {
-  Parts(const ServerOptions& options, std::function<void()> request_stop)
+  Parts(const ServerOptions& options, const std::shared_ptr<Shutdown>& shutdown)
       : budget(std::make_shared<MemoryBudget>(
             options.max_memory.value_or(UsableMemory() * kShareOfMemory))),
         pool(std::make_unique<ThreadPool>(std::max(2, UsableCores()))),
-        host{options, {clock, *pool, *budget}, std::move(request_stop)} {
+        host{options, {clock, *pool, *budget}, [shutdown] {
+               shutdown->for_good = true;
+               shutdown->asked.Set();
+             }} {
     KeepHouse();
   }
 
   ~Parts() {
+    if (links) links->Stop();
     if (listener) listener->Stop();
     clock.Stop();
     pool.reset();
+  }
+
+  absl::Status Start(const wire::Address& address, std::function<void()> give_up) {
+    if (host.shard.count > 1) {
+      links = std::make_unique<server::Links>(
+          host.options, server::Links::Listeners{
+                            [this](int shard, const v1::Note& note) { role->OnNote(shard, note); },
+                            [this](int shard) { role->OnRestart(shard); }});
+      host.links = links.get();
+    }
+    GP_ASSIGN_OR_RETURN(role, host.shard.index == 0
+                                  ? server::NewLeaderRole(host, std::move(give_up))
+                                  : server::NewFollowerRole(host));
+    const int threads = std::clamp(UsableCores(), 2, kMostNetworkThreads);
+    GP_ASSIGN_OR_RETURN(listener, server::Listener::Start(address, threads, host));
+    if (links) links->Start();
+    role->Start();
+    return absl::OkStatus();
   }
 
   void KeepHouse() {
@@ -46,23 +81,11 @@ struct Parts {
   SystemClock clock;
   std::shared_ptr<MemoryBudget> budget;
   std::unique_ptr<ThreadPool> pool;
+  std::unique_ptr<server::Links> links;
   server::Host host;
+  std::unique_ptr<server::Role> role;
   std::unique_ptr<server::Listener> listener;
 };
-
-absl::Status Validate(const ServerOptions& options, const wire::Address& address) {
-  if (!address.IsLoopback() && !options.insecure) {
-    return InvalidArgument(
-        "%s is not a loopback address, and gradpool has no authentication: anyone who can reach it "
-        "could read and change the models. Pass --insecure if the network is trusted",
-        address.ToString());
-  }
-  if (options.max_memory == 0) return InvalidArgument("--max-memory is 0; it must be more");
-  if (std::min(options.stall_timeout, options.notice_every) <= absl::ZeroDuration()) {
-    return InvalidArgument("stall_timeout and notice_every must be more than 0");
-  }
-  return absl::OkStatus();
-}
 
 }  // namespace
 
@@ -70,17 +93,18 @@ class Server::Impl {
  public:
   absl::Status Start(const ServerOptions& options) {
     GP_RETURN_IF_ERROR(wire::CheckNotForked());
+    GP_RETURN_IF_ERROR(server::Validate(options));
     GP_ASSIGN_OR_RETURN(wire::Address address, wire::Address::Parse(options.listen));
-    GP_RETURN_IF_ERROR(Validate(options, address));
-    auto parts = std::make_unique<Parts>(options, [stop = stop_] { stop->Set(); });
-    const int threads = std::clamp(UsableCores(), 2, kMostNetworkThreads);
-    GP_ASSIGN_OR_RETURN(parts->listener, server::Listener::Start(address, threads, parts->host));
+    auto parts = std::make_unique<Parts>(options, shutdown_);
+    GP_RETURN_IF_ERROR(parts->Start(address, [shutdown = shutdown_] { shutdown->asked.Set(); }));
     address.port = parts->listener->port();
     address_ = address.ToString();
-    keeper_ = std::thread([parts = std::move(parts), stop = stop_, stopped = stopped_]() mutable {
-      stop->WaitFor(absl::InfiniteDuration());
+    keeper_ = std::thread([parts = std::move(parts), shutdown = shutdown_]() mutable {
+      shutdown->asked.WaitFor(absl::InfiniteDuration());
+      shutdown->outcome = parts->role->Stop(shutdown->for_good);
+      shutdown->saved.Set();
       parts.reset();
-      stopped->Set();
+      shutdown->done.Set();
     });
     return absl::OkStatus();
   }
@@ -91,24 +115,27 @@ class Server::Impl {
   }
 
   const std::string& address() const { return address_; }
+  const std::string& metrics_address() const { return metrics_address_; }
 
-  void Wait() {
-    stop_->WaitFor(absl::InfiniteDuration());
+  absl::Status Wait() {
+    shutdown_->asked.WaitFor(absl::InfiniteDuration());
     Close();
+    return shutdown_->outcome;
   }
 
   // gRPC cannot close a connection in the middle of a write to a frozen client until TCP gives up.
   // The keeper is then left to finish by itself.
   bool Close() {
-    stop_->Set();
-    std::call_once(closing_, [this] { stopped_->WaitFor(kLongestClose); });
-    return stopped_->WaitFor(absl::ZeroDuration());
+    shutdown_->asked.Set();
+    shutdown_->saved.WaitFor(absl::InfiniteDuration());
+    std::call_once(closing_, [this] { shutdown_->done.WaitFor(kLongestClose); });
+    return shutdown_->done.WaitFor(absl::ZeroDuration());
   }
 
  private:
   std::string address_;
-  const std::shared_ptr<Event> stop_ = std::make_shared<Event>();
-  const std::shared_ptr<Event> stopped_ = std::make_shared<Event>();
+  std::string metrics_address_;
+  const std::shared_ptr<Shutdown> shutdown_ = std::make_shared<Shutdown>();
   std::once_flag closing_;
   std::thread keeper_;  // Owns the parts, and takes them down.
 };
@@ -129,11 +156,11 @@ Server::~Server() {
 }
 
 const std::string& Server::address() const { return impl_->address(); }
+const std::string& Server::metrics_address() const { return impl_->metrics_address(); }
 
 absl::Status Server::Wait() {
   GP_RETURN_IF_ERROR(wire::CheckNotForked());
-  impl_->Wait();
-  return absl::OkStatus();
+  return impl_->Wait();
 }
 
 void Server::Close() {

@@ -108,6 +108,7 @@ class Session : public std::enable_shared_from_this<Session> {
 
 std::shared_ptr<Session> NewExchangeSession(Host& host, Sessions& sessions);
 std::shared_ptr<Session> NewPresenceSession(Host& host, Sessions& sessions);
+std::shared_ptr<Session> NewLinkSession(Host& host, Sessions& sessions);
 // For Check, or if `watches` for Watch.
 std::shared_ptr<Session> NewHealthSession(Host& host, Sessions& sessions, bool watches);
 // `method` is the field of AnyRequest that its request belongs in.

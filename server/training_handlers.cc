@@ -1,26 +1,22 @@
 // The methods that a model's workers call at every step.
 #include <optional>
-#include <set>
 
 #include "base/text.h"
 #include "server/handlers.h"
+#include "server/replies.h"
 #include "wire/messages.h"
 
 namespace gradpool::server {
 namespace {
 
-using Names = std::optional<std::set<std::string>>;
-
 absl::StatusOr<PushRequest> DecodePush(const v1::PushRequest& request, Call& call) {
   PushRequest push = {.call = call.id(),
                       .stamp = {request.incarnation(), request.local_step()},
-                      .bundle = {.worker = request.worker(),
-                                 .weight = request.has_weight() ? request.weight() : 1,
-                                 .metrics = wire::Decode(request.metrics())},
                       .hyperparameters = wire::Decode(request.hyperparameters()),
                       .reservation = call.TakeReservation(),
-                      .is_preview = call.is_preview()};
-  GP_ASSIGN_OR_RETURN(push.bundle.gradients, call.payload().Get(request.gradients()));
+                      .is_preview = call.is_preview(),
+                      .refusal = call.split().refusal};
+  GP_ASSIGN_OR_RETURN(push.bundle, DecodeBundle(request, call.payload()));
   return push;
 }
 
@@ -38,20 +34,7 @@ absl::StatusOr<Names> WantedNames(const Request& request, const HostedModel& mod
     return InvalidArgument("there is no variable %s; the variables are %s", Quote(name),
                            QuoteKeys(model.variables()));
   }
-  if (!request.only_named()) return Names();
-  return Names(std::in_place, request.names().begin(), request.names().end());
-}
-
-void Encode(Reading& reading, const Names& names, wire::PayloadWriter& payload,
-            v1::PullResponse& response) {
-  const Version& version = *reading.version;
-  response.set_step(version.step);
-  response.set_incarnation(version.incarnation);
-  wire::Encode(version, *response.mutable_summary());
-  payload.Borrow(std::move(reading.loan));
-  for (const auto& [name, tensor] : version.variables) {
-    if (!names || names->contains(name)) payload.Put(tensor, (*response.mutable_variables())[name]);
-  }
+  return NamesOf(request);
 }
 
 // `before` leads up to the model's own account of what it lacks.
@@ -77,10 +60,18 @@ absl::Status Handle(const v1::StepRequest& request, const CallPtr& call) {
   GP_ASSIGN_OR_RETURN(const auto model, FindModel(request.push().name(), *call));
   GP_ASSIGN_OR_RETURN(PushRequest push, DecodePush(request.push(), *call));
   GP_ASSIGN_OR_RETURN(Names names, WantedNames(request, *model));
+  if (call->is_split() && call->is_preview()) {
+    // The other shards have no part to read into yet, so all that can be given is the verdict.
+    GP_ASSIGN_OR_RETURN(const std::optional<PushVerdict> verdict, model->Push(std::move(push)));
+    if (!verdict) return Proceed(*call);
+    return AnswerWith(*call, [&](v1::AnyResponse& message) {
+      Encode(*verdict, *message.mutable_step()->mutable_push());
+    });
+  }
   const auto fill = [names = std::move(names)](StepReply& step, Reply& reply) {
     v1::StepResponse& response = *reply.message.mutable_step();
     Encode(step.verdict, *response.mutable_push());
-    Encode(step.reading, names, reply.payload, *response.mutable_pull());
+    FillPull(step.reading, names, reply.payload, *response.mutable_pull());
   };
   GP_ASSIGN_OR_RETURN(const std::optional<WaitId> wait,
                       model->Step(std::move(push), AnswerLater<StepReply>(call, fill)));
@@ -93,10 +84,10 @@ absl::Status Handle(const v1::PullRequest& request, const CallPtr& call) {
   GP_ASSIGN_OR_RETURN(const auto model, FindModel(request.name(), *call));
   GP_ASSIGN_OR_RETURN(Names names, WantedNames(request, *model));
   const auto fill = [names = std::move(names)](Reading& reading, Reply& reply) {
-    Encode(reading, names, reply.payload, *reply.message.mutable_pull());
+    FillPull(reading, names, reply.payload, *reply.message.mutable_pull());
   };
-  const WaitId wait =
-      model->Pull(request.worker(), request.min_step(), AnswerLater<Reading>(call, fill));
+  const WaitId wait = model->Pull(request.worker(), request.min_step(),
+                                  AnswerLater<Reading>(call, fill), call->id());
   return Await(*call, model, wait, absl::StrFormat("step %d is wanted, but ", request.min_step()));
 }
 
@@ -112,8 +103,7 @@ absl::Status Handle(const v1::LookupRequest& request, const CallPtr& call) {
     const auto fill = [charge = std::make_shared<Charge>(std::move(granted))](LookupResult& result,
                                                                               Reply& reply) {
       reply.charge = std::move(*charge);
-      reply.message.mutable_lookup()->set_step(result.step);
-      reply.payload.Put(result.rows, *reply.message.mutable_lookup()->mutable_rows());
+      FillLookup(result, reply);
     };
     model->Lookup(call->id(), request.worker(), ids, !request.read_only(),
                   AnswerLater<LookupResult>(call, fill));
@@ -123,14 +113,8 @@ absl::Status Handle(const v1::LookupRequest& request, const CallPtr& call) {
 
 absl::Status Handle(const v1::TakeGradientRequest& request, const CallPtr& call) {
   GP_ASSIGN_OR_RETURN(const auto model, FindModel(request.name(), *call));
-  const auto fill = [](const TakenGradient& gradient, Reply& reply) {
-    v1::TakeGradientResponse& response = *reply.message.mutable_take_gradient();
-    response.set_step(gradient.step);
-    response.set_incarnation(gradient.incarnation);
-    wire::Encode(gradient, *response.mutable_summary());
-    reply.payload.Put(gradient.gradients, *response.mutable_gradients());
-  };
-  return Await(*call, model, model->TakeGradient(AnswerLater<TakenGradient>(call, fill)));
+  return Await(*call, model,
+               model->TakeGradient(AnswerLater<TakenGradient>(call, FillGradient), call->id()));
 }
 
 absl::Status Handle(const v1::AssignRequest& request, const CallPtr& call) {

@@ -51,4 +51,7 @@ absl::StatusOr<AccumulatorInfo> Decode(const v1::AccumulatorInfo& message);
 void Encode(const ModelInfo& info, v1::ModelInfo& message);
 absl::StatusOr<ModelInfo> Decode(const v1::ModelInfo& message);
 
+void Encode(const CheckpointInfo& info, v1::CheckpointInfo& message);
+CheckpointInfo Decode(const v1::CheckpointInfo& message);
+
 }  // namespace gradpool::wire

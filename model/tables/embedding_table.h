@@ -59,6 +59,7 @@ class EmbeddingTable final : public Trainable {
                  bool deterministic, MemoryBudget& budget);
 
   size_t size() const { return rows_.size(); }
+  uint64_t byte_size() const { return charge_.bytes(); }
 
   // About the most memory that an update of so many ids can add to such a table.
   static uint64_t MostGrowth(const Table& options, const Rule* rule, uint64_t ids);

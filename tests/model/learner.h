@@ -38,7 +38,8 @@ struct Learner {
   }
 
   StepSummary StepWith(std::vector<Bundle> bundles) {
-    StepSummary summary = parameters.Apply(Sum(std::move(bundles)), update);
+    StepSummary summary =
+        parameters.Apply(*parameters.BeginEnding(Sum(std::move(bundles)), update));
     ++update.step;
     return summary;
   }
@@ -55,8 +56,7 @@ struct Learner {
   }
 
   ModelState State() const {
-    Charge charge;
-    ModelState state = Must(parameters.State(charge));
+    ModelState state = parameters.State();
     state.step = update.step;
     return state;
   }

@@ -200,7 +200,8 @@ TEST(CallersOptimizerTest, GetsItsShareAndAssignAppliesTheRest) {
                                     {"callers", Column({-4}, {2})},
                                     {"servers", Column({3}, {2})}};
 
-  StepGradient taken = learner.parameters.Reduce(learner.Sum({{"a", gradients}}), learner.update);
+  StepGradient taken = learner.parameters.Reduce(
+      *learner.parameters.BeginEnding(learner.Sum({{"a", gradients}}), learner.update));
 
   EXPECT_EQ(taken.grad_norm, 4);
   ASSERT_THAT(taken.gradients, ElementsAre(Key("callers"), Key("e"), Key("w")));

@@ -32,9 +32,8 @@ std::vector<double> Look(Learner& learner, const std::vector<int64_t>& ids, bool
       .ToDoubles();
 }
 
-TableRows Export(const Learner& learner, int64_t part = 0, int64_t parts = 1) {
-  Charge charge;
-  return Must(learner.parameters.Export("t", part, parts, /*with_state=*/true, charge));
+TableRows Export(const Learner& learner, uint64_t part = 0, uint64_t parts = 1) {
+  return learner.parameters.Rows({"t", part, parts, /*with_state=*/true});
 }
 
 std::vector<int64_t> IdsOf(const TableRows& rows) {
@@ -264,11 +263,8 @@ TEST(TableTest, PartsOfAnExportRebuildTheTable) {
   EXPECT_THAT(rows.state,
               ElementsAre(Key("exp_avg"), Key("exp_avg_sq"), Key("master"), Key("step")));
   EXPECT_EQ(rows.state["master"].ToDoubles(), Export(source).state["master"].ToDoubles());
-  Charge charge;
-  EXPECT_TRUE(
-      Fails(copy.parameters.Export("t", 3, 3, false, charge), kInvalid, {"part is 3 of 3"}));
-  Must(copy.parameters.Export("t", 0, 1, false, charge));
-  EXPECT_EQ(charge.bytes(), 900 * (8 + 3 * 2));
+  EXPECT_TRUE(Fails(copy.parameters.CheckExport("t", 3, 3), kInvalid, {"part is 3 of 3"}));
+  EXPECT_EQ(copy.parameters.ExportBytes({"t"}), 900 * (8 + 3 * 2));
 }
 
 TEST(TableTest, ImportOverwritesRowsAndTheirState) {

@@ -1,13 +1,16 @@
 // A real server on loopback, for tests of everything above the wire.
 #pragma once
 
+#include <cstdlib>
 #include <string>
 #include <utility>
+#include <vector>
 
 #include "absl/time/time.h"
 #include "gradpool/client.h"
 #include "gradpool/server.h"
 #include "tests/support/matchers.h"
+#include "tests/support/ports.h"
 
 namespace gradpool::test {
 
@@ -18,16 +21,36 @@ inline Client ConnectAs(const std::string& address, std::string worker = "") {
   return Must(Connect(address, {.worker = std::move(worker), .timeout = kPatience}));
 }
 
+// How many shards a test has unless it says. CTest runs the tests of models with 1 and with 3.
+inline int DefaultShards() {
+  const char* given = std::getenv("GRADPOOL_TEST_SHARDS");
+  return given != nullptr ? std::stoi(given) : 1;
+}
+
 class LocalServer {
  public:
-  explicit LocalServer(const ServerOptions& options = {}) : server_(Must(Server::Start(options))) {}
+  // Each shard gets the same options.
+  explicit LocalServer(ServerOptions options = {}, int shards = DefaultShards())
+      : ports_(shards > 1 ? shards : 0) {
+    options.shards = ports_.addresses();
+    for (options.shard = 0; options.shard < shards; ++options.shard) {
+      if (shards > 1) options.listen = options.shards[options.shard];
+      servers_.push_back(Must(Server::Start(options)));
+    }
+    // Returns once the shards have found each other.
+    if (shards > 1) Connect().JoinModel("none").IgnoreError();
+  }
+  ~LocalServer() { Close(); }
 
-  const std::string& address() const { return server_.address(); }
+  const std::string& address(int shard = 0) const { return servers_[shard].address(); }
   Client Connect(std::string worker = "") const { return ConnectAs(address(), std::move(worker)); }
-  void Close() { server_.Close(); }
+  void Close() {
+    for (Server& server : servers_) server.Close();
+  }
 
  private:
-  Server server_;
+  Ports ports_;
+  std::vector<Server> servers_;
 };
 
 // One float32 scalar "w" = 0, under SGD with a learning rate of 1.

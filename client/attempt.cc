@@ -1,0 +1,155 @@
+#include "client/attempt.h"
+
+#include <algorithm>
+#include <utility>
+
+#include "base/clock.h"
+#include "base/status.h"
+#include "base/text.h"
+#include "wire/limits.h"
+
+namespace gradpool::client {
+namespace {
+
+// The server ends a wait and says why. Past the deadline the client listens for that, and for the
+// rest of an answer, until the server has been silent for this long.
+constexpr absl::Duration kSilenceAfterDeadline = absl::Milliseconds(500);
+
+// The codes with which gRPC reports a stream that was cut.
+bool IsCut(const absl::Status& status) {
+  return absl::IsUnavailable(status) || absl::IsCancelled(status) || absl::IsInternal(status) ||
+         absl::IsUnknown(status) || absl::IsDeadlineExceeded(status);
+}
+
+}  // namespace
+
+absl::StatusOr<std::vector<Answer>> Attempt::Run() {
+  using enum wire::Pipe::Event::Kind;
+  absl::Time last_heard = MonotonicNow();
+  while (!IsAnswered()) {
+    const absl::Time now = MonotonicNow();
+    if (now >= progress_.next_check) {
+      progress_.next_check = now + kCheckEvery;
+      GP_RETURN_IF_ERROR(progress_.watcher.check());
+    }
+    const absl::Time give_up = std::max(progress_.deadline, last_heard) + kSilenceAfterDeadline;
+    if (now >= give_up) return TimedOut();
+    WriteWhatCanGo(now);
+    const wire::Pipe::Event event = pipe_.Next(std::min(give_up, progress_.next_check) - now);
+    if (event.kind == kBroken) {
+      if (IsCut(event.status)) retry_ = Retry::kWhenConnected;
+      return WithContext(event.status, progress_.peers[event.stream].name);
+    }
+    if (event.kind != kMessage) continue;
+    last_heard = MonotonicNow();
+    GP_RETURN_IF_ERROR(OnFrame(event.stream, event.message, last_heard));
+  }
+  pipe_is_sound_ = true;
+  std::vector<Answer> answers;
+  for (Leg& leg : legs_) {
+    if (!leg.sent) break;
+    const uint64_t size = leg.body->size();
+    answers.push_back({std::move(leg.response), wire::PayloadReader(leg.body->Release(), size)});
+  }
+  return answers;
+}
+
+bool Attempt::IsAnswered() const {
+  const Leg& first = legs_.front();
+  return first.is_answered() && (!first.has_room || std::ranges::all_of(legs_, &Leg::is_answered));
+}
+
+void Attempt::WriteWhatCanGo(absl::Time now) {
+  // No shard is troubled with a call that another could not be told of.
+  for (size_t index = 0; !legs_.front().sent && index < legs_.size(); ++index) {
+    if (!pipe_.is_writable(index)) return;
+  }
+  for (size_t index = 0; index < legs_.size(); ++index) {
+    Leg& leg = legs_[index];
+    const wire::PayloadWriter& payload = progress_.parts[index].payload;
+    if (pipe_.is_writable(index) && !leg.sent) {
+      WriteHeader(index, now);
+    } else if (pipe_.is_writable(index) && leg.has_room && *leg.sent < payload.size()) {
+      const uint64_t begin =
+          std::exchange(*leg.sent, std::min(payload.size(), *leg.sent + progress_.chunk_size));
+      pipe_.Write(wire::MakeFrame(v1::ExchangeRequest(), *payload.Slices(begin, *leg.sent)), index);
+    }
+    // Memory is reserved in the order of the shards, so no two calls can hold what the other needs.
+    if (!leg.has_room) return;
+  }
+}
+
+void Attempt::WriteHeader(size_t index, absl::Time now) {
+  Progress::Part& part = progress_.parts[index];
+  if (!progress_.last_known_unanswered) progress_.last_known_unanswered = now;
+  part.call->set_timeout_seconds(absl::ToDoubleSeconds(progress_.deadline - now));
+  part.call->set_silence_seconds(absl::ToDoubleSeconds(now - *progress_.last_known_unanswered));
+  part.header.set_chunk_size(progress_.chunk_size);
+  part.header.set_payload_size(part.payload.size());
+  // Shard 0 waits only so long for a part that it has heard nothing of, as of one that rides along.
+  const uint64_t most_eager = legs_.size() == 1
+                                  ? wire::kEagerPayloadBytes
+                                  : std::min(wire::kEagerPayloadBytes, progress_.chunk_size);
+  Leg& leg = legs_[index];
+  leg.has_room = part.payload.size() <= most_eager;
+  leg.sent = leg.has_room ? part.payload.size() : 0;
+  pipe_.Write(wire::MakeFrame(part.header, *part.payload.Slices(0, *leg.sent)), index);
+}
+
+absl::Status Attempt::OnFrame(size_t index, const grpc::ByteBuffer& bytes, absl::Time now) {
+  Leg& leg = legs_[index];
+  v1::ExchangeResponse frame;
+  GP_ASSIGN_OR_RETURN(const wire::Chunk chunk, wire::Chunk::Parse(bytes, frame));
+  switch (frame.kind_case()) {
+    case v1::ExchangeResponse::kNotice:
+      if (index == 0) progress_.last_known_unanswered = now;
+      if (!frame.notice().empty()) progress_.watcher.warn(frame.notice());
+      return absl::OkStatus();
+    case v1::ExchangeResponse::kProceed:
+      leg.has_room = leg.sent.has_value();
+      return absl::OkStatus();
+    case v1::ExchangeResponse::kFailure:
+      return OnFailure(index, frame.failure());
+    case v1::ExchangeResponse::kResponse: {
+      leg.response = std::move(*frame.mutable_response());
+      GP_ASSIGN_OR_RETURN(leg.body, wire::PayloadBuffer::Allocate(frame.payload_size()));
+      break;
+    }
+    case v1::ExchangeResponse::KIND_NOT_SET:
+      break;
+  }
+  return leg.body ? leg.body->Append(chunk) : absl::OkStatus();
+}
+
+absl::Status Attempt::OnFailure(size_t index, const v1::Failure& failure) {
+  const Leg& leg = legs_[index];
+  const absl::Status status = {static_cast<absl::StatusCode>(std::max(failure.code(), 1)),
+                               failure.message()};
+  if (failure.retry()) retry_ = absl::IsUnavailable(status) ? Retry::kWhenReady : Retry::kAtOnce;
+  // Cancelling the other streams is what frees the other parts.
+  pipe_is_sound_ =
+      legs_.size() == 1 && (!leg.has_room || leg.sent == progress_.parts[0].payload.size());
+  return index == 0 ? status : WithContext(status, progress_.peers[index].name);
+}
+
+absl::Status Attempt::TimedOut() const {
+  size_t index = std::ranges::find_if_not(legs_, &Leg::is_answered) - legs_.begin();
+  std::string missing = "has not answered";
+  if (!legs_.front().sent) {
+    missing = "has not accepted a connection";
+    while (index + 1 < legs_.size() && pipe_.is_writable(index)) ++index;
+  }
+  const Leg& leg = legs_[index];
+  const uint64_t size = progress_.parts[index].payload.size();
+  if (leg.has_room && *leg.sent < size) {
+    missing = absl::StrFormat("has taken %s of %s", FormatBytes(*leg.sent), FormatBytes(size));
+  }
+  if (leg.body) {
+    missing = absl::StrFormat("has sent %s of %s", FormatBytes(leg.body->filled()),
+                              FormatBytes(leg.body->size()));
+  }
+  return Failure(absl::StatusCode::kDeadlineExceeded, "timed out after %s: %s %s",
+                 FormatSeconds(progress_.watcher.timeout), progress_.peers[index].name, missing);
+}
+
+}  // namespace gradpool::client

@@ -1,0 +1,72 @@
+// One sending of a call.
+#pragma once
+
+#include <cstdint>
+#include <optional>
+#include <vector>
+
+#include "client/lane.h"
+#include "wire/frame.h"
+#include "wire/pipe.h"
+
+namespace gradpool::client {
+
+inline constexpr absl::Duration kCheckEvery = absl::Milliseconds(100);
+
+// One call, over all its attempts.
+struct Progress {
+  struct Part {
+    v1::ExchangeRequest header;
+    v1::Call* call;  // In the header.
+    wire::PayloadWriter payload;
+  };
+
+  const std::vector<Peer>& peers;
+  std::vector<Part> parts;  // One for each peer.
+  const Watcher& watcher;
+  absl::Time deadline;
+  absl::Time next_check;
+  uint64_t chunk_size;
+  std::optional<absl::Time> last_known_unanswered;
+};
+
+// Sends a call's parts down the streams of one pipe, all at once, and gathers their answers.
+class Attempt {
+ public:
+  enum class Retry { kNo, kAtOnce, kWhenConnected, kWhenReady };
+
+  Attempt(wire::Pipe& pipe, Progress& progress)
+      : pipe_(pipe), progress_(progress), legs_(progress.parts.size()) {}
+
+  absl::StatusOr<std::vector<Answer>> Run();
+
+  Retry retry() const { return retry_; }
+  // Whether the pipe can carry another call.
+  bool pipe_is_sound() const { return pipe_is_sound_; }
+
+ private:
+  // One part, there and back.
+  struct Leg {
+    bool is_answered() const { return body && body->is_whole(); }
+
+    std::optional<uint64_t> sent;  // Of the payload. No value before the header.
+    bool has_room = false;         // The server needs to reserve no more memory for it.
+    v1::AnyResponse response;
+    std::optional<wire::PayloadBuffer> body;
+  };
+
+  bool IsAnswered() const;
+  void WriteWhatCanGo(absl::Time now);
+  void WriteHeader(size_t index, absl::Time now);
+  absl::Status OnFrame(size_t index, const grpc::ByteBuffer& bytes, absl::Time now);
+  absl::Status OnFailure(size_t index, const v1::Failure& failure);
+  absl::Status TimedOut() const;
+
+  wire::Pipe& pipe_;
+  Progress& progress_;
+  std::vector<Leg> legs_;
+  Retry retry_ = Retry::kNo;
+  bool pipe_is_sound_ = false;
+};
+
+}  // namespace gradpool::client

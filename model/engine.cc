@@ -1,0 +1,192 @@
+#include "model/engine.h"
+
+#include <cmath>
+#include <utility>
+
+#include "base/text.h"
+#include "spec/validation.h"
+
+namespace gradpool {
+namespace {
+
+std::shared_ptr<const ModelSpec> OutlineOf(ModelSpec spec) {
+  for (auto& [name, value] : spec.variables) value = Tensor::Outline(value.dtype(), value.shape());
+  return std::make_shared<const ModelSpec>(std::move(spec));
+}
+
+ModelSpec ShareOf(const ModelSpec& spec, Shard shard) {
+  return Placement(spec, shard.count).ShareOf(spec, shard.index);
+}
+
+}  // namespace
+
+absl::StatusOr<Charge> Engine::ChargeFor(const ModelSpec& spec, Shard shard, MemoryBudget& budget) {
+  const Parameters::Footprint footprint = Parameters::FootprintOf(ShareOf(spec, shard));
+  return budget.Store(footprint.stored, footprint.push,
+                      shard.count == 1
+                          ? "this model"
+                          : absl::StrFormat("shard %d's share of this model", shard.index));
+}
+
+absl::Status Engine::CheckPieces(const ModelSpec& spec, Shard shard, const NamedTensors& pieces) {
+  const NamedTensors outlines = ShareOf(spec, shard).variables;
+  for (const auto& [name, outline] : outlines) {
+    const auto piece = pieces.find(name);
+    if (piece == pieces.end() || pieces.size() != outlines.size()) {
+      return InvalidArgument("shard %d holds pieces of %s, and not of %s", shard.index,
+                             QuoteKeys(outlines), QuoteKeys(pieces));
+    }
+    GP_RETURN_IF_ERROR(
+        CheckForm(piece->second, outline.dtype(), outline.shape(), "the piece of " + Quote(name)));
+  }
+  if (pieces.size() == outlines.size()) return absl::OkStatus();
+  return InvalidArgument("shard %d holds no piece of %s", shard.index, QuoteKeys(pieces));
+}
+
+Engine::Engine(const ModelSpec& spec, NamedTensors pieces, Charge footprint,
+               const Sharding& sharding, uint64_t incarnation, Runtime runtime)
+    : spec_(OutlineOf(spec)),
+      share_(std::make_shared<const ModelSpec>(ShareOf(*spec_, sharding.shard))),
+      variable_bytes_(DensePushBytes(*share_)),
+      sum_squares_(sharding.sum_squares),
+      budget_(runtime.budget),
+      strand_(std::make_shared<Strand>(runtime.executor)),
+      store_(std::make_shared<Store>(share_, std::move(pieces), std::move(footprint), incarnation,
+                                     runtime)),
+      core_(BundleKind(share_, runtime.executor), incarnation, strand_, runtime.budget) {
+  core_.SetMaxStaleness(std::nullopt);
+}
+
+absl::StatusOr<std::shared_ptr<Engine>> Engine::Restore(SavedModel& saved, const Sharding& sharding,
+                                                        uint64_t incarnation, Runtime runtime) {
+  GP_RETURN_IF_ERROR(AsDamage(Validate(saved.spec)));
+  GP_RETURN_IF_ERROR(AsDamage(CheckPieces(saved.spec, sharding.shard, saved.variables)));
+  GP_ASSIGN_OR_RETURN(Charge footprint, ChargeFor(saved.spec, sharding.shard, runtime.budget));
+  auto engine = std::make_shared<Engine>(saved.spec, std::move(saved.variables),
+                                         std::move(footprint), sharding, incarnation, runtime);
+  GP_RETURN_IF_ERROR(AsDamage(engine->store_->Restore(saved)));
+  engine->core_.SetStep(saved.step);
+  return engine;
+}
+
+absl::Status Engine::CheckGrowth(const NamedGradients& gradients) const {
+  // Only the store knows which of the ids are new.
+  const uint64_t growth = checks().MostGrowth(gradients);
+  if (growth == 0) return absl::OkStatus();
+  return budget_.CheckRoom(most_growth_ + growth, "a step whose ids may all be new");
+}
+
+void Engine::Add(Stamp stamp, Core::Offer& offer) {
+  most_growth_ += checks().MostGrowth(offer.gradient.gradients);
+  GP_CHECK(core_.Apply(stamp, offer).value_or(false));
+}
+
+void Engine::Flush(int64_t count, Parameters::Update update) {
+  most_growth_ = 0;
+  core_.Take(
+      count,
+      [self = shared_from_this(), count, update = std::move(update)](auto sum) {
+        self->EndStep(*std::move(sum), count, update);
+      },
+      variable_bytes_);
+}
+
+void Engine::EndStep(BundleSum sum, int64_t count, const Parameters::Update& update) {
+  if (!broken_.ok()) return;
+  const std::shared_ptr<Parameters::Ending> ending = store_->BeginEnding(std::move(sum), update);
+  if (!sum_squares_ || !update.max_norm) return store_->Flush(*ending, count, std::nullopt);
+
+  const double squares = store_->parameters().SquaresOf(*ending);
+  {
+    MutexLock lock(mu_);
+    broken_ = abandoned_;
+    if (!broken_.ok()) return;
+    strand_->Suspend();
+    rest_of_step_ = [store = store_, ending, count](double norm) {
+      store->Flush(*ending, count, norm);
+    };
+  }
+  sum_squares_(squares, [weak = weak_from_this()](double total) {
+    if (const auto self = weak.lock()) self->ResumeStep(total);
+  });
+}
+
+void Engine::ResumeStep(std::optional<double> squares) {
+  std::function<void(double)> rest;
+  absl::Status reason;
+  {
+    MutexLock lock(mu_);
+    rest = std::exchange(rest_of_step_, nullptr);
+    reason = abandoned_;
+  }
+  if (!rest) return;
+  strand_->Resume(
+      [self = shared_from_this(), rest, squares, reason] {
+        if (squares) return rest(std::sqrt(*squares));
+        self->broken_ = reason;
+      },
+      variable_bytes_);
+}
+
+void Engine::Abandon(const absl::Status& reason) {
+  {
+    MutexLock lock(mu_);
+    abandoned_ = reason;
+  }
+  ResumeStep(std::nullopt);
+}
+
+void Engine::Assign(std::shared_ptr<Charged<NamedTensors>> values) {
+  WithStore(
+      [values = std::move(values)](const absl::StatusOr<Store*>& store) {
+        if (store.ok()) (*store)->Assign(std::move(values->value));
+      },
+      variable_bytes_);
+}
+
+void Engine::Load(std::shared_ptr<Parameters::Loadable> state, int64_t step, uint64_t incarnation) {
+  most_growth_ = 0;
+  core_.Reincarnate(incarnation, step);
+  WithStore(
+      [state = std::move(state), step, incarnation](const absl::StatusOr<Store*>& store) {
+        if (store.ok()) (*store)->Load(*state, step, incarnation);
+      },
+      kMuchWork);
+}
+
+void Engine::WithStore(Task task, size_t bytes) {
+  strand_->Queue(
+      [self = shared_from_this(), task = std::move(task)] {
+        self->broken_.ok() ? task(self->store_.get()) : task(self->broken_);
+      },
+      bytes);
+}
+
+void Engine::Freeze(OnFrozen done) {
+  WithStore([this, done = std::move(done)](const absl::StatusOr<Store*>& store) {
+    if (!store.ok()) return done(store.status());
+    FrozenModel frozen = {.saved = {.spec = *spec_}};
+    const auto charge = std::make_shared<Charge>();
+    const Parameters::Tables tables = (*store)->Freeze(frozen.saved, *charge);
+    ++freezes_;
+    for (const auto& [name, table] : tables) frozen.tables[name] = BatchesOf(table);
+    const auto thaw = [self = shared_from_this(), tables, freeze = freezes_] {
+      if (freeze != self->freezes_) return;
+      for (const auto& [name, table] : tables) table->EndSnapshot();
+    };
+    frozen.hold = {this, [charge, thaw, strand = strand_](const void*) { strand->Run(thaw); }};
+    done(std::move(frozen));
+  });
+}
+
+std::function<void(FrozenModel::OnRows)> Engine::BatchesOf(std::shared_ptr<EmbeddingTable> table) {
+  return [self = shared_from_this(), table = std::move(table),
+          freeze = freezes_](const FrozenModel::OnRows& done) {
+    self->strand_->Run([=] {
+      if (freeze == self->freezes_) return done(table->NextOfSnapshot());
+      done(absl::AbortedError("a later checkpoint has begun"));
+    });
+  };
+}
+
+}  // namespace gradpool

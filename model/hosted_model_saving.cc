@@ -1,0 +1,63 @@
+// A model into and out of a checkpoint.
+#include <utility>
+
+#include "model/hosted_model.h"
+
+namespace gradpool {
+
+absl::StatusOr<std::shared_ptr<HostedModel>> HostedModel::Restore(SavedModel saved,
+                                                                  uint64_t incarnation,
+                                                                  Runtime runtime,
+                                                                  const Sharding& sharding) {
+  GP_ASSIGN_OR_RETURN(auto engine, Engine::Restore(saved, sharding, incarnation, runtime));
+  const std::shared_ptr<HostedModel> model = Drive(std::move(engine), runtime, sharding);
+  ModelRecords& records = saved.records;
+  MutexLock lock(model->mu_);
+  model->published_ = model->round_.step = saved.step;
+  model->round_.is_first = !records.has_stepped;
+  model->accepted_ = records.accepted;
+  model->stale_ = records.stale;
+  model->claims_ = std::move(records.claims);
+  model->restored_holders_ = {records.lease_holders.begin(), records.lease_holders.end()};
+  return model;
+}
+
+void HostedModel::Reopen() {
+  MutexLock lock(mu_);
+  const absl::Time now = round_.began = runtime_.clock.Now();
+  for (const std::string& name : restored_holders_) roster_.Hear(name, now).holds_lease = true;
+  restored_leases_end_ = now + settings_.lease;
+}
+
+void HostedModel::ExpireRestoredLeases(absl::Time now) {
+  if (restored_holders_.empty()) return;
+  if (now < restored_leases_end_) return alarm_.NoLaterThan(restored_leases_end_);
+  // Heartbeats are not enough: a holder may have left after the checkpoint, and still be connected.
+  for (const std::string& name : std::exchange(restored_holders_, {})) {
+    if (const Worker* worker = roster_.Find(name)) {
+      roster_.Hear(name, worker->last_heard).holds_lease = false;
+    }
+  }
+}
+
+bool HostedModel::Freeze(Engine::OnFrozen done) {
+  StrandLock lock(mu_, strand_);
+  if (is_gone_) return false;
+  ModelRecords records = {
+      .has_stepped = !round_.is_first, .accepted = accepted_, .stale = stale_, .claims = claims_};
+  for (const auto& [name, worker] : roster_.workers()) {
+    if (worker.holds_lease) records.lease_holders.push_back(name);
+  }
+  Announce({Decision::Kind::kSave});
+  engine_->Freeze([spec = SpecLocked(), records = std::move(records),
+                   done = std::move(done)](absl::StatusOr<FrozenModel> frozen) mutable {
+    if (frozen.ok()) {
+      frozen->saved.spec = std::move(spec);
+      frozen->saved.records = std::move(records);
+    }
+    done(std::move(frozen));
+  });
+  return true;
+}
+
+}  // namespace gradpool

@@ -1,0 +1,170 @@
+#include "server/archive.h"
+
+#include <algorithm>
+#include <set>
+#include <type_traits>
+#include <utility>
+#include <vector>
+
+#include "base/log.h"
+#include "base/random.h"
+#include "base/text.h"
+#include "server/cluster/leader.h"
+
+namespace gradpool::server {
+namespace {
+
+using checkpoint::Listed;
+
+absl::StatusOr<Hosted> RestoreAccumulator(SavedAccumulator saved, Runtime runtime) {
+  if (saved.sparse) return HostedSparse::Restore(std::move(saved), RandomId(), runtime);
+  return HostedDense::Restore(std::move(saved), RandomId(), runtime);
+}
+
+}  // namespace
+
+absl::StatusOr<Listed> Archive::Save(const std::string& tag, const KeepWaiting& keep_waiting) {
+  GP_ASSIGN_OR_RETURN(int64_t number, folder_->NextNumber());
+  number = std::max(number, least_number_);
+  absl::StatusOr<Listed> saved = Write(number, tag, keep_waiting);
+  if (!saved.ok()) {
+    v1::Chore discard;
+    discard.set_discard(number);
+    chores_.Tell(std::move(discard));
+    folder_->Discard(number);
+    return WithContext(saved.status(), absl::StrFormat("checkpoint %d was not written", number));
+  }
+  if (const absl::Status pruned = Prune(*saved); !pruned.ok()) {
+    Log(LogLevel::kWarning,
+        absl::StrFormat("older checkpoints were not removed: %s", pruned.message()));
+  }
+  return saved;
+}
+
+absl::StatusOr<Listed> Archive::Write(int64_t number, const std::string& tag,
+                                      const KeepWaiting& keep_waiting) {
+  Freezer freezer;
+  for (const auto& entry : host_.registry.All()) {
+    const std::string& name = entry.first;
+    const auto freeze = [&]<typename Object>(const std::shared_ptr<Object>& object) {
+      if constexpr (std::is_same_v<Object, HostedModel>) {
+        if (!object->Freeze(freezer.Expect(name))) freezer.Forget(name);
+      } else {
+        object->Save(freezer.ExpectAccumulator(name));
+      }
+    };
+    std::visit(freeze, entry.second);
+  }
+  v1::Chore write;
+  write.set_write(number);
+  chores_.Ask(std::move(write));
+  const absl::StatusOr<std::string> own = freezer.Write(*folder_, number, keep_waiting);
+  // Also after a failure, or a slow shard could fall ever further behind.
+  const absl::StatusOr<std::vector<v1::Done>> others = chores_.Await(keep_waiting);
+  GP_RETURN_IF_ERROR(own.status());
+  GP_RETURN_IF_ERROR(others.status());
+  std::vector<std::string> receipts = {*own};
+  for (const v1::Done& done : *others) receipts.push_back(done.receipt());
+  return folder_->Commit(number, receipts, tag);
+}
+
+absl::Status Archive::Prune(const Listed& newest) {
+  GP_ASSIGN_OR_RETURN(const std::vector<Listed> all, folder_->List());
+  std::set<int64_t> keep;
+  int64_t untagged = 0;
+  for (const Listed& one : all) {
+    const bool is_special = !one.tag.empty() || !one.manifest.ok();
+    if (is_special || untagged++ < host_.options.keep_checkpoints) keep.insert(one.number);
+  }
+  v1::Chore chore;
+  chore.mutable_commit()->set_checkpoint(newest.number);
+  chore.mutable_commit()->set_manifest(newest.manifest.value_or(""));
+  chore.mutable_commit()->mutable_keep()->Assign(keep.begin(), keep.end());
+  chores_.Tell(std::move(chore));
+  return folder_->Prune(keep, newest.number);
+}
+
+absl::StatusOr<Archive::Restored> Archive::Restore(const KeepWaiting& keep_waiting) {
+  if (!folder_) return RestoreFrom(std::nullopt, keep_waiting);
+  GP_ASSIGN_OR_RETURN(const std::vector<Listed> all, folder_->List());
+  GP_ASSIGN_OR_RETURN(const bool has_set_aside, folder_->HasSetAside());
+  if (all.empty() && !has_set_aside) return RestoreFrom(std::nullopt, keep_waiting);
+
+  std::vector<int64_t> damaged;
+  std::string first_damage = "all have been set aside";
+  for (const Listed& one : all) {
+    absl::StatusOr<Restored> restored =
+        one.manifest.ok() ? RestoreFrom(one, keep_waiting) : one.manifest.status();
+    if (restored.ok()) {
+      for (const int64_t number : damaged) SetAside(number);
+      return restored;
+    }
+    const std::string which = absl::StrFormat("checkpoint %d", one.number);
+    if (!absl::IsDataLoss(restored.status()))
+      return WithContext(restored.status(), which + " cannot be restored");
+    const std::string damage =
+        absl::StrFormat("%s is damaged: %s", which, restored.status().message());
+    Log(LogLevel::kError, damage);
+    if (damaged.empty()) first_damage = damage;
+    damaged.push_back(one.number);
+  }
+  return Failure(
+      absl::StatusCode::kDataLoss,
+      "no checkpoint in %s can be restored, and starting empty would hide that (%s). Mend the "
+      "folder, or choose another --data-dir",
+      Quote(host_.options.data_dir), first_damage);
+}
+
+void Archive::SetAside(int64_t number) {
+  v1::Chore chore;
+  chore.set_set_aside(number);
+  chores_.Tell(std::move(chore));
+  const absl::Status status = folder_->SetAside(number);
+  Log(LogLevel::kWarning, status.ok() ? absl::StrFormat("checkpoint %d has been set aside", number)
+                                      : absl::StrFormat("checkpoint %d was not set aside: %s",
+                                                        number, status.message()));
+}
+
+absl::StatusOr<Archive::Restored> Archive::RestoreFrom(std::optional<Listed> from,
+                                                       const KeepWaiting& keep_waiting) {
+  v1::Restore restore;
+  restore.set_saves(folder_.has_value());
+  if (from) {
+    restore.set_checkpoint(from->number);
+    restore.set_manifest(*from->manifest);
+    for (const auto& [name, step] : from->steps) (*restore.mutable_models())[name] = RandomId();
+  }
+  chores_.AskToRestore(restore);
+  Restored restored = {.from = std::move(from)};
+  if (restored.from) {
+    GP_ASSIGN_OR_RETURN(restored.objects, Load(restore));
+  }
+  GP_ASSIGN_OR_RETURN(const std::vector<v1::Done> answers, chores_.Await(keep_waiting));
+  for (const v1::Done& done : answers)
+    least_number_ = std::max(least_number_, done.next_checkpoint());
+  return restored;
+}
+
+absl::StatusOr<std::map<std::string, Hosted>> Archive::Load(const v1::Restore& restore) {
+  AwaitEmptyMemory(host_.runtime.budget);
+  GP_ASSIGN_OR_RETURN(checkpoint::Contents contents,
+                      folder_->Read(restore.checkpoint(), restore.manifest()));
+  std::map<std::string, Hosted> objects;
+  for (auto& [name, saved] : contents.models) {
+    const uint64_t identity = restore.models().at(name);
+    const auto model =
+        HostedModel::Restore(std::move(saved), identity, host_.runtime,
+                             host_.leader ? host_.leader->ShardingOf(identity) : Sharding());
+    if (!model.ok()) return WithContext(model.status(), "model " + Quote(name));
+    objects.emplace(name, *model);
+  }
+  for (auto& [name, saved] : contents.accumulators) {
+    const absl::StatusOr<Hosted> accumulator = RestoreAccumulator(std::move(saved), host_.runtime);
+    if (!accumulator.ok())
+      return WithContext(AsDamage(accumulator.status()), "accumulator " + Quote(name));
+    objects.emplace(name, *accumulator);
+  }
+  return objects;
+}
+
+}  // namespace gradpool::server

@@ -1,0 +1,46 @@
+// Checkpoints of a whole server or cluster, as shard 0 writes and restores them.
+#pragma once
+
+#include <map>
+#include <optional>
+#include <string>
+
+#include "checkpoint/folder.h"
+#include "server/chores.h"
+
+namespace gradpool::server {
+
+// Its methods block. Use it from one thread.
+class Archive {
+ public:
+  // Without a folder it can only restore a cluster to holding nothing.
+  Archive(Host& host, Chores& chores, std::optional<checkpoint::Folder> folder)
+      : host_(host), chores_(chores), folder_(std::move(folder)) {}
+
+  // Saves the registry while it goes on serving, and prunes. A failure harms no older checkpoint.
+  absl::StatusOr<checkpoint::Listed> Save(const std::string& tag, const KeepWaiting& keep_waiting);
+
+  struct Restored {
+    std::map<std::string, Hosted> objects;
+    std::optional<checkpoint::Listed> from;  // No value if there has never been a checkpoint.
+  };
+  // Returns every shard to the newest checkpoint that is whole on all of them, and sets newer ones
+  // aside. If there is none that is, it fails and touches nothing. The registry must be clear.
+  absl::StatusOr<Restored> Restore(const KeepWaiting& keep_waiting);
+
+ private:
+  absl::StatusOr<checkpoint::Listed> Write(int64_t number, const std::string& tag,
+                                           const KeepWaiting& keep_waiting);
+  absl::Status Prune(const checkpoint::Listed& newest);
+  absl::StatusOr<Restored> RestoreFrom(std::optional<checkpoint::Listed> from,
+                                       const KeepWaiting& keep_waiting);
+  absl::StatusOr<std::map<std::string, Hosted>> Load(const v1::Restore& restore);
+  void SetAside(int64_t number);
+
+  Host& host_;
+  Chores& chores_;
+  std::optional<checkpoint::Folder> folder_;
+  int64_t least_number_ = 0;  // Above those in the other shards' folders.
+};
+
+}  // namespace gradpool::server

@@ -1,0 +1,249 @@
+#include "server/links.h"
+
+#include <algorithm>
+#include <deque>
+#include <set>
+#include <thread>
+#include <utility>
+#include <vector>
+
+#include "absl/strings/str_join.h"
+#include "base/clock.h"
+#include "base/log.h"
+#include "base/mutex.h"
+#include "base/random.h"
+#include "base/status.h"
+#include "base/text.h"
+#include "base/version.h"
+#include "gradpool/v1/cluster.pb.h"
+#include "wire/channel.h"
+#include "wire/frame.h"
+#include "wire/pipe.h"
+
+namespace gradpool::server {
+namespace {
+
+constexpr absl::Duration kPingEvery = absl::Milliseconds(500);
+// Between attempts to connect, and between looks at whether to stop.
+constexpr absl::Duration kPause = absl::Milliseconds(50);
+constexpr absl::Duration kLongestFlush = absl::Seconds(1);
+// Shards that start together are out of reach for a moment, and that is no news.
+constexpr absl::Duration kReportSilenceAfter = absl::Seconds(10);
+constexpr size_t kBatchBytes = 1 << 20;
+
+}  // namespace
+
+// Both directions between this shard and one other.
+class Links::Link {
+ public:
+  Link(Links& links, int shard) : links_(links), shard_(shard), last_heard_(MonotonicNow()) {}
+  ~Link() { Join(); }
+
+  void Start() {
+    thread_ = std::thread([this] { Run(); });
+  }
+
+  void StopBy(absl::Time deadline) {
+    MutexLock lock(mu_);
+    stop_by_ = std::min(stop_by_, deadline);
+    changed_.NotifyAll();
+  }
+
+  void Join() {
+    StopBy(MonotonicNow() + kLongestFlush);
+    if (thread_.joinable()) thread_.join();
+  }
+
+  void Send(const v1::Note& note) {
+    MutexLock lock(mu_);
+    outbox_.push_back(note);
+    changed_.NotifyAll();
+  }
+
+  absl::Status Receive(const v1::LinkRequest& request) {
+    MutexLock in_order(receiving_);
+    if (!Meet(request.boot())) return absl::AbortedError("a later process has replaced the sender");
+    if (std::exchange(sender_, request.boot()) != request.boot())
+      received_ = request.notes_before();
+    for (uint64_t number = request.notes_before(); const v1::Note& note : request.notes()) {
+      if (number++ < received_) continue;
+      received_ = number;
+      links_.listeners_.on_note(shard_, note);
+    }
+    return absl::OkStatus();
+  }
+
+  std::string Trouble(absl::Duration silence) const {
+    MutexLock lock(mu_);
+    const absl::Duration silent = MonotonicNow() - last_heard_;
+    if (silent < silence) return "";
+    return absl::StrFormat("%s has not answered for %s%s", links_.NameOf(shard_),
+                           FormatSeconds(silent),
+                           last_failure_.empty() ? "" : " (" + last_failure_ + ")");
+  }
+
+ private:
+  // Whether this is the shard's present process.
+  bool Meet(uint64_t boot) {
+    {
+      MutexLock lock(mu_);
+      if (boot == boot_) return true;
+      if (earlier_boots_.contains(boot)) return false;
+      const uint64_t earlier = std::exchange(boot_, boot);
+      if (earlier == 0) return true;
+      earlier_boots_.insert(earlier);
+    }
+    links_.listeners_.on_restart(shard_);
+    return true;
+  }
+
+  bool IsOver() const {
+    MutexLock lock(mu_);
+    return stop_by_ != absl::InfiniteFuture() && (outbox_.empty() || MonotonicNow() >= stop_by_);
+  }
+
+  void Run() {
+    const ServerOptions& options = links_.options_;
+    const auto channel = wire::Dial(*wire::Address::Parse(options.shards[shard_]));
+    v1::LinkRequest request;
+    request.set_from_shard(options.shard);
+    request.set_to_shard(shard_);
+    request.set_shards(options.shards.size());
+    request.set_version(kVersion);
+    request.set_boot(links_.boot_);
+
+    std::unique_ptr<wire::Pipe> pipe;
+    for (absl::Time ping = MonotonicNow(); Fill(request, ping), !IsOver();) {
+      if (!pipe) pipe = std::make_unique<wire::Pipe>(std::vector{channel}, kLinkMethod);
+      const absl::Status status = Deliver(*pipe, request);
+      Record(status, request.notes_size());
+      if (status.ok()) {
+        request.set_notes_before(request.notes_before() + request.notes_size());
+        ping = MonotonicNow() + kPingEvery;
+      } else {
+        pipe.reset();
+        wire::Pipe::Pause(kPause);
+      }
+    }
+  }
+
+  // Waits for notes, or until it is time for a ping.
+  void Fill(v1::LinkRequest& request, absl::Time ping) {
+    request.clear_notes();
+    MutexLock lock(mu_);
+    while (outbox_.empty() && stop_by_ == absl::InfiniteFuture() && MonotonicNow() < ping) {
+      changed_.WaitFor(mu_, ping - MonotonicNow());
+    }
+    size_t bytes = 0;
+    for (auto note = outbox_.begin(); note != outbox_.end() && bytes < kBatchBytes; ++note) {
+      bytes += note->ByteSizeLong();
+      *request.add_notes() = *note;
+    }
+  }
+
+  absl::Status Deliver(wire::Pipe& pipe, const v1::LinkRequest& request) {
+    using enum wire::Pipe::Event::Kind;
+    for (bool sent = false; !IsOver();) {
+      if (!sent && pipe.is_writable()) {
+        pipe.Write(wire::MakeFrame(request));
+        sent = true;
+      }
+      const wire::Pipe::Event event = pipe.Next(kPause);
+      if (event.kind == kBroken) return event.status;
+      if (event.kind != kMessage) continue;
+      v1::LinkResponse response;
+      GP_RETURN_IF_ERROR(wire::ParseMessage(event.message, response));
+      return Meet(response.boot()) ? absl::OkStatus() : absl::AbortedError("it has been replaced");
+    }
+    return absl::CancelledError("this shard is stopping");
+  }
+
+  void Record(const absl::Status& status, int notes) {
+    bool is_back = false;
+    {
+      MutexLock lock(mu_);
+      last_failure_ = Shorten(std::string(status.message()), 300);
+      if (status.ok()) {
+        outbox_.erase(outbox_.begin(), outbox_.begin() + notes);
+        last_heard_ = MonotonicNow();
+        is_back = std::exchange(reported_, false);
+      }
+    }
+    if (is_back) Log(LogLevel::kWarning, links_.NameOf(shard_) + " answers again");
+    if (status.ok() || reported_) return;
+    const std::string trouble = Trouble(kReportSilenceAfter);
+    reported_ = !trouble.empty();
+    if (reported_) Log(LogLevel::kError, trouble);
+  }
+
+  Links& links_;
+  const int shard_;
+  bool reported_ = false;  // Belongs to the thread.
+
+  Mutex receiving_;  // Before all others.
+  uint64_t sender_ ABSL_GUARDED_BY(receiving_) = 0;
+  uint64_t received_ ABSL_GUARDED_BY(receiving_) = 0;
+
+  mutable Mutex mu_;  // Innermost.
+  CondVar changed_;
+  std::deque<v1::Note> outbox_ ABSL_GUARDED_BY(mu_);  // Until they are acknowledged.
+  uint64_t boot_ ABSL_GUARDED_BY(mu_) = 0;
+  std::set<uint64_t> earlier_boots_ ABSL_GUARDED_BY(mu_);
+  absl::Time last_heard_ ABSL_GUARDED_BY(mu_);
+  std::string last_failure_ ABSL_GUARDED_BY(mu_);
+  absl::Time stop_by_ ABSL_GUARDED_BY(mu_) = absl::InfiniteFuture();
+  std::thread thread_;
+};
+
+Links::Links(const ServerOptions& options, Listeners listeners)
+    : options_(options), listeners_(std::move(listeners)), boot_(RandomId()) {
+  for (int shard = 0; shard < std::ssize(options.shards); ++shard) {
+    if ((shard == 0) != (options.shard == 0)) links_[shard] = std::make_unique<Link>(*this, shard);
+  }
+}
+
+Links::~Links() { Stop(); }
+
+void Links::Start() {
+  for (const auto& [shard, link] : links_) link->Start();
+}
+
+void Links::Stop() {
+  for (const auto& [shard, link] : links_) link->StopBy(MonotonicNow() + kLongestFlush);
+  for (const auto& [shard, link] : links_) link->Join();
+}
+
+void Links::Send(int shard, const v1::Note& note) { links_.at(shard)->Send(note); }
+
+absl::StatusOr<uint64_t> Links::Receive(const v1::LinkRequest& request) {
+  const auto link = links_.find(static_cast<int>(request.from_shard()));
+  if (link == links_.end() || request.shards() != options_.shards.size() ||
+      std::cmp_not_equal(request.to_shard(), options_.shard)) {
+    return FailedPrecondition(
+        "it is shard %d of %d, and was taken for shard %d of %d; give every shard the same "
+        "--shards",
+        options_.shard, options_.shards.size(), request.to_shard(), request.shards());
+  }
+  if (request.version() != kVersion) {
+    return FailedPrecondition("it runs gradpool %s, and not %s; all shards need the same version",
+                              kVersion, Quote(request.version()));
+  }
+  GP_RETURN_IF_ERROR(link->second->Receive(request));
+  return boot_;
+}
+
+std::string Links::NameOf(int shard) const {
+  return absl::StrFormat("shard %d at %s", shard, options_.shards[shard]);
+}
+
+std::string Links::Trouble(absl::Duration silence) const {
+  std::vector<std::string> troubles;
+  for (const auto& [shard, link] : links_) {
+    if (std::string trouble = link->Trouble(silence); !trouble.empty()) {
+      troubles.push_back(std::move(trouble));
+    }
+  }
+  return absl::StrJoin(troubles, "; ");
+}
+
+}  // namespace gradpool::server

@@ -1,0 +1,61 @@
+// The streams over which shard 0 and each other shard send each other notes.
+#pragma once
+
+#include <cstdint>
+#include <functional>
+#include <map>
+#include <memory>
+#include <string>
+
+#include "absl/status/statusor.h"
+#include "absl/time/time.h"
+#include "gradpool/server.h"
+
+namespace gradpool::v1 {
+class LinkRequest;
+class Note;
+}  // namespace gradpool::v1
+
+namespace gradpool::server {
+
+inline constexpr char kLinkMethod[] = "/gradpool.v1.ShardService/Link";
+
+// Between two processes, notes arrive in order and each once, however often the connection breaks.
+// Has a thread for each shard that it sends to. Thread-safe.
+class Links {
+ public:
+  struct Listeners {
+    // One at a time for each shard.
+    std::function<void(int shard, const v1::Note&)> on_note;
+    // A shard is another process than it was, and has lost all that it had been sent.
+    std::function<void(int shard)> on_restart;
+  };
+
+  // The options are valid, and those of a cluster. Nothing is sent before Start.
+  Links(const ServerOptions& options, Listeners listeners);
+  ~Links();
+
+  void Start();
+  // Gives the notes that are queued a moment to go out, and sends no more.
+  void Stop();
+
+  // Only queues.
+  void Send(int shard, const v1::Note& note);
+  // Delivers a request's notes, and returns this process's boot id.
+  absl::StatusOr<uint64_t> Receive(const v1::LinkRequest& request);
+
+  // "shard 2 at 10.0.0.7:7411".
+  std::string NameOf(int shard) const;
+  // Names the shards that have not answered for this long, and why. Empty if there are none.
+  std::string Trouble(absl::Duration silence = absl::Seconds(1.5)) const;
+
+ private:
+  class Link;
+
+  const ServerOptions options_;
+  const Listeners listeners_;
+  const uint64_t boot_;
+  std::map<int, std::unique_ptr<Link>> links_;
+};
+
+}  // namespace gradpool::server
