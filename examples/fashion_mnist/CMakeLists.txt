@@ -1,6 +1,8 @@
 set(libraries gradpool::autodiff gradpool::client gradpool::example_data)
 gradpool_program(fashion_mnist_worker SOURCES worker.cc DEPS ${libraries})
 gradpool_program(fashion_mnist_demo SOURCES demo.cc DEPS ${libraries} gradpool::example_support)
+gradpool_program(fashion_mnist_evaluator SOURCES evaluator.cc
+  DEPS ${libraries} gradpool::example_support)
 add_dependencies(fashion_mnist_demo gradpool fashion_mnist_worker)
 
 add_test(NAME examples.FashionMnistDemoReaches088 COMMAND fashion_mnist_demo)

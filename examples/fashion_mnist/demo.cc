@@ -5,7 +5,6 @@
 #include <vector>
 
 #include "absl/strings/str_format.h"
-#include "examples/data/accuracy.h"
 #include "examples/data/fashion_mnist.h"
 #include "examples/fashion_mnist/network.h"
 
@@ -17,13 +16,6 @@ constexpr int64_t kReportEvery = 200;
 // The slow worker is frozen for two thirds of the time.
 constexpr absl::Duration kRunsFor = absl::Milliseconds(20);
 constexpr absl::Duration kFrozenFor = absl::Milliseconds(40);
-
-double TestAccuracy(const NamedTensors& weights, const ImageBatch& test) {
-  const auto logits = [&](const autodiff::Weights& w) {
-    return fashion::Network().Logits(w, test.images);
-  };
-  return Accuracy(autodiff::Evaluate(weights, logits).value(), test.labels);
-}
 
 double Train() {
   const ImageBatch test = FashionMnist::Load(FashionMnist::kTest).value().All();
@@ -47,7 +39,7 @@ double Train() {
     step = info.step;
     if (progress.IsDue(step)) {
       const Snapshot now = model.Pull().value();
-      accuracy = TestAccuracy(now.variables, test);
+      accuracy = fashion::TestAccuracy(now.variables, test);
       progress.Report(now, accuracy, info.stale);
     }
     if (has_slow_worker && step >= fashion::kSteps / 2) {

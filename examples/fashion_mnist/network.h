@@ -3,6 +3,8 @@
 
 #include <cstdint>
 
+#include "examples/data/accuracy.h"
+#include "examples/data/fashion_mnist.h"
 #include "gradpool/autodiff.h"
 
 namespace fashion {
@@ -25,5 +27,14 @@ struct Network {
     return output(w, Relu(third(w, Relu(second(w, Relu(first(w, images)))))));
   }
 };
+
+inline double TestAccuracy(const gradpool::NamedTensors& weights,
+                           const gradpool::examples::ImageBatch& test) {
+  const auto logits = [&](const gradpool::autodiff::Weights& w) {
+    return Network().Logits(w, test.images);
+  };
+  return gradpool::examples::Accuracy(gradpool::autodiff::Evaluate(weights, logits).value(),
+                                      test.labels);
+}
 
 }  // namespace fashion

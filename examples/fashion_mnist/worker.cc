@@ -1,4 +1,5 @@
 // A whole worker. Start any number of them, in any order, with $GRADPOOL_ADDRESS set.
+// A step takes the first three gradients, or with --live one from every worker that is alive.
 #include <iostream>
 #include <random>
 
@@ -10,7 +11,7 @@
 using gradpool::examples::FashionMnist;
 namespace ad = gradpool::autodiff;
 
-int main() try {
+int main(int argc, char** argv) try {
   const FashionMnist data = FashionMnist::Load(FashionMnist::kTrain).value();
   const fashion::Network network;
   std::mt19937_64 random(std::random_device{}());
@@ -18,9 +19,10 @@ int main() try {
   // The first worker to arrive creates the model, and the others join it.
   const gradpool::Schedule cosine = {.decay = gradpool::Schedule::Decay::kCosine,
                                      .decay_steps = fashion::kSteps};
-  const gradpool::ModelSpec spec = {.variables = network.Initial(),
-                                    .optimizer = gradpool::Adam{.lr = 2e-3, .schedule = cosine},
-                                    .settings = {.quorum = 3}};
+  gradpool::ModelSpec spec = {.variables = network.Initial(),
+                              .optimizer = gradpool::Adam{.lr = 2e-3, .schedule = cosine},
+                              .settings = {.quorum = 3}};
+  if (argc > 1 && argv[1] == std::string("--live")) spec.settings.quorum = gradpool::kLive;
   const gradpool::Client client = gradpool::Connect().value();
   const gradpool::Model model = client.OpenModel(fashion::kModelName, spec).value();
 
