@@ -15,10 +15,12 @@ install_packages "${BUILD_PACKAGES[@]}" dataset-fashion-mnist wordnet-base curl 
 # shellcheck source=scripts/python.sh
 source scripts/python.sh
 install_python_environment
-if $full; then
-  install_packages mmdebstrap
-  install_into_python_environment transformers
+# For tests/deploy. The machine's Docker engine, if it has one, is used as it is.
+install_packages mmdebstrap openssl systemd
+if command -v docker >/dev/null && ! { docker compose version || command -v docker-compose; } &>/dev/null; then
+  install_packages docker-compose
 fi
+if $full; then install_into_python_environment transformers; fi
 build
 
 # Tests with the label "full" are too slow or too large for every change.

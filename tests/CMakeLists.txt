@@ -46,6 +46,8 @@ target_compile_definitions(checkpoint_test PRIVATE
   GRADPOOL_CHECKPOINT_SAMPLES="${CMAKE_CURRENT_SOURCE_DIR}/checkpoint/data")
 add_dependencies(checkpoint_test gradpool)
 
+add_subdirectory(deploy)
+
 if(GRADPOOL_BUILD_AUTODIFF)
   add_subdirectory(conformance)
   add_subdirectory(autodiff)

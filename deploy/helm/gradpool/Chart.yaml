@@ -1,0 +1,8 @@
+apiVersion: v2
+name: gradpool
+description: A parameter server that does not wait for slow or dead workers
+type: application
+version: 0.1.0
+appVersion: 0.1.0
+# A shard learns its number from the label apps.kubernetes.io/pod-index.
+kubeVersion: ">=1.28.0-0"

@@ -1,0 +1,125 @@
+// A worker each of whose pushes adds 1 to a cell that no other push names, on every shard. The
+// weights therefore tell how often each push was counted, and where. Output is JSON, one a line.
+//
+//   one_hot train   pushes until SIGTERM, and prints each push and then its verdict
+//   one_hot read    prints the step, and each copy's cells that are not 0
+#include <algorithm>
+#include <atomic>
+#include <csignal>
+#include <cstdio>
+#include <numeric>
+#include <random>
+#include <stdexcept>
+#include <string>
+#include <vector>
+
+#include "absl/strings/str_format.h"
+#include "absl/strings/str_join.h"
+#include "absl/time/clock.h"
+#include "gradpool/client.h"
+#include "spec/placement.h"
+
+namespace gradpool {
+namespace {
+
+constexpr char kName[] = "one-hot";
+constexpr int64_t kMostWorkers = 8;
+constexpr int64_t kMostPushes = 4096;  // Of one worker.
+constexpr int64_t kCells = kMostWorkers * kMostPushes;
+// The cells have a copy in each row of a variable, and more copies in a table.
+constexpr int kShards = 3;
+constexpr int64_t kIdsPerCell = 6;
+constexpr int kLongestPauseMs = 20;
+
+std::atomic<bool> stopping = false;
+
+ModelSpec Spec() {
+  ModelSpec spec = {.variables = {{"dense", Tensor::Zeros(DType::kFloat32, {kShards, kCells})}},
+                    .tables = {{"table", {.dim = 1, .init = Table::Init::kZeros}}},
+                    .optimizer = Sgd{.lr = 1},
+                    .reduction = Reduction::kSum,
+                    .settings = {.lease = absl::Seconds(1)}};
+  const Placement placement(spec, kShards);
+  const auto& pieces = placement.cuts().at("dense").pieces;
+  const auto is_a_row = [](const auto& piece) { return piece.end - piece.begin == kCells; };
+  if (std::ranges::count_if(pieces, is_a_row) != kShards) {
+    throw std::logic_error("the shards do not hold a row of the variable each");
+  }
+  return spec;
+}
+
+NamedGradients GradientFor(int64_t cell) {
+  Tensor dense = Tensor::Zeros(DType::kFloat32, {kShards, kCells});
+  for (int row = 0; row < kShards; ++row) dense.mutable_values<float>()[row * kCells + cell] = -1;
+  std::vector<int64_t> ids(kIdsPerCell);
+  std::iota(ids.begin(), ids.end(), cell * kIdsPerCell);
+  const Tensor rows = Tensor::Full(DType::kFloat32, {kIdsPerCell, 1}, -1);
+  return {{"dense", dense}, {"table", IndexedSlices{Tensor::Vector(ids), rows}}};
+}
+
+void RequireUntorn(const Snapshot& now) {
+  const auto values = now.variables.at("dense").values<float>();
+  if (!std::equal(values.begin() + kCells, values.end(), values.begin())) {
+    throw std::runtime_error(absl::StrFormat("the shards' copies differ at step %d", now.step));
+  }
+}
+
+int64_t ClaimCells(const Model& model) {
+  for (int64_t first = 0; first < kCells; first += kMostPushes) {
+    if (model.Claim(std::to_string(first)).value()) return first;
+  }
+  throw std::runtime_error("other workers have claimed all the cells");
+}
+
+void Train(const Client& client) {
+  std::signal(SIGTERM, [](int) { stopping = true; });
+  const Model model = client.OpenModel(kName, Spec()).value();
+  const int64_t first = ClaimCells(model);
+  std::mt19937_64 random(first);
+  int64_t step = model.Pull().value().step;
+  for (int64_t cell = first; !stopping; ++cell) {
+    if (cell == first + kMostPushes) throw std::runtime_error("this worker has no cell left");
+    // As if computing. The others are meanwhile in their calls, where a fault should find them.
+    absl::SleepFor(absl::Milliseconds(random() % kLongestPauseMs));
+    absl::PrintF("{\"cell\": %d, \"local_step\": %d}\n", cell, step);
+    const StepResult result = model.Step(GradientFor(cell), step).value();
+    absl::PrintF("{\"cell\": %d, \"accepted\": %s, \"step\": %d, \"count\": %d}\n", cell,
+                 result.accepted ? "true" : "false", result.step, result.count);
+    RequireUntorn(result);
+    step = result.step;
+  }
+}
+
+void Read(const Model& model) {
+  std::vector<std::vector<std::string>> copies(kShards + kIdsPerCell);
+  const auto note = [&](int64_t copy, int64_t cell, float value) {
+    if (value != 0) copies.at(copy).push_back(absl::StrFormat("[%d, %.9g]", cell, value));
+  };
+  const Snapshot now = model.Pull().value();
+  const auto dense = now.variables.at("dense").values<float>();
+  for (int64_t i = 0; i < std::ssize(dense); ++i) note(i / kCells, i % kCells, dense[i]);
+  const TableRows rows = model.ExportRows("table").value();
+  for (int64_t i = 0; i < rows.ids.size(); ++i) {
+    const int64_t id = rows.ids.values<int64_t>()[i];
+    note(kShards + id % kIdsPerCell, id / kIdsPerCell, rows.values.values<float>()[i]);
+  }
+  absl::PrintF("%d\n", now.step);
+  for (const auto& cells : copies) absl::PrintF("[%s]\n", absl::StrJoin(cells, ", "));
+}
+
+void Run(const std::string& command) {
+  if (command == "train") return Train(Connect().value());
+  if (command == "read") return Read(Connect().value().JoinModel(kName).value());
+  throw std::runtime_error("expected train or read");
+}
+
+}  // namespace
+}  // namespace gradpool
+
+int main(int argc, char** argv) try {
+  std::setvbuf(stdout, nullptr, _IOLBF, 0);
+  gradpool::Run(argc == 2 ? argv[1] : "");
+} catch (const std::exception& error) {
+  std::fprintf(stderr, "one_hot: %s\n", error.what());
+  return 1;
+}
