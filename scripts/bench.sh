@@ -2,7 +2,7 @@
 # ./run bench [NAME...]
 
 benchmarks=("$@")
-if (($# == 0)); then benchmarks=(rounds tables autodiff); fi
+if (($# == 0)); then benchmarks=(rounds shards tables autodiff); fi
 
 install_packages "${BUILD_PACKAGES[@]}"
 for name in "${benchmarks[@]}"; do
@@ -10,6 +10,11 @@ for name in "${benchmarks[@]}"; do
     rounds | tables)
       build "bench_$name"
       "build/bin/bench_$name"
+      ;;
+    shards)
+      install_packages iproute2 python3
+      build bench_rounds
+      python3 bench/shards.py build/bin
       ;;
     autodiff)
       # shellcheck source=scripts/python.sh
@@ -19,7 +24,7 @@ for name in "${benchmarks[@]}"; do
       build/venv/bin/python bench/autodiff.py build/bin/bench_autodiff
       ;;
     *)
-      echo "./run bench: unknown benchmark '$name'; there are rounds, tables and autodiff" >&2
+      echo "./run bench: unknown benchmark '$name'; there are rounds, shards, tables and autodiff" >&2
       exit 2
       ;;
   esac
