@@ -61,7 +61,7 @@ void Print(const Surveyed& one) {
   }
 }
 
-absl::Status Inspect(const std::string& folder) {
+absl::Status Inspect(const std::string& folder, int attempts = 100) {
   GP_ASSIGN_OR_RETURN(std::vector<Surveyed> all, checkpoint::Survey(folder));
   int sound = 0;
   int unsound = 0;
@@ -78,6 +78,10 @@ absl::Status Inspect(const std::string& folder) {
                    unsound, sound + unsound, QuotePath(folder));
   }
   if (sound > 0) return absl::OkStatus();
+  // A daemon may have finished another meanwhile, and pruned all that were seen.
+  GP_ASSIGN_OR_RETURN(all, checkpoint::Survey(folder));
+  const auto is_finished = [](const Surveyed& one) { return one.manifest && !one.set_aside; };
+  if (attempts > 1 && std::ranges::any_of(all, is_finished)) return Inspect(folder, attempts - 1);
   return Failure(absl::StatusCode::kNotFound, "%s has no checkpoint that can be restored",
                  QuotePath(folder));
 }
@@ -90,7 +94,30 @@ absl::Status ExportModel(const checkpoint::ExportRequest& request) {
   return absl::OkStatus();
 }
 
+absl::Status Checkpoint(const Daemon& daemon, const std::string& tag) {
+  GP_ASSIGN_OR_RETURN(const Client client, ConnectBriefly(daemon));
+  GP_ASSIGN_OR_RETURN(const CheckpointInfo saved, client.Checkpoint(tag));
+  absl::PrintF("wrote checkpoint %d%s\n", saved.number,
+               saved.tag.empty() ? "" : ", tag " + Quote(saved.tag));
+  for (const auto& [name, step] : saved.steps) absl::PrintF("  %s: step %d\n", Quote(name), step);
+  return absl::OkStatus();
+}
+
 }  // namespace
+
+Command CheckpointCommand() {
+  const auto daemon = std::make_shared<Daemon>();
+  const auto tag = std::make_shared<std::string>();
+  daemon->client.timeout = absl::Hours(1);  // The whole state must reach the disk.
+  Command command = {
+      .name = "checkpoint",
+      .summary = "Have a daemon write a checkpoint, and wait until it is durable",
+      .examples = {"gradpool checkpoint", "gradpool checkpoint trainer:7411 --tag best"},
+      .flags = {OnlyOnCommandLine(TextFlag("tag", "TAG", *tag, "One with a tag is never pruned"))},
+      .run = [daemon, tag] { return Checkpoint(*daemon, *tag); }};
+  AddDaemonFlags(command, *daemon);
+  return command;
+}
 
 Command InspectCommand() {
   const auto folder = std::make_shared<std::string>();

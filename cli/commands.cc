@@ -12,6 +12,7 @@ std::vector<Command> AllCommands() {
       TopCommand(),         //
       DeleteCommand(),      //
       StopCommand(),        //
+      CheckpointCommand(),  //
       InspectCommand(),     //
       ExportCommand(),      //
       DemoCommand(),        //

@@ -16,6 +16,7 @@ Command StatusCommand();
 Command TopCommand();
 Command DeleteCommand();
 Command StopCommand();
+Command CheckpointCommand();
 Command InspectCommand();
 Command ExportCommand();
 Command DemoCommand();
