@@ -91,13 +91,13 @@ def compare(programs: Path) -> None:
     print(f"{WORKERS} workers, {BYTES / 1e6:g} MB, and {MEGABITS} Mbit/s to and from each shard.")
     print(f"Milliseconds a round: the median of {RUNS} runs, and their range.")
     runs = [[time_round(programs, shards) for shards in SHARDS] for _ in range(RUNS)]
-    print(f"{'shards':>6}  {'gradpool':<20} the links alone")
+    print(f"{'shards':>6}  {'gradpool':<20} all up, then all down")
     medians = []
     for shards, times in zip(SHARDS, zip(*runs, strict=True), strict=True):
         medians.append(statistics.median(times))
         spread = f"{medians[-1]:.0f} ({min(times):.0f}-{max(times):.0f})"
-        floor = 2 * WORKERS * BYTES * 8 / (shards * MEGABITS * 1e3)
-        print(f"{shards:>6}  {spread:<20} {floor:.0f}")
+        on_links = 2 * WORKERS * BYTES * 8 / (shards * MEGABITS * 1e3)
+        print(f"{shards:>6}  {spread:<20} {on_links:.0f}")
     print(f"ratio {medians[0] / medians[1]:.2f}; the target is at least {TARGET}")
 
 
