@@ -1,0 +1,228 @@
+#include "tests/server/simulation/simulated_cluster.h"
+
+#include <cstring>
+#include <utility>
+
+#include "base/buffer.h"
+#include "server/cluster/follower.h"
+#include "server/cluster/leader.h"
+#include "wire/any_request.h"
+
+namespace gradpool::simulation {
+namespace {
+
+absl::Status Recovering() { return Retryable(absl::UnavailableError("recovering")); }
+
+// Incarnations that no worker guesses, and that are the same in each replay.
+uint64_t IdentityIn(uint64_t epoch) { return 1000 + epoch; }
+
+}  // namespace
+
+void Stream::Start(const server::CallPtr& call) {
+  call_ = call;
+  Post([call, this] { call->Start(is_eager_); }, 0);
+}
+
+void Stream::ReceivePayload() {
+  has_room_ = true;
+  if (is_eager_) SendPayload();
+}
+
+void Stream::SendPayload() {
+  if (!has_room_ || is_whole() || call_ == nullptr) return;
+  Post([call = call_, payload = std::exchange(payload_, nullptr)]() mutable { call->Received(std::move(payload)); }, 0);
+}
+
+void Stream::Send(Answer reply) {
+  if (reply.ok()) (*reply)->charge.Release();
+  answer_ = std::move(reply);
+  call_ = nullptr;
+}
+
+void Stream::Cut() {
+  is_cut_ = true;
+  if (call_) Post([call = std::exchange(call_, nullptr)] { call->Abandon(); }, 0);
+}
+
+SimulatedCluster::SimulatedCluster(History& history, const ModelSpec& spec) : history_(history) {
+  const Placement placement(spec, kShards);
+  for (int shard = 0; shard < kShards; ++shard) {
+    Node& node = nodes_[shard];
+    const ServerOptions options = {.shards = {"a", "b", "c"}, .shard = shard};
+    node.links = std::make_unique<server::Links>(options, server::Links::Listeners());
+    node.host = std::make_unique<server::Host>(options, node.fake.runtime());
+    node.host->links = node.links.get();
+    last_[shard].model.spec = spec;
+    for (const auto& [name, value] : placement.ShareOf(spec, shard).variables) {
+      last_[shard].model.variables[name] = Tensor::Zeros(value.dtype(), value.shape());
+    }
+    if (shard == 0) {
+      node.host->leader = cluster::Leader::Create(kShards, node.fake.clock, kPatience,
+          [this](int to, const v1::Note& note) { nodes_[to].inbox.push_back(note); });
+      continue;
+    }
+    node.host->follower = std::make_shared<cluster::Follower>(
+        node.host->shard, node.fake.runtime(), [&node](const v1::Note& note) { node.outbox.push_back(note); },
+        [this, shard](const std::string& /*name*/, Engine& engine) { engine.Freeze(Keep(shard)); });
+  }
+  Recover();
+}
+
+SimulatedCluster::~SimulatedCluster() {
+  for (int shard = 0; shard < kShards; ++shard) Crash(shard);
+  for (Node& node : nodes_) node.fake.executor.RunAll();
+}
+
+std::shared_ptr<Stream> SimulatedCluster::Send(int shard, const CallId& id, v1::AnyRequest request,
+                                               const wire::PayloadWriter& payload, bool eagerly) {
+  v1::Call& call = *wire::CallOf(request);
+  call.set_lane(id.lane);
+  call.set_sequence(id.sequence);
+  call.set_attempt(id.attempt);
+  call.set_shard(shard);
+  call.set_shards(kShards);
+  const std::shared_ptr<std::byte> bytes = AllocateBuffer(payload.size() + 1);
+  std::byte* out = bytes.get();
+  const auto slices = payload.Slices(0, payload.size());
+  for (const grpc::Slice& slice : *slices) out = static_cast<std::byte*>(mempcpy(out, slice.begin(), slice.size()));
+
+  Node& node = nodes_[shard];
+  const auto stream = std::make_shared<Stream>(node.fake.executor, bytes, eagerly || payload.size() == 0);
+  node.streams.push_back(stream);
+  history_.Log(absl::StrFormat("call %d.%d.%d reaches shard %d", id.lane, id.sequence, id.attempt, shard));
+  stream->Start(std::make_shared<server::Call>(*node.host, stream,
+      server::Call::Arrival{.request = std::move(request), .payload_size = payload.size(), .reply_mode = wire::PayloadWriter::Mode::kInline}));
+  return stream;
+}
+
+void SimulatedCluster::DeliverNote() {
+  const auto shard = static_cast<int>(history_.Between(1, kShards - 1));
+  Deliver(shard, history_.Percent(60));
+}
+
+void SimulatedCluster::Deliver(int shard, bool to_follower) {
+  Node& node = nodes_[shard];
+  std::deque<v1::Note>& queue = to_follower ? node.inbox : node.outbox;
+  if (queue.empty()) return;
+  const v1::Note note = std::move(queue.front());
+  queue.pop_front();
+  history_.Log(absl::StrFormat("%s shard %d: note of kind %d about call %d.%d.%d", to_follower ? "to" : "from", shard,
+                               note.kind_case(), note.ticket().lane(), note.ticket().sequence(), note.ticket().attempt()));
+  if (note.has_total_squares()) history_.Reached("a step waited for the norm");
+  server::Host& first = *nodes_[0].host;
+  if (!to_follower) return first.leader->Receive(shard, note);
+  cluster::Follower& follower = *node.host->follower;
+  if (!note.has_chore()) return follower.Receive(note);
+
+  follower.BeginEpoch(note.epoch(), Recovering());
+  if (note.epoch() != epoch_) return;
+  const uint64_t identity = IdentityIn(epoch_);
+  SavedModel saved = Thaw(shard);
+  const auto engine = Engine::Restore(saved, follower.ShardingOf(identity), identity, node.fake.runtime());
+  follower.Open(epoch_, {{"m", {identity, engine.value()}}});
+  if (--restoring_ > 0) return;
+  const auto model = HostedModel::Restore(Thaw(0), identity, first.runtime, first.leader->ShardingOf(identity));
+  first.registry.Reopen({{"m", model.value()}});
+}
+
+void SimulatedCluster::RunExecutor() { nodes_[history_.Between(0, kShards - 1)].fake.executor.RunAll(); }
+
+void SimulatedCluster::PassTime(absl::Duration duration) {
+  history_.Log("time passes");
+  for (Node& node : nodes_) node.fake.clock.Advance(duration);
+}
+
+void SimulatedCluster::Settle() {
+  const auto is_idle = [](const Node& node) { return node.inbox.empty() && node.outbox.empty() && node.fake.executor.is_idle(); };
+  while (!std::ranges::all_of(nodes_, is_idle)) {
+    for (int shard = 0; shard < kShards; ++shard) {
+      Deliver(shard, /*to_follower=*/true);
+      Deliver(shard, /*to_follower=*/false);
+      nodes_[shard].fake.executor.RunAll();
+    }
+  }
+}
+
+void SimulatedCluster::Checkpoint() {
+  const auto model = nodes_[0].host->registry.FindModel("m");
+  if (writing_ != nullptr || !model.ok()) return;
+  writing_ = std::make_shared<Checkpoints>();
+  (*model)->Freeze(Keep(0));
+}
+
+Engine::OnFrozen SimulatedCluster::Keep(int shard) {
+  return [this, shard, checkpoint = writing_](absl::StatusOr<FrozenModel> frozen) {
+    if (!frozen.ok() || checkpoint == nullptr) return;
+    (*checkpoint)[shard].model = frozen->saved;
+    KeepBatches(*std::move(frozen), checkpoint, shard);
+  };
+}
+
+void SimulatedCluster::KeepBatches(FrozenModel frozen, const std::shared_ptr<Checkpoints>& checkpoint, int shard) {
+  const auto ask = frozen.tables.at("t");
+  ask([this, frozen = std::move(frozen), checkpoint, shard](const absl::StatusOr<std::optional<TableRows>>& batch) {
+    if (!batch.ok() || checkpoint != writing_) return;
+    Saved& saved = (*checkpoint)[shard];
+    saved.is_whole = !batch->has_value();
+    if (!saved.is_whole) {
+      saved.batches.push_back(**batch);
+      return KeepBatches(frozen, checkpoint, shard);
+    }
+    if (!std::ranges::all_of(*checkpoint, &Saved::is_whole)) return;
+    history_.Reached("a checkpoint was completed");
+    last_ = *std::exchange(writing_, nullptr);
+  });
+}
+
+SavedModel SimulatedCluster::Thaw(int shard) const {
+  SavedModel saved = last_[shard].model;
+  saved.tables["t"] = [left = last_[shard].batches]() mutable {
+    std::optional<TableRows> batch;
+    if (!left.empty()) batch = left.back();
+    if (!left.empty()) left.pop_back();
+    return batch;
+  };
+  return saved;
+}
+
+void SimulatedCluster::Crash(int shard) {
+  ++crashes_;
+  history_.Log(absl::StrFormat("shard %d crashes", shard));
+  if (last_[0].model.step > 0) history_.Reached("a crash went back to a later step than 0");
+  Node& node = nodes_[shard];
+  for (const auto& weak : std::exchange(node.streams, {})) {
+    if (const auto stream = weak.lock()) stream->Cut();
+  }
+  node.fake.executor.RunAll();
+  if (shard > 0) node.host->follower->BeginEpoch(0, Recovering());
+  node.outbox.clear();
+  // Shard 0's notes are lost from some point on, which is another for each follower.
+  for (int to = 1; shard == 0 && to < kShards; ++to) {
+    nodes_[to].inbox.resize(history_.Between(0, std::ssize(nodes_[to].inbox)));
+  }
+  Recover();
+}
+
+void SimulatedCluster::Recover() {
+  server::Host& first = *nodes_[0].host;
+  writing_ = nullptr;
+  first.registry.Clear(Recovering());
+  first.leader->BeginEpoch(++epoch_);
+  restoring_ = kShards - 1;
+  v1::Note note;
+  note.set_epoch(epoch_);
+  note.mutable_chore()->mutable_restore();
+  for (int shard = 1; shard < kShards; ++shard) nodes_[shard].inbox.push_back(note);
+}
+
+uint64_t SimulatedCluster::BytesInFlight() const {
+  uint64_t bytes = 0;
+  for (const Node& node : nodes_) bytes += node.fake.budget->usage().in_flight;
+  return bytes;
+}
+
+size_t SimulatedCluster::NumStaged() const {
+  return nodes_[1].host->follower->num_staged() + nodes_[2].host->follower->num_staged();
+}
+
+}  // namespace gradpool::simulation
