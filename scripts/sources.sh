@@ -1,7 +1,7 @@
 # shellcheck shell=bash
 # What the linters and formatters share: their installation, and the lists of source files.
 
-install_packages clang-format-19 clang-tidy-19 git shellcheck
+install_packages clang-format-19 clang-tidy-22 git shellcheck
 TOOLS=$CACHE_DIR/lint-tools
 install_python_tools "$TOOLS" scripts/lint-requirements.txt
 

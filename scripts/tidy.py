@@ -16,7 +16,7 @@ from pathlib import Path
 
 ROOT = Path(__file__).resolve().parent.parent
 TIDY = [
-    "clang-tidy-19",
+    "clang-tidy-22",
     "--quiet",
     "--header-filter=.*",
     "--extra-arg=-Wthread-safety",

@@ -31,6 +31,8 @@ class Checkpointer {
   // Something has been created or deleted, which workers could not recover from forgetting.
   virtual void Soon() = 0;
   virtual Report report() const = 0;
+  // What a request is waiting for.
+  virtual std::string Explain() const = 0;
 
  protected:
   ~Checkpointer() = default;

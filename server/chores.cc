@@ -2,6 +2,7 @@
 
 #include <utility>
 
+#include "absl/strings/str_join.h"
 #include "base/random.h"
 #include "server/cluster/leader.h"
 #include "server/links.h"
@@ -39,6 +40,15 @@ void Chores::Receive(int shard, const v1::Done& done) {
   answered_.NotifyAll();
 }
 
+std::string Chores::Missing() const {
+  std::vector<std::string> names;
+  MutexLock lock(mu_);
+  for (int shard = 1; shard < host_.shard.count; ++shard) {
+    if (!answers_.contains(shard)) names.push_back(host_.links->NameOf(shard));
+  }
+  return absl::StrJoin(names, " and ");
+}
+
 absl::StatusOr<std::vector<v1::Done>> Chores::Await(const KeepWaiting& keep_waiting) {
   const size_t followers = host_.shard.count - 1;
   std::map<int, v1::Done> answers;
@@ -46,7 +56,7 @@ absl::StatusOr<std::vector<v1::Done>> Chores::Await(const KeepWaiting& keep_wait
     GP_RETURN_IF_ERROR(keep_waiting());
     MutexLock lock(mu_);
     if (answers_.size() < followers) answered_.WaitFor(mu_, absl::Milliseconds(50));
-    if (answers_.size() == followers) answers.swap(answers_);
+    if (answers_.size() == followers) answers = answers_;
   }
   std::vector<v1::Done> all;
   for (const auto& [shard, done] : answers) {

@@ -27,12 +27,14 @@ class Chores {
   // Every answer to what was asked last, or the first failure among them.
   absl::StatusOr<std::vector<v1::Done>> Await(const KeepWaiting& keep_waiting);
   void Receive(int shard, const v1::Done& done);
+  // The names of the shards that have yet to answer, or "".
+  std::string Missing() const;
 
  private:
   const Host& host_;
   uint64_t epoch_ = 0;
 
-  Mutex mu_;
+  mutable Mutex mu_;
   CondVar answered_;
   uint64_t asked_ ABSL_GUARDED_BY(mu_) = 0;
   std::map<int, v1::Done> answers_ ABSL_GUARDED_BY(mu_);

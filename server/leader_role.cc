@@ -126,6 +126,11 @@ class LeaderRole final : public Role, public Checkpointer {
     return report;
   }
 
+  std::string Explain() const override {
+    const std::string missing = chores_.Missing();
+    return "the checkpoint is not yet durable" + (missing.empty() ? "" : " on " + missing);
+  }
+
  private:
   struct Wanted {
     CallId call;

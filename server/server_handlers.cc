@@ -75,7 +75,7 @@ absl::Status Handle(const v1::CheckpointRequest& request, const CallPtr& call) {
   GP_ASSIGN_OR_RETURN(auto cancel,
                       call->host().checkpointer->Request(call->id(), request.tag(),
                                                          AnswerLater<CheckpointInfo>(call, fill)));
-  call->Await({std::move(cancel), [] { return "the checkpoint is not yet durable"; }});
+  call->Await({std::move(cancel), [&host = call->host()] { return host.checkpointer->Explain(); }});
   return absl::OkStatus();
 }
 

@@ -27,6 +27,7 @@ gradpool_test(base)
 gradpool_test(tensor hwy::hwy)
 gradpool_test(spec gradpool::spec)
 gradpool_test(server gradpool::client gradpool::server)
+target_sources(server_test PRIVATE model/simulation/history.cc)
 gradpool_test(cli gradpool::cli nlohmann_json::nlohmann_json spdlog::spdlog)
 target_compile_definitions(cli_test PRIVATE GRADPOOL_SOURCE="${PROJECT_SOURCE_DIR}")
 add_dependencies(cli_test gradpool)
@@ -40,6 +41,16 @@ gradpool_program(scripted_worker SOURCES support/scripted_worker.cc DEPS gradpoo
 gradpool_test(client gradpool::client gradpool::server)
 target_sources(client_test PRIVATE support/proxy.cc)
 add_dependencies(client_test gradpool scripted_worker)
+# The tests of models again, on a cluster. Those left out count one server's bytes or memory.
+set(on_shards
+  ModelTest.* JoiningTest.* QuorumTest.* RecipeTest.* JobTest.* DeterministicTest.* FreshTest.*
+  WorkerProcessTest.* LargeMessageTest.* OnceWhileWaitingTest.* OnceTest.A*Push* OnceTest.AStep*
+  OnceTest.AnAssign* SmallOnceTest.ALookup* WholeTest.APushWith* UntornTest.*Race*
+  UnblockedTest.AWorker*)
+list(JOIN on_shards : on_shards)
+gtest_discover_tests(client_test TEST_PREFIX shards. TEST_FILTER ${on_shards}
+  DISCOVERY_MODE PRE_TEST DISCOVERY_TIMEOUT 60
+  PROPERTIES TIMEOUT 300 ENVIRONMENT GRADPOOL_TEST_SHARDS=3)
 
 gradpool_test(checkpoint gradpool::checkpoint gradpool::client gradpool::server)
 target_compile_definitions(checkpoint_test PRIVATE

@@ -1,4 +1,5 @@
 // Clusters of real daemons, of which one is paused, killed, stopped or set up wrongly.
+#include "absl/strings/str_format.h"
 #include "tests/checkpoint/scratch.h"
 #include "tests/client/daemon.h"
 #include "tests/client/helpers.h"
@@ -40,7 +41,8 @@ TEST(ShardFaultsTest, EveryCallThatAPausedShardHoldsUpTimesOutAndNamesIt) {
         [&] { return model.Pull({.call = kOneSecond}).status(); },
         [&] { return model.Take(kOneSecond).status(); },
         [&] { return model.Checkpoint("", kOneSecond).status(); }};
-    InParallel(static_cast<int>(calls.size()), [&](int i) { EXPECT_TRUE(Names(calls[i](), cluster, paused)) << "call " << i; });
+    InParallel(static_cast<int>(calls.size()),
+               [&](int i) { EXPECT_TRUE(Names(calls[i](), cluster, paused)) << "call " << i; });
 
     cluster[paused].Thaw();
     EXPECT_TRUE(IsAll(std::get<Tensor>(Must(model.Take()).gradients.at("w")), 1));
@@ -147,17 +149,21 @@ TEST(DurableTest, AClusterThatLacksAShardsFolderRefusesToStartAndTouchesNothing)
 
 TEST(ShardFaultsTest, ListsOfShardsThatMakeNoSenseAreRefused) {
   EXPECT_TRUE(Fails(Server::Start({.shard = 1}), kInvalidArgument, {"--shard is 1", "lists 0"}));
-  EXPECT_TRUE(Fails(Server::Start({.shards = {"localhost:1", "localhost:1"}}), kInvalidArgument, {"twice"}));
-  EXPECT_TRUE(Fails(Server::Start({.shards = {"localhost:0", "localhost:1"}}), kInvalidArgument, {"real port"}));
+  EXPECT_TRUE(Fails(Server::Start({.shards = {"localhost:1", "localhost:1"}}), kInvalidArgument,
+                    {"twice"}));
+  EXPECT_TRUE(Fails(Server::Start({.shards = {"localhost:0", "localhost:1"}}), kInvalidArgument,
+                    {"real port"}));
 
   const Ports ports(2);
   const std::vector<std::string>& at = ports.addresses();
   const Server first = Must(Server::Start({.listen = at[0], .shards = at}));
   const Server lone = Must(Server::Start({.listen = at[1]}));
   const ClientOptions monitor = {.require_all_shards = false};
-  EXPECT_TRUE(Fails(Connect(at[0]), kFailedPrecondition, {at[1], "should be shard 1 of 2", "same --shards"}));
+  EXPECT_TRUE(Fails(Connect(at[0]), kFailedPrecondition,
+                    {at[1], "should be shard 1 of 2", "same --shards"}));
   WaitUntil("shard 0 says why it waits", [&] {
-    return testing::Value(Must(Must(Connect(at[0], monitor)).Info()).warnings, testing::Contains(HasSubstr("it is a lone server")));
+    return testing::Value(Must(Must(Connect(at[0], monitor)).Info()).warnings,
+                          testing::Contains(HasSubstr("it is a lone server")));
   });
 }
 

@@ -2,6 +2,7 @@
 #include <cmath>
 #include <random>
 
+#include "absl/strings/str_format.h"
 #include "tests/client/helpers.h"
 #include "tests/support/proxy.h"
 
@@ -12,7 +13,8 @@ class Dice {
  public:
   Tensor Values(Shape shape, DType dtype = DType::kFloat32) {
     Tensor tensor = Tensor::Uninitialized(DType::kFloat32, std::move(shape));
-    for (float& value : tensor.mutable_values<float>()) value = static_cast<float>(random_() % 2001) / 1000 - 1;
+    for (float& value : tensor.mutable_values<float>())
+      value = static_cast<float>(random_() % 2001) / 1000 - 1;
     return tensor.Cast(dtype);
   }
 
@@ -51,7 +53,8 @@ NamedGradients MixedGradients(int step, Dice& dice) {
                               {"seen", dice.Indices(50, 9)},
                               {"t", IndexedSlices{dice.Indices(30, 60), dice.Values({30, 4})}},
                               {"own", IndexedSlices{dice.Indices(1, 9), dice.Values({1, 2})}}};
-  if (step % 3 == 0) gradients.insert({{"tall", dice.Values({200, 3})}, {"wide", dice.Values({2, 5, 70})}});
+  if (step % 3 == 0)
+    gradients.insert({{"tall", dice.Values({200, 3})}, {"wide", dice.Values({2, 5, 70})}});
   if (step % 3 == 1) {
     gradients.insert({{"tall", IndexedSlices{dice.Indices(2, 200), dice.Values({2, 3})}},
                       {"wide", IndexedSlices{dice.Indices(1, 2), dice.Values({1, 5, 70})}},
@@ -67,7 +70,10 @@ class Transcript {
   void Add(const std::string& name, const IndexedSlices& slices) {
     Add(name + " indices", slices.indices);
     Add(name + " values", slices.values);
-    Add(name + " dense shape", Ids(slices.dense_shape ? std::vector<int64_t>(slices.dense_shape->begin(), slices.dense_shape->end()) : std::vector<int64_t>()));
+    Add(name + " dense shape",
+        Ids(slices.dense_shape
+                ? std::vector<int64_t>(slices.dense_shape->begin(), slices.dense_shape->end())
+                : std::vector<int64_t>()));
   }
   void Add(const std::string& name, const Gradient& gradient) {
     std::visit([&](const auto& value) { Add(name, value); }, gradient);
@@ -75,7 +81,8 @@ class Transcript {
   void Add(const std::string& name, TableRows rows) {
     // A row's place in the order of use counts only the rows of its own shard.
     if (const auto uses = rows.state.find("last_used"); uses != rows.state.end()) {
-      for (int64_t row = 0; row < rows.ids.size(); ++row) uses->second.mutable_values<int64_t>()[2 * row + 1] = 0;
+      for (int64_t row = 0; row < rows.ids.size(); ++row)
+        uses->second.mutable_values<int64_t>()[2 * row + 1] = 0;
     }
     Add(name, IndexedSlices{rows.ids, rows.values});
     Add(name, rows.state);
@@ -91,7 +98,9 @@ class Transcript {
     for (size_t i = 0; i < seen_.size(); ++i) {
       const auto& [name, tensor] = seen_[i];
       ASSERT_EQ(name + Describe(tensor), other.seen_[i].first + Describe(other.seen_[i].second));
-      ASSERT_THAT(tensor.ToDoubles(), testing::Pointwise(testing::DoubleNear(tolerance), other.seen_[i].second.ToDoubles())) << name;
+      ASSERT_THAT(tensor.ToDoubles(), testing::Pointwise(testing::DoubleNear(tolerance),
+                                                         other.seen_[i].second.ToDoubles()))
+          << name;
     }
     EXPECT_THAT(norms_, testing::Pointwise(testing::DoubleNear(1e-4), other.norms_));
   }
@@ -121,7 +130,8 @@ Transcript Train(const ModelSpec& spec, int shards) {
     if (step != 4) continue;
     Must(a.LoadStateDict(Must(b.StateDict())));
     Must(a.ImportRows("t", {Ids({-5, 1 << 30, 7}), dice.Values({3, 4})}));
-    for (const Model& model : {a, b}) seen.Add("named", Must(model.Pull({.names = {{"wide"}}})).variables);
+    for (const Model& model : {a, b})
+      seen.Add("named", Must(model.Pull({.names = {{"wide"}}})).variables);
   }
   const ModelState state = Must(a.StateDict());
   seen.Add("optimizer", state.optimizer_state);
@@ -134,14 +144,16 @@ Transcript Train(const ModelSpec& spec, int shards) {
 TEST(ShardsTest, EveryOptimizerGivesTheBitsOfOneServer) {
   for (const std::optional<Optimizer>& optimizer : std::vector<std::optional<Optimizer>>{
            Sgd{.lr = 0.1, .momentum = 0.9, .dampening = 0.5}, AdamW{.lr = 0.1}, Adagrad{.lr = 0.1},
-           Adagrad{.lr = 0.1, .rowwise = true}, RmsProp{.momentum = 0.5}, Ftrl{.lr = 0.1}, std::nullopt}) {
+           Adagrad{.lr = 0.1, .rowwise = true}, RmsProp{.momentum = 0.5}, Ftrl{.lr = 0.1},
+           std::nullopt}) {
     SCOPED_TRACE(optimizer ? static_cast<int>(optimizer->kind) : 0);
     Train(MixedModel(optimizer), 3).ExpectSame(Train(MixedModel(optimizer), 1), 0);
   }
 }
 
 TEST(ShardsTest, ClippingGoesByTheNormOfAllShards) {
-  for (const std::optional<Optimizer>& optimizer : {std::optional<Optimizer>(Sgd{.lr = 1}), std::optional<Optimizer>()}) {
+  for (const std::optional<Optimizer>& optimizer :
+       {std::optional<Optimizer>(Sgd{.lr = 1}), std::optional<Optimizer>()}) {
     ModelSpec spec = MixedModel(optimizer);
     spec.settings.max_norm = 2;
     // The shards add up the squares in another order.
@@ -157,24 +169,25 @@ TEST(ShardsTest, WhatDoesNotFitIsRefusedInTheWordsOfOneServer) {
     Tensor spoilt = dice.Values({200, 3});
     spoilt.mutable_values<float>().back() = NAN;
     std::vector<absl::Status> statuses;
-    for (const NamedGradients& gradients : std::vector<NamedGradients>{
-             {{"tall", spoilt}},
-             {{"tall", dice.Values({3, 200})}},
-             {{"tall", dice.Values({200, 3}, DType::kFloat64)}},
-             {{"tall", IndexedSlices{Ids({200}), dice.Values({1, 3})}}},
-             {{"mean", IndexedSlices{Ids({0}), dice.Values({1})}}},
-             {{"pair", dice.Values({3})}},
-             {{"t", dice.Values({1, 4})}},
-             {{"t", IndexedSlices{Ids({1, 2}), dice.Values({2, 5})}}},
-             {{"other", dice.Values({})}}}) {
+    for (const NamedGradients& gradients :
+         std::vector<NamedGradients>{{{"tall", spoilt}},
+                                     {{"tall", dice.Values({3, 200})}},
+                                     {{"tall", dice.Values({200, 3}, DType::kFloat64)}},
+                                     {{"tall", IndexedSlices{Ids({200}), dice.Values({1, 3})}}},
+                                     {{"mean", IndexedSlices{Ids({0}), dice.Values({1})}}},
+                                     {{"pair", dice.Values({3})}},
+                                     {{"t", dice.Values({1, 4})}},
+                                     {{"t", IndexedSlices{Ids({1, 2}), dice.Values({2, 5})}}},
+                                     {{"other", dice.Values({})}}}) {
       statuses.push_back(model.Push(gradients, 0).status());
     }
     ModelState lacking = Must(model.StateDict());
     lacking.variables.erase("pair");
-    statuses.insert(statuses.end(), {model.LoadStateDict(lacking), model.Pull({.names = {{"other"}}}).status(),
-                                     model.Lookup({{"t", dice.Values({2})}}).status(),
-                                     model.ImportRows("t", {Ids({1}), dice.Values({2, 4})}),
-                                     model.ExportRows("other").status()});
+    statuses.insert(statuses.end(),
+                    {model.LoadStateDict(lacking), model.Pull({.names = {{"other"}}}).status(),
+                     model.Lookup({{"t", dice.Values({2})}}).status(),
+                     model.ImportRows("t", {Ids({1}), dice.Values({2, 4})}),
+                     model.ExportRows("other").status()});
     EXPECT_EQ(Must(model.Info()).num_accumulated, 0);
     return statuses;
   };
@@ -187,20 +200,25 @@ TEST(ShardsTest, MemoryAndTrafficAreEvenWithinATenth) {
   NamedTensors many;
   for (int i = 0; i < 300; ++i) many["v" + std::to_string(i)] = Filled(100 + i * i / 20, 0);
   const auto one = [](Shape shape) {
-    return NamedTensors{{"most", Tensor::Zeros(DType::kFloat32, std::move(shape))}, {"bias", Filled(999, 0)}};
+    return NamedTensors{{"most", Tensor::Zeros(DType::kFloat32, std::move(shape))},
+                        {"bias", Filled(999, 0)}};
   };
-  for (const NamedTensors& variables : {many, one({500'000}), one({1, 500'000}), one({4, 3, 40'000}), NamedTensors()}) {
+  for (const NamedTensors& variables :
+       {many, one({500'000}), one({1, 500'000}), one({4, 3, 40'000}), NamedTensors()}) {
     const LocalServer server({}, 3);
     const Client client = server.Connect();
-    const Model model = Must(client.OpenModel("m", {.variables = variables, .tables = {{"t", {.dim = 16}}}, .optimizer = Adam{}}));
+    const Model model = Must(client.OpenModel(
+        "m", {.variables = variables, .tables = {{"t", {.dim = 16}}}, .optimizer = Adam{}}));
     NamedGradients gradients(variables.begin(), variables.end());
-    if (variables.empty()) gradients["t"] = IndexedSlices{Range(200'000), Tensor::Zeros(DType::kFloat32, {200'000, 16})};
+    if (variables.empty())
+      gradients["t"] = IndexedSlices{Range(200'000), Tensor::Zeros(DType::kFloat32, {200'000, 16})};
     Must(model.Step(gradients, 0));
     if (variables.empty()) Must(model.Lookup({{"t", Range(30'000)}}));
 
     const std::vector<ShardInfo> shards = Must(client.Info()).shards;
     ASSERT_EQ(shards.size(), 3);
-    for (const auto figure : {&ShardInfo::memory_stored, &ShardInfo::bytes_received, &ShardInfo::bytes_sent}) {
+    for (const auto figure :
+         {&ShardInfo::memory_stored, &ShardInfo::bytes_received, &ShardInfo::bytes_sent}) {
       const auto [least, most] = std::ranges::minmax(shards, {}, figure);
       EXPECT_GT(least.*figure, 100'000);
       EXPECT_LE(most.*figure, least.*figure * 1.1) << variables.size() << " variables";
@@ -219,8 +237,10 @@ TEST(ShardsTest, MaxRowsHoldsForAllShardsTogether) {
 
 TEST(ShardsTest, EmptySlicesAdvanceEveryShardAndReuseNoGradient) {
   const LocalServer server({}, 2);
-  ModelSpec spec = {.variables = {{"w", Tensor::Zeros(DType::kFloat32, {4, 1})}}, .optimizer = Sgd{.lr = 1},
-                    .reduction = Reduction::kSum, .settings = {.quorum = 2}};
+  ModelSpec spec = {.variables = {{"w", Tensor::Zeros(DType::kFloat32, {4, 1})}},
+                    .optimizer = Sgd{.lr = 1},
+                    .reduction = Reduction::kSum,
+                    .settings = {.quorum = 2}};
   const Model a = Open(server, "a", spec);
   const Model b = Open(server, "b", spec);
   for (const int step : {0, 1}) {
@@ -237,7 +257,10 @@ TEST(ShardsTest, AllSwitchToANewLearningRateAtOneStep) {
   Must(model.Push({{"w", Filled(9, 1)}}, 0));
   Must(model.SetHyperparameters({{"lr", 0.25}}));
   EXPECT_TRUE(IsAll(Must(model.Step({{"w", Filled(9, 1)}}, 1)).variables.at("w"), -1.25));
-  EXPECT_TRUE(IsAll(Must(model.Step({{"w", Filled(9, 1)}}, 2, {.hyperparameters = {{"", {{"lr", 2}}}}})).variables.at("w"), -3.25));
+  EXPECT_TRUE(
+      IsAll(Must(model.Step({{"w", Filled(9, 1)}}, 2, {.hyperparameters = {{"", {{"lr", 2}}}}}))
+                .variables.at("w"),
+            -3.25));
 }
 
 TEST(ShardsTest, AStaleStepSendsNoPayloadAndStillReadsEveryShard) {
@@ -252,7 +275,8 @@ TEST(ShardsTest, AStaleStepSendsNoPayloadAndStillReadsEveryShard) {
   EXPECT_FALSE(stale.accepted);
   EXPECT_TRUE(IsAll(stale.variables.at("w"), -1));
   EXPECT_EQ(Must(model.Info()).stale, 1);
-  for (const int shard : {0, 1, 2}) EXPECT_EQ(Must(client.Info()).shards[shard].bytes_received, before[shard].bytes_received);
+  for (const int shard : {0, 1, 2})
+    EXPECT_EQ(Must(client.Info()).shards[shard].bytes_received, before[shard].bytes_received);
 }
 
 TEST(ShardsTest, WorkersThatCannotAllFitDoNotDeadlockAcrossShards) {
@@ -260,9 +284,11 @@ TEST(ShardsTest, WorkersThatCannotAllFitDoNotDeadlockAcrossShards) {
   // Each shard has 2 MiB of the variable and as much of its sum, and room for one part at a time.
   const LocalServer server({.max_memory = 7 * kMiB}, 3);
   InParallel(kWorkers, [&](int worker) {
-    const Model model = Open(server, std::to_string(worker), VectorModel(kChunkedSize, {.quorum = kWorkers}));
+    const Model model =
+        Open(server, std::to_string(worker), VectorModel(kChunkedSize, {.quorum = kWorkers}));
     for (int step = 0; step < 3; ++step) {
-      EXPECT_TRUE(IsAll(Must(model.Step({{"w", Filled(kChunkedSize, 1)}}, step)).variables.at("w"), -1 - step));
+      EXPECT_TRUE(IsAll(Must(model.Step({{"w", Filled(kChunkedSize, 1)}}, step)).variables.at("w"),
+                        -1 - step));
     }
   });
 }
@@ -278,7 +304,9 @@ TEST(WholeTest, PartsStagedByAWorkerThatStoppedAreFreedAndNeverCount) {
     const uint64_t received = Must(watcher.Info()).shards[1].bytes_received;
     last_shard.StrikeAfter(kMiB, Proxy::Direction::kToServer, Proxy::Fault::kFreeze);
     auto step = theirs.StepAsync({{"w", Filled(kChunkedSize, 5)}}, 0);
-    WaitUntil("shard 1 has its part", [&] { return last_shard.has_struck() && Must(watcher.Info()).shards[1].bytes_received > received; });
+    WaitUntil("shard 1 has its part", [&] {
+      return last_shard.has_struck() && Must(watcher.Info()).shards[1].bytes_received > received;
+    });
 
     if (dies) doomed.Close();
     WaitUntil("the parts are freed", [&] {
@@ -298,7 +326,9 @@ TEST(ShardsTest, AModelThatIsMadeAgainUnderItsNameIsWholeOnEveryShard) {
   const Model old = Must(client.OpenModel("m", VectorModel(6)));
   for (int size = 7; size < 30; ++size) {
     Must(client.Delete("m"));
-    InParallel(3, [&](int) { EXPECT_EQ(Must(Open(server, "", VectorModel(size)).Pull()).variables.at("w").size(), size); });
+    InParallel(3, [&](int) {
+      EXPECT_EQ(Must(Open(server, "", VectorModel(size)).Pull()).variables.at("w").size(), size);
+    });
   }
   EXPECT_TRUE(Fails(old.Pull(), kFailedPrecondition, {"replaced", "open it again"}));
   Must(client.Delete("m"));

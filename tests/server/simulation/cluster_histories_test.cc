@@ -25,7 +25,9 @@ constexpr int kMostPushes = 50;  // A float64 holds their bits exactly.
 constexpr int64_t kSize = 6;
 constexpr int64_t kRows = 12;  // Enough that every shard has some.
 
-Tensor Doubles(Shape shape, double value) { return Tensor::Full(DType::kFloat64, std::move(shape), value); }
+Tensor Doubles(Shape shape, double value) {
+  return Tensor::Full(DType::kFloat64, std::move(shape), value);
+}
 
 Tensor AllIds() {
   std::vector<int64_t> ids(kRows);
@@ -34,11 +36,12 @@ Tensor AllIds() {
 }
 
 ModelSpec SpecOf(bool clips) {
-  ModelSpec spec = {.variables = {{"w", Doubles({kSize}, 0)}},
-                    .tables = {{"t", {.dim = 1, .dtype = DType::kFloat64, .init = Table::Init::kZeros}}},
-                    .optimizer = Sgd{.lr = 1},
-                    .reduction = Reduction::kSum,
-                    .settings = {.quorum = kQuorum}};
+  ModelSpec spec = {
+      .variables = {{"w", Doubles({kSize}, 0)}},
+      .tables = {{"t", {.dim = 1, .dtype = DType::kFloat64, .init = Table::Init::kZeros}}},
+      .optimizer = Sgd{.lr = 1},
+      .reduction = Reduction::kSum,
+      .settings = {.quorum = kQuorum}};
   // It never bites, but every step must wait for the norm.
   if (clips) spec.settings.max_norm = 1e30;
   return spec;
@@ -47,13 +50,22 @@ ModelSpec SpecOf(bool clips) {
 class World {
  public:
   explicit World(History& history)
-      : history_(history), spec_(SpecOf(history.Percent(50))), splitter_(spec_, kShards), cluster_(history, spec_) {}
+      : history_(history),
+        spec_(SpecOf(history.Percent(50))),
+        splitter_(spec_, kShards),
+        cluster_(history, spec_) {}
 
   void Play() {
-    for (int i = 0; i < 900 && !history_.failed(); ++i) {
-      history_.Act(*this, {{12, &World::BeginCall}, {50, &World::AdvanceCall}, {60, &World::Deliver},
-                           {10, &World::Compute}, {2, &World::CutStream}, {1, &World::FreezeWorker},
-                           {1, &World::PassTime}, {2, &World::Checkpoint}, {1, &World::Crash}});
+    for (int i = 0; i < 3000 && !history_.failed(); ++i) {
+      history_.Act(*this, {{50, &World::BeginCall},
+                           {200, &World::AdvanceCall},
+                           {350, &World::Deliver},
+                           {40, &World::Compute},
+                           {4, &World::CutStream},
+                           {1, &World::FreezeWorker},
+                           {1, &World::PassTime},
+                           {3, &World::Checkpoint},
+                           {1, &World::Crash}});
     }
     Finish();
   }
@@ -87,8 +99,10 @@ class World {
     Tensor dense = Doubles({kSize}, value);
     worker.is_invalid = history_.Percent(8);
     if (worker.is_invalid) dense.mutable_values<double>()[history_.Between(0, kSize - 1)] = NAN;
-    worker.gradients = *splitter_.Split(NamedGradients{{"w", dense}, {"t", IndexedSlices{AllIds(), Doubles({kRows, 1}, value)}}});
-    history_.Log(absl::StrFormat("lane %d begins push %d at step %d", worker.id.lane, *worker.push, worker.step));
+    worker.gradients = *splitter_.Split(
+        NamedGradients{{"w", dense}, {"t", IndexedSlices{AllIds(), Doubles({kRows, 1}, value)}}});
+    history_.Log(absl::StrFormat("lane %d begins push %d at step %d", worker.id.lane, *worker.push,
+                                 worker.step));
   }
 
   std::shared_ptr<Stream> SendPart(const Worker& worker, int shard) {
@@ -103,9 +117,11 @@ class World {
       payload.Put(worker.gradients[shard], *push.mutable_gradients());
     } else {
       request.mutable_lookup()->set_name("m");
-      payload.Put(splitter_.SplitLookup({{"t", AllIds()}})->ids[shard], *request.mutable_lookup()->mutable_ids());
+      payload.Put(splitter_.SplitLookup({{"t", AllIds()}})->ids[shard],
+                  *request.mutable_lookup()->mutable_ids());
     }
-    return cluster_.Send(shard, worker.id, std::move(request), payload, /*eagerly=*/history_.Percent(50));
+    return cluster_.Send(shard, worker.id, std::move(request), payload,
+                         /*eagerly=*/history_.Percent(50));
   }
 
   // Does the next thing that gradpool's client would.
@@ -114,7 +130,8 @@ class World {
     if (!worker.is_calling) return;
     auto& streams = worker.streams;
     for (const auto& stream : streams) {
-      if (stream->is_cut() || (stream->answer() && !stream->answer()->ok())) return Fail(worker, *stream);
+      if (stream->is_cut() || (stream->answer() && !stream->answer()->ok()))
+        return Fail(worker, *stream);
     }
     if (!streams.empty() && streams[0]->answer() && !streams[0]->has_room()) {
       history_.Reached("a push was decided before its payload came");
@@ -127,7 +144,8 @@ class World {
     history_.OneOf(streams)->SendPayload();
     const auto is_answered = [](const auto& stream) { return stream->answer().has_value(); };
     const auto is_ok = [](const auto& stream) { return stream->answer()->ok(); };
-    if (streams.size() == kShards && std::ranges::all_of(streams, is_answered) && std::ranges::all_of(streams, is_ok)) {
+    if (streams.size() == kShards && std::ranges::all_of(streams, is_answered) &&
+        std::ranges::all_of(streams, is_ok)) {
       CheckAnswers(worker);
       EndCall(worker);
     }
@@ -150,7 +168,8 @@ class World {
     if (stream.is_cut() || IsRetryable(stream.answer()->status())) return Retry(worker);
     const absl::Status status = stream.answer()->status();
     history_.Log(status.ToString());
-    history_.Expect(worker.push && worker.is_invalid && absl::IsInvalidArgument(status), "only an invalid push fails");
+    history_.Expect(worker.push && worker.is_invalid && absl::IsInvalidArgument(status),
+                    "only an invalid push fails");
     history_.Reached("a push was refused");
     never_ |= uint64_t{1} << worker.push.value_or(0);
     EndCall(worker);
@@ -162,7 +181,8 @@ class World {
     for (const auto& stream : worker.streams) {
       const v1::AnyResponse& message = (**stream->answer())->message;
       steps.insert(worker.push ? message.step().pull().step() : message.lookup().step());
-      const auto& tensors = worker.push ? message.step().pull().variables() : message.lookup().rows();
+      const auto& tensors =
+          worker.push ? message.step().pull().variables() : message.lookup().rows();
       const NamedTensors read = Must(wire::PayloadReader().Get(tensors));
       history_.Expect(read.size() == 1, "every shard has a share");
       for (const auto& [name, tensor] : read) {
@@ -171,15 +191,18 @@ class World {
     }
     history_.Expect(steps.size() == 1 && values.size() == 1, "Untorn");
     const auto bits = static_cast<uint64_t>(*values.begin());
-    history_.Log(absl::StrFormat("lane %d reads %x at step %d", worker.id.lane, bits, *steps.begin()));
-    history_.Expect(std::popcount(bits) == kQuorum * *steps.begin() && bits >> pushes_ == 0, "Once");
+    history_.Log(
+        absl::StrFormat("lane %d reads %x at step %d", worker.id.lane, bits, *steps.begin()));
+    history_.Expect(std::popcount(bits) == kQuorum * *steps.begin() && bits >> pushes_ == 0,
+                    "Once");
     seen_ |= bits;
     if (!worker.push) return history_.Reached("a lookup was answered");
 
     const v1::StepResponse& first = (**worker.streams[0]->answer())->message.step();
     const uint64_t bit = uint64_t{1} << *worker.push;
     if (first.push().accepted()) {
-      history_.Reached(worker.id.attempt > 0 ? "a retried push was accepted" : "a push was accepted");
+      history_.Reached(worker.id.attempt > 0 ? "a retried push was accepted"
+                                             : "a push was accepted");
       history_.Expect(!worker.is_invalid && (bits & bit) != 0, "Whole");
     } else if (worker.crashes_before == cluster_.crashes()) {
       never_ |= bit;  // Across a crash, it may have been saved and its verdict lost.
@@ -204,7 +227,8 @@ class World {
   // Its streams stay open, and nothing more comes on them. Another worker takes its place.
   void FreezeWorker() {
     Worker& worker = SomeWorker();
-    if (!worker.streams.empty() && worker.streams.size() < kShards) history_.Reached("a worker froze between its parts");
+    if (!worker.streams.empty() && worker.streams.size() < kShards)
+      history_.Reached("a worker froze between its parts");
     forsaken_.insert(forsaken_.end(), worker.streams.begin(), worker.streams.end());
     worker = {};
   }
@@ -225,7 +249,8 @@ class World {
       PassTime();
       cluster_.Settle();
     }
-    history_.Expect(cluster_.BytesInFlight() == 0, "the parts of workers that stand still are freed");
+    history_.Expect(cluster_.BytesInFlight() == 0,
+                    "the parts of workers that stand still are freed");
     for (const auto& stream : forsaken_) stream->Cut();
     cluster_.Settle();
     history_.Expect(cluster_.NumStaged() == 0, "no part outlives its call");
@@ -252,7 +277,7 @@ class World {
 };
 
 TEST(Simulation, ShardsKeepEveryPushWholeOnceAndUntorn) {
-  PlayHistories(300, [](History& history) { World(history).Play(); },
+  PlayHistories(200, [](History& history) { World(history).Play(); },
                 {"a push was accepted", "a retried push was accepted", "a push was refused",
                  "a push was decided before its payload came", "a lookup was answered",
                  "a worker froze between its parts", "a step waited for the norm",

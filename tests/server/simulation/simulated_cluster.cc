@@ -30,11 +30,15 @@ void Stream::ReceivePayload() {
 
 void Stream::SendPayload() {
   if (!has_room_ || is_whole() || call_ == nullptr) return;
-  Post([call = call_, payload = std::exchange(payload_, nullptr)]() mutable { call->Received(std::move(payload)); }, 0);
+  Post([call = call_, payload = std::exchange(
+                          payload_, nullptr)]() mutable { call->Received(std::move(payload)); },
+       0);
 }
 
 void Stream::Send(Answer reply) {
-  if (reply.ok()) (*reply)->charge.Release();
+  // Its tensors are in the message, so it is as good as sent.
+  if (reply.ok())
+    reply = std::make_shared<server::Reply>(std::move((*reply)->message), wire::PayloadWriter());
   answer_ = std::move(reply);
   call_ = nullptr;
 }
@@ -57,12 +61,14 @@ SimulatedCluster::SimulatedCluster(History& history, const ModelSpec& spec) : hi
       last_[shard].model.variables[name] = Tensor::Zeros(value.dtype(), value.shape());
     }
     if (shard == 0) {
-      node.host->leader = cluster::Leader::Create(kShards, node.fake.clock, kPatience,
+      node.host->leader = cluster::Leader::Create(
+          kShards, node.fake.clock, kPatience,
           [this](int to, const v1::Note& note) { nodes_[to].inbox.push_back(note); });
       continue;
     }
     node.host->follower = std::make_shared<cluster::Follower>(
-        node.host->shard, node.fake.runtime(), [&node](const v1::Note& note) { node.outbox.push_back(note); },
+        node.host->shard, node.fake.runtime(),
+        [&node](const v1::Note& note) { node.outbox.push_back(note); },
         [this, shard](const std::string& /*name*/, Engine& engine) { engine.Freeze(Keep(shard)); });
   }
   Recover();
@@ -84,14 +90,20 @@ std::shared_ptr<Stream> SimulatedCluster::Send(int shard, const CallId& id, v1::
   const std::shared_ptr<std::byte> bytes = AllocateBuffer(payload.size() + 1);
   std::byte* out = bytes.get();
   const auto slices = payload.Slices(0, payload.size());
-  for (const grpc::Slice& slice : *slices) out = static_cast<std::byte*>(mempcpy(out, slice.begin(), slice.size()));
+  for (const grpc::Slice& slice : *slices)
+    out = static_cast<std::byte*>(mempcpy(out, slice.begin(), slice.size()));
 
   Node& node = nodes_[shard];
-  const auto stream = std::make_shared<Stream>(node.fake.executor, bytes, eagerly || payload.size() == 0);
+  const auto stream =
+      std::make_shared<Stream>(node.fake.executor, bytes, eagerly || payload.size() == 0);
   node.streams.push_back(stream);
-  history_.Log(absl::StrFormat("call %d.%d.%d reaches shard %d", id.lane, id.sequence, id.attempt, shard));
-  stream->Start(std::make_shared<server::Call>(*node.host, stream,
-      server::Call::Arrival{.request = std::move(request), .payload_size = payload.size(), .reply_mode = wire::PayloadWriter::Mode::kInline}));
+  history_.Log(
+      absl::StrFormat("call %d.%d.%d reaches shard %d", id.lane, id.sequence, id.attempt, shard));
+  stream->Start(std::make_shared<server::Call>(
+      *node.host, stream,
+      server::Call::Arrival{.request = std::move(request),
+                            .payload_size = payload.size(),
+                            .reply_mode = wire::PayloadWriter::Mode::kInline}));
   return stream;
 }
 
@@ -106,8 +118,9 @@ void SimulatedCluster::Deliver(int shard, bool to_follower) {
   if (queue.empty()) return;
   const v1::Note note = std::move(queue.front());
   queue.pop_front();
-  history_.Log(absl::StrFormat("%s shard %d: note of kind %d about call %d.%d.%d", to_follower ? "to" : "from", shard,
-                               note.kind_case(), note.ticket().lane(), note.ticket().sequence(), note.ticket().attempt()));
+  history_.Log(absl::StrFormat(
+      "%s shard %d: note of kind %d about call %d.%d.%d", to_follower ? "to" : "from", shard,
+      note.kind_case(), note.ticket().lane(), note.ticket().sequence(), note.ticket().attempt()));
   if (note.has_total_squares()) history_.Reached("a step waited for the norm");
   server::Host& first = *nodes_[0].host;
   if (!to_follower) return first.leader->Receive(shard, note);
@@ -118,14 +131,18 @@ void SimulatedCluster::Deliver(int shard, bool to_follower) {
   if (note.epoch() != epoch_) return;
   const uint64_t identity = IdentityIn(epoch_);
   SavedModel saved = Thaw(shard);
-  const auto engine = Engine::Restore(saved, follower.ShardingOf(identity), identity, node.fake.runtime());
+  const auto engine =
+      Engine::Restore(saved, follower.ShardingOf(identity), identity, node.fake.runtime());
   follower.Open(epoch_, {{"m", {identity, engine.value()}}});
   if (--restoring_ > 0) return;
-  const auto model = HostedModel::Restore(Thaw(0), identity, first.runtime, first.leader->ShardingOf(identity));
+  const auto model =
+      HostedModel::Restore(Thaw(0), identity, first.runtime, first.leader->ShardingOf(identity));
   first.registry.Reopen({{"m", model.value()}});
 }
 
-void SimulatedCluster::RunExecutor() { nodes_[history_.Between(0, kShards - 1)].fake.executor.RunAll(); }
+void SimulatedCluster::RunExecutor() {
+  nodes_[history_.Between(0, kShards - 1)].fake.executor.RunAll();
+}
 
 void SimulatedCluster::PassTime(absl::Duration duration) {
   history_.Log("time passes");
@@ -133,7 +150,9 @@ void SimulatedCluster::PassTime(absl::Duration duration) {
 }
 
 void SimulatedCluster::Settle() {
-  const auto is_idle = [](const Node& node) { return node.inbox.empty() && node.outbox.empty() && node.fake.executor.is_idle(); };
+  const auto is_idle = [](const Node& node) {
+    return node.inbox.empty() && node.outbox.empty() && node.fake.executor.is_idle();
+  };
   while (!std::ranges::all_of(nodes_, is_idle)) {
     for (int shard = 0; shard < kShards; ++shard) {
       Deliver(shard, /*to_follower=*/true);
@@ -158,9 +177,11 @@ Engine::OnFrozen SimulatedCluster::Keep(int shard) {
   };
 }
 
-void SimulatedCluster::KeepBatches(FrozenModel frozen, const std::shared_ptr<Checkpoints>& checkpoint, int shard) {
+void SimulatedCluster::KeepBatches(FrozenModel frozen,
+                                   const std::shared_ptr<Checkpoints>& checkpoint, int shard) {
   const auto ask = frozen.tables.at("t");
-  ask([this, frozen = std::move(frozen), checkpoint, shard](const absl::StatusOr<std::optional<TableRows>>& batch) {
+  ask([this, frozen = std::move(frozen), checkpoint,
+       shard](const absl::StatusOr<std::optional<TableRows>>& batch) {
     if (!batch.ok() || checkpoint != writing_) return;
     Saved& saved = (*checkpoint)[shard];
     saved.is_whole = !batch->has_value();

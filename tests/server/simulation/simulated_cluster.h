@@ -22,7 +22,9 @@ class Stream final : public server::Caller {
   using Answer = absl::StatusOr<std::shared_ptr<server::Reply>>;
 
   Stream(Executor& executor, std::shared_ptr<std::byte> payload, bool is_eager)
-      : strand_(std::make_shared<Strand>(executor)), payload_(std::move(payload)), is_eager_(is_eager) {}
+      : strand_(std::make_shared<Strand>(executor)),
+        payload_(std::move(payload)),
+        is_eager_(is_eager) {}
 
   void Start(const server::CallPtr& call);
   // Does nothing unless the server is waiting for it.
@@ -35,7 +37,9 @@ class Stream final : public server::Caller {
   const std::optional<Answer>& answer() const { return answer_; }
 
  private:
-  void Post(std::function<void()> task, size_t bytes) override { strand_->Run(std::move(task), bytes); }
+  void Post(std::function<void()> task, size_t bytes) override {
+    strand_->Run(std::move(task), bytes);
+  }
   void ReceivePayload() override;
   void SendNotice(const std::string& /*text*/) override {}
   void Send(Answer reply) override;
@@ -59,7 +63,8 @@ class SimulatedCluster {
   SimulatedCluster(History& history, const ModelSpec& spec);
   ~SimulatedCluster();
 
-  std::shared_ptr<Stream> Send(int shard, const CallId& id, v1::AnyRequest request, const wire::PayloadWriter& payload, bool eagerly);
+  std::shared_ptr<Stream> Send(int shard, const CallId& id, v1::AnyRequest request,
+                               const wire::PayloadWriter& payload, bool eagerly);
 
   // The next one of some link.
   void DeliverNote();
