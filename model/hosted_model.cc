@@ -139,7 +139,12 @@ absl::StatusOr<std::optional<PushVerdict>> HostedModel::Admit(PushRequest& push,
   ++(fresh ? accepted_ : stale_);
   restored_holders_.erase(worker);
   Hear(worker, now);
-  verdict.stale_streak = roster_.Pushed(worker, local_step, fresh, now).stale_streak;
+  const Worker& record = roster_.Pushed(worker, local_step, fresh, now);
+  verdict.stale_streak = record.stale_streak;
+  if (observer_) {
+    const absl::Time began = record.working_on == local_step ? record.started : now;
+    observer_->OnPush(worker, local_step, fresh, began, now);
+  }
   Advance(now);
   if (!fresh) roster_.Told(worker, published_, now);
   verdict.step = round_.step;
@@ -185,6 +190,8 @@ void HostedModel::Flush(absl::Time now) {
   Announce({.kind = Decision::Kind::kFlush, .count = round_.count, .update = &update});
   engine_->Flush(round_.count, std::move(update));
   pace_.Stepped(now);
+  if (observer_)
+    observer_->OnStep(round_.step, round_.count, round_.began, round_.first_gradient, now);
   round_.is_first = false;
   BeginRound(round_.step + 1, now);
   if (spec_->optimizer) published_ = round_.step;

@@ -15,6 +15,7 @@
 #include "base/runtime.h"
 #include "model/claims.h"
 #include "model/engine.h"
+#include "model/observer.h"
 #include "model/pace.h"
 #include "model/quorum.h"
 #include "model/roster.h"
@@ -134,6 +135,7 @@ class HostedModel : public std::enable_shared_from_this<HostedModel> {
   ModelSpec spec() const;
   // Without the name.
   ModelInfo Info();
+  void SetObserver(std::shared_ptr<ModelObserver> observer);
 
  private:
   using Core = Engine::Core;
@@ -202,6 +204,7 @@ class HostedModel : public std::enable_shared_from_this<HostedModel> {
   std::set<std::string> restored_holders_ ABSL_GUARDED_BY(mu_);  // Those yet to push.
   absl::Time restored_leases_end_ ABSL_GUARDED_BY(mu_);
   Pace pace_ ABSL_GUARDED_BY(mu_);
+  std::shared_ptr<ModelObserver> observer_ ABSL_GUARDED_BY(mu_);  // Mostly null.
   Claims claims_ ABSL_GUARDED_BY(mu_);
   std::map<WaitId, Waiter> waiters_ ABSL_GUARDED_BY(mu_);
   WaitId last_wait_ ABSL_GUARDED_BY(mu_) = 0;

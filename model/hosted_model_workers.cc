@@ -91,6 +91,11 @@ ModelSpec HostedModel::SpecLocked() const {
   return spec;
 }
 
+void HostedModel::SetObserver(std::shared_ptr<ModelObserver> observer) {
+  MutexLock lock(mu_);
+  observer_ = std::move(observer);
+}
+
 ModelInfo HostedModel::Info() {
   Store::Usage usage = engine_->usage();
   ModelInfo info = {

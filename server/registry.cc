@@ -1,6 +1,7 @@
 #include "server/registry.h"
 
 #include "base/text.h"
+#include "server/timeline.h"
 #include "spec/validation.h"
 
 namespace gradpool::server {
@@ -31,6 +32,11 @@ absl::Status Registry::status() const {
 absl::Status Registry::NotFound() const {
   return Failure(absl::StatusCode::kNotFound, "nothing on this server has this name; it holds %s",
                  QuoteKeys(entries_));
+}
+
+void Registry::Observe(const std::string& name, const Hosted& hosted) const {
+  const auto model = AsModel(hosted);
+  if (timeline_ != nullptr && model.ok()) (*model)->SetObserver(timeline_->Observe(name));
 }
 
 absl::StatusOr<Hosted> Registry::Find(const std::string& name) const {
@@ -75,6 +81,7 @@ absl::StatusOr<std::optional<Registry::Opened>> Registry::Open(
   }
   GP_ASSIGN_OR_RETURN(const std::optional<Hosted> hosted, create());
   if (!hosted) return std::nullopt;
+  Observe(name, *hosted);
   MutexLock lock(mu_);
   entries_.emplace(name, Entry{*hosted, call});
   return Opened{*hosted, /*created=*/true};
@@ -120,6 +127,7 @@ void Registry::Clear(const absl::Status& reason) {
 
 void Registry::Reopen(const std::map<std::string, Hosted>& objects) {
   for (const auto& [name, hosted] : objects) {
+    Observe(name, hosted);
     if (const auto model = AsModel(hosted); model.ok()) (*model)->Reopen();
   }
   MutexLock lock(mu_);

@@ -13,6 +13,8 @@
 
 namespace gradpool::server {
 
+class Timeline;
+
 using Hosted = std::variant<std::shared_ptr<HostedDense>, std::shared_ptr<HostedSparse>,
                             std::shared_ptr<HostedModel>>;
 
@@ -31,6 +33,9 @@ class Registry {
 
   Registry(Clock& clock, int64_t max_objects)
       : clock_(clock), max_objects_(max_objects), deletions_(clock.Now()) {}
+
+  // Before the first model: each that is created or restored then has its events written there.
+  void SetTimeline(const Timeline* timeline) { timeline_ = timeline; }
 
   // Why it is closed, or OK.
   absl::Status status() const;
@@ -63,9 +68,11 @@ class Registry {
   };
 
   absl::Status NotFound() const ABSL_EXCLUSIVE_LOCKS_REQUIRED(mu_);
+  void Observe(const std::string& name, const Hosted& hosted) const;
 
   Clock& clock_;
   const int64_t max_objects_;
+  const Timeline* timeline_ = nullptr;
   Mutex creating_;  // Before mu_.
   mutable Mutex mu_;
   std::map<std::string, Entry> entries_ ABSL_GUARDED_BY(mu_);

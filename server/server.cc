@@ -12,10 +12,13 @@
 #include "base/machine.h"
 #include "base/system_clock.h"
 #include "base/thread_pool.h"
+#include "server/description.h"
 #include "server/links.h"
 #include "server/listener.h"
+#include "server/metrics.h"
 #include "server/options.h"
 #include "server/role.h"
+#include "server/timeline.h"
 #include "wire/channel.h"
 
 namespace gradpool {
@@ -49,13 +52,21 @@ struct Parts {
   }
 
   ~Parts() {
+    // Each of the two takes a second or more, so they stop side by side.
+    std::thread stopping_metrics([this] { metrics.reset(); });
     if (links) links->Stop();
     if (listener) listener->Stop();
+    stopping_metrics.join();
     clock.Stop();
     pool.reset();
   }
 
   absl::Status Start(const wire::Address& address, std::function<void()> give_up) {
+    // Only shard 0 decides on pushes and steps.
+    if (!host.options.timeline.empty() && host.shard.index == 0) {
+      GP_ASSIGN_OR_RETURN(timeline, server::Timeline::Start(host.options.timeline));
+      host.registry.SetTimeline(timeline.get());
+    }
     if (host.shard.count > 1) {
       links = std::make_unique<server::Links>(
           host.options, server::Links::Listeners{
@@ -66,6 +77,10 @@ struct Parts {
     GP_ASSIGN_OR_RETURN(role, host.shard.index == 0
                                   ? server::NewLeaderRole(host, std::move(give_up))
                                   : server::NewFollowerRole(host));
+    if (!host.options.metrics.empty()) {
+      const auto describe = [this] { return server::DescribeShard(host); };
+      GP_ASSIGN_OR_RETURN(metrics, server::MetricsEndpoint::Start(host.options, describe));
+    }
     const int threads = std::clamp(UsableCores(), 2, kMostNetworkThreads);
     GP_ASSIGN_OR_RETURN(listener, server::Listener::Start(address, threads, host));
     if (links) links->Start();
@@ -82,8 +97,10 @@ struct Parts {
   std::shared_ptr<MemoryBudget> budget;
   std::unique_ptr<ThreadPool> pool;
   std::unique_ptr<server::Links> links;
+  std::unique_ptr<server::Timeline> timeline;
   server::Host host;
   std::unique_ptr<server::Role> role;
+  std::unique_ptr<server::MetricsEndpoint> metrics;
   std::unique_ptr<server::Listener> listener;
 };
 
@@ -99,6 +116,7 @@ class Server::Impl {
     GP_RETURN_IF_ERROR(parts->Start(address, [shutdown = shutdown_] { shutdown->asked.Set(); }));
     address.port = parts->listener->port();
     address_ = address.ToString();
+    if (parts->metrics) metrics_address_ = parts->metrics->address();
     keeper_ = std::thread([parts = std::move(parts), shutdown = shutdown_]() mutable {
       shutdown->asked.WaitFor(absl::InfiniteDuration());
       shutdown->outcome = parts->role->Stop(shutdown->for_good);

@@ -1,9 +1,7 @@
 // The methods of the server as a whole.
-#include <type_traits>
-
 #include "base/version.h"
 #include "server/checkpointer.h"
-#include "server/cluster/follower.h"
+#include "server/description.h"
 #include "server/handlers.h"
 #include "server/links.h"
 #include "server/replies.h"
@@ -11,28 +9,6 @@
 #include "wire/messages.h"
 
 namespace gradpool::server {
-namespace {
-
-void DescribeObjects(const Host& host, v1::DescribeServerResponse& response) {
-  if (host.follower) {
-    for (const auto& [name, share] : host.follower->All())
-      Describe(name, *share.engine, *response.add_models());
-  }
-  for (const auto& entry : host.registry.All()) {
-    const auto describe = [&](const auto& object) {
-      auto info = object->Info();
-      info.name = entry.first;
-      if constexpr (std::is_same_v<decltype(info), ModelInfo>) {
-        wire::Encode(info, *response.add_models());
-      } else {
-        wire::Encode(info, *response.add_accumulators());
-      }
-    };
-    std::visit(describe, entry.second);
-  }
-}
-
-}  // namespace
 
 void Describe(const std::string& name, const Engine& share, v1::ModelInfo& info) {
   const Store::Usage usage = share.usage();
@@ -58,12 +34,16 @@ absl::Status Handle(const v1::DescribeServerRequest& request, const CallPtr& cal
     }
     response.set_saves_checkpoints(!host.options.data_dir.empty());
     if (request.brief()) return;
-    DescribeObjects(host, response);
-    if (host.checkpointer == nullptr) return;
-    const Checkpointer::Report report = host.checkpointer->report();
-    if (report.last) wire::Encode(*report.last, *response.mutable_last_checkpoint());
-    response.set_failed_checkpoints(report.failures);
-    response.mutable_warnings()->Assign(report.warnings.begin(), report.warnings.end());
+    const ServerInfo shard = DescribeShard(host);
+    for (const ModelInfo& model : shard.models) wire::Encode(model, *response.add_models());
+    for (const AccumulatorInfo& accumulator : shard.accumulators) {
+      wire::Encode(accumulator, *response.add_accumulators());
+    }
+    if (shard.last_checkpoint) {
+      wire::Encode(*shard.last_checkpoint, *response.mutable_last_checkpoint());
+    }
+    response.set_failed_checkpoints(shard.failed_checkpoints);
+    response.mutable_warnings()->Assign(shard.warnings.begin(), shard.warnings.end());
   });
 }
 

@@ -9,6 +9,13 @@ groups:
         annotations:
           summary: "{{ $labels.instance }} does not answer, and no step ends without every shard."
 
+      - alert: GradpoolInTrouble
+        expr: gradpool_warnings > 0
+        for: 5m
+        labels: {severity: warning}
+        annotations:
+          summary: "{{ $labels.instance }} has a warning, which gradpool status shows."
+
       # A model with no gradient in and no lease holder is finished or idle, which is no fault.
       - alert: GradpoolStepStuck
         expr: >

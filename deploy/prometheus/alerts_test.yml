@@ -14,6 +14,18 @@ tests:
           - exp_labels: {severity: critical, job: gradpool, instance: a}
             exp_annotations: {summary: "a does not answer, and no step ends without every shard."}
 
+  - name: a warning that lasts, and not one of a cluster that is starting
+    interval: 1m
+    input_series:
+      - {series: 'gradpool_warnings{instance="a"}', values: 1x6}
+      - {series: 'gradpool_warnings{instance="b"}', values: 0x4 1 1}
+    alert_rule_test:
+      - eval_time: 6m
+        alertname: GradpoolInTrouble
+        exp_alerts:
+          - exp_labels: {severity: warning, instance: a}
+            exp_annotations: {summary: "a has a warning, which gradpool status shows."}
+
   - name: a model that waits, and not one that runs, is finished or is new
     interval: 1m
     input_series:

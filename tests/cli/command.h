@@ -85,8 +85,9 @@ class Scratch {
 // `gradpool serve` on a free port, with its log in a file.
 class Served {
  public:
-  explicit Served(const Words& flags = {}, const Words& variables = {})
-      : process(Start(variables + Words{"sh", "-c", R"(exec "$@" 2>"$0")", scratch_ / "log"} +
+  // `prefix` has variables to set, or a program that runs the daemon.
+  explicit Served(const Words& flags = {}, const Words& prefix = {})
+      : process(Start(prefix + Words{"sh", "-c", R"(exec "$@" 2>"$0")", scratch_ / "log"} +
                       Gradpool({"serve", "--listen", "127.0.0.1:0"}) + flags)),
         ready(process.ReadLine().value_or("")),
         address(ready.substr(ready.rfind(' ') + 1)) {

@@ -1,9 +1,11 @@
+#include <csignal>
 #include <nlohmann/json.hpp>
 
 #include "absl/strings/str_join.h"
 #include "cli/status_json.h"
 #include "cli/status_text.h"
 #include "tests/cli/command.h"
+#include "tests/support/ports.h"
 
 namespace gradpool::test {
 namespace {
@@ -111,6 +113,39 @@ TEST(StatusTest, ShowsWhatAStepWaitsForAndKeepsNamesAsText) {
   EXPECT_EQ(model.at("name"), kNastyName);
   EXPECT_GT(model.at("workers").at(0).at("lateness_seconds"), 0);
   EXPECT_EQ(model.at("workers").at(1).at("lateness_seconds"), 0);
+}
+
+TEST(StatusTest, CoversAllShardsAndIsHealthyWhileOnlyAnotherFollowerIsDown) {
+  const Ports ports(3);
+  const Words& shards = ports.addresses();
+  const auto serve = [&](int shard) {
+    return Served({"--listen", shards[shard], "--shard", std::to_string(shard), "--shards",
+                   absl::StrJoin(shards, ","), "--max-memory", "64m"});
+  };
+  Served daemons[] = {serve(0), serve(1), serve(2)};
+  const auto status = [&](int shard) {
+    return RunToEnd(Gradpool({"status", shards[shard], "--json", "--timeout", "2s"}));
+  };
+  ModelSpec spec = ScalarModel();
+  spec.tables["user"] = {.dim = 2};
+  const Model model = Must(ConnectAs(shards[0]).OpenModel("net", spec));
+  Must(model.Lookup({{"user", Ids({1, 2, 3, 4, 5, 6, 7, 8, 9})}}));
+  const json whole = json::parse(status(1).text);
+  EXPECT_EQ(whole.at("memory_limit"), 192 << 20);
+  EXPECT_EQ(whole.at("models").at(0).at("table_rows").at("user"), 9);
+
+  daemons[2].process.Signal(SIGKILL);
+  daemons[2].process.Wait();
+  const Outcome without = status(1);
+  ASSERT_EQ(without.status, 0) << without.text;
+  EXPECT_EQ(json::parse(without.text).at("shards").at(1).at("up"), true);
+  EXPECT_EQ(json::parse(without.text).at("shards").at(2).at("up"), false);
+
+  daemons[0].process.Signal(SIGKILL);
+  daemons[0].process.Wait();
+  const Outcome leaderless = status(1);
+  EXPECT_EQ(leaderless.status, 1);
+  EXPECT_THAT(leaderless.text, HasSubstr(shards[0]));
 }
 
 TEST(StatusTest, FailsWhenTheDaemonIsGone) {
