@@ -1,6 +1,7 @@
 """The cluster of deploy/compose.yaml meets faults, while four one-hot workers train on it."""
 
 import json
+from ipaddress import IPv4Address
 
 import pytest
 
@@ -43,6 +44,10 @@ class Job:
 
     def ask(self, *command: str) -> str:
         return docker("exec", self.shards[0], *command)
+
+    def addresses_of(self, containers: list[str]) -> dict[str, IPv4Address]:
+        networks = {each: inspect(each)["NetworkSettings"]["Networks"] for each in containers}
+        return {each: IPv4Address(on[self.network]["IPAddress"]) for each, on in networks.items()}
 
     def checkpoint(self) -> int:
         """Returns the step that has been saved."""
@@ -111,17 +116,20 @@ def test_a_killed_shard_takes_all_back_to_the_checkpoint(job, shard):
     job.finish(undone=undone)
 
 
-def test_stopping_one_shard_loses_no_step(job):
-    job.stop([job.shards[1]])
+def test_stopped_shards_lose_no_step_and_may_return_at_each_others_addresses(job):
+    followers = job.shards[1:]
+    addresses = job.addresses_of(followers)
+    job.stop(followers)
     # The last step may be saved and its replies lost. A restored cluster calls those pushes stale.
     unanswered = {cell for cell, push in job.pushes().items() if push.accepted is None}
-    docker("start", job.shards[1])
+    # Docker gives out the lowest address that is free.
+    docker("start", *sorted(followers, key=addresses.get, reverse=True))
+    assert job.addresses_of(followers) != addresses
     job.finish(unanswered=unanswered)
 
 
 def test_restarting_everything_loses_no_step(job):
     job.stop(job.shards)
     docker("kill", *job.workers)
-    # In this order the containers get each other's addresses.
-    docker("start", *job.workers, *reversed(job.shards))
+    docker("start", *job.workers, *job.shards)
     job.finish()
