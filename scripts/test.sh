@@ -17,7 +17,9 @@ source scripts/python.sh
 install_python_environment
 # For tests/deploy. The machine's Docker engine, if it has one, is used as it is.
 install_packages mmdebstrap openssl systemd
-if command -v docker >/dev/null && ! { docker compose version || command -v docker-compose; } &>/dev/null; then
+if ! docker info &>/dev/null; then
+  echo "No Docker engine answers, so the container tests cannot run." >&2
+elif ! { docker compose version || command -v docker-compose; } &>/dev/null; then
   install_packages docker-compose
 fi
 if $full; then install_into_python_environment transformers; fi
