@@ -8,6 +8,15 @@
 #include "spec/validation.h"
 
 namespace gradpool {
+namespace {
+
+void PutBack(Claims::Work& work, const std::string& worker) {
+  for (auto& [part, holder] : work.unfinished) {
+    if (holder == worker) holder.clear();
+  }
+}
+
+}  // namespace
 
 absl::StatusOr<Claims> Claims::From(std::set<std::string> claimed,
                                     std::map<std::string, Work> work) {
@@ -20,6 +29,9 @@ absl::StatusOr<Claims> Claims::From(std::set<std::string> claimed,
     }
   }
   Claims claims;
+  for (const auto& [key, one] : work) {
+    for (const auto& [part, holder] : one.unfinished) claims.restored_holders_.emplace(key, holder);
+  }
   claims.claimed_ = std::move(claimed);
   claims.work_ = std::move(work);
   return claims;
@@ -59,6 +71,7 @@ absl::StatusOr<PartClaim> Claims::ClaimPart(
   Work& work = work_[request.key];
   work.parts = request.parts;
   for (const int64_t part : request.finished) work.unfinished.erase(part);
+  if (restored_holders_.erase({request.key, worker}) > 0) PutBack(work, worker);
   PartClaim claim;
   if (request.wants_another) {
     const auto abandoned = std::ranges::find_if(
@@ -75,11 +88,7 @@ absl::StatusOr<PartClaim> Claims::ClaimPart(
 }
 
 void Claims::Release(const std::string& worker) {
-  for (auto& [key, work] : work_) {
-    for (auto& [part, holder] : work.unfinished) {
-      if (holder == worker) holder.clear();
-    }
-  }
+  for (auto& [key, work] : work_) PutBack(work, worker);
 }
 
 }  // namespace gradpool

@@ -5,6 +5,7 @@
 #include <map>
 #include <set>
 #include <string>
+#include <utility>
 #include <vector>
 
 #include "absl/functional/function_ref.h"
@@ -35,6 +36,9 @@ class Claims {
   };
 
   // The inverse of claimed() and work(). InvalidArgument for what no calls could have led to.
+  //
+  // A part keeps its holder until that worker's next ClaimPart for the key, which puts it back
+  // unless it reports it. The worker may have reported it since the save, and would never again.
   static absl::StatusOr<Claims> From(std::set<std::string> claimed,
                                      std::map<std::string, Work> work);
   const std::set<std::string>& claimed() const { return claimed_; }
@@ -51,13 +55,17 @@ class Claims {
   void Release(const std::string& worker);
 
   // For a model that goes back in time: what was done since has been undone.
-  void ForgetWork() { work_.clear(); }
+  void ForgetWork() {
+    work_.clear();
+    restored_holders_.clear();
+  }
 
  private:
   absl::Status CheckNewKey(const std::string& key) const;
 
   std::set<std::string> claimed_;
   std::map<std::string, Work> work_;
+  std::set<std::pair<std::string, std::string>> restored_holders_;  // A key and a worker.
 };
 
 }  // namespace gradpool
