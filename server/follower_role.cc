@@ -171,6 +171,8 @@ class FollowerRole final : public Role {
         if (!engine.ok()) return WithContext(engine.status(), "model " + Quote(name));
         models[name] = {identity->second, *engine};
       }
+      // It may have died before it heard of the commit. Only `inspect` needs the copy.
+      folder_->AdoptManifest(restore.checkpoint(), restore.manifest()).IgnoreError();
     } else if (folder_) {
       GP_ASSIGN_OR_RETURN(const std::vector<checkpoint::Listed> own, folder_->List());
       if (!own.empty()) {
