@@ -10,7 +10,7 @@
 #include "checkpoint/export.h"
 #include "checkpoint/survey.h"
 #include "model/tables/bulk.h"
-#include "tests/checkpoint/scratch.h"
+#include "tests/checkpoint/files.h"
 #include "tests/support/matchers.h"
 
 namespace gradpool::test {
