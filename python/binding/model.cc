@@ -88,6 +88,9 @@ void BindState(nb::class_<Self>& model) {
   model.def("load_state_dict", [](Self& self, nb::handle state, Timeout timeout) {
     Call(timeout, self, &Model::LoadStateDict, ReadState(state));
   });
+  model.def("checkpoint", [](Self& self, const std::string& tag, Timeout timeout) {
+    return Call(timeout, self, &Model::Checkpoint, tag);
+  });
   model.def("info", [](Self& self, Timeout timeout) {
     return ToPython(Call(timeout, self, &Model::Info));
   });

@@ -2,6 +2,7 @@
 // see, with their argument checks and documentation, are in the package.
 #include <cstring>
 #include <string>
+#include <vector>
 
 #include "absl/strings/str_cat.h"
 #include "base/status.h"
@@ -92,6 +93,9 @@ void BindClient(nb::module_& module) {
   client.def("info", [](Self& self, Timeout timeout) {
     return ToPython(Call(timeout, self, &Client::Info));
   });
+  client.def("checkpoint", [](Self& self, const std::string& tag, Timeout timeout) {
+    return ToPython(Call(timeout, self, &Client::Checkpoint, tag));
+  });
   client.def("stop_server",
              [](Self& self, Timeout timeout) { Call(timeout, self, &Client::StopServer); });
   client.def("close", [](Self& self) {
@@ -116,13 +120,24 @@ void BindServer(nb::module_& module) {
     const Unlocked unlocked;
     self->Close();
   });
+  server.def("wait",
+             [](Self& self) { Blocking({}, [&](const CallOptions&) { return self->Wait(); }); });
 
-  module.def("start_server", [](const std::string& listen, bool insecure,
-                                const std::optional<std::string>& max_memory) {
-    ServerOptions options = {.listen = listen, .insecure = insecure};
-    if (max_memory) options.max_memory = Unwrap(ParseBytes(*max_memory));
-    return Owned(Blocking({}, [&](const CallOptions&) { return Server::Start(options); }));
-  });
+  module.def(
+      "start_server",
+      [](const std::string& listen, bool insecure, const std::optional<std::string>& max_memory,
+         const nb::bytes& data_dir, absl::Duration checkpoint_every, int64_t keep_checkpoints,
+         int shard, const std::vector<std::string>& shards) {
+        ServerOptions options = {.listen = listen,
+                                 .insecure = insecure,
+                                 .data_dir = std::string(data_dir.c_str(), data_dir.size()),
+                                 .checkpoint_every = checkpoint_every,
+                                 .keep_checkpoints = keep_checkpoints,
+                                 .shards = shards,
+                                 .shard = shard};
+        if (max_memory) options.max_memory = Unwrap(ParseBytes(*max_memory));
+        return Owned(Blocking({}, [&](const CallOptions&) { return Server::Start(options); }));
+      });
 }
 
 // Unlike ==, it needs no temporary and finds a NaN equal to itself.

@@ -41,6 +41,18 @@ nb::dict ToPython(const WorkerInfo& worker) {
   return fields;
 }
 
+nb::dict ToPython(const ShardInfo& shard) {
+  nb::dict fields;
+  fields["address"] = shard.address;
+  fields["problem"] = shard.problem;
+  fields["memory_limit"] = shard.memory_limit;
+  fields["memory_stored"] = shard.memory_stored;
+  fields["memory_in_flight"] = shard.memory_in_flight;
+  fields["bytes_received"] = shard.bytes_received;
+  fields["bytes_sent"] = shard.bytes_sent;
+  return fields;
+}
+
 using python::ToPython;
 
 template <typename T>
@@ -153,6 +165,15 @@ nb::dict ToPython(const ModelInfo& info) {
   return fields;
 }
 
+nb::dict ToPython(const CheckpointInfo& info) {
+  nb::dict fields;
+  fields["number"] = info.number;
+  fields["tag"] = info.tag;
+  fields["age"] = info.age;
+  fields["steps"] = info.steps;
+  return fields;
+}
+
 nb::dict ToPython(const ServerInfo& info) {
   nb::dict fields;
   fields["version"] = info.version;
@@ -161,6 +182,12 @@ nb::dict ToPython(const ServerInfo& info) {
   fields["memory_in_flight"] = info.memory_in_flight;
   fields["accumulators"] = ToPython(info.accumulators);
   fields["models"] = ToPython(info.models);
+  fields["shards"] = ToPython(info.shards);
+  fields["saves_checkpoints"] = info.saves_checkpoints;
+  fields["last_checkpoint"] = nb::none();
+  if (info.last_checkpoint) fields["last_checkpoint"] = ToPython(*info.last_checkpoint);
+  fields["failed_checkpoints"] = info.failed_checkpoints;
+  fields["warnings"] = info.warnings;
   return fields;
 }
 

@@ -21,6 +21,7 @@ nanobind::dict ToPython(const ModelState& state);
 nanobind::dict ToPython(const PartClaim& claim);
 nanobind::dict ToPython(const AccumulatorInfo& info);
 nanobind::dict ToPython(const ModelInfo& info);
+nanobind::dict ToPython(const CheckpointInfo& info);
 nanobind::dict ToPython(const ServerInfo& info);
 
 // The dtype and shape of each variable, and of a row of each table.

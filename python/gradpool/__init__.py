@@ -41,10 +41,12 @@ from gradpool._optimizers import (
 )
 from gradpool._results import (
     AccumulatorInfo,
+    CheckpointInfo,
     LookupResult,
     ModelInfo,
     PartClaim,
     ServerInfo,
+    ShardInfo,
     Snapshot,
     StepGradient,
     StepResult,
@@ -64,6 +66,7 @@ __all__ = [
     "Adagrad",
     "Adam",
     "AdamW",
+    "CheckpointInfo",
     "Client",
     "DeadlineExceededError",
     "Error",
@@ -83,6 +86,7 @@ __all__ = [
     "Server",
     "ServerInfo",
     "Settings",
+    "ShardInfo",
     "Snapshot",
     "SparseAccumulator",
     "SparseAdam",

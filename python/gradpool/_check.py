@@ -5,6 +5,7 @@ Each function takes the argument's name, for the message, and returns the value 
 
 import math
 import operator
+import os
 import reprlib
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from datetime import timedelta
@@ -66,6 +67,22 @@ def seconds(name: str, value: Any) -> float:
 
 def timeout(value: Any) -> float | None:
     return None if value is None else seconds("timeout", value)
+
+
+def tag(value: Any) -> str:
+    if value == "":
+        raise InvalidArgumentError("tag is empty; give a name, or None for no tag")
+    return "" if value is None else text("tag", value)
+
+
+def path(name: str, value: Any) -> bytes:
+    try:
+        encoded = os.fsencode(value)
+    except (TypeError, UnicodeEncodeError):
+        raise wrong_type(name, value, "a path") from None
+    if not encoded:
+        raise InvalidArgumentError(f"{name} is empty; give a path, or None")
+    return encoded
 
 
 def optional(check: Callable[[str, Any], T]) -> Callable[[str, Any], T | None]:

@@ -1,6 +1,8 @@
 """Connecting to a server, and running one in this process."""
 
 import atexit
+import contextlib
+import os
 import weakref
 from collections.abc import Mapping, Sequence
 from typing import Any, Literal, Self, TypeAlias, Unpack
@@ -9,11 +11,12 @@ from gradpool import _check, _native
 from gradpool._accumulator import Accumulator, SparseAccumulator
 from gradpool._arrays import dtype_name, dtype_named, dtype_number
 from gradpool._errors import InvalidArgumentError
+from gradpool._future import Future
 from gradpool._handle import Native
 from gradpool._layout import flatten, initial_values
 from gradpool._model import Model
 from gradpool._optimizers import Optimizer, encode_optimizer
-from gradpool._results import ServerInfo, server_info
+from gradpool._results import CheckpointInfo, ServerInfo, server_info
 from gradpool._spec import Group, Settings, Table, encode_reduction, encode_settings
 
 Reduction: TypeAlias = Literal["mean", "sum"]
@@ -27,8 +30,9 @@ _servers: "set[Server]" = set()
 @atexit.register
 def _close_everything() -> None:
     """Gives up leases and ends waits. Clients go first, while their servers still answer."""
-    for endpoint in [*_clients, *_servers]:
-        endpoint.close()
+    with contextlib.ExitStack() as stack:
+        for endpoint in [*_servers, *_clients]:
+            stack.callback(endpoint.close)
 
 
 class _Endpoint(Native):
@@ -54,6 +58,12 @@ class Server(_Endpoint):
     insecure: Allows another address. Whoever can reach it can read and change everything.
     max_memory: For stored state and data in flight, in bytes or as "8GiB". By default 80% of the
         cgroup or the machine.
+    data_dir: The folder for checkpoints, of which the newest is restored. With None nothing is
+        saved.
+    checkpoint_every: In seconds. It may be math.inf.
+    keep_checkpoints: Besides those with a tag.
+    shards, shard: The addresses of a cluster's servers, in the same order for each, and this one's
+        place in them.
     """
 
     def __init__(
@@ -62,20 +72,40 @@ class Server(_Endpoint):
         *,
         insecure: bool = False,
         max_memory: int | str | None = None,
+        data_dir: str | os.PathLike[str] | None = None,
+        checkpoint_every: float = 60,
+        keep_checkpoints: int = 3,
+        shard: int = 0,
+        shards: Sequence[str] = (),
     ) -> None:
+        if not -(2**31) <= _check.integer("shard", shard) < 2**31:
+            raise InvalidArgumentError(f"shard is {shard}; it must be a place in shards")
         super().__init__(
             _native.start_server(
                 _check.text("listen", listen),
                 _check.flag("insecure", insecure),
                 None if max_memory is None else _check.text("max_memory", str(max_memory)),
+                b"" if data_dir is None else _check.path("data_dir", data_dir),
+                _check.seconds("checkpoint_every", checkpoint_every),
+                _check.integer("keep_checkpoints", keep_checkpoints),
+                int(shard),
+                _check.each("shards", shards, _check.text),
             )
         )
+        self._saving_process = None if data_dir is None else os.getpid()
         _servers.add(self)
 
     def close(self) -> None:
-        """Tells every waiting call that the server is shutting down, and stops it."""
+        """Tells every waiting call that the server is shutting down, and stops it.
+
+        With a `data_dir` it first writes a checkpoint, and raises if that fails. The calls then
+        wait for the server to return.
+        """
         super().close()
         _servers.discard(self)
+        if self._saving_process == os.getpid():
+            self._saving_process = None
+            self._native.wait()
 
     def __repr__(self) -> str:
         return f"<gradpool.Server at {self.address}>"
@@ -212,6 +242,19 @@ class Client(_Endpoint):
     def info(self, *, timeout: float | None = None) -> ServerInfo:
         """What `gradpool status` shows."""
         return server_info(self._native.info(_check.timeout(timeout)))
+
+    def checkpoint(self, tag: str | None = None, *, timeout: float | None = None) -> CheckpointInfo:
+        """Has the server save all that it holds, and returns once that is durable.
+
+        tag: A checkpoint that has one is never pruned.
+        """
+        return CheckpointInfo(**self._native.checkpoint(_check.tag(tag), _check.timeout(timeout)))
+
+    def checkpoint_async(
+        self, tag: str | None = None, *, timeout: float | None = None
+    ) -> Future[CheckpointInfo]:
+        """`checkpoint` in the background."""
+        return Future(lambda: self.checkpoint(tag, timeout=timeout))
 
     def stop_server(self, *, timeout: float | None = None) -> None:
         """Asks the server to shut down."""

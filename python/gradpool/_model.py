@@ -308,6 +308,16 @@ class Model(Handle):
         }
         self._native.load_state_dict(encoded, _check.timeout(timeout))
 
+    def checkpoint(self, tag: str | None = None, *, timeout: float | None = None) -> int:
+        """As Client.checkpoint. Returns the step of this model that has been saved."""
+        return int(self._native.checkpoint(_check.tag(tag), _check.timeout(timeout)))
+
+    def checkpoint_async(
+        self, tag: str | None = None, *, timeout: float | None = None
+    ) -> Future[int]:
+        """`checkpoint` in the background."""
+        return Future(lambda: self.checkpoint(tag, timeout=timeout))
+
     def info(self, *, timeout: float | None = None) -> ModelInfo:
         """Its step, settings and workers, and what the current step is waiting for."""
         return model_info(self._native.info(_check.timeout(timeout)))

@@ -12,5 +12,15 @@ class Interrupter:
 def connect(
     address: str, worker: str, default_timeout: float | None, timeout: float | None, /
 ) -> Any: ...
-def start_server(listen: str, insecure: bool, max_memory: str | None, /) -> Any: ...
+def start_server(
+    listen: str,
+    insecure: bool,
+    max_memory: str | None,
+    data_dir: bytes,
+    checkpoint_every: float,
+    keep_checkpoints: int,
+    shard: int,
+    shards: list[str],
+    /,
+) -> Any: ...
 def same_bits(left: NDArray[Any], right: NDArray[Any], /) -> bool: ...

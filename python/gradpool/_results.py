@@ -120,6 +120,29 @@ class ModelInfo:
 
 
 @dataclass(frozen=True)
+class CheckpointInfo:
+    """A checkpoint that is durable."""
+
+    number: int  # Rises with each checkpoint in a folder.
+    tag: str
+    age: float  # In seconds.
+    steps: dict[str, int]  # Of each model and accumulator in it.
+
+
+@dataclass(frozen=True)
+class ShardInfo:
+    """One server of a cluster. Sizes are in bytes."""
+
+    address: str
+    problem: str  # Why it is down, or empty.
+    memory_limit: int
+    memory_stored: int
+    memory_in_flight: int
+    bytes_received: int  # Of clients' tensors, since it started.
+    bytes_sent: int
+
+
+@dataclass(frozen=True)
 class ServerInfo:
     """All that a server holds. Memory is in bytes."""
 
@@ -129,6 +152,11 @@ class ServerInfo:
     memory_in_flight: int
     accumulators: list[AccumulatorInfo]
     models: list[ModelInfo]
+    shards: list[ShardInfo]  # A lone server is one shard.
+    saves_checkpoints: bool
+    last_checkpoint: CheckpointInfo | None  # Written or restored.
+    failed_checkpoints: int  # Since it started.
+    warnings: list[str]
 
 
 def model_info(fields: dict[str, Any]) -> ModelInfo:
@@ -139,4 +167,7 @@ def model_info(fields: dict[str, Any]) -> ModelInfo:
 def server_info(fields: dict[str, Any]) -> ServerInfo:
     fields["accumulators"] = [AccumulatorInfo(**info) for info in fields["accumulators"]]
     fields["models"] = [model_info(info) for info in fields["models"]]
+    fields["shards"] = [ShardInfo(**info) for info in fields["shards"]]
+    if fields["last_checkpoint"] is not None:
+        fields["last_checkpoint"] = CheckpointInfo(**fields["last_checkpoint"])
     return ServerInfo(**fields)

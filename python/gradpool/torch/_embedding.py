@@ -165,10 +165,18 @@ class TableModule(torch.nn.Module):
         error_msgs: list[str],
     ) -> None:
         """The rows are loaded with the optimizer's state, so an nn.Embedding's have no place."""
+        exported = {f"{prefix or 'table.'}{column}" for column in ("ids", "values")}
+        if exported <= state_dict.keys():
+            warn(
+                f"the rows in {sorted(exported)} are not loaded with the net, as a table is on the "
+                "server; optimizer.model.import_rows puts them there"
+            )
         unexpected_keys.extend(
             key
             for key in state_dict
-            if key.startswith(prefix) and key[len(prefix) :].partition(".")[0] not in self._modules
+            if key.startswith(prefix)
+            and key not in exported
+            and key[len(prefix) :].partition(".")[0] not in self._modules
         )
 
     def __getstate__(self) -> dict[str, Any]:

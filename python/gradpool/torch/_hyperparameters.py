@@ -1,5 +1,6 @@
 """Keeping an optimizer's parameter groups and the server's hyperparameters in step."""
 
+import math
 from collections.abc import Collection
 from typing import Any
 
@@ -31,6 +32,7 @@ class Hyperparameters:
         self._groups = param_groups
         self._agreed = self.values()
         self._replaced: ByGroup = {}  # The values that this worker had before it joined.
+        self._edited_at: dict[tuple[str, str], int] = {}  # The step with which a change was sent.
 
     def values(self) -> ByGroup:
         return hyperparameters_of(self._kind, self._groups)
@@ -47,13 +49,20 @@ class Hyperparameters:
             }
         )
 
-    def mark_sent(self, sent: ByGroup) -> None:
+    def mark_sent(self, sent: ByGroup, step: int) -> None:
         for group, values in sent.items():
             self._agreed[group].update(values)
+            self._edited_at.update({(group, name): step for name in values})
+
+    def resend_since(self, step: int) -> None:
+        """The job has gone back to `step`, and so has lost the changes that were sent since."""
+        for (group, name), sent_at in self._edited_at.items():
+            if sent_at >= step:
+                self._agreed[group][name] = math.nan
 
     def mark_loaded(self) -> None:
         """The groups' values are no edit of this worker's, and replace those it started with."""
-        self._agreed, self._replaced = self.values(), {}
+        self._agreed, self._replaced, self._edited_at = self.values(), {}, {}
 
     def write(
         self, param_groups: list[dict[str, Any]], stored: ByGroup, scheduled: Collection[str]

@@ -15,6 +15,9 @@ from gradpool.torch._replica import Replica, Role
 from gradpool.torch._scheduler import Schedulers
 
 _PARAMETERS = (Role.TRAINED, Role.FROZEN)
+# `gradpool export` reads these claims, and writes a tied variable under each of its names.
+_ALIAS_CLAIM = "gradpool.alias {}={}"
+_LONGEST_KEY = 1024
 
 
 class Job:
@@ -50,6 +53,12 @@ class Job:
     def pull(self, names: list[str] | None = None, **options: Any) -> None:
         snapshot = self._model.pull(names, **options)
         self.receive(snapshot.step, snapshot.variables)
+
+    def record_aliases(self) -> None:
+        for alias, variable in self._replica.aliases.items():
+            key = _ALIAS_CLAIM.format(alias, variable)
+            if len(key.encode()) <= _LONGEST_KEY:
+                self._model.claim(key)
 
     def is_newcomer(self) -> bool:
         """Whether others are training already, and this worker is only starting up."""

@@ -96,6 +96,7 @@ class DistributedOptimizer(torch.optim.Optimizer):
     def _start(self, optimizer: torch.optim.Optimizer) -> None:
         info = self.model.info()
         self._job.source.step = info.step
+        self._job.record_aliases()
         if optimizer.state and _state.count_updates(optimizer.state) != 0:
             # The weights that go with this state are this worker's own, and are loaded with it.
             self.load_state_dict(optimizer.state_dict())
@@ -239,9 +240,10 @@ class DistributedOptimizer(torch.optim.Optimizer):
         self._schedulers.warn_if_unattached(self, self._wrapped)
         self._wrapped._opt_called = True  # type: ignore[attr-defined]
         riding = self._hyperparameters.outgoing(self._schedulers.scheduled)
+        step = min(step, self.global_step)
         result = self.model.step(
             gradients,
-            min(step, self.global_step),
+            step,
             weight=weight,
             metrics=metrics,
             hyperparameters=riding,
@@ -249,9 +251,13 @@ class DistributedOptimizer(torch.optim.Optimizer):
             timeout=timeout,
         )
         if result.accepted:
-            self._hyperparameters.mark_sent(riding)
-        # No step leads to a state that was loaded, and a load may change frozen parameters too.
-        if not result.accepted and result.count == 0 and self._moving is not None:
+            self._hyperparameters.mark_sent(riding, step)
+        # No step leads to a loaded or restored state, and only such a state is behind a push.
+        is_reset = not result.accepted and (result.count == 0 or result.step <= step)
+        if is_reset:
+            self._job.record_aliases()  # The checkpoint may be from before they were recorded.
+            self._hyperparameters.resend_since(result.step)
+        if is_reset and self._moving is not None:  # Frozen parameters may have changed too.
             self._job.pull()
         else:
             self._job.receive(result.step, result.variables)

@@ -124,6 +124,7 @@ class Replica:
                 raise InvalidArgumentError(
                     f"{name!r} has no shape yet; run the module once before wrapping its optimizer"
                 )
+        self.aliases = self._find_aliases(net)
         self._ceded: weakref.WeakKeyDictionary[Replica, set[str]] = weakref.WeakKeyDictionary()
 
     def _add_buffers(self, net: torch.nn.Module, trained: set[int]) -> None:
@@ -139,6 +140,18 @@ class Replica:
                     seen.add(id(buffer))
                     name = f"{prefix}.{key}" if prefix else key
                     self._slots[name] = _Slot(Role.BUFFER, module._buffers, key, closeness[prefix])
+
+    def _find_aliases(self, net: torch.nn.Module) -> dict[str, str]:
+        """The further keys that a state_dict has for tied tensors, each with its variable."""
+        variables = {id(slot.tensor): name for name, slot in self._slots.items()}
+        aliases = {}
+        for prefix, module in net.named_modules(remove_duplicate=False):
+            for key, tensor in [*module._parameters.items(), *module._buffers.items()]:
+                name = f"{prefix}.{key}" if prefix else key
+                is_saved = key not in module._non_persistent_buffers_set
+                if is_saved and id(tensor) in variables and name not in self._slots:
+                    aliases[name] = variables[id(tensor)]
+        return aliases
 
     def open(self) -> None:
         """Settles with the other optimizers who owns each tensor that they have in common."""
