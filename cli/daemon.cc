@@ -3,11 +3,9 @@
 #include <algorithm>
 #include <utility>
 
-#include "absl/strings/ascii.h"
-#include "base/characters.h"
 #include "base/status.h"
-#include "base/text_file.h"
 #include "cli/flags.h"
+#include "wire/credentials.h"
 
 namespace gradpool::cli {
 namespace {
@@ -42,13 +40,10 @@ void AddCertificateFlags(Command& command, ClientOptions& client) {
 absl::StatusOr<Client> ConnectBriefly(const Daemon& daemon, std::function<bool()> interrupted) {
   ClientOptions options = daemon.client;
   if (!daemon.token_file.empty()) {
-    GP_ASSIGN_OR_RETURN(options.token, ReadTextFile(daemon.token_file));
-    absl::StripAsciiWhitespace(&options.token);
-    if (options.token.empty()) {
-      return FailedPrecondition("the token file %s is empty", Printable(daemon.token_file));
-    }
+    GP_ASSIGN_OR_RETURN(options.token, wire::ReadToken(daemon.token_file));
   }
-  return Connect(daemon.address, options, {std::min(options.timeout, kLongestConnect), std::move(interrupted)});
+  return Connect(daemon.address, options,
+                 {std::min(options.timeout, kLongestConnect), std::move(interrupted)});
 }
 
 }  // namespace gradpool::cli

@@ -17,6 +17,7 @@
 #include "cli/flags.h"
 #include "cli/run_command_worker.h"
 #include "cli/server_flags.h"
+#include "wire/address.h"
 
 namespace gradpool::cli {
 namespace {
@@ -36,6 +37,19 @@ using Workers = std::vector<std::unique_ptr<WorkerProcess>>;
 int CountCores() {
   cpu_set_t cores;
   return sched_getaffinity(0, sizeof cores, &cores) == 0 ? CPU_COUNT(&cores) : 1;
+}
+
+// How the workers, and this command, reach the server.
+Daemon DaemonFor(const RunOptions& options, const Server& server) {
+  wire::Address address = *wire::Address::Parse(server.address());
+  // No certificate is for the address that stands for all.
+  if (address.host == "0.0.0.0" || address.host == "::") address.host = "localhost";
+  const ServerOptions& served = options.server;
+  Daemon daemon = {address.ToString(), served.token_file, options.client};
+  if (daemon.client.ca_file.empty()) {
+    daemon.client.ca_file = served.tls_ca.empty() ? served.tls_cert : served.tls_ca;
+  }
+  return daemon;
 }
 
 // The names are torchrun's, so that one script runs under both.
@@ -117,7 +131,7 @@ absl::StatusOr<int> Run(const RunOptions& options, const std::vector<std::string
   const absl::Cleanup close_signals = [signals] { close(signals); };
 
   GP_ASSIGN_OR_RETURN(const Server server, Server::Start(options.server));
-  const Daemon daemon = {server.address(), options.server.token_file, options.client};
+  const Daemon daemon = DaemonFor(options, server);
   GP_ASSIGN_OR_RETURN(const Client client, ConnectBriefly(daemon));
   absl::FPrintF(stderr, "gradpool: the server is at %s\n", server.address());
   Workers workers;

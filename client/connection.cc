@@ -1,6 +1,7 @@
 #include "client/connection.h"
 
 #include <algorithm>
+#include <cstdlib>
 #include <utility>
 
 #include "base/clock.h"
@@ -12,25 +13,60 @@ namespace {
 
 constexpr size_t kMostIdleLanes = 64;
 
+std::string GivenOr(const std::string& given, const char* variable) {
+  const char* value = std::getenv(variable);
+  return given.empty() && value != nullptr ? value : given;
+}
+
+absl::StatusOr<std::shared_ptr<wire::Credentials>> OpenCredentials(const ClientOptions& options) {
+  wire::Credentials::Sources sources = {
+      .token = GivenOr(options.token, "GRADPOOL_TOKEN"),
+      .cert_file = GivenOr(options.cert_file, "GRADPOOL_CERT_FILE"),
+      .key_file = GivenOr(options.key_file, "GRADPOOL_KEY_FILE"),
+      .ca_file = GivenOr(options.ca_file, "GRADPOOL_CA_FILE")};
+  if (sources.token.empty()) sources.token_file = GivenOr("", "GRADPOOL_TOKEN_FILE");
+  if (sources.cert_file.empty() != sources.key_file.empty()) {
+    return InvalidArgument("a client certificate needs both a cert file and a key file");
+  }
+  if (!sources.cert_file.empty() && sources.ca_file.empty()) {
+    return InvalidArgument("a client certificate needs TLS, which a CA file turns on");
+  }
+  return wire::Credentials::Open(std::move(sources));
+}
+
 }  // namespace
 
 absl::StatusOr<std::shared_ptr<Connection>> Connection::Open(const wire::Address& address,
                                                              ClientOptions options,
                                                              const CallOptions& call) {
+  GP_ASSIGN_OR_RETURN(auto credentials, OpenCredentials(options));
   // In a forked child the streams are the parent's, and closing them would end its leases.
-  std::shared_ptr<Connection> connection(new Connection(address, std::move(options)),
-                                         [](Connection* closed) {
-                                           if (wire::CheckNotForked().ok()) delete closed;
-                                         });
+  std::shared_ptr<Connection> connection(
+      new Connection(address, std::move(options), std::move(credentials)), [](Connection* closed) {
+        if (wire::CheckNotForked().ok()) delete closed;
+      });
+  connection->WarnOfPlainText({address});
   GP_RETURN_IF_ERROR(connection->FindShards(call));
   return connection;
 }
 
-Connection::Connection(const wire::Address& address, ClientOptions options)
+Connection::Connection(const wire::Address& address, ClientOptions options,
+                       std::shared_ptr<wire::Credentials> credentials)
     : address_text_(address.ToString()),
       options_(std::move(options)),
+      credentials_(std::move(credentials)),
       addresses_{address},
-      peers_{{wire::Dial(address), "the server at " + address_text_}} {}
+      peers_{{wire::Dial(address, credentials_), "the server at " + address_text_}} {}
+
+void Connection::WarnOfPlainText(const std::vector<wire::Address>& addresses) const {
+  const auto remote = std::ranges::find_if_not(addresses, &wire::Address::IsLoopback);
+  if (remote == addresses.end() || credentials_->uses_tls()) return;
+  if (credentials_->secrets()->token.empty()) return;
+  options_.on_warning(
+      absl::StrFormat("the token goes to %s in plain text, which anyone on the way can read; use "
+                      "TLS, with a CA file",
+                      remote->ToString()));
+}
 
 absl::Status Connection::FindShards(const CallOptions& options) {
   const absl::Time deadline = MonotonicNow() + options.timeout.value_or(options_.timeout);
@@ -48,9 +84,10 @@ absl::Status Connection::FindShards(const CallOptions& options) {
     const bool was_given = peers.size() == given.shard();
     GP_ASSIGN_OR_RETURN(addresses.emplace_back(),
                         wire::Address::Parse(was_given ? address_text_ : listed));
-    peers.push_back({wire::Dial(addresses.back()),
+    peers.push_back({wire::Dial(addresses.back(), credentials_),
                      absl::StrFormat("shard %d at %s", peers.size(), addresses.back().ToString())});
   }
+  if (addresses_.front().IsLoopback()) WarnOfPlainText(addresses);
   addresses_.swap(addresses);
   {
     MutexLock lock(mu_);
@@ -138,7 +175,8 @@ void Connection::Attend(const std::string& model) {
   {
     MutexLock lock(mu_);
     if (!presence_ && !closed_)
-      presence_ = std::make_shared<Presence>(addresses_.front(), options_.worker);
+      presence_ =
+          std::make_shared<Presence>(wire::Dial(addresses_.front(), credentials_), options_.worker);
   }
   if (const auto beating = presence()) beating->Add(model);
 }

@@ -13,6 +13,8 @@
 #include "client/lane.h"
 #include "client/presence.h"
 #include "gradpool/client.h"
+#include "wire/address.h"
+#include "wire/credentials.h"
 
 namespace gradpool::client {
 
@@ -45,8 +47,11 @@ class Connection {
  private:
   static constexpr int kAllShards = -1;
 
-  Connection(const wire::Address& address, ClientOptions options);
+  Connection(const wire::Address& address, ClientOptions options,
+             std::shared_ptr<wire::Credentials> credentials);
 
+  // Before the token is sent to any of them.
+  void WarnOfPlainText(const std::vector<wire::Address>& addresses) const;
   absl::Status FindShards(const CallOptions& options);
   absl::StatusOr<std::vector<Answer>> Send(int to, std::vector<Request> requests,
                                            const CallOptions& options);
@@ -55,6 +60,7 @@ class Connection {
 
   const std::string address_text_;
   const ClientOptions options_;
+  const std::shared_ptr<wire::Credentials> credentials_;
   std::vector<wire::Address> addresses_;  // Constant once it is open.
   std::atomic<bool> closed_ = false;
 

@@ -91,7 +91,7 @@ Lane::~Lane() = default;
 
 wire::Pipe& Lane::OpenPipe() {
   if (pipe_) return *pipe_;
-  std::vector<std::shared_ptr<grpc::Channel>> channels(peers_.size());
+  std::vector<std::shared_ptr<wire::Channel>> channels(peers_.size());
   std::ranges::transform(peers_, channels.begin(), &Peer::channel);
   pipe_ = std::make_unique<wire::Pipe>(channels, wire::kExchangeMethod);
   return *pipe_;

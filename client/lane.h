@@ -12,13 +12,10 @@
 #include "gradpool/v1/service.pb.h"
 #include "wire/payload.h"
 
-namespace grpc {
-class Channel;
-}
-
 namespace gradpool::wire {
+class Channel;
 class Pipe;
-}
+}  // namespace gradpool::wire
 
 namespace gradpool::client {
 
@@ -36,7 +33,7 @@ struct Answer {
 };
 
 struct Peer {
-  std::shared_ptr<grpc::Channel> channel;
+  std::shared_ptr<wire::Channel> channel;
   std::string name;  // "the server at HOST:PORT", or "shard 2 at HOST:PORT".
 };
 

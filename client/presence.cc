@@ -5,6 +5,7 @@
 
 #include "base/buffer.h"
 #include "base/clock.h"
+#include "base/status.h"
 #include "gradpool/v1/service.pb.h"
 #include "wire/channel.h"
 #include "wire/frame.h"
@@ -19,11 +20,13 @@ constexpr absl::Duration kLongestAdd = absl::Seconds(1);
 constexpr absl::Duration kShortestInterval = absl::Milliseconds(1);
 // Between attempts to connect, and between looks at whether to stop.
 constexpr absl::Duration kPause = absl::Milliseconds(100);
+// The worker's next call reports a refusal, and only new credentials can end it.
+constexpr absl::Duration kPauseAfterRefusal = absl::Seconds(1);
 
 }  // namespace
 
-Presence::Presence(const wire::Address& address, std::string worker)
-    : channel_(wire::Dial(address)), worker_(std::move(worker)), thread_([this] { Run(); }) {}
+Presence::Presence(std::shared_ptr<wire::Channel> channel, std::string worker)
+    : channel_(std::move(channel)), worker_(std::move(worker)), thread_([this] { Run(); }) {}
 
 Presence::~Presence() {
   {
@@ -73,9 +76,10 @@ void Presence::Run() {
     }
     const bool is_new = pipe == nullptr;
     if (is_new) pipe = std::make_unique<Pipe>(std::vector{channel_}, wire::kPresenceMethod);
-    const std::optional<absl::Duration> interval = Beat(*pipe, models);
+    const absl::StatusOr<absl::Duration> interval = Beat(*pipe, models);
     due = MonotonicNow() + interval.value_or(absl::ZeroDuration());
-    if (!interval) {
+    if (!interval.ok()) {
+      if (absl::IsUnauthenticated(interval.status())) due += kPauseAfterRefusal;
       pipe.reset();
       if (is_new && !IsStopping()) Pipe::Pause(kPause);
       continue;
@@ -87,7 +91,7 @@ void Presence::Run() {
   }
 }
 
-std::optional<absl::Duration> Presence::Beat(Pipe& pipe, const std::set<std::string>& models) {
+absl::StatusOr<absl::Duration> Presence::Beat(Pipe& pipe, const std::set<std::string>& models) {
   v1::PresenceRequest request;
   request.set_worker(worker_);
   request.mutable_models()->Assign(models.begin(), models.end());
@@ -97,13 +101,13 @@ std::optional<absl::Duration> Presence::Beat(Pipe& pipe, const std::set<std::str
       sent = true;
     }
     const Pipe::Event event = pipe.Next(kPause);
-    if (event.kind == Pipe::Event::Kind::kBroken) break;
+    if (event.kind == Pipe::Event::Kind::kBroken) return event.status;
     if (event.kind != Pipe::Event::Kind::kMessage) continue;
     v1::PresenceResponse response;
-    if (!wire::ParseMessage(event.message, response).ok()) break;
+    GP_RETURN_IF_ERROR(wire::ParseMessage(event.message, response));
     return std::max(absl::Seconds(response.interval_seconds()), kShortestInterval);
   }
-  return std::nullopt;
+  return absl::CancelledError("the client has been closed");
 }
 
 }  // namespace gradpool::client

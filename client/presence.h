@@ -2,22 +2,18 @@
 
 #include <cstdint>
 #include <memory>
-#include <optional>
 #include <set>
 #include <string>
 #include <thread>
 
+#include "absl/status/statusor.h"
 #include "absl/time/time.h"
 #include "base/mutex.h"
-#include "wire/address.h"
-
-namespace grpc {
-class Channel;
-}
 
 namespace gradpool::wire {
+class Channel;
 class Pipe;
-}
+}  // namespace gradpool::wire
 
 namespace gradpool::client {
 
@@ -25,7 +21,8 @@ namespace gradpool::client {
 // computation nor a large transfer holds up a heartbeat. Destruction ends the leases. Thread-safe.
 class Presence {
  public:
-  Presence(const wire::Address& address, std::string worker);
+  // Nothing else uses `channel`.
+  Presence(std::shared_ptr<wire::Channel> channel, std::string worker);
   ~Presence();
 
   // Waits a moment for the server to hear of it, so that a crash after the first push is noticed
@@ -37,11 +34,11 @@ class Presence {
 
  private:
   void Run();
-  // Returns the time until the next heartbeat, or no value if the pipe broke.
-  std::optional<absl::Duration> Beat(wire::Pipe& pipe, const std::set<std::string>& models);
+  // Returns the time until the next heartbeat, or why the pipe broke.
+  absl::StatusOr<absl::Duration> Beat(wire::Pipe& pipe, const std::set<std::string>& models);
   bool IsStopping();
 
-  const std::shared_ptr<grpc::Channel> channel_;
+  const std::shared_ptr<wire::Channel> channel_;
   const std::string worker_;
   Mutex mu_;
   CondVar changed_;

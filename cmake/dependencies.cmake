@@ -13,6 +13,7 @@ endif()
 find_package(Threads REQUIRED)
 find_package(absl CONFIG REQUIRED)
 find_package(hwy CONFIG REQUIRED)
+find_package(OpenSSL 3 REQUIRED)
 
 # Debian has no CONFIG package for protobuf, while from protobuf 22 the MODULE omits Abseil.
 find_package(Protobuf CONFIG QUIET ${only_beside_grpc})

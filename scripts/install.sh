@@ -7,7 +7,7 @@ BUILD_PACKAGES=(
   libabsl-dev libcli11-dev libeigen3-dev libgmock-dev libgrpc++-dev libgtest-dev libhwy-dev
   libopenblas-dev libprotobuf-dev nlohmann-json3-dev protobuf-compiler
   protobuf-compiler-grpc zlib1g-dev
-  libspdlog-dev libtomlplusplus-dev libxxhash-dev prometheus-cpp-dev
+  libspdlog-dev libssl-dev libtomlplusplus-dev libxxhash-dev prometheus-cpp-dev
 )
 CACHE_DIR=${XDG_CACHE_HOME:-$HOME/.cache}/gradpool
 

@@ -57,6 +57,8 @@ class ExchangeSession final : public Session, public Caller {
     std::optional<uint64_t> sent;  // Of the reply's payload. No value before its header.
   };
 
+  Access needed_access() const override { return Access::kRead; }
+
   void Begin() override {
     receive_alarm_.OnRing(IfAlive([this] { CheckOnPayload(); }));
     ReadNext();
@@ -106,6 +108,10 @@ class ExchangeSession final : public Session, public Caller {
     if (!header.has_request()) return absl::OkStatus();
     if (header.request().method_case() == v1::AnyRequest::METHOD_NOT_SET) {
       QueueFailure(absl::UnimplementedError("the request names no method that this server has"));
+      return absl::OkStatus();
+    }
+    if (const absl::Status denied = Authorize(access(), *header.mutable_request()); !denied.ok()) {
+      QueueFailure(denied);
       return absl::OkStatus();
     }
 

@@ -2,6 +2,8 @@
 // which then take most of the server's network events and hand them over, at a cost to every call.
 #include <google/protobuf/wrappers.pb.h>
 
+#include <atomic>
+
 #include "base/text.h"
 #include "server/session.h"
 #include "wire/channel.h"
@@ -16,13 +18,22 @@ using HealthRequest = google::protobuf::StringValue;
 using HealthResponse = google::protobuf::Int32Value;
 enum ServingStatus { kServing = 1, kNotServing = 2, kServiceUnknown = 3 };
 
+// Of the whole process, by clients with no credentials.
+constexpr int kMostAnonymousWatches = 16;
+std::atomic<int> anonymous_watches = 0;
+
 class HealthSession final : public Session {
  public:
   HealthSession(Host& host, Sessions& sessions, bool watches)
       : Session(host, sessions), watches_(watches) {}
 
+  ~HealthSession() override { anonymous_watches -= is_anonymous_watch_ ? 1 : 0; }
+
  private:
+  Access needed_access() const override { return Access::kNone; }
+
   void Begin() override {
+    if (access() == Access::kNone) return AnswerUnread();
     Read([this](const grpc::ByteBuffer* message) {
       if (message == nullptr) return Finish(InvalidArgument("no request came"));
       HealthRequest service;
@@ -34,6 +45,19 @@ class HealthSession final : public Session {
       Report(known ? kServing : kServiceUnknown);
       if (!watches_) Finish(absl::OkStatus());
     });
+  }
+
+  // gRPC would gather a message of any allowed size before its length could be seen. So whatever a
+  // stranger asks, the answer is for the server as a whole.
+  void AnswerUnread() {
+    is_anonymous_watch_ = watches_;
+    if (watches_ && ++anonymous_watches > kMostAnonymousWatches) {
+      return Finish(Failure(absl::StatusCode::kResourceExhausted,
+                            "%d clients with no credentials are watching, which is the limit",
+                            kMostAnonymousWatches));
+    }
+    Report(kServing);
+    if (!watches_) Finish(absl::OkStatus());
   }
 
   void OnShutdown() override {
@@ -54,6 +78,7 @@ class HealthSession final : public Session {
   }
 
   const bool watches_;
+  bool is_anonymous_watch_ = false;
   bool shutting_down_ = false;
 };
 

@@ -104,7 +104,8 @@ class Links::Link {
 
   void Run() {
     const ServerOptions& options = links_.options_;
-    const auto channel = wire::Dial(*wire::Address::Parse(options.shards[shard_]));
+    const auto channel =
+        wire::Dial(*wire::Address::Parse(options.shards[shard_]), links_.credentials_);
     v1::LinkRequest request;
     request.set_from_shard(options.shard);
     request.set_to_shard(shard_);
@@ -195,8 +196,12 @@ class Links::Link {
   std::thread thread_;
 };
 
-Links::Links(const ServerOptions& options, Listeners listeners)
-    : options_(options), listeners_(std::move(listeners)), boot_(RandomId()) {
+Links::Links(const ServerOptions& options, std::shared_ptr<wire::Credentials> credentials,
+             Listeners listeners)
+    : options_(options),
+      credentials_(std::move(credentials)),
+      listeners_(std::move(listeners)),
+      boot_(RandomId()) {
   for (int shard = 0; shard < std::ssize(options.shards); ++shard) {
     if ((shard == 0) != (options.shard == 0)) links_[shard] = std::make_unique<Link>(*this, shard);
   }

@@ -16,8 +16,13 @@ class LinkRequest;
 class Note;
 }  // namespace gradpool::v1
 
+namespace gradpool::wire {
+class Credentials;
+}
+
 namespace gradpool::server {
 
+inline constexpr char kShardService[] = "gradpool.v1.ShardService";
 inline constexpr char kLinkMethod[] = "/gradpool.v1.ShardService/Link";
 
 // Between two processes, notes arrive in order and each once, however often the connection breaks.
@@ -32,7 +37,8 @@ class Links {
   };
 
   // The options are valid, and those of a cluster. Nothing is sent before Start.
-  Links(const ServerOptions& options, Listeners listeners);
+  Links(const ServerOptions& options, std::shared_ptr<wire::Credentials> credentials,
+        Listeners listeners);
   ~Links();
 
   void Start();
@@ -53,6 +59,7 @@ class Links {
   class Link;
 
   const ServerOptions options_;
+  const std::shared_ptr<wire::Credentials> credentials_;
   const Listeners listeners_;
   const uint64_t boot_;
   std::map<int, std::unique_ptr<Link>> links_;

@@ -1,8 +1,8 @@
 #include "server/listener.h"
 
 #include <google/protobuf/descriptor.h>
-#include <grpcpp/ext/proto_server_reflection_plugin.h>
 #include <grpcpp/impl/rpc_service_method.h>
+#include <grpcpp/impl/server_builder_option.h>
 #include <grpcpp/impl/service_type.h>
 #include <grpcpp/security/server_credentials.h>
 #include <grpcpp/server.h>
@@ -13,7 +13,6 @@
 
 #include <chrono>
 #include <cstring>
-#include <mutex>
 #include <string>
 #include <thread>
 #include <vector>
@@ -60,6 +59,20 @@ std::vector<Method> HealthMethods() {
   return {{"/grpc.health.v1.Health/Check", health(false)},
           {"/grpc.health.v1.Health/Watch", health(true)}};
 }
+
+std::vector<Method> ReflectionMethods() {
+  return {{"/grpc.reflection.v1.ServerReflection/ServerReflectionInfo", NewReflectionSession},
+          {"/grpc.reflection.v1alpha.ServerReflection/ServerReflectionInfo", NewReflectionSession}};
+}
+
+// A program that embeds the server may have given gRPC plugins for all its servers. Their services
+// would not pass the gate.
+class NoPlugins final : public grpc::ServerBuilderOption {
+  void UpdateArguments(grpc::ChannelArguments* /*arguments*/) override {}
+  void UpdatePlugins(std::vector<std::unique_ptr<grpc::ServerBuilderPlugin>>* plugins) override {
+    plugins->clear();
+  }
+};
 
 // What protoc's plugin would generate, had it a way to make every method a raw stream. A unary call
 // is the same on the wire as a stream of one message each way.
@@ -118,23 +131,21 @@ absl::Status CheckCanBind(const wire::Address& address) {
 // after an idle second its pollers sleep, and calls then take up to 100 ms.
 class GrpcListener final : public Listener {
  public:
-  explicit GrpcListener(Host& host) : host_(host) {}
+  GrpcListener(Host& host, Gate& gate) : host_(host), gate_(gate), sessions_(gate) {}
 
   absl::Status Start(const wire::Address& address, int threads) {
-    static std::once_flag process_wide;
-    std::call_once(process_wide, grpc::reflection::InitProtoReflectionServerBuilderPlugin);
     GP_RETURN_IF_ERROR(CheckCanBind(address));
     grpc::ServerBuilder builder;
     wire::ConfigureServer(builder);
-    builder.AddListeningPort(address.ToString(), grpc::InsecureServerCredentials(), &port_);
-    builder.RegisterService(&parameters_).RegisterService(&shards_).RegisterService(&health_);
+    builder.AddListeningPort(address.ToString(), gate_.ForListening(), &port_);
+    builder.SetOption(std::make_unique<NoPlugins>());
+    const auto services = {&parameters_, &shards_, &health_, &reflection_};
+    for (RawService* service : services) builder.RegisterService(service);
     queue_ = builder.AddCompletionQueue();
     server_ = builder.BuildAndStart();
     if (server_ == nullptr) return FailedPrecondition("cannot listen on %s", address.ToString());
 
-    parameters_.Listen(host_, sessions_, *queue_);
-    shards_.Listen(host_, sessions_, *queue_);
-    health_.Listen(host_, sessions_, *queue_);
+    for (RawService* service : services) service->Listen(host_, sessions_, *queue_);
     for (int i = 0; i < threads; ++i) threads_.emplace_back([this] { Serve(); });
     return absl::OkStatus();
   }
@@ -159,10 +170,12 @@ class GrpcListener final : public Listener {
   }
 
   Host& host_;
+  Gate& gate_;
   Sessions sessions_;
   RawService parameters_{ParameterMethods()};
   RawService shards_{std::vector<Method>{{kLinkMethod, NewLinkSession}}};
   RawService health_{HealthMethods()};
+  RawService reflection_{ReflectionMethods()};
   std::unique_ptr<grpc::ServerCompletionQueue> queue_;
   std::unique_ptr<grpc::Server> server_;
   int port_ = 0;
@@ -172,8 +185,8 @@ class GrpcListener final : public Listener {
 }  // namespace
 
 absl::StatusOr<std::unique_ptr<Listener>> Listener::Start(const wire::Address& address, int threads,
-                                                          Host& host) {
-  auto listener = std::make_unique<GrpcListener>(host);
+                                                          Host& host, Gate& gate) {
+  auto listener = std::make_unique<GrpcListener>(host, gate);
   GP_RETURN_IF_ERROR(listener->Start(address, threads));
   return listener;
 }

@@ -3,6 +3,7 @@
 #include <memory>
 
 #include "absl/status/statusor.h"
+#include "server/auth.h"
 #include "server/host.h"
 #include "wire/address.h"
 
@@ -11,9 +12,9 @@ namespace gradpool::server {
 // The gRPC server, with health and reflection, and the threads that serve its streams.
 class Listener {
  public:
-  // `host` must outlive the listener.
+  // `host` and `gate` must outlive the listener.
   static absl::StatusOr<std::unique_ptr<Listener>> Start(const wire::Address& address, int threads,
-                                                         Host& host);
+                                                         Host& host, Gate& gate);
   virtual ~Listener() = default;
 
   virtual int port() const = 0;

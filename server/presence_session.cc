@@ -21,6 +21,8 @@ class PresenceSession final : public Session {
   using Session::Session;
 
  private:
+  Access needed_access() const override { return Access::kRead; }
+
   void Begin() override {
     static std::atomic<uint64_t> connections = 0;
     connection_ = ++connections;
@@ -42,6 +44,8 @@ class PresenceSession final : public Session {
     if (worker_ != request.worker())
       return InvalidArgument("one Presence stream serves one worker");
 
+    // A reader has no lease, and must not renew or end those of the worker that it names.
+    if (access() != Access::kFull) request.clear_models();
     absl::Duration interval = kLongestInterval;
     for (const std::string& name : request.models()) {
       const auto model = host().registry.FindModel(name);

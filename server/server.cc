@@ -62,6 +62,7 @@ struct Parts {
   }
 
   absl::Status Start(const wire::Address& address, std::function<void()> give_up) {
+    GP_ASSIGN_OR_RETURN(gate, server::Gate::Open(host.options));
     // Only shard 0 decides on pushes and steps.
     if (!host.options.timeline.empty() && host.shard.index == 0) {
       GP_ASSIGN_OR_RETURN(timeline, server::Timeline::Start(host.options.timeline));
@@ -69,9 +70,10 @@ struct Parts {
     }
     if (host.shard.count > 1) {
       links = std::make_unique<server::Links>(
-          host.options, server::Links::Listeners{
-                            [this](int shard, const v1::Note& note) { role->OnNote(shard, note); },
-                            [this](int shard) { role->OnRestart(shard); }});
+          host.options, gate->credentials(),
+          server::Links::Listeners{
+              [this](int shard, const v1::Note& note) { role->OnNote(shard, note); },
+              [this](int shard) { role->OnRestart(shard); }});
       host.links = links.get();
     }
     GP_ASSIGN_OR_RETURN(role, host.shard.index == 0
@@ -82,7 +84,7 @@ struct Parts {
       GP_ASSIGN_OR_RETURN(metrics, server::MetricsEndpoint::Start(host.options, describe));
     }
     const int threads = std::clamp(UsableCores(), 2, kMostNetworkThreads);
-    GP_ASSIGN_OR_RETURN(listener, server::Listener::Start(address, threads, host));
+    GP_ASSIGN_OR_RETURN(listener, server::Listener::Start(address, threads, host, *gate));
     if (links) links->Start();
     role->Start();
     return absl::OkStatus();
@@ -96,6 +98,7 @@ struct Parts {
   SystemClock clock;
   std::shared_ptr<MemoryBudget> budget;
   std::unique_ptr<ThreadPool> pool;
+  std::unique_ptr<server::Gate> gate;
   std::unique_ptr<server::Links> links;
   std::unique_ptr<server::Timeline> timeline;
   server::Host host;

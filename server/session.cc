@@ -76,6 +76,9 @@ void Session::Listen(absl::FunctionRef<void(grpc::ServerContext*, Stream*, Compl
 }
 
 void Session::Accepted() {
+  const absl::StatusOr<Access> access = sessions_.gate_.Admit(context_, needed_access());
+  if (!access.ok()) return Finish(access.status());
+  access_ = *access;
   bool shutting_down = false;
   {
     MutexLock lock(sessions_.mu_);

@@ -11,6 +11,7 @@
 
 #include "base/mutex.h"
 #include "base/strand.h"
+#include "server/auth.h"
 #include "server/host.h"
 
 namespace google::protobuf {
@@ -27,6 +28,8 @@ class Session;
 // Thread-safe.
 class Sessions {
  public:
+  explicit Sessions(Gate& gate) : gate_(gate) {}
+
   // Cancels the stream that had this lane before, which frees what its unfinished call holds.
   void TakeOverLane(uint64_t lane, Session& session);
 
@@ -37,6 +40,7 @@ class Sessions {
  private:
   friend class Session;
 
+  Gate& gate_;
   Mutex mu_;
   CondVar none_;
   // With a null value until the session has a client.
@@ -59,6 +63,8 @@ class Session : public std::enable_shared_from_this<Session> {
               std::function<void()> accepted);
 
  protected:
+  // A client with less is refused before Begin, so nothing that it sends is read.
+  virtual Access needed_access() const { return Access::kFull; }
   virtual void Begin() = 0;
   // The stream was finished or cancelled, or its connection broke.
   virtual void OnClosed() = 0;
@@ -77,6 +83,7 @@ class Session : public std::enable_shared_from_this<Session> {
   // What an Alarm should call, to have `task` run if the session still lives.
   std::function<void()> IfAlive(std::function<void()> task);
 
+  Access access() const { return access_; }
   Host& host() const { return host_; }
   Sessions& sessions() const { return sessions_; }
   absl::Time Now() const { return host_.runtime.clock.Now(); }
@@ -99,6 +106,7 @@ class Session : public std::enable_shared_from_this<Session> {
   Stream stream_{&context_};
   grpc::ByteBuffer incoming_;
   uint64_t lane_ = 0;  // Guarded by the mutex of `sessions_`.
+  Access access_ = Access::kNone;
   bool writing_ = false;
   absl::Time write_began_;
   Alarm write_alarm_;
@@ -109,6 +117,7 @@ class Session : public std::enable_shared_from_this<Session> {
 std::shared_ptr<Session> NewExchangeSession(Host& host, Sessions& sessions);
 std::shared_ptr<Session> NewPresenceSession(Host& host, Sessions& sessions);
 std::shared_ptr<Session> NewLinkSession(Host& host, Sessions& sessions);
+std::shared_ptr<Session> NewReflectionSession(Host& host, Sessions& sessions);
 // For Check, or if `watches` for Watch.
 std::shared_ptr<Session> NewHealthSession(Host& host, Sessions& sessions, bool watches);
 // `method` is the field of AnyRequest that its request belongs in.

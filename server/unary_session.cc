@@ -34,6 +34,8 @@ class UnarySession final : public Session, public Caller {
   }
 
  private:
+  Access needed_access() const override { return Access::kRead; }
+
   void Begin() override {
     Read([this](const grpc::ByteBuffer* message) {
       const absl::Status status =
@@ -49,6 +51,7 @@ class UnarySession final : public Session, public Caller {
                              .transport_timeout = left - std::min(kTimeToAnswer, left / 4)};
     GP_RETURN_IF_ERROR(wire::ParseMessage(
         message, *v1::AnyRequest::GetReflection()->MutableMessage(&arrival.request, &method_)));
+    GP_RETURN_IF_ERROR(Authorize(access(), arrival.request));
     const CallPtr call = call_ = std::make_shared<Call>(
         host(), std::shared_ptr<Caller>(shared_from_this(), this), std::move(arrival));
     call->Start(/*payload_has_come=*/true);

@@ -1,17 +1,23 @@
 #include "wire/channel.h"
 
+#include <grpcpp/client_context.h>
 #include <grpcpp/create_channel.h>
 #include <grpcpp/security/credentials.h>
 #include <grpcpp/server_builder.h>
 #include <pthread.h>
 
 #include <atomic>
+#include <future>
 #include <mutex>
 #include <string>
+#include <utility>
 
+#include "base/clock.h"
 #include "base/status.h"
 #include "base/text.h"
+#include "wire/credentials.h"
 #include "wire/limits.h"
+#include "wire/probe.h"
 
 namespace gradpool::wire {
 namespace {
@@ -30,11 +36,14 @@ constexpr std::pair<const char*, int> kAtBothEnds[] = {
     {GRPC_ARG_ENABLE_CHANNELZ, 0},
 };
 
+// What a probe has found holds for a little longer than it takes the next one to begin.
+constexpr absl::Duration kProbeEvery = absl::Seconds(1);
+constexpr absl::Duration kFindingLasts = absl::Milliseconds(1500);
+
 std::atomic<bool> forked = false;
 
-}  // namespace
-
-std::shared_ptr<grpc::Channel> Dial(const Address& address) {
+std::shared_ptr<grpc::Channel> NewGrpcChannel(const Address& address, bool uses_tls,
+                                              const Pems& pems) {
   grpc::ChannelArguments arguments;
   for (const auto& [name, value] : kAtBothEnds) arguments.SetInt(name, value);
   arguments.SetMaxReceiveMessageSize(static_cast<int>(kMaxUnaryResponseBytes));
@@ -45,9 +54,70 @@ std::shared_ptr<grpc::Channel> Dial(const Address& address) {
   arguments.SetInt(GRPC_ARG_INITIAL_RECONNECT_BACKOFF_MS, 100);
   arguments.SetInt(GRPC_ARG_MAX_RECONNECT_BACKOFF_MS, 1000);
   arguments.SetInt(GRPC_ARG_DNS_MIN_TIME_BETWEEN_RESOLUTIONS_MS, 1000);
+  const auto security = uses_tls ? grpc::SslCredentials({pems.ca, pems.key, pems.cert})
+                                 : grpc::InsecureChannelCredentials();
   // The scheme keeps a host named "unix" from being read as one.
-  return grpc::CreateCustomChannel("dns:///" + address.ToString(),
-                                   grpc::InsecureChannelCredentials(), arguments);
+  return grpc::CreateCustomChannel("dns:///" + address.ToString(), security, arguments);
+}
+
+class GrpcChannel final : public Channel {
+ public:
+  GrpcChannel(Address address, std::shared_ptr<Credentials> credentials)
+      : address_(std::move(address)), credentials_(std::move(credentials)) {}
+  ~GrpcChannel() override { closing_ = true; }
+
+  std::shared_ptr<grpc::Channel> Prepare(grpc::ClientContext& stream) override {
+    credentials_->Reload().IgnoreError();  // What was read before may well still work.
+    const auto secrets = credentials_->secrets();
+    if (!secrets->token.empty()) stream.AddMetadata(kTokenKey, kTokenScheme + secrets->token);
+    MutexLock lock(mu_);
+    if (channel_ == nullptr || pems_ != secrets->pems) {
+      pems_ = secrets->pems;
+      channel_ = NewGrpcChannel(address_, credentials_->uses_tls(), pems_);
+      probed_ = absl::InfinitePast();
+    }
+    return channel_;
+  }
+
+  absl::Status Explain(absl::Status failure) override {
+    MutexLock lock(mu_);
+    const bool cannot_connect =
+        channel_->GetState(/*try_to_connect=*/false) == GRPC_CHANNEL_TRANSIENT_FAILURE;
+    if (!absl::IsUnavailable(failure) || !cannot_connect) return failure;
+    const absl::Duration age = MonotonicNow() - probed_;
+    if (age >= kProbeEvery && !std::exchange(is_probing_, true)) {
+      probe_ = std::async(std::launch::async, &GrpcChannel::Probe, this, pems_);
+    }
+    return age < kFindingLasts && !finding_.ok() ? finding_ : failure;
+  }
+
+ private:
+  void Probe(const Pems& pems) {
+    absl::Status finding = ProbeTls(address_, credentials_->uses_tls(), pems, closing_);
+    MutexLock lock(mu_);
+    is_probing_ = false;
+    if (pems != pems_) return;
+    finding_ = std::move(finding);
+    probed_ = MonotonicNow();
+  }
+
+  const Address address_;
+  const std::shared_ptr<Credentials> credentials_;
+  std::atomic<bool> closing_ = false;
+
+  Mutex mu_;
+  std::shared_ptr<grpc::Channel> channel_ ABSL_GUARDED_BY(mu_);
+  Pems pems_ ABSL_GUARDED_BY(mu_);  // With which it was made.
+  bool is_probing_ ABSL_GUARDED_BY(mu_) = false;
+  absl::Status finding_ ABSL_GUARDED_BY(mu_);
+  absl::Time probed_ ABSL_GUARDED_BY(mu_);
+  std::future<void> probe_ ABSL_GUARDED_BY(mu_);  // Last, because its destruction waits for it.
+};
+
+}  // namespace
+
+std::shared_ptr<Channel> Dial(const Address& address, std::shared_ptr<Credentials> credentials) {
+  return std::make_shared<GrpcChannel>(address, std::move(credentials));
 }
 
 void ConfigureServer(grpc::ServerBuilder& builder) {

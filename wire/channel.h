@@ -8,6 +8,7 @@
 
 namespace grpc {
 class Channel;
+class ClientContext;
 class ServerBuilder;
 class Status;
 }  // namespace grpc
@@ -18,8 +19,22 @@ inline constexpr char kService[] = "gradpool.v1.ParameterService";
 inline constexpr char kExchangeMethod[] = "/gradpool.v1.ParameterService/Exchange";
 inline constexpr char kPresenceMethod[] = "/gradpool.v1.ParameterService/Presence";
 
-// A channel with a TCP connection of its own, which ignores HTTP proxies.
-std::shared_ptr<grpc::Channel> Dial(const Address& address);
+class Credentials;
+
+// The way to one server, over a TCP connection of its own. It ignores HTTP proxies. Thread-safe.
+class Channel {
+ public:
+  virtual ~Channel() = default;
+
+  // Gives a new stream the token, and returns what to start it on. Both follow their files.
+  virtual std::shared_ptr<grpc::Channel> Prepare(grpc::ClientContext& stream) = 0;
+
+  // Returns why a stream broke: Unauthenticated if TLS is known to be the cause, and otherwise
+  // `failure`. It finds out in the background, so the answer comes with a later attempt.
+  virtual absl::Status Explain(absl::Status failure) = 0;
+};
+
+std::shared_ptr<Channel> Dial(const Address& address, std::shared_ptr<Credentials> credentials);
 
 void ConfigureServer(grpc::ServerBuilder& builder);
 

@@ -33,6 +33,7 @@ struct Stream {
 
   Operation start, write, read, finish;
   bool failed = false;
+  std::shared_ptr<Channel> channel;
   grpc::ClientContext context;
   std::unique_ptr<grpc::GenericClientAsyncReaderWriter> call;
   grpc::ByteBuffer incoming;
@@ -71,11 +72,13 @@ struct Pipe::State {
   }
 };
 
-Pipe::Pipe(const std::vector<std::shared_ptr<grpc::Channel>>& channels, const char* method)
+Pipe::Pipe(const std::vector<std::shared_ptr<Channel>>& channels, const char* method)
     : state_(std::make_unique<State>()) {
   for (const auto& channel : channels) {
     Stream& stream = state_->streams.emplace_back(state_->streams.size());
-    stream.call = grpc::GenericStub(channel).PrepareCall(&stream.context, method, &state_->queue);
+    stream.channel = channel;
+    stream.call = grpc::GenericStub(channel->Prepare(stream.context))
+                      .PrepareCall(&stream.context, method, &state_->queue);
     stream.call->StartCall(state_->Begin(stream.start));
   }
 }
@@ -98,7 +101,7 @@ Pipe::Event Pipe::Next(absl::Duration timeout) {
   if (ended == &stream.finish) {
     event.kind = Event::Kind::kBroken;
     event.status = stream.status.ok() ? absl::UnavailableError("the server closed the stream")
-                                      : FromGrpc(stream.status);
+                                      : stream.channel->Explain(FromGrpc(stream.status));
     return event;
   }
   stream.failed |= !ok;

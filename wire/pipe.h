@@ -10,11 +10,9 @@
 #include "absl/status/status.h"
 #include "absl/time/time.h"
 
-namespace grpc {
-class Channel;
-}
-
 namespace gradpool::wire {
+
+class Channel;
 
 // A stream on each of some channels. They have a completion queue of their own, so an answer wakes
 // the caller with no other thread between. Not thread-safe. Destruction cancels the streams, and
@@ -29,7 +27,7 @@ class Pipe {
     absl::Status status;  // Why it broke, which is never OK.
   };
 
-  Pipe(const std::vector<std::shared_ptr<grpc::Channel>>& channels, const char* method);
+  Pipe(const std::vector<std::shared_ptr<Channel>>& channels, const char* method);
   ~Pipe();
   Pipe(const Pipe&) = delete;
   Pipe& operator=(const Pipe&) = delete;

@@ -14,15 +14,24 @@
 
 namespace gradpool::test {
 
+struct RawIdentity {
+  std::string authorization;  // Not sent if it is empty.
+  std::shared_ptr<grpc::ChannelCredentials> security = grpc::InsecureChannelCredentials();
+};
+
 class RawStream {
  public:
   RawStream(const std::string& address, const std::string& path,
+            std::chrono::milliseconds deadline = std::chrono::seconds(60))
+      : RawStream(address, path, {}, deadline) {}
+
+  RawStream(const std::string& address, const std::string& path, const RawIdentity& who,
             std::chrono::milliseconds deadline = std::chrono::seconds(60)) {
+    if (!who.authorization.empty()) context_.AddMetadata("authorization", who.authorization);
     grpc::ChannelArguments arguments;
     arguments.SetInt(GRPC_ARG_ENABLE_HTTP_PROXY, 0);
     context_.set_deadline(std::chrono::system_clock::now() + deadline);
-    stream_ = grpc::GenericStub(
-                  grpc::CreateCustomChannel(address, grpc::InsecureChannelCredentials(), arguments))
+    stream_ = grpc::GenericStub(grpc::CreateCustomChannel(address, who.security, arguments))
                   .PrepareCall(&context_, path, &queue_);
     stream_->StartCall(this);
     Await();

@@ -53,7 +53,7 @@ SimulatedCluster::SimulatedCluster(History& history, const ModelSpec& spec) : hi
   for (int shard = 0; shard < kShards; ++shard) {
     Node& node = nodes_[shard];
     const ServerOptions options = {.shards = {"a", "b", "c"}, .shard = shard};
-    node.links = std::make_unique<server::Links>(options, server::Links::Listeners());
+    node.links = std::make_unique<server::Links>(options, nullptr, server::Links::Listeners());
     node.host = std::make_unique<server::Host>(options, node.fake.runtime());
     node.host->links = node.links.get();
     last_[shard].model.spec = spec;

@@ -1,0 +1,131 @@
+#include "wire/credentials.h"
+
+#include <sys/stat.h>
+
+#include <algorithm>
+#include <utility>
+
+#include "absl/strings/ascii.h"
+#include "absl/strings/match.h"
+#include "base/characters.h"
+#include "base/status.h"
+#include "base/text_file.h"
+
+namespace gradpool::wire {
+namespace {
+
+using Secrets = Credentials::Secrets;
+using Sources = Credentials::Sources;
+
+// Well within what gRPC allows for all of a call's metadata.
+constexpr size_t kMaxTokenBytes = 4096;
+
+absl::StatusOr<std::string> ParseToken(std::string text, const std::string& what) {
+  absl::StripAsciiWhitespace(&text);
+  if (text.empty()) return FailedPrecondition("%s is empty", what);
+  if (text.size() > kMaxTokenBytes || !std::ranges::all_of(text, absl::ascii_isgraph)) {
+    return InvalidArgument("%s must be one word of at most %d ASCII characters", what,
+                           kMaxTokenBytes);
+  }
+  return text;
+}
+
+absl::StatusOr<std::string> ReadPem(const std::string& path) {
+  // The error about a missing file would show the key.
+  if (absl::StrContains(path, "-----BEGIN")) {
+    return InvalidArgument("PEM text was given where the path of a file belongs");
+  }
+  GP_ASSIGN_OR_RETURN(const std::string text, ReadTextFile(path));
+  return text + "\n";
+}
+
+absl::Status LoadTokens(const Sources& sources, Secrets& secrets) {
+  if (sources.token.empty() && sources.token_file.empty()) return absl::OkStatus();
+  GP_ASSIGN_OR_RETURN(std::string token, sources.token.empty()
+                                             ? ReadToken(sources.token_file)
+                                             : ParseToken(sources.token, "the token"));
+  std::string read_token;
+  if (!sources.read_token_file.empty()) {
+    GP_ASSIGN_OR_RETURN(read_token, ReadToken(sources.read_token_file));
+  }
+  if (token == read_token) {
+    return InvalidArgument("%s and %s hold the same token, so a reader could write",
+                           Printable(sources.token_file), Printable(sources.read_token_file));
+  }
+  secrets.token = std::move(token);
+  secrets.read_token = std::move(read_token);
+  return absl::OkStatus();
+}
+
+absl::Status LoadIdentity(const Sources& sources, Pems& pems) {
+  if (sources.cert_file.empty()) return absl::OkStatus();
+  GP_ASSIGN_OR_RETURN(std::string cert, ReadPem(sources.cert_file));
+  GP_ASSIGN_OR_RETURN(std::string key, ReadPem(sources.key_file));
+  if (cert == pems.cert && key == pems.key) return absl::OkStatus();
+  GP_RETURN_IF_ERROR(
+      WithContext(LoadPems({cert, key}).status(),
+                  absl::StrFormat("cannot use the certificate %s with the key %s",
+                                  Printable(sources.cert_file), Printable(sources.key_file))));
+  pems.cert = std::move(cert);
+  pems.key = std::move(key);
+  return absl::OkStatus();
+}
+
+absl::Status LoadAuthority(const std::string& path, std::string& pem) {
+  if (path.empty()) return absl::OkStatus();
+  GP_ASSIGN_OR_RETURN(std::string text, ReadPem(path));
+  if (text == pem) return absl::OkStatus();
+  GP_RETURN_IF_ERROR(WithContext(LoadPems({.ca = text}).status(), "cannot use " + Printable(path)));
+  pem = std::move(text);
+  return absl::OkStatus();
+}
+
+// A pipe can be read only once.
+bool AreFiles(const Sources& sources) {
+  bool any = false;
+  for (const std::string& path : {sources.token_file, sources.read_token_file, sources.cert_file,
+                                  sources.key_file, sources.ca_file, sources.client_ca_file}) {
+    struct stat found = {};
+    if (stat(path.c_str(), &found) != 0) continue;
+    if (!S_ISREG(found.st_mode)) return false;
+    any = true;
+  }
+  return any;
+}
+
+}  // namespace
+
+absl::StatusOr<std::string> ReadToken(const std::string& path) {
+  GP_ASSIGN_OR_RETURN(std::string text, ReadTextFile(path));
+  return ParseToken(std::move(text), "the token file " + Printable(path));
+}
+
+absl::StatusOr<std::shared_ptr<Credentials>> Credentials::Open(Sources sources) {
+  std::shared_ptr<Credentials> credentials(new Credentials(std::move(sources)));
+  GP_RETURN_IF_ERROR(credentials->Load());
+  return credentials;
+}
+
+Credentials::Credentials(Sources sources)
+    : sources_(std::move(sources)), can_change_(AreFiles(sources_)) {}
+
+std::shared_ptr<const Secrets> Credentials::secrets() const {
+  MutexLock lock(mu_);
+  return secrets_;
+}
+
+absl::Status Credentials::Reload() { return can_change_ ? Load() : absl::OkStatus(); }
+
+absl::Status Credentials::Load() {
+  MutexLock one_at_a_time(loading_);
+  auto next = std::make_shared<Secrets>(*secrets());
+  absl::Status status = LoadTokens(sources_, *next);
+  status.Update(LoadIdentity(sources_, next->pems));
+  status.Update(LoadAuthority(sources_.ca_file, next->pems.ca));
+  status.Update(LoadAuthority(sources_.client_ca_file, next->pems.client_ca));
+  MutexLock lock(mu_);
+  secrets_ = std::move(next);
+  return status;
+}
+
+}  // namespace gradpool::wire
