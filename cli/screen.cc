@@ -40,7 +40,12 @@ std::vector<std::string> Wrap(const std::vector<std::string>& lines, size_t colu
   std::vector<std::string> rows;
   for (std::string_view rest : lines) {
     do {
-      rest.remove_prefix(rows.emplace_back(FirstColumns(rest, columns)).size());
+      std::string_view row = FirstColumns(rest, columns);
+      const size_t space = row.rfind(' ');
+      if (row.size() < rest.size() && space != std::string_view::npos)
+        row = row.substr(0, space + 1);
+      rows.emplace_back(row);
+      rest.remove_prefix(row.size());
     } while (!rest.empty());
   }
   return rows;
@@ -120,7 +125,8 @@ void Screen::Draw(const std::vector<std::string>& lines) {
   }
   rows.resize(size.ws_row);
   std::string frame;
-  for (const std::string& row : rows) frame += (frame.empty() ? kHome : "\r\n") + (kClearLine + row);
+  for (const std::string& row : rows)
+    frame += (frame.empty() ? kHome : "\r\n") + (kClearLine + row);
   Send(frame);
 }
 

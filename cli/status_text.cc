@@ -8,7 +8,6 @@
 #include "absl/strings/str_format.h"
 #include "base/characters.h"
 #include "base/text.h"
-#include "spec/hyperparameters.h"
 
 namespace gradpool::cli {
 namespace {
@@ -84,21 +83,18 @@ void AddShards(const std::vector<ShardInfo>& shards, Lines& lines) {
 }
 
 void AddModels(const ServerInfo& server, Lines& lines) {
-  std::vector<Row> rows = {
-      {"MODEL", "STEP", "STEPS/S", "ACCEPTED", "STALE", "MEMORY", "SAVED", "OPTIMIZER"}};
+  std::vector<Row> rows = {{"MODEL", "STEP", "STEPS/S", "ACCEPTED", "STALE", "MEMORY", "SAVED"}};
   const std::optional<CheckpointInfo>& last = server.last_checkpoint;
   for (const ModelInfo& model : server.models) {
     const bool is_saved = last && last->steps.contains(model.name);
-    rows.push_back({Name(model.name), to_string(model.step), Rate(model.steps_per_second),
-                    to_string(model.accepted), to_string(model.stale), FormatBytes(model.memory),
-                    is_saved ? absl::StrFormat("step %d, %s ago", last->steps.at(model.name),
-                                               Span(last->age))
-                             : "never",
-                    model.spec.optimizer ? std::string(OptimizerName(model.spec.optimizer->kind))
-                                         : "none"});
+    rows.push_back(
+        {Name(model.name), to_string(model.step), Rate(model.steps_per_second),
+         to_string(model.accepted), to_string(model.stale), FormatBytes(model.memory),
+         is_saved ? absl::StrFormat("step %d, %s ago", last->steps.at(model.name), Span(last->age))
+                  : "never"});
   }
   lines.emplace_back();
-  AddTable(rows, "lrrrrrll", "", lines);
+  AddTable(rows, "lrrrrrl", "", lines);
 }
 
 bool IsAwaited(const WorkerInfo& worker) { return worker.holds_lease && !worker.pushed; }
@@ -153,11 +149,11 @@ void AddAccumulators(const std::vector<AccumulatorInfo>& accumulators, Lines& li
 
 std::vector<std::string> StatusLines(const std::string& address, const ServerInfo& server,
                                      size_t most_workers) {
-  Lines lines = {
-      absl::StrFormat("gradpool %s at %s", Printable(server.version), address),
-      absl::StrFormat("memory: %s stored and %s in flight, of %s", FormatBytes(server.memory_stored),
-                      FormatBytes(server.memory_in_flight), FormatBytes(server.memory_limit)),
-      "last checkpoint: " + DescribeCheckpoints(server)};
+  Lines lines = {absl::StrFormat("gradpool %s at %s", Printable(server.version), address),
+                 absl::StrFormat(
+                     "memory: %s stored and %s in flight, of %s", FormatBytes(server.memory_stored),
+                     FormatBytes(server.memory_in_flight), FormatBytes(server.memory_limit)),
+                 "last checkpoint: " + DescribeCheckpoints(server)};
   for (const std::string& warning : server.warnings) {
     lines.push_back("warning: " + Printable(warning));
   }

@@ -64,7 +64,8 @@ std::vector<WorkerInfo> WorkersToShow(std::vector<WorkerInfo> workers) {
     return !worker.holds_lease && worker.last_heard > kDepartedFor;
   });
   std::ranges::stable_sort(workers, {}, [](const WorkerInfo& worker) {
-    return std::tuple(!worker.holds_lease, worker.holds_lease ? -worker.lateness : worker.last_heard);
+    return std::tuple(!worker.holds_lease,
+                      worker.holds_lease ? -worker.lateness : worker.last_heard);
   });
   const size_t holders = std::ranges::count_if(workers, &WorkerInfo::holds_lease);
   workers.resize(std::min({workers.size(), holders + kMostDeparted, kMostWorkers}));
@@ -123,7 +124,8 @@ void AddServer(const ServerInfo& server, int index, Scrape& scrape) {
   scrape.Add("memory_in_flight_bytes", "Data in flight", {}, shard.memory_in_flight);
   scrape.Add("received_bytes_total", "Tensors from clients", {}, shard.bytes_received);
   scrape.Add("sent_bytes_total", "Tensors to clients", {}, shard.bytes_sent);
-  scrape.Add("warnings", "How many gradpool status shows of the daemon", {}, server.warnings.size());
+  scrape.Add("warnings", "How many gradpool status shows of the daemon", {},
+             server.warnings.size());
   if (index != 0 || !server.saves_checkpoints) return;
   scrape.Add("checkpoint_failures_total", "Checkpoints that could not be written", {},
              server.failed_checkpoints);
@@ -197,8 +199,9 @@ absl::StatusOr<std::unique_ptr<MetricsEndpoint>> MetricsEndpoint::Start(
   } catch (const std::exception&) {
     return FailedPrecondition(
         "cannot serve --metrics on %s: the port is already in use or reserved, or the host is not "
-        "this machine",
-        address->ToString());
+        "this machine%s",
+        address->ToString(),
+        absl::StrContains(address->host, ':') ? ", or civetweb was built without IPv6" : "");
   }
   const std::string message = "metrics are at http://" + endpoint->address() + "/metrics";
   address->port == 0 ? Announce(message) : Log(LogLevel::kInfo, message);

@@ -54,8 +54,8 @@ SHARD  ADDRESS  STATE  STORED  IN FLIGHT  LIMIT  RECEIVED   SENT
 1      b:1      DOWN
 shard 1 is down: it is out of reach
 
-MODEL  STEP  STEPS/S  ACCEPTED  STALE  MEMORY  SAVED              OPTIMIZER
-net      41     12.5        83      7   2 MiB  step 30, 38 s ago  SGD
+MODEL  STEP  STEPS/S  ACCEPTED  STALE  MEMORY  SAVED
+net      41     12.5        83      7   2 MiB  step 30, 38 s ago
 
 net: step 41 has 1 of 2 gradients
   warning: mind this
