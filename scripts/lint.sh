@@ -7,6 +7,8 @@ source scripts/sources.sh
 
 clang-format-19 --dry-run --Werror "${CLANG_FILES[@]}"
 shellcheck --external-sources "${SHELL_FILES[@]}"
+"$TOOLS/bin/buf" lint
+"$TOOLS/bin/buf" breaking --against proto/frozen.binpb
 "$TOOLS/bin/ruff" check --quiet .
 "$TOOLS/bin/ruff" format --quiet --check .
 # shellcheck source=scripts/python.sh
