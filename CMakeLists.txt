@@ -5,6 +5,7 @@ option(GRADPOOL_BUILD_TESTS "Build the tests" ${PROJECT_IS_TOP_LEVEL})
 option(GRADPOOL_BUILD_EXAMPLES "Build the examples and benchmarks" ${PROJECT_IS_TOP_LEVEL})
 option(GRADPOOL_BUILD_AUTODIFF "Build the autodiff library" ON)
 option(GRADPOOL_BUILD_PYTHON "Build the Python package" OFF)
+option(GRADPOOL_INSTALL "Install the daemon, the libraries and their headers" ${PROJECT_IS_TOP_LEVEL})
 option(GRADPOOL_WERROR "Treat warnings as errors" OFF)
 set(GRADPOOL_SANITIZER "" CACHE STRING "A value for -fsanitize=, such as thread")
 
@@ -22,12 +23,26 @@ set(CMAKE_RUNTIME_OUTPUT_DIRECTORY ${PROJECT_BINARY_DIR}/bin)
 include(cmake/dependencies.cmake)
 include(cmake/targets.cmake)
 
+# Inside another project, only what that links is compiled.
+set(when_needed)
+if(NOT PROJECT_IS_TOP_LEVEL AND NOT GRADPOOL_INSTALL)
+  set(when_needed EXCLUDE_FROM_ALL)
+endif()
+
 foreach(folder base tensor spec accumulator model checkpoint proto wire server client cli)
-  add_subdirectory(${folder})
+  add_subdirectory(${folder} ${when_needed})
 endforeach()
 
 if(GRADPOOL_BUILD_AUTODIFF)
-  add_subdirectory(autodiff)
+  add_subdirectory(autodiff ${when_needed})
+endif()
+
+if(GRADPOOL_INSTALL)
+  include(cmake/install.cmake)
+  # The image's build context leaves deploy/ out.
+  if(PROJECT_IS_TOP_LEVEL AND EXISTS ${PROJECT_SOURCE_DIR}/deploy/debian)
+    include(cmake/debian.cmake)
+  endif()
 endif()
 
 if(GRADPOOL_BUILD_PYTHON)

@@ -14,5 +14,5 @@ sources() {
 }
 
 mapfile -t CLANG_FILES < <(sources '*.cc' '*.h' '*.c' '*.proto')
-mapfile -t SHELL_FILES < <(sources run .ci/run '*.sh')
+mapfile -t SHELL_FILES < <(sources run .ci/run '*.sh' 'deploy/debian/p*')
 export CLANG_FILES SHELL_FILES

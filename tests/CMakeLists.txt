@@ -58,6 +58,7 @@ target_compile_definitions(checkpoint_test PRIVATE
 add_dependencies(checkpoint_test gradpool)
 
 add_subdirectory(deploy)
+add_subdirectory(install)
 
 if(GRADPOOL_BUILD_AUTODIFF)
   add_subdirectory(conformance)

@@ -1,17 +1,11 @@
-import os
-
 import pytest
 
-from containers import build_image, debian_base, engine_answers, gather, removing_image
+from containers import build_image, debian_base, gather, removing_image, require_engine
 
 
 @pytest.fixture(scope="session")
 def engine():
-    if engine_answers():
-        return
-    if os.environ.get("CI") == "true":
-        pytest.fail("CI must run the container tests, and `docker info` fails")
-    pytest.skip("no Docker engine answers")
+    require_engine()
 
 
 @pytest.fixture(scope="session")

@@ -11,6 +11,8 @@ import uuid
 from collections.abc import Callable, Iterator
 from pathlib import Path
 
+import pytest
+
 from support import PATIENCE, ROOT, attempt, run
 
 DEPLOY = ROOT / "deploy"
@@ -48,8 +50,12 @@ def poll(condition: Callable[[], object], what: str, patience: float = PATIENCE)
     return value
 
 
-def engine_answers() -> bool:
-    return bool(shutil.which("docker")) and attempt("docker", "info").returncode == 0
+def require_engine() -> None:
+    if shutil.which("docker") and attempt("docker", "info").returncode == 0:
+        return
+    if os.environ.get("CI") == "true":
+        pytest.fail("CI must run the container tests, and `docker info` fails")
+    pytest.skip("no Docker engine answers")
 
 
 @functools.cache

@@ -21,7 +21,7 @@ def orders(neighbours):
 
 @pytest.fixture(scope="module")
 def wheel():
-    return ROOT / run(ROOT / "run", "package", timeout=LONG).strip()
+    return ROOT / run(ROOT / "run", "package", "wheel", timeout=LONG).strip()
 
 
 def install(folder, *requirements):

@@ -1,0 +1,14 @@
+#!/usr/bin/env bash
+# A compiler launcher for a project that has fetched gradpool. It compiles gradpool's files as if in
+# build/ of a checkout, so that ccache has the objects of `./run build` for them.
+set -euo pipefail
+
+source=$PWD/_deps/gradpool-src binary=$PWD/_deps/gradpool-build
+if [[ ${*: -1} != "$PWD"/_deps/* ]]; then exec "$@"; fi
+
+mkdir -p "$source/build"
+ln -sT "$binary/generated" "$source/build/generated" 2>/dev/null || [[ -L $source/build/generated ]]
+words=("${@/"$binary"/"$source/build"}")
+words=("${words[@]/#_deps/"$PWD/_deps"}")  # The outputs, which stay where they are.
+cd "$source/build"
+CCACHE_BASEDIR=$source CCACHE_NOHASHDIR=1 exec ccache "${words[@]}"
