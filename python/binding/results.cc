@@ -38,6 +38,7 @@ nb::dict ToPython(const WorkerInfo& worker) {
   fields["accepted"] = worker.accepted;
   fields["stale"] = worker.stale;
   fields["last_heard"] = worker.last_heard;
+  fields["lateness"] = worker.lateness;
   return fields;
 }
 
@@ -162,6 +163,8 @@ nb::dict ToPython(const ModelInfo& info) {
   fields["warnings"] = info.warnings;
   fields["workers"] = ToPython(info.workers);
   fields["table_rows"] = info.table_rows;
+  fields["steps_per_second"] = info.steps_per_second;
+  fields["memory"] = info.memory;
   return fields;
 }
 

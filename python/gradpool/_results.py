@@ -99,6 +99,7 @@ class WorkerInfo:
     accepted: int
     stale: int
     last_heard: float  # Seconds ago.
+    lateness: float  # Seconds from a step's first gradient to its own, over its recent pushes.
 
 
 @dataclass(frozen=True)
@@ -117,6 +118,8 @@ class ModelInfo:
     warnings: list[str]
     workers: list[WorkerInfo]
     table_rows: dict[str, int]
+    steps_per_second: float  # Lately.
+    memory: int  # Bytes of stored state, on all shards.
 
 
 @dataclass(frozen=True)

@@ -237,6 +237,21 @@ def test_a_claim_has_one_winner_and_a_closed_workers_part_is_given_out_again(con
     assert b.claim_part("epoch", 1) == gradpool.PartClaim(None, 0)
 
 
+def test_info_tells_who_is_late_and_what_a_model_takes(server):
+    first, late = (
+        scalar_model(gradpool.connect(server.address, worker=name), quorum=2) for name in "ab"
+    )
+    for step in range(3):
+        first.push({"w": 1}, local_step=step)
+        late.step({"w": 1}, local_step=step)
+
+    info = first.info()
+
+    assert 0 == info.workers[0].lateness < info.workers[1].lateness
+    assert info.steps_per_second > 0
+    assert info.memory > 0
+
+
 def test_the_server_lists_and_deletes_what_it_holds(client):
     scalar_model(client, max_staleness=None).push({"w": 1}, local_step=0)
     (model,) = client.info().models
