@@ -4,11 +4,25 @@
 
 #include <string>
 
+#include "absl/strings/match.h"
 #include "base/log.h"
 
 #if __has_include(<grpcpp/version_info.h>)
 #include <grpcpp/version_info.h>
 #endif
+
+namespace gradpool::cli {
+namespace {
+
+// What gRPC calls an error is mostly one connection's trouble. Any stranger can cause a failed
+// handshake, and the client that has one is told why.
+void Relay(bool is_error, absl::string_view source_file, absl::string_view text) {
+  const bool is_news = is_error && !absl::StrContains(source_file, "ssl_transport_security");
+  Log(is_news ? LogLevel::kWarning : LogLevel::kInfo, "gRPC: " + std::string(text));
+}
+
+}  // namespace
+}  // namespace gradpool::cli
 
 // From 1.65 on, gRPC logs through Abseil.
 #if defined(GRPC_CPP_VERSION_MINOR) && \
@@ -24,9 +38,8 @@ namespace gradpool::cli {
 void CaptureGrpcLog() {
   struct Sink : absl::LogSink {
     void Send(const absl::LogEntry& entry) override {
-      const bool is_error = entry.log_severity() >= absl::LogSeverity::kError;
-      Log(is_error ? LogLevel::kWarning : LogLevel::kInfo,
-          "gRPC: " + std::string(entry.text_message()));
+      Relay(entry.log_severity() >= absl::LogSeverity::kError, entry.source_filename(),
+            entry.text_message());
     }
   };
   absl::InitializeLog();
@@ -42,9 +55,7 @@ namespace gradpool::cli {
 
 void CaptureGrpcLog() {
   gpr_set_log_function([](gpr_log_func_args* entry) {
-    // What gRPC calls an error is mostly one connection's trouble, such as a failed handshake.
-    const bool is_error = entry->severity == GPR_LOG_SEVERITY_ERROR;
-    Log(is_error ? LogLevel::kWarning : LogLevel::kInfo, std::string("gRPC: ") + entry->message);
+    Relay(entry->severity == GPR_LOG_SEVERITY_ERROR, entry->file, entry->message);
   });
 }
 

@@ -162,6 +162,8 @@ class Probe {
     const absl::StatusOr<TlsContext> context = LoadPems(pems);
     if (!context.ok()) return {};
     if (pems.ca.empty()) SSL_CTX_set_default_verify_paths(context->get());
+    // As gRPC does, so that a CA file may hold an intermediate or the server's own certificate.
+    X509_STORE_set_flags(SSL_CTX_get_cert_store(context->get()), X509_V_FLAG_PARTIAL_CHAIN);
     const std::shared_ptr<BIO> stream(BIO_new_ssl(context->get(), /*client=*/1), BIO_free_all);
     if (stream == nullptr) return {};
     BIO_up_ref(plain.get());

@@ -65,6 +65,13 @@ Owned<Model> JoinModel(Owned<Client>& client, const std::string& name, nb::handl
   return model;
 }
 
+// Empty if there is none of that name.
+std::string PathOf(const nb::dict& paths, const char* name) {
+  if (!paths.contains(name)) return "";
+  const auto path = nb::cast<nb::bytes>(paths[name]);
+  return {path.c_str(), path.size()};
+}
+
 void BindClient(nb::module_& module) {
   using Self = Owned<Client>;
   nb::class_<Self> client(module, "Client");
@@ -103,13 +110,19 @@ void BindClient(nb::module_& module) {
     self->Close();
   });
 
-  module.def("connect", [](const std::string& address, const std::string& worker,
-                           Timeout default_timeout, Timeout timeout) {
-    ClientOptions options = {.worker = worker, .on_warning = Warn};
-    options.timeout = default_timeout.value_or(options.timeout);
-    return Owned(Blocking(
-        timeout, [&](const CallOptions& call) { return Connect(address, options, call); }));
-  });
+  module.def(
+      "connect", [](const std::string& address, const std::string& worker, const std::string& token,
+                    const nb::dict& paths, Timeout default_timeout, Timeout timeout) {
+        ClientOptions options = {.worker = worker,
+                                 .on_warning = Warn,
+                                 .token = token,
+                                 .ca_file = PathOf(paths, "ca_file"),
+                                 .cert_file = PathOf(paths, "cert_file"),
+                                 .key_file = PathOf(paths, "key_file")};
+        options.timeout = default_timeout.value_or(options.timeout);
+        return Owned(Blocking(
+            timeout, [&](const CallOptions& call) { return Connect(address, options, call); }));
+      });
 }
 
 void BindServer(nb::module_& module) {
@@ -123,21 +136,26 @@ void BindServer(nb::module_& module) {
   server.def("wait",
              [](Self& self) { Blocking({}, [&](const CallOptions&) { return self->Wait(); }); });
 
-  module.def(
-      "start_server",
-      [](const std::string& listen, bool insecure, const std::optional<std::string>& max_memory,
-         const nb::bytes& data_dir, absl::Duration checkpoint_every, int64_t keep_checkpoints,
-         int shard, const std::vector<std::string>& shards) {
-        ServerOptions options = {.listen = listen,
-                                 .insecure = insecure,
-                                 .data_dir = std::string(data_dir.c_str(), data_dir.size()),
-                                 .checkpoint_every = checkpoint_every,
-                                 .keep_checkpoints = keep_checkpoints,
-                                 .shards = shards,
-                                 .shard = shard};
-        if (max_memory) options.max_memory = Unwrap(ParseBytes(*max_memory));
-        return Owned(Blocking({}, [&](const CallOptions&) { return Server::Start(options); }));
-      });
+  module.def("start_server", [](const std::string& listen, bool insecure,
+                                const std::optional<std::string>& max_memory, const nb::dict& paths,
+                                absl::Duration checkpoint_every, int64_t keep_checkpoints,
+                                int shard, const std::vector<std::string>& shards) {
+    ServerOptions options = {.listen = listen,
+                             .insecure = insecure,
+                             .data_dir = PathOf(paths, "data_dir"),
+                             .checkpoint_every = checkpoint_every,
+                             .keep_checkpoints = keep_checkpoints,
+                             .shards = shards,
+                             .shard = shard,
+                             .tls_cert = PathOf(paths, "tls_cert"),
+                             .tls_key = PathOf(paths, "tls_key"),
+                             .tls_client_ca = PathOf(paths, "tls_client_ca"),
+                             .tls_ca = PathOf(paths, "tls_ca"),
+                             .token_file = PathOf(paths, "token_file"),
+                             .read_token_file = PathOf(paths, "read_token_file")};
+    if (max_memory) options.max_memory = Unwrap(ParseBytes(*max_memory));
+    return Owned(Blocking({}, [&](const CallOptions&) { return Server::Start(options); }));
+  });
 }
 
 // Unlike ==, it needs no temporary and finds a NaN equal to itself.

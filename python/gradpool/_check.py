@@ -85,6 +85,22 @@ def path(name: str, value: Any) -> bytes:
     return encoded
 
 
+def paths(**values: Any) -> dict[str, bytes]:
+    """Those that are not None."""
+    return {name: path(name, value) for name, value in values.items() if value is not None}
+
+
+def token(value: Any) -> str:
+    """Unlike the other checks, it never shows the value."""
+    if value is None:
+        return ""
+    if not isinstance(value, str):
+        raise WrongTypeError(f"token is of type {type(value).__name__}; it must be a string")
+    if not value or not value.isascii():
+        raise InvalidArgumentError("token must be one word of ASCII characters, or None")
+    return value
+
+
 def optional(check: Callable[[str, Any], T]) -> Callable[[str, Any], T | None]:
     return lambda name, value: None if value is None else check(name, value)
 

@@ -21,6 +21,7 @@ from gradpool._spec import Group, Settings, Table, encode_reduction, encode_sett
 
 Reduction: TypeAlias = Literal["mean", "sum"]
 IfExists: TypeAlias = Literal["join", "error"]
+Path: TypeAlias = str | os.PathLike[str]
 
 _clients: "weakref.WeakSet[Client]" = weakref.WeakSet()
 # A server runs until it is closed, even if all that its owner kept is the address.
@@ -55,7 +56,8 @@ class Server(_Endpoint):
     """A server inside this process, on threads of its own. It runs until `close` or exit.
 
     listen: By default a free port on loopback.
-    insecure: Allows another address. Whoever can reach it can read and change everything.
+    insecure: Allows another address with no protection. Whoever can reach it can then read and
+        change everything.
     max_memory: For stored state and data in flight, in bytes or as "8GiB". By default 80% of the
         cgroup or the machine.
     data_dir: The folder for checkpoints, of which the newest is restored. With None nothing is
@@ -64,6 +66,10 @@ class Server(_Endpoint):
     keep_checkpoints: Besides those with a tag.
     shards, shard: The addresses of a cluster's servers, in the same order for each, and this one's
         place in them.
+    tls_cert, tls_key: PEM files with which to serve TLS.
+    tls_client_ca: Clients must show a certificate that it has signed.
+    tls_ca: Has signed the other shards' certificates. By default the system's.
+    token_file, read_token_file: A token that clients must send, and one that allows only reading.
     """
 
     def __init__(
@@ -72,11 +78,17 @@ class Server(_Endpoint):
         *,
         insecure: bool = False,
         max_memory: int | str | None = None,
-        data_dir: str | os.PathLike[str] | None = None,
+        data_dir: Path | None = None,
         checkpoint_every: float = 60,
         keep_checkpoints: int = 3,
         shard: int = 0,
         shards: Sequence[str] = (),
+        tls_cert: Path | None = None,
+        tls_key: Path | None = None,
+        tls_client_ca: Path | None = None,
+        tls_ca: Path | None = None,
+        token_file: Path | None = None,
+        read_token_file: Path | None = None,
     ) -> None:
         if not -(2**31) <= _check.integer("shard", shard) < 2**31:
             raise InvalidArgumentError(f"shard is {shard}; it must be a place in shards")
@@ -85,7 +97,15 @@ class Server(_Endpoint):
                 _check.text("listen", listen),
                 _check.flag("insecure", insecure),
                 None if max_memory is None else _check.text("max_memory", str(max_memory)),
-                b"" if data_dir is None else _check.path("data_dir", data_dir),
+                _check.paths(
+                    data_dir=data_dir,
+                    tls_cert=tls_cert,
+                    tls_key=tls_key,
+                    tls_client_ca=tls_client_ca,
+                    tls_ca=tls_ca,
+                    token_file=token_file,
+                    read_token_file=read_token_file,
+                ),
                 _check.seconds("checkpoint_every", checkpoint_every),
                 _check.integer("keep_checkpoints", keep_checkpoints),
                 int(shard),
@@ -277,6 +297,10 @@ def connect(
     *,
     worker: str | None = None,
     transport: Literal["auto", "grpc"] = "auto",
+    token: str | None = None,
+    ca_file: Path | None = None,
+    cert_file: Path | None = None,
+    key_file: Path | None = None,
     timeout: float | None = None,
     default_timeout: float | None = None,
 ) -> Client:
@@ -284,6 +308,11 @@ def connect(
 
     address: "HOST:PORT". By default $GRADPOOL_ADDRESS, or failing that 127.0.0.1:7411.
     worker: This client's name in quorums and messages. By default one unique to this call.
+    token: By default $GRADPOOL_TOKEN, or the text of the file $GRADPOOL_TOKEN_FILE.
+    ca_file: Turns TLS on, and trusts what this certificate has signed. By default
+        $GRADPOOL_CA_FILE.
+    cert_file, key_file: This client's own certificate, for a server that asks for one. By default
+        $GRADPOOL_CERT_FILE and $GRADPOOL_KEY_FILE.
     timeout: How long to try, by default 30 seconds.
     default_timeout: For later calls that give none, by default 10 minutes. It may be math.inf.
     """
@@ -293,6 +322,8 @@ def connect(
     native = _native.connect(
         "" if address is None else _check.text("address", address),
         "" if worker is None else _check.text("worker", worker),
+        _check.token(token),
+        _check.paths(ca_file=ca_file, cert_file=cert_file, key_file=key_file),
         _check.optional(_check.seconds)("default_timeout", default_timeout),
         _check.timeout(timeout),
     )

@@ -10,13 +10,19 @@ class Interrupter:
     def fire(self) -> None: ...
 
 def connect(
-    address: str, worker: str, default_timeout: float | None, timeout: float | None, /
+    address: str,
+    worker: str,
+    token: str,
+    paths: dict[str, bytes],
+    default_timeout: float | None,
+    timeout: float | None,
+    /,
 ) -> Any: ...
 def start_server(
     listen: str,
     insecure: bool,
     max_memory: str | None,
-    data_dir: bytes,
+    paths: dict[str, bytes],
     checkpoint_every: float,
     keep_checkpoints: int,
     shard: int,

@@ -180,6 +180,7 @@ TEST_F(AuthTest, TheClientNamesWhatIsWrong) {
       {keys_.ForServer("expired"), keys_.ForClient(), "certificate has expired"},
       {keys_.ForServer("misnamed"), keys_.ForClient(),
        R"(is not for "127.0.0.1"; the names in it are "elsewhere.test")"},
+      {keys_.ForServer("misnamed"), {.ca_file = keys_ / "misnamed.crt"}, "is not for"},
       {mutual, keys_.ForClient(), "a client certificate is needed"},
       {mutual, keys_.ForClient(kToken, "unknown"), "it refuses this end's certificate"},
       {keys_.ForServer(), {.token = kToken}, "it uses TLS, but this end does not"},
