@@ -6,6 +6,7 @@
 #include "base/clock.h"
 #include "base/status.h"
 #include "base/text.h"
+#include "wire/channel.h"
 #include "wire/limits.h"
 
 namespace gradpool::client {
@@ -125,6 +126,11 @@ absl::Status Attempt::OnFailure(size_t index, const v1::Failure& failure) {
   const Leg& leg = legs_[index];
   const absl::Status status = {static_cast<absl::StatusCode>(std::max(failure.code(), 1)),
                                failure.message()};
+  if (absl::IsOutOfRange(status)) {
+    retry_ = Retry::kWhenConnected;
+    return WithContext(progress_.peers[index].channel->Explain(status),
+                       progress_.peers[index].name);
+  }
   if (failure.retry()) retry_ = absl::IsUnavailable(status) ? Retry::kWhenReady : Retry::kAtOnce;
   // Cancelling the other streams is what frees the other parts.
   pipe_is_sound_ =

@@ -85,7 +85,8 @@ absl::Status Connection::FindShards(const CallOptions& options) {
     GP_ASSIGN_OR_RETURN(addresses.emplace_back(),
                         wire::Address::Parse(was_given ? address_text_ : listed));
     peers.push_back({wire::Dial(addresses.back(), credentials_),
-                     absl::StrFormat("shard %d at %s", peers.size(), addresses.back().ToString())});
+                     absl::StrFormat("shard %d at %s", peers.size(), addresses.back().ToString()),
+                     {static_cast<int>(peers.size()), count}});
   }
   if (addresses_.front().IsLoopback()) WarnOfPlainText(addresses);
   addresses_.swap(addresses);
@@ -95,13 +96,8 @@ absl::Status Connection::FindShards(const CallOptions& options) {
     idle_lanes_.clear();
   }
   for (int shard = 0; options_.require_all_shards && shard < count; ++shard) {
-    GP_ASSIGN_OR_RETURN(const Answer other,
-                        Call(hello, {deadline - MonotonicNow(), options.interrupted}, shard));
-    const v1::DescribeServerResponse& found = other.message.describe_server();
-    if (found.shards_size() == count && std::cmp_equal(found.shard(), shard)) continue;
-    return FailedPrecondition(
-        "%s should be shard %d of %d, but is shard %d of %d; give every shard the same --shards",
-        AddressOf(shard), shard, count, found.shard(), std::max(found.shards_size(), 1));
+    GP_RETURN_IF_ERROR(
+        Call(hello, {deadline - MonotonicNow(), options.interrupted}, shard).status());
   }
   return absl::OkStatus();
 }
@@ -119,7 +115,8 @@ absl::StatusOr<Answer> Connection::Call(Request request, const CallOptions& opti
 
 absl::StatusOr<std::vector<Answer>> Connection::CallAll(std::vector<Request> requests,
                                                         const CallOptions& options) {
-  const int to = requests.size() == 1 ? 0 : kAllShards;
+  requests.front().is_whole = requests.size() == 1;
+  const int to = requests.front().is_whole ? 0 : kAllShards;
   return Send(to, std::move(requests), options);
 }
 

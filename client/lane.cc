@@ -118,8 +118,10 @@ absl::StatusOr<std::vector<Answer>> Lane::Call(std::vector<Request> requests,
     part.call = wire::CallOf(*part.header.mutable_request());
     part.call->set_lane(id_);
     part.call->set_sequence(sequence_);
-    part.call->set_shard(shard);
-    if (peers_.size() > 1) part.call->set_shards(peers_.size());
+    if (const Shard to = peers_[shard].shard; to.count > 1 && !requests[shard].is_whole) {
+      part.call->set_shard(to.index);
+      part.call->set_shards(to.count);
+    }
   }
 
   for (Patience patience(progress);;) {

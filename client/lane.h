@@ -10,6 +10,7 @@
 #include "absl/status/statusor.h"
 #include "absl/time/time.h"
 #include "gradpool/v1/service.pb.h"
+#include "spec/placement.h"
 #include "wire/payload.h"
 
 namespace gradpool::wire {
@@ -25,6 +26,8 @@ struct Request {
   // For a call whose answer must not be lost. If it ends with no word from the server, the next
   // call with this key goes out as its retry, and so collects whatever it was served.
   std::string resume_key;
+  // It goes whole to shard 0, even if its method is one that is split.
+  bool is_whole = false;
 };
 
 struct Answer {
@@ -35,6 +38,7 @@ struct Answer {
 struct Peer {
   std::shared_ptr<wire::Channel> channel;
   std::string name;  // "the server at HOST:PORT", or "shard 2 at HOST:PORT".
+  Shard shard;
 };
 
 // What a call in progress needs from its client.

@@ -110,7 +110,7 @@ class HostedModel : public std::enable_shared_from_this<HostedModel> {
   void Lookup(const CallId& call, const std::string& worker, NamedTensors ids, bool create,
               Callback<LookupResult> done);
   void ImportRows(const CallId& call, std::string table, TableRows rows,
-                  std::function<void(absl::Status)> done);
+                  std::function<void(absl::Status)> done, Charge room = {});
   // The memory that a copy of these rows, or with none of the state, would take at present.
   void SizeOfCopy(std::optional<Parameters::Export> rows, Callback<uint64_t> done);
   // `room` is what the caller has reserved for the copy.

@@ -55,14 +55,16 @@ void HostedModel::Lookup(const CallId& call, const std::string& worker, NamedTen
 }
 
 void HostedModel::ImportRows(const CallId& call, std::string table, TableRows rows,
-                             std::function<void(absl::Status)> done) {
+                             std::function<void(absl::Status)> done, Charge room) {
   if (absl::Status status = checks().CheckImport(table, rows); !status.ok()) return done(status);
   const size_t bytes = rows.values.byte_size();
   StrandLock lock(mu_, strand_);
   Serve(
       call,
       [call, table = std::move(table), rows = std::move(rows),
+       room = std::make_shared<Charge>(std::move(room)),
        done = std::move(done)](absl::StatusOr<Store*> store) {
+        room->Release();
         done(store.ok() ? (*store)->Import(call, table, rows) : store.status());
       },
       bytes);

@@ -81,8 +81,9 @@ class Parameters : public ModelChecks {
 
   // ResourceExhausted if new rows do not fit.
   absl::StatusOr<NamedTensors> Lookup(const NamedTensors& ids, bool create, int64_t step);
-  // Any thread. Whether rows that have passed CheckImport would fit if their ids were all new.
-  absl::Status CheckRoomToImport(const std::string& table, const TableRows& rows) const;
+  // Any thread. Room for rows that have passed CheckImport, as if their ids were all new. Release
+  // it just before the Import.
+  absl::StatusOr<Charge> ReserveForImport(const std::string& table, const TableRows& rows) const;
   absl::Status Import(const std::string& table, const TableRows& rows, int64_t step);
 
   // Copies, and the memory that the caller should count for them. State leaves out the step and

@@ -70,12 +70,13 @@ absl::StatusOr<NamedTensors> Parameters::Lookup(const NamedTensors& ids, bool cr
   return rows;
 }
 
-absl::Status Parameters::CheckRoomToImport(const std::string& table, const TableRows& rows) const {
+absl::StatusOr<Charge> Parameters::ReserveForImport(const std::string& table,
+                                                    const TableRows& rows) const {
   Table options = layout_.spec().tables.at(table);
   options.admit_after = 1;  // An import admits at once.
   const Rule* rule = FirstRuleOf(layout_[layout_.NumberOf(table)]);
-  return budget_.CheckRoom(EmbeddingTable::MostGrowth(options, rule, rows.ids.size()),
-                           "an import whose ids may all be new");
+  return budget_.Store(EmbeddingTable::MostGrowth(options, rule, rows.ids.size()), 0,
+                       "an import whose ids may all be new");
 }
 
 absl::Status Parameters::Import(const std::string& table, const TableRows& rows, int64_t step) {

@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <utility>
 
+#include "base/retry.h"
 #include "base/strand.h"
 #include "base/text.h"
 #include "server/handlers.h"
@@ -25,6 +26,36 @@ constexpr absl::Duration kShortestSplitTimeout = absl::Milliseconds(400);
 absl::Duration Seconds(double seconds) { return absl::Seconds(seconds > 0 ? seconds : 0); }
 
 }  // namespace
+
+const std::string* ModelToSplit(const v1::AnyRequest& request) {
+  using Any = v1::AnyRequest;
+  switch (request.method_case()) {
+    case Any::kOpenModel:
+      return request.open_model().has_spec() ? &request.open_model().name() : nullptr;
+    case Any::kPush:
+      return &request.push().name();
+    case Any::kPull:
+      return &request.pull().name();
+    case Any::kStep:
+      return &request.step().push().name();
+    case Any::kLookup:
+      return &request.lookup().name();
+    case Any::kImportRows:
+      return &request.import_rows().name();
+    case Any::kExportRows:
+      return &request.export_rows().name();
+    case Any::kTakeGradient:
+      return &request.take_gradient().name();
+    case Any::kAssign:
+      return &request.assign().name();
+    case Any::kGetState:
+      return &request.get_state().name();
+    case Any::kLoadState:
+      return &request.load_state().name();
+    default:
+      return nullptr;
+  }
+}
 
 Call::Call(Host& host, std::shared_ptr<Caller> caller, Arrival arrival)
     : host_(host),
@@ -134,7 +165,7 @@ void Call::CheckOnWait() {
   if (!wait_) return;
   const absl::Time now = host_.runtime.clock.Now();
   if (now >= deadline_) {
-    const std::string missing = ExplainWait();
+    const std::string missing = WithTrouble(wait_->explain());
     // An answer that is on its way may itself be waiting for a shard that is down.
     if (wait_->cancel() || (is_split() && !host_.links->Trouble().empty())) {
       return End(Failure(absl::StatusCode::kDeadlineExceeded, "timed out after %s: %s",
@@ -144,17 +175,17 @@ void Call::CheckOnWait() {
     return alarm_.NoLaterThan(now + kOverdueNoticeEvery);
   }
   if (now >= next_notice_) {
-    const absl::Status notice = Explained(absl::UnknownError(
-        absl::StrFormat("still waiting after %s: %s", FormatSeconds(now - began_), ExplainWait())));
+    const absl::Status notice = Explained(absl::UnknownError(absl::StrFormat(
+        "still waiting after %s: %s", FormatSeconds(now - began_), WithTrouble(wait_->explain()))));
     caller_->SendNotice(std::string(notice.message()));
     next_notice_ = now + host_.options.notice_every;
   }
   alarm_.NoLaterThan(std::min(deadline_, next_notice_));
 }
 
-std::string Call::ExplainWait() const {
+std::string Call::WithTrouble(const std::string& text) const {
   const std::string trouble = host_.links != nullptr ? host_.links->Trouble() : "";
-  return wait_->explain() + (trouble.empty() ? "" : "; " + trouble);
+  return text + (trouble.empty() ? "" : "; " + trouble);
 }
 
 void Call::SetSubject(const char* kind, const std::string& name) {
@@ -187,7 +218,9 @@ void Call::End(absl::StatusOr<std::shared_ptr<Reply>> reply) {
   if (ended_) return;
   wait_.reset();
   Abandon();
-  const absl::Status status = reply.ok() ? (*reply)->payload.status() : reply.status();
+  absl::Status status = reply.ok() ? (*reply)->payload.status() : reply.status();
+  if (IsRetryable(status))
+    status = Retryable({status.code(), WithTrouble(std::string(status.message()))});
   if (status.ok()) host_.bytes_sent += (*reply)->payload.size();
   status.ok() ? caller_->Send(std::move(reply)) : caller_->Send(Explained(status));
 }

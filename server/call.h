@@ -19,6 +19,10 @@ struct Reply {
   std::function<void()> acknowledged;  // Runs if the client says that it has it all.
 };
 
+// For a call that carries or reads a model's tensors, and so must be split over a cluster, the name
+// of the model. Otherwise null.
+const std::string* ModelToSplit(const v1::AnyRequest& request);
+
 // The client's end of a call. All but Post is called from the tasks that Post runs.
 class Caller {
  public:
@@ -76,9 +80,9 @@ class Call : public std::enable_shared_from_this<Call> {
   Host& host() const { return host_; }
   const v1::AnyRequest& request() const { return arrival_.request; }
   const CallId& id() const { return id_; }
-  // The shard that this part of the call is for.
+  // The shard that the call, or this part of it, is for. That of a lone server if it does not say.
   Shard shard() const { return shard_; }
-  bool is_split() const { return shard_ != Shard(); }
+  bool is_split() const { return shard_.count > 1 && ModelToSplit(request()) != nullptr; }
   Split& split() { return split_; }
   // Names what the call is about, for messages.
   void SetSubject(const char* kind, const std::string& name);
@@ -110,7 +114,8 @@ class Call : public std::enable_shared_from_this<Call> {
   void RunHandler();
   void End(absl::StatusOr<std::shared_ptr<Reply>> reply);
   void CheckOnWait();
-  std::string ExplainWait() const;
+  // Adds the shards that are down.
+  std::string WithTrouble(const std::string& text) const;
 
   Host& host_;
   const std::shared_ptr<Caller> caller_;

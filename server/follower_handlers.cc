@@ -1,8 +1,10 @@
 // What a follower does with its part of a split call: it checks it, and readies it for shard 0.
 #include <utility>
 
+#include "base/retry.h"
 #include "server/cluster/follower.h"
 #include "server/handlers.h"
+#include "server/links.h"
 #include "server/replies.h"
 #include "server/routing.h"
 #include "spec/validation.h"
@@ -12,6 +14,9 @@ namespace gradpool::server {
 namespace {
 
 using cluster::Part;
+
+// Only shard 0 frees parts, so none is taken once it has been silent for this long.
+constexpr absl::Duration kLongestSilence = absl::Seconds(5);
 
 // A task that answers with the failure, or with what `fill(Store&, Reply&)` writes.
 template <typename Fill>
@@ -40,6 +45,10 @@ absl::Status Ready(const v1::PushRequest& request, const CallPtr& call, Part& pa
   Engine::Core::Offer offer = engine.core().Check(std::move(bundle), call->TakeReservation());
   GP_RETURN_IF_ERROR(offer.shape.status());
   GP_RETURN_IF_ERROR(engine.CheckGrowth(offer.gradient.gradients));
+  if (const uint64_t growth = engine.checks().MostGrowth(offer.gradient.gradients); growth > 0) {
+    GP_ASSIGN_OR_RETURN(part.growth, call->host().runtime.budget.Store(
+                                         growth, 0, "a push whose ids may all be new"));
+  }
   part.push = std::move(offer);
   return absl::OkStatus();
 }
@@ -84,11 +93,13 @@ absl::Status Ready(const v1::ImportRowsRequest& request, const CallPtr& call, Pa
   const Parameters& checks = part.share.engine->checks();
   GP_ASSIGN_OR_RETURN(TableRows rows, wire::Decode(request.rows(), call->payload()));
   GP_RETURN_IF_ERROR(checks.CheckImport(request.table(), rows));
-  GP_RETURN_IF_ERROR(checks.CheckRoomToImport(request.table(), rows));
+  GP_ASSIGN_OR_RETURN(Charge room, checks.ReserveForImport(request.table(), rows));
   part.bytes = rows.values.byte_size();
   const auto held = std::make_shared<Charged<TableRows>>(std::move(rows), call->TakeReservation());
   part.serve =
-      Serve(call, [id = call->id(), table = request.table(), held](Store& store, Reply& reply) {
+      Serve(call, [id = call->id(), table = request.table(), held,
+                   room = std::make_shared<Charge>(std::move(room))](Store& store, Reply& reply) {
+        room->Release();
         reply.message.mutable_import_rows();
         return store.Import(id, table, held->value);
       });
@@ -194,13 +205,16 @@ absl::Status Follow(const CallPtr& call) {
   const std::string& name = *ModelToSplit(request);
   call->SetSubject("model", name);
   GP_ASSIGN_OR_RETURN(cluster::Share share, follower.Find(name));
+  if (!call->host().links->Trouble(kLongestSilence).empty()) {
+    return Retryable(absl::UnavailableError("it is cut off"));
+  }
   if (call->is_preview()) {
     follower.Begin(call->id());
     return Proceed(*call);
   }
 
   // What is wrong is for shard 0 to report, which may have a reason that comes first.
-  Part part = {.closed = AnswerEmpty(call)};
+  Part part = {.digest = DigestOf(request), .closed = AnswerEmpty(call)};
   if (request.has_open_model()) {
     part.refusal = Ready(request.open_model(), call, part);
   } else if (share.engine != nullptr) {

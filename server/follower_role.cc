@@ -85,10 +85,11 @@ class FollowerRole final : public Role {
   absl::Status AwaitSeal() {
     v1::Note leaving;
     leaving.set_leaving(true);
+    const absl::Time began = MonotonicNow();
     MutexLock lock(mu_);
     if (!sealed_) host_.links->Send(0, leaving);
     while (!sealed_) {
-      const std::string trouble = host_.links->Trouble(kLongestSilence);
+      const std::string trouble = host_.links->Trouble(kLongestSilence, began);
       if (!folder_ || epoch_ == 0) {
         sealed_ = absl::OkStatus();
       } else if (!trouble.empty()) {

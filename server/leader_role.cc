@@ -146,6 +146,14 @@ class LeaderRole final : public Role, public Checkpointer {
 
   std::string Trouble() const { return host_.links != nullptr ? host_.links->Trouble() : ""; }
 
+  absl::Status AwaitingReturn() const {
+    std::string who;
+    MutexLock lock(mu_);
+    for (const int shard : leaving_)
+      who += (who.empty() ? " of " : " and ") + host_.links->NameOf(shard);
+    return NotNow("a shard is shutting down, and the cluster waits for the return" + who);
+  }
+
   void Change(absl::FunctionRef<void()> change) {
     MutexLock lock(mu_);
     change();
@@ -155,9 +163,7 @@ class LeaderRole final : public Role, public Checkpointer {
   void Run() {
     for (Job job = NextJob(); job != Job::kStop; job = NextJob()) {
       if (job == Job::kSave) SaveAndAnswer();
-      if (job == Job::kSeal)
-        Seal(NotNow("a shard is shutting down, and the cluster waits for its return"))
-            .IgnoreError();
+      if (job == Job::kSeal) Seal(AwaitingReturn()).IgnoreError();
       if (job == Job::kRecover) fatal_ = Recover();
       if (!fatal_.ok()) return give_up_();
     }
@@ -279,9 +285,9 @@ class LeaderRole final : public Role, public Checkpointer {
       due_ = began + host_.options.checkpoint_every;
       host_.touched = false;
     });
-    const absl::StatusOr<checkpoint::Listed> saved = archive_.Save(tag, [this] {
+    const absl::StatusOr<checkpoint::Listed> saved = archive_.Save(tag, [this, began] {
       const std::string trouble =
-          host_.links != nullptr ? host_.links->Trouble(kLongestSilence) : "";
+          host_.links != nullptr ? host_.links->Trouble(kLongestSilence, began) : "";
       MutexLock lock(mu_);
       if (must_recover_) return NotNow("a shard has restarted");
       return trouble.empty() ? absl::OkStatus() : NotNow(trouble);

@@ -37,10 +37,9 @@ class LinkSession final : public Session {
 
   void Deliver(const v1::LinkRequest& request) {
     if (!is_open()) return;
-    const absl::StatusOr<uint64_t> boot = host().links->Receive(request);
-    if (!boot.ok()) return Finish(boot.status());
     v1::LinkResponse response;
-    response.set_boot(*boot);
+    if (const absl::Status status = host().links->Receive(request, response); !status.ok())
+      return Finish(status);
     Write(wire::MakeFrame(response), [this] { ReadNext(); });
   }
 

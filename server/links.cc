@@ -1,8 +1,8 @@
 #include "server/links.h"
 
 #include <algorithm>
+#include <atomic>
 #include <deque>
-#include <set>
 #include <thread>
 #include <utility>
 #include <vector>
@@ -26,17 +26,20 @@ namespace {
 constexpr absl::Duration kPingEvery = absl::Milliseconds(500);
 // Between attempts to connect, and between looks at whether to stop.
 constexpr absl::Duration kPause = absl::Milliseconds(50);
+constexpr absl::Duration kTimeToBeMet = absl::Milliseconds(10);
 constexpr absl::Duration kLongestFlush = absl::Seconds(1);
 // Shards that start together are out of reach for a moment, and that is no news.
 constexpr absl::Duration kReportSilenceAfter = absl::Seconds(10);
 constexpr size_t kBatchBytes = 1 << 20;
+constexpr size_t kLongestReason = 300;
 
 }  // namespace
 
 // Both directions between this shard and one other.
 class Links::Link {
  public:
-  Link(Links& links, int shard) : links_(links), shard_(shard), last_heard_(MonotonicNow()) {}
+  Link(Links& links, int shard)
+      : links_(links), shard_(shard), last_answer_(MonotonicNow()), last_request_(last_answer_) {}
   ~Link() { Join(); }
 
   void Start() {
@@ -60,41 +63,45 @@ class Links::Link {
     changed_.NotifyAll();
   }
 
-  absl::Status Receive(const v1::LinkRequest& request) {
+  // Whether the notes were taken.
+  bool Receive(const v1::LinkRequest& request) {
     MutexLock in_order(receiving_);
-    if (!Meet(request.boot())) return absl::AbortedError("a later process has replaced the sender");
-    if (std::exchange(sender_, request.boot()) != request.boot())
-      received_ = request.notes_before();
+    if (request.boot() != boot_) {
+      // It may be a stray process. Only an answer from the shard's address tells.
+      MutexLock lock(mu_);
+      next_ping_ = absl::InfinitePast();
+      changed_.NotifyAll();
+      return false;
+    }
     for (uint64_t number = request.notes_before(); const v1::Note& note : request.notes()) {
       if (number++ < received_) continue;
       received_ = number;
       links_.listeners_.on_note(shard_, note);
     }
-    return absl::OkStatus();
+    MutexLock lock(mu_);
+    last_request_ = MonotonicNow();
+    return true;
   }
 
-  std::string Trouble(absl::Duration silence) const {
+  std::string Trouble(absl::Duration silence, absl::Time since) const {
     MutexLock lock(mu_);
-    const absl::Duration silent = MonotonicNow() - last_heard_;
+    const absl::Duration silent =
+        MonotonicNow() - std::max(std::min(last_answer_, last_request_), since);
     if (silent < silence) return "";
+    std::string why = last_failure_;
+    if (why.empty() && last_request_ < last_answer_ - 2 * kPingEvery)
+      why = "it cannot reach this shard";
     return absl::StrFormat("%s has not answered for %s%s", links_.NameOf(shard_),
-                           FormatSeconds(silent),
-                           last_failure_.empty() ? "" : " (" + last_failure_ + ")");
+                           FormatSeconds(silent), why.empty() ? "" : " (" + why + ")");
   }
 
  private:
-  // Whether this is the shard's present process.
-  bool Meet(uint64_t boot) {
-    {
-      MutexLock lock(mu_);
-      if (boot == boot_) return true;
-      if (earlier_boots_.contains(boot)) return false;
-      const uint64_t earlier = std::exchange(boot_, boot);
-      if (earlier == 0) return true;
-      earlier_boots_.insert(earlier);
-    }
-    links_.listeners_.on_restart(shard_);
-    return true;
+  // This process answers at the shard's address.
+  void Meet(uint64_t boot) {
+    if (boot == boot_) return;
+    MutexLock in_order(receiving_);
+    received_ = 0;
+    if (boot_.exchange(boot) != 0) links_.listeners_.on_restart(shard_);
   }
 
   bool IsOver() const {
@@ -114,13 +121,14 @@ class Links::Link {
     request.set_boot(links_.boot_);
 
     std::unique_ptr<wire::Pipe> pipe;
-    for (absl::Time ping = MonotonicNow(); Fill(request, ping), !IsOver();) {
+    for (Fill(request); !IsOver(); Fill(request)) {
       if (!pipe) pipe = std::make_unique<wire::Pipe>(std::vector{channel}, kLinkMethod);
       const absl::Status status = Deliver(*pipe, request);
       Record(status, request.notes_size());
       if (status.ok()) {
         request.set_notes_before(request.notes_before() + request.notes_size());
-        ping = MonotonicNow() + kPingEvery;
+      } else if (absl::IsAborted(status)) {
+        wire::Pipe::Pause(kTimeToBeMet);
       } else {
         pipe.reset();
         wire::Pipe::Pause(kPause);
@@ -129,11 +137,11 @@ class Links::Link {
   }
 
   // Waits for notes, or until it is time for a ping.
-  void Fill(v1::LinkRequest& request, absl::Time ping) {
+  void Fill(v1::LinkRequest& request) {
     request.clear_notes();
     MutexLock lock(mu_);
-    while (outbox_.empty() && stop_by_ == absl::InfiniteFuture() && MonotonicNow() < ping) {
-      changed_.WaitFor(mu_, ping - MonotonicNow());
+    while (outbox_.empty() && stop_by_ == absl::InfiniteFuture() && MonotonicNow() < next_ping_) {
+      changed_.WaitFor(mu_, next_ping_ - MonotonicNow());
     }
     size_t bytes = 0;
     for (auto note = outbox_.begin(); note != outbox_.end() && bytes < kBatchBytes; ++note) {
@@ -154,43 +162,44 @@ class Links::Link {
       if (event.kind != kMessage) continue;
       v1::LinkResponse response;
       GP_RETURN_IF_ERROR(wire::ParseMessage(event.message, response));
-      return Meet(response.boot()) ? absl::OkStatus() : absl::AbortedError("it has been replaced");
+      Meet(response.boot());
+      return response.acknowledged()
+                 ? absl::OkStatus()
+                 : absl::AbortedError("it does not find this process at this shard's address");
     }
     return absl::CancelledError("this shard is stopping");
   }
 
   void Record(const absl::Status& status, int notes) {
-    bool is_back = false;
     {
       MutexLock lock(mu_);
-      last_failure_ = Shorten(std::string(status.message()), 300);
+      last_failure_ = Shorten(std::string(status.message()), kLongestReason);
       if (status.ok()) {
         outbox_.erase(outbox_.begin(), outbox_.begin() + notes);
-        last_heard_ = MonotonicNow();
-        is_back = std::exchange(reported_, false);
+        last_answer_ = MonotonicNow();
+        next_ping_ = last_answer_ + kPingEvery;
       }
     }
-    if (is_back) Log(LogLevel::kWarning, links_.NameOf(shard_) + " answers again");
-    if (status.ok() || reported_) return;
-    const std::string trouble = Trouble(kReportSilenceAfter);
-    reported_ = !trouble.empty();
-    if (reported_) Log(LogLevel::kError, trouble);
+    const std::string trouble = Trouble(kReportSilenceAfter, absl::InfinitePast());
+    if (std::exchange(reported_, !trouble.empty()) == !trouble.empty()) return;
+    reported_ ? Log(LogLevel::kError, trouble)
+              : Log(LogLevel::kWarning, links_.NameOf(shard_) + " answers again");
   }
 
   Links& links_;
   const int shard_;
   bool reported_ = false;  // Belongs to the thread.
 
-  Mutex receiving_;  // Before all others.
-  uint64_t sender_ ABSL_GUARDED_BY(receiving_) = 0;
+  Mutex receiving_;                 // Before all others.
+  std::atomic<uint64_t> boot_ = 0;  // The other process's. It changes only under `receiving_`.
   uint64_t received_ ABSL_GUARDED_BY(receiving_) = 0;
 
   mutable Mutex mu_;  // Innermost.
   CondVar changed_;
   std::deque<v1::Note> outbox_ ABSL_GUARDED_BY(mu_);  // Until they are acknowledged.
-  uint64_t boot_ ABSL_GUARDED_BY(mu_) = 0;
-  std::set<uint64_t> earlier_boots_ ABSL_GUARDED_BY(mu_);
-  absl::Time last_heard_ ABSL_GUARDED_BY(mu_);
+  absl::Time next_ping_ ABSL_GUARDED_BY(mu_) = absl::InfinitePast();
+  absl::Time last_answer_ ABSL_GUARDED_BY(mu_);
+  absl::Time last_request_ ABSL_GUARDED_BY(mu_);
   std::string last_failure_ ABSL_GUARDED_BY(mu_);
   absl::Time stop_by_ ABSL_GUARDED_BY(mu_) = absl::InfiniteFuture();
   std::thread thread_;
@@ -220,11 +229,12 @@ void Links::Stop() {
 
 void Links::Send(int shard, const v1::Note& note) { links_.at(shard)->Send(note); }
 
-absl::StatusOr<uint64_t> Links::Receive(const v1::LinkRequest& request) {
+absl::Status Links::Receive(const v1::LinkRequest& request, v1::LinkResponse& response) {
   const auto link = links_.find(static_cast<int>(request.from_shard()));
   if (link == links_.end() || request.shards() != options_.shards.size() ||
       std::cmp_not_equal(request.to_shard(), options_.shard)) {
-    return FailedPrecondition(
+    return Failure(
+        absl::StatusCode::kOutOfRange,
         "it is shard %d of %d, and was taken for shard %d of %d; give every shard the same "
         "--shards",
         options_.shard, options_.shards.size(), request.to_shard(), request.shards());
@@ -233,18 +243,24 @@ absl::StatusOr<uint64_t> Links::Receive(const v1::LinkRequest& request) {
     return FailedPrecondition("it runs gradpool %s, and not %s; all shards need the same version",
                               kVersion, Quote(request.version()));
   }
-  GP_RETURN_IF_ERROR(link->second->Receive(request));
-  return boot_;
+  response.set_boot(boot_);
+  response.set_acknowledged(link->second->Receive(request));
+  return absl::OkStatus();
 }
 
 std::string Links::NameOf(int shard) const {
   return absl::StrFormat("shard %d at %s", shard, options_.shards[shard]);
 }
 
-std::string Links::Trouble(absl::Duration silence) const {
+absl::Status Links::OnlyForShard0() const {
+  return Failure(absl::StatusCode::kOutOfRange, "this is shard %d, and the call belongs on %s",
+                 options_.shard, NameOf(0));
+}
+
+std::string Links::Trouble(absl::Duration silence, absl::Time since) const {
   std::vector<std::string> troubles;
   for (const auto& [shard, link] : links_) {
-    if (std::string trouble = link->Trouble(silence); !trouble.empty()) {
+    if (std::string trouble = link->Trouble(silence, since); !trouble.empty()) {
       troubles.push_back(std::move(trouble));
     }
   }

@@ -13,6 +13,7 @@
 
 namespace gradpool::v1 {
 class LinkRequest;
+class LinkResponse;
 class Note;
 }  // namespace gradpool::v1
 
@@ -47,13 +48,16 @@ class Links {
 
   // Only queues.
   void Send(int shard, const v1::Note& note);
-  // Delivers a request's notes, and returns this process's boot id.
-  absl::StatusOr<uint64_t> Receive(const v1::LinkRequest& request);
+  absl::Status Receive(const v1::LinkRequest& request, v1::LinkResponse& response);
 
   // "shard 2 at 10.0.0.7:7411".
   std::string NameOf(int shard) const;
-  // Names the shards that have not answered for this long, and why. Empty if there are none.
-  std::string Trouble(absl::Duration silence = absl::Seconds(1.5)) const;
+  // What a follower answers a call that is for shard 0.
+  absl::Status OnlyForShard0() const;
+  // Names the shards with which either direction has been silent for this long, and why. Empty if
+  // there are none. Silence before `since` does not count.
+  std::string Trouble(absl::Duration silence = absl::Seconds(1.5),
+                      absl::Time since = absl::InfinitePast()) const;
 
  private:
   class Link;

@@ -139,9 +139,12 @@ absl::Status Handle(const v1::ImportRowsRequest& request, const CallPtr& call) {
   }
   if (call->is_preview()) return Proceed(*call);
   // One shard must not run out of room once the others have made their parts of the import.
-  if (call->is_split())
-    GP_RETURN_IF_ERROR(model->checks().CheckRoomToImport(request.table(), rows));
-  model->ImportRows(call->id(), request.table(), std::move(rows), AnswerEmpty(call));
+  Charge room;
+  if (call->is_split()) {
+    GP_ASSIGN_OR_RETURN(room, model->checks().ReserveForImport(request.table(), rows));
+  }
+  model->ImportRows(call->id(), request.table(), std::move(rows), AnswerEmpty(call),
+                    std::move(room));
   return absl::OkStatus();
 }
 

@@ -5,6 +5,7 @@
 #include <string>
 
 #include "gradpool/v1/service.pb.h"
+#include "server/links.h"
 #include "server/session.h"
 #include "spec/validation.h"
 #include "wire/frame.h"
@@ -24,6 +25,7 @@ class PresenceSession final : public Session {
   Access needed_access() const override { return Access::kRead; }
 
   void Begin() override {
+    if (host().follower) return Finish(host().links->OnlyForShard0());
     static std::atomic<uint64_t> connections = 0;
     connection_ = ++connections;
     ReadNext();

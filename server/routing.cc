@@ -1,9 +1,14 @@
 #include "server/routing.h"
 
+#include <google/protobuf/io/coded_stream.h>
+#include <google/protobuf/io/zero_copy_stream_impl_lite.h>
+
+#include <tuple>
 #include <utility>
 #include <vector>
 
 #include "absl/strings/str_join.h"
+#include "base/scramble.h"
 #include "server/cluster/leader.h"
 #include "server/handlers.h"
 #include "server/links.h"
@@ -11,20 +16,22 @@
 namespace gradpool::server {
 namespace {
 
-absl::Status CheckSplit(const Call& call) {
-  const Shard mine = call.host().shard;
-  if (call.shard() == mine && ModelToSplit(call.request()) != nullptr) return absl::OkStatus();
-  if (call.shard() == mine) return InvalidArgument("this method is not one that is split");
+absl::Status CheckShard(Shard mine, Shard wanted) {
+  if (wanted == mine || wanted == Shard()) return absl::OkStatus();
+  const std::string fact =
+      absl::StrFormat("this is shard %d of %d, but the call is for shard %d of %d", mine.index,
+                      mine.count, wanted.index, wanted.count);
+  if (wanted.count == mine.count) return absl::OutOfRangeError(fact);
   return FailedPrecondition(
-      "this is shard %d of %d, but the call is for shard %d of %d. If the cluster has changed, "
-      "connect again",
-      mine.index, mine.count, call.shard().index, call.shard().count);
+      "%s. Give every shard the same --shards, and if that has changed, connect again", fact);
 }
 
 std::string ExplainGathering(const Host& host, const CallId& call) {
   const auto name = [&](std::string* out, int shard) { *out += host.links->NameOf(shard); };
-  return "the call has had no effect, because there is no receipt for it from " +
-         absl::StrJoin(host.leader->Missing(call), " or ", name);
+  return absl::StrFormat(
+      "there is no receipt from %s, so %s", absl::StrJoin(host.leader->Missing(call), " or ", name),
+      call.attempt == 0 ? "the call has had no effect"
+                        : "only an earlier attempt of the call can have counted");
 }
 
 // Makes the call known to the leader, which will run it again once every part is in.
@@ -45,8 +52,8 @@ absl::Status BeginGathering(const CallPtr& call) {
       call->Resume();
     });
   };
-  GP_RETURN_IF_ERROR(
-      host.leader->Begin(call->id(), split.model ? split.model->identity() : 0, on_gathered));
+  GP_RETURN_IF_ERROR(host.leader->Begin(call->id(), split.model ? split.model->identity() : 0,
+                                        DigestOf(call->request()), on_gathered));
   split.on_end = [&host, id = call->id()] { host.leader->End(id); };
   return absl::OkStatus();
 }
@@ -71,48 +78,31 @@ absl::Status Lead(const CallPtr& call) {
 
 }  // namespace
 
-const std::string* ModelToSplit(const v1::AnyRequest& request) {
-  using Any = v1::AnyRequest;
-  switch (request.method_case()) {
-    case Any::kOpenModel:
-      return request.open_model().has_spec() ? &request.open_model().name() : nullptr;
-    case Any::kPush:
-      return &request.push().name();
-    case Any::kPull:
-      return &request.pull().name();
-    case Any::kStep:
-      return &request.step().push().name();
-    case Any::kLookup:
-      return &request.lookup().name();
-    case Any::kImportRows:
-      return &request.import_rows().name();
-    case Any::kExportRows:
-      return &request.export_rows().name();
-    case Any::kTakeGradient:
-      return &request.take_gradient().name();
-    case Any::kAssign:
-      return &request.assign().name();
-    case Any::kGetState:
-      return &request.get_state().name();
-    case Any::kLoadState:
-      return &request.load_state().name();
-    default:
-      return nullptr;
+uint64_t DigestOf(const v1::AnyRequest& request) {
+  const v1::PushRequest& push = request.has_step() ? request.step().push() : request.push();
+  std::string facts =
+      absl::StrFormat("%d %a %d %s", request.method_case(), push.has_weight() ? push.weight() : 1,
+                      request.load_state().state().step(), *ModelToSplit(request));
+  if (request.has_open_model()) {
+    google::protobuf::io::StringOutputStream text(&facts);
+    google::protobuf::io::CodedOutputStream coded(&text);
+    coded.SetSerializationDeterministic(true);
+    std::ignore = request.open_model().spec().SerializeToCodedStream(&coded);
   }
+  uint64_t digest = 0;
+  for (const char byte : facts) digest = Scramble(digest + static_cast<uint8_t>(byte) + 1);
+  return digest;
 }
 
 absl::Status Route(const CallPtr& call) {
   const Host& host = call->host();
-  if (call->is_split()) {
-    GP_RETURN_IF_ERROR(CheckSplit(*call));
-    return host.follower ? Follow(call) : Lead(call);
-  }
+  GP_RETURN_IF_ERROR(CheckShard(host.shard, call->shard()));
+  if (call->is_split()) return host.follower ? Follow(call) : Lead(call);
   const v1::AnyRequest& request = call->request();
   if (host.shard.count == 1 || request.has_describe_server()) return Dispatch(call);
   if (host.leader) return ModelToSplit(request) != nullptr ? RefuseUnsplit(call) : Dispatch(call);
   if (request.has_describe_model()) return Follow(call);
-  return FailedPrecondition("this is shard %d, and the call belongs on %s", host.shard.index,
-                            host.links->NameOf(0));
+  return host.links->OnlyForShard0();
 }
 
 }  // namespace gradpool::server

@@ -11,9 +11,8 @@ namespace gradpool::server {
 // As a handler: it either fails, or sees to it that the call is answered.
 absl::Status Route(const CallPtr& call);
 
-// For a call that carries or reads a model's tensors, and so must be split over a cluster, the name
-// of the model. Otherwise null.
-const std::string* ModelToSplit(const v1::AnyRequest& request);
+// Of what the parts of a split call must agree on, or the shards would go different ways.
+uint64_t DigestOf(const v1::AnyRequest& request);
 
 // On a follower: stages its part of a split call, or describes its share of a model.
 absl::Status Follow(const CallPtr& call);

@@ -71,7 +71,7 @@ class GrpcChannel final : public Channel {
     const auto secrets = credentials_->secrets();
     if (!secrets->token.empty()) stream.AddMetadata(kTokenKey, kTokenScheme + secrets->token);
     MutexLock lock(mu_);
-    if (channel_ == nullptr || pems_ != secrets->pems) {
+    if (std::exchange(must_dial_, false) || pems_ != secrets->pems) {
       pems_ = secrets->pems;
       channel_ = NewGrpcChannel(address_, credentials_->uses_tls(), pems_);
       probed_ = absl::InfinitePast();
@@ -81,6 +81,10 @@ class GrpcChannel final : public Channel {
 
   absl::Status Explain(absl::Status failure) override {
     MutexLock lock(mu_);
+    if (absl::IsOutOfRange(failure)) {
+      must_dial_ = true;
+      return absl::UnavailableError(failure.message());
+    }
     const bool cannot_connect =
         channel_->GetState(/*try_to_connect=*/false) == GRPC_CHANNEL_TRANSIENT_FAILURE;
     if (!absl::IsUnavailable(failure) || !cannot_connect) return failure;
@@ -107,6 +111,7 @@ class GrpcChannel final : public Channel {
 
   Mutex mu_;
   std::shared_ptr<grpc::Channel> channel_ ABSL_GUARDED_BY(mu_);
+  bool must_dial_ ABSL_GUARDED_BY(mu_) = true;
   Pems pems_ ABSL_GUARDED_BY(mu_);  // With which it was made.
   bool is_probing_ ABSL_GUARDED_BY(mu_) = false;
   absl::Status finding_ ABSL_GUARDED_BY(mu_);

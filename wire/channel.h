@@ -31,6 +31,9 @@ class Channel {
 
   // Returns why a stream broke: Unauthenticated if TLS is known to be the cause, and otherwise
   // `failure`. It finds out in the background, so the answer comes with a later attempt.
+  //
+  // OutOfRange is a server's word for being another shard than the one wanted, as when shards have
+  // come back at each other's addresses. Later streams then look the name up anew.
   virtual absl::Status Explain(absl::Status failure) = 0;
 };
 

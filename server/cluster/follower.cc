@@ -1,7 +1,6 @@
 #include "server/cluster/follower.h"
 
 #include <utility>
-#include <vector>
 
 #include "base/retry.h"
 
@@ -53,14 +52,9 @@ void Follower::Open(uint64_t epoch, std::map<std::string, Share> models) {
 }
 
 void Follower::Close(const absl::Status& reason) {
-  std::vector<std::shared_ptr<Part>> waiting;
-  {
-    MutexLock lock(mu_);
-    closed_ = reason;
-    is_final_ = true;
-    for (const auto& [ticket, part] : staged_) waiting.push_back(part);
-  }
-  for (const auto& part : waiting) part->closed(reason);
+  MutexLock lock(mu_);
+  closed_ = reason;
+  is_final_ = true;
 }
 
 Sharding Follower::ShardingOf(uint64_t model) {
@@ -109,7 +103,8 @@ void Follower::Begin(const CallId& call) {
 
 absl::Status Follower::Stage(const CallId& call, Part part) {
   v1::Note note = NoteAbout(TicketOf(call), part.share.identity);
-  Encode(part.refusal, *note.mutable_receipt());
+  Encode(part.refusal, *note.mutable_receipt()->mutable_outcome());
+  note.mutable_receipt()->set_digest(part.digest);
   const auto kept = std::make_shared<Part>(std::move(part));
   MutexLock lock(mu_);
   GP_RETURN_IF_ERROR(closed_);
@@ -179,6 +174,7 @@ void Follower::UsePart(const v1::Note& note, Part& part) {
     engine.Load(std::move(part.state), part.state_step, note.model());
   if (note.has_serve() && part.serve) engine.WithStore(std::move(part.serve), part.bytes);
   part.push.reset();
+  part.growth.Release();
 }
 
 void Follower::ClosePart(const v1::Note& note) {
@@ -216,7 +212,7 @@ void Follower::ChangeModel(const v1::Note& note) {
       std::erase_if(by_name_, [&](const auto& entry) { return entry.second.engine == engine; });
     }
   }
-  if (note.has_flush()) engine->Flush(note.flush().count(), UpdateOf(note.flush()));
+  if (note.flush().count() > 0) engine->Flush(note.flush().count(), UpdateOf(note.flush()));
   if (note.has_save()) on_save_(name, *engine);
   if (note.has_total_squares() && resume) resume(note.total_squares());
   if (note.has_forget()) engine->Abandon(absl::NotFoundError("it has been deleted"));

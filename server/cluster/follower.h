@@ -30,7 +30,9 @@ struct Part {
   };
 
   Share share;
+  uint64_t digest = 0;
   absl::Status refusal;  // If the part is not valid.
+  Charge growth;         // For the rows that a push may create, until it is decided.
 
   // What the call brings, if anything.
   std::optional<Creation> creation;
@@ -63,7 +65,7 @@ class Follower : public std::enable_shared_from_this<Follower> {
   void BeginEpoch(uint64_t epoch, const absl::Status& reason);
   // Does nothing if a later epoch has begun.
   void Open(uint64_t epoch, std::map<std::string, Share> models);
-  // Fails the calls that wait and all later ones, but goes on with what shard 0 has decided.
+  // Takes no more parts. Those that it has may have counted, so they still await shard 0.
   void Close(const absl::Status& reason);
   Sharding ShardingOf(uint64_t model);
 

@@ -71,6 +71,7 @@ Leader::Gatherings::iterator Leader::Hear(const Ticket& ticket) {
   Gathering& gathering = entry->second;
   gathering.parts.resize(shards_, Part::kAbsent);
   gathering.models.resize(shards_);
+  gathering.digests.resize(shards_);
   gathering.last_news = clock_.Now();
   alarm_.NoLaterThan(gathering.last_news + patience_);
   return entry;
@@ -89,7 +90,8 @@ void Leader::Receive(int shard, const v1::Note& note) {
     } else if (note.has_receipt()) {
       part = Part::kWhole;
       gathering.models[shard] = note.model();
-      gathering.outcome.refusal.Update(Decode(note.receipt()));
+      gathering.digests[shard] = note.receipt().digest();
+      gathering.outcome.refusal.Update(Decode(note.receipt().outcome()));
     } else {
       if (part == Part::kArriving) part = Part::kAbsent;
       gathering.outcome.failure.Update(TryAgain("shard %d has lost its part of the call", shard));
@@ -98,7 +100,7 @@ void Leader::Receive(int shard, const v1::Note& note) {
   });
 }
 
-absl::Status Leader::Begin(const CallId& call, uint64_t model, OnGathered done) {
+absl::Status Leader::Begin(const CallId& call, uint64_t model, uint64_t digest, OnGathered done) {
   if (call.lane == 0) return InvalidArgument("a split call needs a lane");
   MutexLock lock(mu_);
   Gathering& gathering = Hear(TicketOf(call))->second;
@@ -107,6 +109,7 @@ absl::Status Leader::Begin(const CallId& call, uint64_t model, OnGathered done) 
   }
   gathering.parts[0] = Part::kArriving;
   gathering.models[0] = model;
+  gathering.digests[0] = digest;
   gathering.done = std::move(done);
   return absl::OkStatus();
 }
@@ -130,7 +133,10 @@ void Leader::Settle(Gatherings::iterator entry, Later& later) {
   if (!gathering.done) return;
   if (failure.ok()) {
     if (std::ranges::count(gathering.parts, Part::kWhole) < shards_) return;
-    if (std::ranges::count(gathering.models, gathering.models[0]) < shards_) {
+    if (std::ranges::count(gathering.digests, gathering.digests[0]) < shards_) {
+      failure = InvalidArgument(
+          "the parts of this call differ in their method, name, weight, step or spec");
+    } else if (std::ranges::count(gathering.models, gathering.models[0]) < shards_) {
       failure = TryAgain("a shard has yet to hear of this model");
     }
   }

@@ -40,9 +40,10 @@ class Leader : public std::enable_shared_from_this<Leader> {
   // Takes `begun`, `receipt`, `withdrawn` and `squares`.
   void Receive(int shard, const v1::Note& note);
 
-  // Shard 0's part of a call has begun to arrive. `model` is the identity of what it is for, or 0.
+  // Shard 0's part of a call has begun to arrive. `model` is the identity of what it is for, or 0,
+  // and `digest` is as in a receipt.
   // `done` runs at most once: on an abort, or after Gather. On success End must follow.
-  absl::Status Begin(const CallId& call, uint64_t model, OnGathered done);
+  absl::Status Begin(const CallId& call, uint64_t model, uint64_t digest, OnGathered done);
   // It is whole.
   void Gather(const CallId& call);
   // The call will lead to no more decisions.
@@ -58,6 +59,7 @@ class Leader : public std::enable_shared_from_this<Leader> {
   struct Gathering {
     std::vector<Part> parts;
     std::vector<uint64_t> models;  // What each shard takes the call to be for.
+    std::vector<uint64_t> digests;
     Gathered outcome;
     OnGathered done;  // Empty once it has run.
     absl::Time last_news;

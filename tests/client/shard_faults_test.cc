@@ -1,6 +1,10 @@
 // Clusters of real daemons, of which one is paused, killed, stopped or set up wrongly.
+#include <atomic>
+#include <filesystem>
+
+#include "absl/strings/match.h"
 #include "absl/strings/str_format.h"
-#include "tests/checkpoint/scratch.h"
+#include "tests/cli/command.h"
 #include "tests/client/daemon.h"
 #include "tests/client/helpers.h"
 
@@ -92,6 +96,76 @@ TEST(DurableTest, SigtermToAnyShardLosesNoStepOfTheCluster) {
   }
 }
 
+TEST(DurableTest, SigtermUnderLoadLeavesEveryVerdictTrue) {
+  const Scratch folder;
+  Cluster cluster(2, {"--data-dir", folder.path()});
+  const Model model = Open(cluster, "a", VectorModel(kSize));
+  std::atomic<bool> is_over = false;
+  auto accepted = std::async(std::launch::async, [&] {
+    int64_t count = 0;
+    for (StepResult now; !is_over; count += now.accepted) now = Must(model.Step(Ones(), now.step));
+    return count;
+  });
+  for (const int shard : {1, 1, 0, 1, 1}) {
+    const int64_t goal = StepOf(model) + 20;
+    WaitUntil("the job goes on", [&] { return StepOf(model) >= goal; });
+    EXPECT_EQ(cluster.End(shard, SIGTERM), 0);
+    if (shard == 1) {
+      EXPECT_TRUE(Names(model.Claim("key", kBriefly).status(), cluster, shard));
+    }
+    cluster.Start(shard);
+  }
+  is_over = true;
+  const int64_t count = accepted.get();
+  EXPECT_TRUE(IsAll(Must(model.Pull()).variables.at("w"), -static_cast<double>(count)));
+}
+
+TEST(DurableTest, AShardThatWakesToASigtermStillGetsItsLastCheckpoint) {
+  const Scratch folder;
+  Cluster cluster(2, {"--data-dir", folder.path()});
+  const Model model = Open(cluster, "a", VectorModel(kSize));
+  Must(model.Checkpoint());
+  StepTo(model, 3);
+  cluster[1].Freeze();
+  EXPECT_TRUE(Names(model.Pull({.call = {.timeout = absl::Seconds(5)}}).status(), cluster, 1));
+
+  cluster[1].process().Signal(SIGTERM);
+  EXPECT_EQ(cluster.End(1, SIGCONT), 0);
+
+  cluster.Start(1);
+  EXPECT_EQ(Must(model.Pull()).step, 3);
+}
+
+TEST(ShardFaultsTest, AStrayProcessThatCallsItselfAShardDisturbsNothing) {
+  const LocalServer server({}, 2);
+  const Model model = Open(server, "a", VectorModel(kSize));
+  StepTo(model, 2);
+
+  const Server stray =
+      Must(Server::Start({.shards = {server.address(0), server.address(1)}, .shard = 1}));
+  const Client misled = ConnectAs(stray.address());
+  WaitUntil("the stray has been turned away", [&] {
+    const absl::Status status = Must(misled.JoinModel("m")).Pull({.call = kBriefly}).status();
+    return absl::StrContains(status.message(), "does not find this process");
+  });
+
+  EXPECT_EQ(Must(model.Pull()).step, 2);
+  StepTo(model, 4);
+}
+
+TEST(ShardFaultsTest, AShardThatCannotReachTheFirstIsNamed) {
+  const Ports ports(3);
+  const std::vector<std::string>& at = ports.addresses();
+  const Server first = Must(Server::Start({.listen = at[0], .shards = {at[0], at[1]}}));
+  const Server second =
+      Must(Server::Start({.listen = at[1], .shards = {at[2], at[1]}, .shard = 1}));
+  const Client client = ConnectAs(at[0]);
+  WaitUntil("the error names it", [&] {
+    return absl::StrContains(client.JoinModel("m", kBriefly).status().message(),
+                             "shard 1 at " + at[1]);
+  });
+}
+
 TEST(ShardFaultsTest, StopEndsEveryShardAndTheCallsThatWait) {
   const Scratch folder;
   Cluster cluster(3, {"--data-dir", folder.path()});
@@ -134,14 +208,14 @@ TEST(DurableTest, AClusterThatLacksAShardsFolderRefusesToStartAndTouchesNothing)
     const Model model = Open(cluster, "a", VectorModel(kSize));
     StepTo(model, 2);
     for (const int shard : {0, 1}) ASSERT_EQ(cluster.End(shard, SIGTERM), 0);
-    fs::rename(folder / std::to_string(lost), folder / "away");
+    std::filesystem::rename(folder / std::to_string(lost), folder / "away");
 
     for (const int shard : {1, 0}) cluster.Start(shard);
     EXPECT_EQ(cluster[0].process().Wait(), 1);
 
     cluster.End(1, SIGKILL);
-    fs::remove_all(folder / std::to_string(lost));
-    fs::rename(folder / "away", folder / std::to_string(lost));
+    std::filesystem::remove_all(folder / std::to_string(lost));
+    std::filesystem::rename(folder / "away", folder / std::to_string(lost));
     for (const int shard : {1, 0}) cluster.Start(shard);
     EXPECT_EQ(Must(model.Pull()).step, 2);
   }
@@ -160,7 +234,7 @@ TEST(ShardFaultsTest, ListsOfShardsThatMakeNoSenseAreRefused) {
   const Server lone = Must(Server::Start({.listen = at[1]}));
   const ClientOptions monitor = {.require_all_shards = false};
   EXPECT_TRUE(Fails(Connect(at[0]), kFailedPrecondition,
-                    {at[1], "should be shard 1 of 2", "same --shards"}));
+                    {"shard 0 of 1", "shard 1 of 2", "same --shards"}));
   WaitUntil("shard 0 says why it waits", [&] {
     return testing::Value(Must(Must(Connect(at[0], monitor)).Info()).warnings,
                           testing::Contains(HasSubstr("it is a lone server")));
