@@ -180,7 +180,7 @@ absl::StatusOr<Exported> Export(const ExportRequest& request) {
   Exported result = {.checkpoint = checkpoint.path};
   GP_ASSIGN_OR_RETURN(result.model, ChooseModel(checkpoint, request.model));
   Reader reader(checkpoint.path, *checkpoint.manifest);
-  const absl::Status status = WriteFile(request, reader, result);
+  absl::Status status = WriteFile(request, reader, result);
   if (status.ok()) return result;
   if (Exists(ManifestPath(checkpoint.path)).value_or(true)) return status;
   return Failure(absl::StatusCode::kAborted,

@@ -123,7 +123,7 @@ absl::StatusOr<Listed> Folder::Commit(int64_t number, const std::vector<std::str
   manifest.written = absl::Now();
   GP_ASSIGN_OR_RETURN(std::string text, ToText(manifest));
   const std::string checkpoint = CheckpointPath(path_, number);
-  if (const absl::Status status = PutManifest(checkpoint, text); !status.ok()) {
+  if (absl::Status status = PutManifest(checkpoint, text); !status.ok()) {
     // The rename may have been done and its sync not. The shards are about to discard their parts.
     Remove(ManifestPath(checkpoint)).IgnoreError();
     return status;

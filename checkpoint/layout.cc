@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <functional>
+#include <tuple>
 
 #include "absl/strings/numbers.h"
 #include "absl/strings/str_cat.h"
@@ -31,7 +32,8 @@ absl::StatusOr<std::vector<Found>> FindCheckpoints(const std::string& folder) {
     found.set_aside = found.path.starts_with(usual + kSetAsideSuffix);
     if (found.set_aside || found.path == usual) all.push_back(std::move(found));
   }
-  std::ranges::stable_sort(all, std::greater(), &Found::number);
+  std::ranges::sort(all, std::greater(),
+                    [](const Found& one) { return std::tie(one.number, one.path); });
   return all;
 }
 

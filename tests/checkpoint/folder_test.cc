@@ -83,7 +83,8 @@ struct Sample {
       }
     }
     model.tables["t"] = [shard, from = 0]() mutable -> absl::StatusOr<std::optional<TableRows>> {
-      if ((from += 10) > 20) return std::nullopt;
+      from += 10;
+      if (from > 20) return std::nullopt;
       return ShareOfRows({Counting({10}, from, DType::kInt64),
                           Counting({10, 2}, 2 * from),
                           {{"step", Tensor::Scalar<int64_t>(4)},
