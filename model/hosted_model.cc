@@ -111,6 +111,7 @@ absl::StatusOr<std::optional<PushVerdict>> HostedModel::Admit(PushRequest& push,
   const std::string worker = offer.gradient.worker;
   const int64_t local_step = push.stamp.local_step;
   GP_RETURN_IF_ERROR(ValidateName(worker, "a worker's name"));
+  GP_RETURN_IF_ERROR(CheckRoomFor(worker, now));
   GP_ASSIGN_OR_RETURN(const bool fresh, core_.Judge(push.stamp, offer));
   PushVerdict verdict = {.accepted = fresh};
 

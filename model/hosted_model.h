@@ -136,6 +136,8 @@ class HostedModel : public std::enable_shared_from_this<HostedModel> {
   // Without the name.
   ModelInfo Info();
   void SetObserver(std::shared_ptr<ModelObserver> observer);
+  // While so many workers are present, others cannot push or take parts.
+  void LimitWorkers(int64_t most);
 
  private:
   using Core = Engine::Core;
@@ -167,6 +169,8 @@ class HostedModel : public std::enable_shared_from_this<HostedModel> {
   void BeginRound(int64_t step, absl::Time now) ABSL_EXCLUSIVE_LOCKS_REQUIRED(mu_);
   bool AwaitsAssign() const ABSL_EXCLUSIVE_LOCKS_REQUIRED(mu_) { return round_.step > published_; }
   std::string ExplainLocked(absl::Time now) const ABSL_EXCLUSIVE_LOCKS_REQUIRED(mu_);
+  absl::Status CheckRoomFor(const std::string& worker, absl::Time now) const
+      ABSL_EXCLUSIVE_LOCKS_REQUIRED(mu_);
   void Hear(const std::string& worker, absl::Time now) ABSL_EXCLUSIVE_LOCKS_REQUIRED(mu_);
   void ExpireRestoredLeases(absl::Time now) ABSL_EXCLUSIVE_LOCKS_REQUIRED(mu_);
   ModelSpec SpecLocked() const ABSL_EXCLUSIVE_LOCKS_REQUIRED(mu_);
@@ -201,6 +205,7 @@ class HostedModel : public std::enable_shared_from_this<HostedModel> {
   // flush until the caller's Assign.
   int64_t published_ ABSL_GUARDED_BY(mu_) = 0;
   Roster roster_ ABSL_GUARDED_BY(mu_);
+  int64_t max_workers_ ABSL_GUARDED_BY(mu_) = INT64_MAX;
   std::set<std::string> restored_holders_ ABSL_GUARDED_BY(mu_);  // Those yet to push.
   absl::Time restored_leases_end_ ABSL_GUARDED_BY(mu_);
   Pace pace_ ABSL_GUARDED_BY(mu_);

@@ -1,4 +1,6 @@
 // Who is there, what they have claimed, and how the model describes itself.
+#include <algorithm>
+
 #include "base/text.h"
 #include "model/hosted_model.h"
 #include "spec/hyperparameters.h"
@@ -6,8 +8,28 @@
 
 namespace gradpool {
 
+void HostedModel::LimitWorkers(int64_t most) {
+  MutexLock lock(mu_);
+  max_workers_ = most;
+}
+
+absl::Status HostedModel::CheckRoomFor(const std::string& worker, absl::Time now) const {
+  const auto is_present = [&](const std::string& name) {
+    mu_.AssertHeld();
+    return roster_.IsPresent(name, settings_.lease, now);
+  };
+  const auto& known = roster_.workers();
+  if (std::ssize(known) < max_workers_ || is_present(worker) ||
+      std::ranges::count_if(known, [&](const auto& entry) { return is_present(entry.first); }) <
+          max_workers_) {
+    return absl::OkStatus();
+  }
+  return Failure(absl::StatusCode::kResourceExhausted,
+                 "it has %d workers, which is the limit (--max-workers)", max_workers_);
+}
+
 void HostedModel::Hear(const std::string& worker, absl::Time now) {
-  if (worker.empty() || worker.size() > kMaxNameBytes) return;
+  if (worker.empty() || worker.size() > kMaxNameBytes || !CheckRoomFor(worker, now).ok()) return;
   roster_.Prune(settings_.lease, now);
   roster_.Hear(worker, now);
 }
@@ -16,7 +38,7 @@ absl::Duration HostedModel::Heartbeat(const std::string& worker, uint64_t connec
   MutexLock lock(mu_);
   const absl::Time now = runtime_.clock.Now();
   roster_.Prune(settings_.lease, now);
-  roster_.Heartbeat(worker, connection, now);
+  if (CheckRoomFor(worker, now).ok()) roster_.Heartbeat(worker, connection, now);
   return settings_.lease;
 }
 
@@ -57,8 +79,9 @@ absl::StatusOr<PartClaim> HostedModel::ClaimPart(const CallId& call, const std::
   GP_RETURN_IF_ERROR(closed_);
   const absl::Time now = runtime_.clock.Now();
   Hear(worker, now);
-  return parts_.Once(call, now, [&] {
+  return parts_.Once(call, now, [&]() -> absl::StatusOr<PartClaim> {
     mu_.AssertHeld();
+    GP_RETURN_IF_ERROR(CheckRoomFor(worker, now));
     return claims_.ClaimPart(worker, request, [&](const std::string& holder) {
       mu_.AssertHeld();
       return roster_.IsPresent(holder, settings_.lease, now);

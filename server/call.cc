@@ -77,6 +77,7 @@ void Call::Start(bool payload_has_come) {
   alarm_.OnRing([weak = weak_from_this()] {
     if (const auto self = weak.lock()) self->caller_->Post([self] { self->CheckOnWait(); }, 0);
   });
+  if (const absl::Status status = CountAsWaiter(); !status.ok()) return End(status);
   if (!payload_has_come) {
     is_preview_ = true;
     payload_ = wire::PayloadReader(nullptr, arrival_.payload_size);
@@ -87,6 +88,16 @@ void Call::Start(bool payload_has_come) {
   // needs. This one did not wait its turn, and is here already.
   reservation_ = host_.runtime.budget.Hold(arrival_.payload_size);
   caller_->ReceivePayload();
+}
+
+absl::Status Call::CountAsWaiter() {
+  is_waiter_ = MayWait(request()) && host_.follower == nullptr;
+  // A retry is let through: its first attempt may have counted, and it must be told so.
+  if (!is_waiter_ || ++host_.waiters <= host_.options.max_waiters || id_.attempt > 0)
+    return absl::OkStatus();
+  return Failure(absl::StatusCode::kResourceExhausted,
+                 "%d calls are waiting, which is the limit (--max-waiters)",
+                 host_.options.max_waiters);
 }
 
 void Call::Proceed() {
@@ -233,6 +244,7 @@ void Call::Abandon() {
   reservation_.Release();
   if (split_.on_end) std::exchange(split_.on_end, nullptr)();
   split_.model = nullptr;
+  if (std::exchange(is_waiter_, false)) --host_.waiters;
   if (!OnlyReads(request())) host_.touched = true;
 }
 

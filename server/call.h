@@ -112,6 +112,7 @@ class Call : public std::enable_shared_from_this<Call> {
 
  private:
   void RunHandler();
+  absl::Status CountAsWaiter();
   void End(absl::StatusOr<std::shared_ptr<Reply>> reply);
   void CheckOnWait();
   // Adds the shards that are down.
@@ -130,6 +131,7 @@ class Call : public std::enable_shared_from_this<Call> {
   std::string subject_name_;
   bool is_preview_ = false;
   bool is_suspended_ = false;
+  bool is_waiter_ = false;
   bool was_resumed_ = false;
   Split split_;
   wire::PayloadReader payload_;

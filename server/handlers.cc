@@ -68,6 +68,11 @@ bool MayBlock(const v1::AnyRequest& request) {
   return request.has_open_model() || request.has_open_accumulator() || request.has_delete_();
 }
 
+bool MayWait(const v1::AnyRequest& request) {
+  return request.has_step() || request.pull().min_step() > 0 || request.has_take() ||
+         request.has_take_gradient() || request.has_checkpoint();
+}
+
 bool OnlyReads(const v1::AnyRequest& request) {
   return request.has_pull() || request.has_export_rows() || request.has_get_state() ||
          request.has_take_gradient() || request.has_describe_model() ||

@@ -10,6 +10,8 @@ namespace gradpool::server {
 absl::Status Dispatch(const CallPtr& call);
 // Whether its handler must stay off the threads that serve the network.
 bool MayBlock(const v1::AnyRequest& request);
+// Whether it may wait for other calls.
+bool MayWait(const v1::AnyRequest& request);
 // Whether it leaves all that a checkpoint holds as it is.
 bool OnlyReads(const v1::AnyRequest& request);
 

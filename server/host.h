@@ -30,7 +30,7 @@ struct Host {
   const Shard shard = {options.shard, std::max<int>(1, options.shards.size())};
 
   // A follower's is empty.
-  Registry registry{runtime.clock, options.max_objects};
+  Registry registry{runtime.clock, options.max_objects, options.max_workers};
   Checkpointer* checkpointer = nullptr;  // Null on a follower.
 
   // In a cluster: the links, and one of the other two.
@@ -40,6 +40,7 @@ struct Host {
 
   std::atomic<uint64_t> bytes_received = 0;
   std::atomic<uint64_t> bytes_sent = 0;
+  std::atomic<int64_t> waiters = 0;  // Calls in progress that may wait for others.
   // Whether a call since the last checkpoint may have changed what is stored.
   std::atomic<bool> touched = false;
 };

@@ -34,9 +34,11 @@ absl::Status Registry::NotFound() const {
                  QuoteKeys(entries_));
 }
 
-void Registry::Observe(const std::string& name, const Hosted& hosted) const {
+void Registry::Equip(const std::string& name, const Hosted& hosted) const {
   const auto model = AsModel(hosted);
-  if (timeline_ != nullptr && model.ok()) (*model)->SetObserver(timeline_->Observe(name));
+  if (!model.ok()) return;
+  (*model)->LimitWorkers(max_workers_);
+  if (timeline_ != nullptr) (*model)->SetObserver(timeline_->Observe(name));
 }
 
 absl::StatusOr<Hosted> Registry::Find(const std::string& name) const {
@@ -81,7 +83,7 @@ absl::StatusOr<std::optional<Registry::Opened>> Registry::Open(
   }
   GP_ASSIGN_OR_RETURN(const std::optional<Hosted> hosted, create());
   if (!hosted) return std::nullopt;
-  Observe(name, *hosted);
+  Equip(name, *hosted);
   MutexLock lock(mu_);
   entries_.emplace(name, Entry{*hosted, call});
   return Opened{*hosted, /*created=*/true};
@@ -127,7 +129,7 @@ void Registry::Clear(const absl::Status& reason) {
 
 void Registry::Reopen(const std::map<std::string, Hosted>& objects) {
   for (const auto& [name, hosted] : objects) {
-    Observe(name, hosted);
+    Equip(name, hosted);
     if (const auto model = AsModel(hosted); model.ok()) (*model)->Reopen();
   }
   MutexLock lock(mu_);

@@ -31,8 +31,11 @@ class Registry {
     bool created;  // By this call, or by an earlier attempt of it.
   };
 
-  Registry(Clock& clock, int64_t max_objects)
-      : clock_(clock), max_objects_(max_objects), deletions_(clock.Now()) {}
+  Registry(Clock& clock, int64_t max_objects, int64_t max_workers)
+      : clock_(clock),
+        max_objects_(max_objects),
+        max_workers_(max_workers),
+        deletions_(clock.Now()) {}
 
   // Before the first model: each that is created or restored then has its events written there.
   void SetTimeline(const Timeline* timeline) { timeline_ = timeline; }
@@ -68,10 +71,11 @@ class Registry {
   };
 
   absl::Status NotFound() const ABSL_EXCLUSIVE_LOCKS_REQUIRED(mu_);
-  void Observe(const std::string& name, const Hosted& hosted) const;
+  void Equip(const std::string& name, const Hosted& hosted) const;
 
   Clock& clock_;
   const int64_t max_objects_;
+  const int64_t max_workers_;
   const Timeline* timeline_ = nullptr;
   Mutex creating_;  // Before mu_.
   mutable Mutex mu_;

@@ -3,6 +3,7 @@
 #include <unistd.h>
 
 #include <atomic>
+#include <filesystem>
 
 #include "tests/client/daemon.h"
 #include "tests/client/helpers.h"
@@ -72,6 +73,32 @@ TEST(BoundedTest, AnAccumulatorCannotTakeTheRoomThatAModelNeedsForAPush) {
   EXPECT_TRUE(Must(model.Push({{"w", Filled(2 * kMiB, 1)}}, 0)).accepted);
 }
 
+TEST(BoundedTest, EachCountIsRefusedByTheNameOfItsFlagUntilThereIsRoomAgain) {
+  const LocalServer server({.max_objects = 2, .max_waiters = 1, .max_workers = 2});
+  const ModelSpec spec = ScalarModel({.quorum = 2});
+  const Client client = server.Connect("a");
+  const Model a = Must(client.OpenModel("m", spec));
+  const Accumulator sum = Must(client.OpenAccumulator("g"));
+  EXPECT_TRUE(Fails(client.OpenAccumulator("h"), kResourceExhausted, {"holds 2", "--max-objects"}));
+
+  auto waiting = a.StepAsync(ScalarGradient(1), 0);
+  AwaitWaiters(a, 1);
+  const Client other = server.Connect("b");
+  const Model b = Must(other.JoinModel("m"));
+  EXPECT_TRUE(Fails(sum.Take(1), kResourceExhausted, {"--max-waiters"}));
+  EXPECT_TRUE(Fails(b.Step(ScalarGradient(9), 0), kResourceExhausted, {"--max-waiters"}));
+
+  const Model c = Open(server, "c", spec);
+  EXPECT_TRUE(
+      Fails(c.Push(ScalarGradient(9), 0), kResourceExhausted, {"2 workers", "--max-workers"}));
+  other.Close();
+  WaitUntil("there is room for another worker", [&] { return c.Push(ScalarGradient(3), 0).ok(); });
+  EXPECT_EQ(W(Must(waiting.get())), -2);
+  EXPECT_EQ(W(Must(c.Pull({.min_step = 1}))), -2);
+  Must(client.Delete("g"));
+  Must(client.OpenAccumulator("h"));
+}
+
 // 32 workers push at once to a server that has room for four of their gradients.
 void Swamp(int64_t bytes, int64_t kept_by_each_connection) {
   constexpr int kWorkers = 32;
@@ -129,12 +156,21 @@ void Soak(int units, int64_t allowed_growth) {
   run(100);
   const int64_t server_before = MemoryOf(daemon.id(), "RssAnon");
   const int64_t client_before = MemoryOf(getpid(), "RssAnon");
+  const auto handles = [](pid_t process) {
+    const std::string folder = "/proc/" + std::to_string(process);
+    return std::distance(std::filesystem::directory_iterator(folder + "/task"), {}) +
+           std::distance(std::filesystem::directory_iterator(folder + "/fd"), {});
+  };
+  const int64_t handles_before = handles(daemon.id()) + handles(getpid());
 
   run(units);
 
   EXPECT_LE(MemoryOf(daemon.id(), "RssAnon") - server_before, allowed_growth);
   EXPECT_LE(MemoryOf(getpid(), "RssAnon") - client_before, allowed_growth);
   EXPECT_LE(Must(model.Info()).workers.size(), 200);
+  // gRPC's own pools add a few threads, up to a limit.
+  WaitUntil("threads and descriptors are as they were",
+            [&] { return handles(daemon.id()) + handles(getpid()) <= handles_before + 16; });
   AwaitWaiters(model, 0);
   AwaitWaiters(sum, 0);
   WaitUntil("nothing is in flight", [&] { return Must(client.Info()).memory_in_flight == 0; });
