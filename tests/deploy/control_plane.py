@@ -10,7 +10,7 @@ import subprocess
 from collections.abc import Iterator
 from pathlib import Path
 
-from containers import CACHE, LONG, docker, poll, unique_name
+from containers import CACHE, LONG, docker, output_of, poll, unique_name
 from support import attempt, run
 
 TOOLS = CACHE / "kubernetes" / "bin"
@@ -158,6 +158,7 @@ class Node:
         words = [re.sub(r"\$\((\w+)\)", lambda name: variables[name[1]], word) for word in words]
         created = docker("create", *options, container["image"], *words)
         self._cleanup.callback(docker, "rm", "--force", "--volumes", created)
+        self._cleanup.callback(lambda: print(output_of(created)[-2000:]))  # Shown on a failure.
         docker("start", created)
         return created
 

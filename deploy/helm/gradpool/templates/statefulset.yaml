@@ -46,7 +46,8 @@ spec:
             - --tls-key=/etc/gradpool/tls.key
             - --tls-ca=/etc/gradpool/ca.crt
             - --token-file=/etc/gradpool/token
-            {{- else }}
+            {{- end }}
+            {{- if or (not $secure) .Values.metrics.enabled }}
             - --insecure
             {{- end }}
             {{- if .Values.metrics.enabled }}
