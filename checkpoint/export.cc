@@ -26,7 +26,7 @@ absl::StatusOr<Surveyed> ChooseCheckpoint(const ExportRequest& request) {
   GP_ASSIGN_OR_RETURN(const std::vector<Surveyed> all, Survey(request.folder));
   for (const Surveyed& one : all) {
     if (one.set_aside || (request.number && one.number != request.number)) continue;
-    if (!request.tag.empty() && (!one.manifest || one.manifest->tag != request.tag)) continue;
+    if (!request.tag.empty() && one.manifest && one.manifest->tag != request.tag) continue;
     if (!one.problems.empty()) return one.problems.front();
     if (one.manifest) return one;
   }

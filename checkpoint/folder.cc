@@ -17,6 +17,9 @@
 namespace gradpool::checkpoint {
 namespace {
 
+// From then on, checkpoints of which none has a manifest are not just a first that was cut short.
+std::string MarkPath(const std::string& folder) { return folder + "/has-committed"; }
+
 Listed ListedFrom(int64_t number, const Manifest& manifest, std::string text) {
   Listed listed = {number, manifest.tag, manifest.written, manifest.models, std::move(text)};
   listed.steps.insert(manifest.accumulators.begin(), manifest.accumulators.end());
@@ -78,6 +81,13 @@ absl::StatusOr<Folder> Folder::Open(const std::string& path, Shard shard) {
                    QuotePath(path), lock.status().message());
   }
   GP_RETURN_IF_ERROR(lock.status());
+  GP_ASSIGN_OR_RETURN(const std::vector<Found> all, FindCheckpoints(absolute));
+  for (const Found& found : all) {
+    if (shard.index > 0 || found.set_aside || Exists(ManifestPath(found.path)).value_or(true))
+      continue;
+    Log(LogLevel::kWarning,
+        QuotePath(found.path) + " has no manifest, so it counts as unfinished and will be pruned");
+  }
   return Folder(absolute, shard, *std::move(lock));
 }
 
@@ -128,6 +138,7 @@ absl::StatusOr<Listed> Folder::Commit(int64_t number, const std::vector<std::str
     Remove(ManifestPath(checkpoint)).IgnoreError();
     return status;
   }
+  if (!Exists(MarkPath(path_)).value_or(false)) WriteText(MarkPath(path_), "").IgnoreError();
   return ListedFrom(number, manifest, std::move(text));
 }
 
@@ -159,9 +170,10 @@ absl::StatusOr<std::vector<Listed>> Folder::List() {
   return list;
 }
 
-absl::StatusOr<bool> Folder::HasSetAside() {
+absl::StatusOr<bool> Folder::HasRemains() {
   GP_ASSIGN_OR_RETURN(const std::vector<Found> all, FindCheckpoints(path_));
-  return std::ranges::any_of(all, &Found::set_aside);
+  GP_ASSIGN_OR_RETURN(const bool has_committed, Exists(MarkPath(path_)));
+  return has_committed ? !all.empty() : std::ranges::any_of(all, &Found::set_aside);
 }
 
 absl::StatusOr<bool> Folder::HasAnyOwnPart() const {
@@ -211,6 +223,7 @@ absl::Status Folder::PruneOne(int64_t number) {
       return SetAside(number);
     }
     GP_RETURN_IF_ERROR(status);
+    if (!listed->tag.empty()) return absl::OkStatus();
     // From here on it is unfinished, and not damaged, whenever the power goes.
     GP_RETURN_IF_ERROR(Remove(ManifestPath(checkpoint)));
   }

@@ -54,7 +54,8 @@ class Folder {
 
   // Those that have a manifest, newest first.
   absl::StatusOr<std::vector<Listed>> List();
-  absl::StatusOr<bool> HasSetAside();
+  // Whether there is anything that is, or may have been, a committed checkpoint.
+  absl::StatusOr<bool> HasRemains();
 
   // This shard's share, with its checksums verified. Tables are read and verified as their batches
   // are asked for. A checkpoint of another number of shards is cut anew, and needs all its parts.
@@ -69,8 +70,9 @@ class Folder {
   // Renames it, so that it is never listed or pruned. Does nothing if it is not there.
   absl::Status SetAside(int64_t number);
 
-  // Removes what is numbered below `below` and is not in `keep`, finished or not. It leaves a newer
-  // format alone, and sets aside a damaged manifest's checkpoint, which may have had a tag.
+  // Removes what is numbered below `below` and is not in `keep`, finished or not. It leaves one
+  // with a tag or a newer format alone, and sets aside a damaged manifest's checkpoint, which may
+  // have had a tag.
   absl::Status Prune(const std::set<int64_t>& keep, int64_t below);
 
  private:

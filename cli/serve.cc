@@ -2,6 +2,7 @@
 
 #include <csignal>
 #include <cstdio>
+#include <cstdlib>
 #include <memory>
 #include <thread>
 
@@ -26,6 +27,10 @@ absl::Status Serve(const ServerOptions& options) {
   GP_ASSIGN_OR_RETURN(Server server, Server::Start(options));
   if (options.data_dir.empty()) {
     Announce("there is no --data-dir, so models live in memory and nothing is saved");
+  }
+  if (options.token_file.empty() && std::getenv("GRADPOOL_TOKEN") != nullptr) {
+    Announce(
+        "GRADPOOL_TOKEN is only for clients; with no --token-file this daemon asks for no token");
   }
   std::printf("listening on %s\n", server.address().c_str());
   std::fflush(stdout);

@@ -4,6 +4,7 @@
 #include <utility>
 
 #include "base/text.h"
+#include "model/restoring.h"
 #include "spec/validation.h"
 
 namespace gradpool {
@@ -61,9 +62,14 @@ absl::StatusOr<std::shared_ptr<Engine>> Engine::Restore(SavedModel& saved, const
                                                         uint64_t incarnation, Runtime runtime) {
   GP_RETURN_IF_ERROR(AsDamage(Validate(saved.spec)));
   GP_RETURN_IF_ERROR(AsDamage(CheckPieces(saved.spec, sharding.shard, saved.variables)));
-  GP_ASSIGN_OR_RETURN(Charge footprint, ChargeFor(saved.spec, sharding.shard, runtime.budget));
+  absl::StatusOr<Charge> footprint = ChargeFor(saved.spec, sharding.shard, runtime.budget);
+  if (!footprint.ok()) {
+    const uint64_t bytes = Parameters::FootprintOf(ShareOf(saved.spec, sharding.shard)).stored;
+    if (!FitsWhenRestored(bytes, runtime.budget)) return footprint.status();
+    (footprint = runtime.budget.StoreNothing())->ForceResize(bytes);
+  }
   auto engine = std::make_shared<Engine>(saved.spec, std::move(saved.variables),
-                                         std::move(footprint), sharding, incarnation, runtime);
+                                         *std::move(footprint), sharding, incarnation, runtime);
   GP_RETURN_IF_ERROR(AsDamage(engine->store_->Restore(saved)));
   engine->core_.SetStep(saved.step);
   return engine;

@@ -87,11 +87,11 @@ absl::Status Archive::Prune(const Listed& newest) {
 absl::StatusOr<Archive::Restored> Archive::Restore(const KeepWaiting& keep_waiting) {
   if (!folder_) return RestoreFrom(std::nullopt, keep_waiting);
   GP_ASSIGN_OR_RETURN(const std::vector<Listed> all, folder_->List());
-  GP_ASSIGN_OR_RETURN(const bool has_set_aside, folder_->HasSetAside());
-  if (all.empty() && !has_set_aside) return RestoreFrom(std::nullopt, keep_waiting);
+  GP_ASSIGN_OR_RETURN(const bool has_remains, folder_->HasRemains());
+  if (all.empty() && !has_remains) return RestoreFrom(std::nullopt, keep_waiting);
 
   std::vector<int64_t> damaged;
-  std::string first_damage = "all have been set aside";
+  std::string first_damage = "each has been set aside or has lost its manifest";
   for (const Listed& one : all) {
     absl::StatusOr<Restored> restored =
         one.manifest.ok() ? RestoreFrom(one, keep_waiting) : one.manifest.status();

@@ -94,7 +94,13 @@ ServerTls::~ServerTls() = default;
 
 absl::Status ServerTls::Use(const wire::Pems& pems) {
   // Whoever reads PEM skips the blocks of other kinds, so one file can serve as both.
-  GP_RETURN_IF_ERROR(identity_->Replace(pems.key == pems.cert ? pems.key : pems.key + pems.cert));
+  std::string key = pems.key;
+  // But a key's file may hold an older certificate too.
+  constexpr std::string_view kEnd = "-----END CERTIFICATE-----";
+  for (size_t at = 0; (at = key.find("-----BEGIN CERTIFICATE-----")) != std::string::npos;) {
+    key.erase(at, std::min(key.find(kEnd, at), key.size()) - at + kEnd.size());
+  }
+  GP_RETURN_IF_ERROR(identity_->Replace(key + pems.cert));
   return client_ca_->Replace(pems.client_ca);
 }
 

@@ -2,6 +2,8 @@
 
 #include <sys/stat.h>
 
+#include <cerrno>
+
 #include <algorithm>
 #include <utility>
 
@@ -41,20 +43,21 @@ absl::StatusOr<std::string> ReadPem(const std::string& path) {
 
 absl::Status LoadTokens(const Sources& sources, Secrets& secrets) {
   if (sources.token.empty() && sources.token_file.empty()) return absl::OkStatus();
-  GP_ASSIGN_OR_RETURN(std::string token, sources.token.empty()
-                                             ? ReadToken(sources.token_file)
-                                             : ParseToken(sources.token, "the token"));
-  std::string read_token;
-  if (!sources.read_token_file.empty()) {
-    GP_ASSIGN_OR_RETURN(read_token, ReadToken(sources.read_token_file));
-  }
-  if (token == read_token) {
+  // Each by itself, so that a leaked token can be replaced whatever has become of the other.
+  const absl::StatusOr<std::string> full = sources.token.empty()
+                                               ? ReadToken(sources.token_file)
+                                               : ParseToken(sources.token, "the token");
+  const absl::StatusOr<std::string> read =
+      sources.read_token_file.empty() ? std::string() : ReadToken(sources.read_token_file);
+  std::string token = full.value_or(secrets.token);
+  std::string read_token = read.value_or(secrets.read_token);
+  if (!token.empty() && token == read_token) {
     return InvalidArgument("%s and %s hold the same token, so a reader could write",
                            Printable(sources.token_file), Printable(sources.read_token_file));
   }
   secrets.token = std::move(token);
   secrets.read_token = std::move(read_token);
-  return absl::OkStatus();
+  return full.ok() ? read.status() : full.status();
 }
 
 absl::Status LoadIdentity(const Sources& sources, Pems& pems) {
@@ -96,6 +99,11 @@ bool AreFiles(const Sources& sources) {
 }  // namespace
 
 absl::StatusOr<std::string> ReadToken(const std::string& path) {
+  if (struct stat found = {};
+      stat(path.c_str(), &found) != 0 && errno == ENOENT && !path.starts_with('/')) {
+    return FailedPrecondition(
+        "there is no such token file. Its name is not shown, as it may be the token itself");
+  }
   GP_ASSIGN_OR_RETURN(std::string text, ReadTextFile(path));
   return ParseToken(std::move(text), "the token file " + Printable(path));
 }

@@ -10,6 +10,7 @@
 #include "base/status.h"
 #include "base/text.h"
 #include "model/optimizers/state.h"
+#include "model/restoring.h"
 #include "model/tables/embedding_table.h"
 #include "tensor/kernels.h"
 
@@ -158,6 +159,7 @@ absl::Status EmbeddingTable::Import(const TableRows& rows, int64_t step) {
 }
 
 absl::Status EmbeddingTable::Restore(const TableRows& rows, int64_t step) {
+  GP_RETURN_IF_ERROR(Reserve(rows.ids.size(), 0).status());
   GP_RETURN_IF_ERROR(RestoreBatch(rows, step));
   FinishRestore();
   return absl::OkStatus();
@@ -169,6 +171,9 @@ absl::Status EmbeddingTable::RestoreBatch(const TableRows& rows, int64_t step) {
   GP_RETURN_IF_ERROR(WithContext(CheckRows(entry, first_rule_, OutlineOf(rows)), description_));
   step_ = step;
   const int64_t most_updates = updates_;
+  const uint64_t needed = rows_.BytesAt(size() + rows.ids.size()) + sightings_.byte_size();
+  if (needed > charge_.bytes() && FitsWhenRestored(needed - charge_.bytes(), budget_))
+    charge_.ForceResize(needed);
   GP_RETURN_IF_ERROR(Write(rows));
   updates_ = std::max(updates_, most_updates);
   if (const auto saved = rows.state.find(kSightingsName); saved != rows.state.end()) {

@@ -351,7 +351,7 @@ TEST_F(DurableFolder, PruningSparesWhatIsKeptDamagedOrNotACheckpoint) {
   EXPECT_THAT(FoldersIn(scratch_.path()),
               ElementsAre("checkpoint-00000002.damaged", "checkpoint-00000003.damaged",
                           "checkpoint-00000004", "checkpoint-00000007", "checkpoint-1"));
-  EXPECT_TRUE(Must(folder.HasSetAside()));
+  EXPECT_TRUE(Must(folder.HasRemains()));
   Must(folder.SetAside(7));
   EXPECT_EQ(Must(folder.NextNumber()), 8);
 }

@@ -123,6 +123,51 @@ TEST_P(DurableFolderKeeping, WithNoSoundCheckpointItRefusesToStartUntilTheFolder
   EXPECT_EQ(StepOf(Open(daemons, "b", VectorAndTable())), 1);
 }
 
+TEST_P(DurableFolderKeeping, WithEveryManifestLostItRefusesToStartEmpty) {
+  Daemons daemons = Launch();
+  StepAndSave(daemons);
+  daemons.KillAll();
+  for (const std::string& path : FilesUnder(folder_.path())) {
+    if (path.ends_with("manifest.json")) fs::remove(path);
+  }
+  daemons.Start();
+  EXPECT_EQ(daemons.Wait(0), 1);
+  EXPECT_THAT(daemons.log(), HasSubstr("lost its manifest"));
+}
+
+TEST_P(DurableFolderKeeping, StopReturnsOnlyOnceTheLastCheckpointCanBeCopied) {
+  Daemons daemons = Launch();
+  StepOnce(Open(daemons, "a", VectorAndTable(8 * kMiB)));
+  ASSERT_EQ(RunGradpool({"stop", daemons.address()}).status, 0);
+  daemons.KillAll();
+  daemons.Start();
+  EXPECT_EQ(StepOf(Must(daemons.Connect().JoinModel("m"))), 1);
+}
+
+TEST_P(DurableFolderKeeping, ATableThatFilledTheMemoryComesBackUnderTheSameLimit) {
+  Daemons daemons = Launch({{"--max-memory", "12MiB"}});
+  ModelSpec spec = VectorModel(kMiB / 4, {.quorum = 1});
+  spec.tables = TableModel(100).tables;
+  const Model model = Open(daemons, "a", spec);
+  const Model later = Must(daemons.Connect().OpenModel("n", VectorModel(kMiB / 4)));
+  absl::Status status;
+  for (int64_t step = 0; status.ok(); ++step) {
+    Tensor ids = Range(500);
+    for (int64_t& id : ids.mutable_values<int64_t>()) id += step * 500;
+    status =
+        model.Step({{"t", IndexedSlices{ids, Tensor::Full(DType::kFloat32, {500, 100}, 1)}}}, step)
+            .status();
+  }
+  ASSERT_TRUE(Fails(status, kResourceExhausted, {"--max-memory"}));
+  const int64_t rows = Must(model.Info()).table_rows.at("t");
+  Must(model.Checkpoint());
+
+  daemons.CrashAndRestart();
+
+  Must(later.Pull());
+  EXPECT_EQ(Must(model.Info()).table_rows.at("t"), rows);
+}
+
 TEST_P(DurableFolderKeeping, ANewerFormatIsRefusedAndLeftAsItIs) {
   Daemons daemons = Launch();
   StepAndSave(daemons);

@@ -69,6 +69,7 @@ TEST_F(AuthTest, OptionsThatWouldNotProtectAreRefusedAtStart) {
       {{.tls_ca = cert}, "--tls-ca needs"},
       {{.insecure = true, .read_token_file = token}, "needs --token-file"},
       {{.token_file = keys_ / "absent"}, "cannot read " + keys_ / "absent"},
+      {{.token_file = "s3cret"}, "Its name is not shown"},
       {{.token_file = keys_ / "empty"}, "is empty"},
       {{.token_file = keys_ / "lines"}, "one word"},
       {{.token_file = token, .read_token_file = keys_ / "same"}, "the same token"},
