@@ -80,7 +80,10 @@ std::string FormatBytes(uint64_t bytes) {
   constexpr std::array kUnits = {"B", "KiB", "MiB", "GiB", "TiB", "PiB", "EiB"};
   auto amount = static_cast<double>(bytes);
   size_t unit = 0;
-  for (; amount >= 1024; amount /= 1024) ++unit;
+  while (amount >= 1024) {
+    amount /= 1024;
+    ++unit;
+  }
   return absl::StrFormat("%.4g %s", amount, kUnits[unit]);
 }
 

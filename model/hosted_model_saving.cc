@@ -10,7 +10,7 @@ absl::StatusOr<std::shared_ptr<HostedModel>> HostedModel::Restore(SavedModel sav
                                                                   Runtime runtime,
                                                                   const Sharding& sharding) {
   GP_ASSIGN_OR_RETURN(auto engine, Engine::Restore(saved, sharding, incarnation, runtime));
-  const std::shared_ptr<HostedModel> model = Drive(std::move(engine), runtime, sharding);
+  std::shared_ptr<HostedModel> model = Drive(std::move(engine), runtime, sharding);
   ModelRecords& records = saved.records;
   MutexLock lock(model->mu_);
   model->published_ = model->round_.step = saved.step;

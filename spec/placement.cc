@@ -95,7 +95,8 @@ Placement::Placement(const ModelSpec& spec, int shards) : shards_(shards) {
     for (int shard = 0; shard < std::min<int64_t>(shards, rows); ++shard) {
       const Piece piece = {shard, Boundary(rows, shard, shards), Boundary(rows, shard + 1, shards)};
       cut.pieces.push_back(piece);
-      loads[shard] += static_cast<double>(value.byte_size() / rows * (piece.end - piece.begin));
+      const size_t piece_bytes = value.byte_size() / rows * (piece.end - piece.begin);
+      loads[shard] += static_cast<double>(piece_bytes);
     }
   }
   for (const auto& [bytes, cut] : whole) {
