@@ -77,7 +77,7 @@ std::string ZshSpecification(const Flag& flag) {
   std::string values = "(" + Choices(flag) + ")";
   if (flag.kind == Kind::kFile) values = "_files";
   if (flag.kind == Kind::kFolder) values = "_files -/";
-  const std::string value = absl::StrFormat(":%s:%s", escaped(flag.value_name), values);
+  std::string value = absl::StrFormat(":%s:%s", escaped(flag.value_name), values);
   if (IsArgument(flag)) return value;
   if (flag.kind == Kind::kSwitch) return absl::StrFormat("--%s[%s]", flag.name, escaped(flag.help));
   return absl::StrFormat("--%s=[%s]%s", flag.name, escaped(flag.help), value);

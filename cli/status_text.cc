@@ -102,8 +102,9 @@ bool IsAwaited(const WorkerInfo& worker) { return worker.holds_lease && !worker.
 void AddWorkers(std::vector<WorkerInfo> workers, size_t most, Lines& lines) {
   const size_t hidden = workers.size() - std::min(most, workers.size());
   if (hidden > 0) {
-    std::ranges::stable_sort(workers, {}, [](const WorkerInfo& worker) {
-      return std::tuple(!IsAwaited(worker), !worker.holds_lease, -worker.lateness);
+    std::ranges::sort(workers, {}, [](const WorkerInfo& worker) {
+      return std::tuple(!IsAwaited(worker), !worker.holds_lease, -worker.lateness,
+                        std::string_view(worker.name));
     });
     workers.resize(most);
     // So that a worker keeps its line from one update to the next.

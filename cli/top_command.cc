@@ -131,7 +131,9 @@ Command TopCommand() {
       .flags = {DurationFlag("interval", options->interval, "Between updates"),
                 CountFlag("iterations", options->iterations, 0,
                           "Updates; 0 is no end on a terminal, and one elsewhere")},
-      .run = [options] { return Screen::IsAvailable() ? ShowLive(*options) : PrintInTurn(*options); }};
+      .run = [options] {
+        return Screen::IsAvailable() ? ShowLive(*options) : PrintInTurn(*options);
+      }};
   AddDaemonFlags(command, options->daemon);
   return command;
 }

@@ -78,11 +78,10 @@ std::optional<Tensor> PlaceRows(const std::vector<Tensor>& picked, const Routes&
 Routes MergeIds(const std::vector<Tensor>& ids, int64_t stride) {
   std::vector<std::pair<int64_t, size_t>> all;  // An id and its shard.
   for (size_t shard = 0; shard < ids.size(); ++shard) {
-    const auto merged = std::ssize(all);
     const auto values = ids[shard].values<int64_t>();
     for (size_t at = 0; at < values.size(); at += stride) all.emplace_back(values[at], shard);
-    std::inplace_merge(all.begin(), all.begin() + merged, all.end());
   }
+  std::ranges::sort(all);
   Routes routes(ids.size());
   for (int64_t position = 0; position < std::ssize(all); ++position)
     routes[all[position].second].push_back(position);

@@ -16,8 +16,8 @@ class ModelObserver {
 
   // A push has been accepted or found stale. `began` is when the worker could start on it, if that
   // is known, and otherwise `now`.
-  virtual void OnPush(const std::string& worker, int64_t local_step, bool accepted, absl::Time began,
-                      absl::Time now) = 0;
+  virtual void OnPush(const std::string& worker, int64_t local_step, bool accepted,
+                      absl::Time began, absl::Time now) = 0;
 
   // A step has been flushed with `count` pushes.
   virtual void OnStep(int64_t step, int64_t count, absl::Time began, absl::Time first_gradient,

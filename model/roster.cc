@@ -64,7 +64,8 @@ const Worker& Roster::Pushed(const std::string& name, int64_t local_step, bool a
     if (first_gradients_.size() > kFirstGradientsKept) first_gradients_.pop_front();
   }
   if (const std::optional<absl::Duration> late = Lateness(worker, local_step, now)) {
-    worker.lateness += (*late - worker.lateness) / std::min(++worker.timed_pushes, kPushesInLateness);
+    worker.lateness +=
+        (*late - worker.lateness) / std::min(++worker.timed_pushes, kPushesInLateness);
   }
   worker.last_push = now;
   worker.pushed |= accepted;
@@ -75,7 +76,8 @@ const Worker& Roster::Pushed(const std::string& name, int64_t local_step, bool a
 
 std::optional<absl::Duration> Roster::Lateness(const Worker& worker, int64_t local_step,
                                                absl::Time now) const {
-  const auto first = std::ranges::lower_bound(first_gradients_, local_step, {}, &FirstGradient::step);
+  const auto first =
+      std::ranges::lower_bound(first_gradients_, local_step, {}, &FirstGradient::step);
   if (first == first_gradients_.end()) return std::nullopt;
   if (first->step == local_step) return now - first->came;
   if (first != first_gradients_.begin() || first_gradients_.size() < kFirstGradientsKept) {

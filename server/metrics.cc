@@ -63,9 +63,10 @@ std::vector<WorkerInfo> WorkersToShow(std::vector<WorkerInfo> workers) {
   std::erase_if(workers, [](const WorkerInfo& worker) {
     return !worker.holds_lease && worker.last_heard > kDepartedFor;
   });
-  std::ranges::stable_sort(workers, {}, [](const WorkerInfo& worker) {
+  std::ranges::sort(workers, {}, [](const WorkerInfo& worker) {
     return std::tuple(!worker.holds_lease,
-                      worker.holds_lease ? -worker.lateness : worker.last_heard);
+                      worker.holds_lease ? -worker.lateness : worker.last_heard,
+                      std::string_view(worker.name));
   });
   const size_t holders = std::ranges::count_if(workers, &WorkerInfo::holds_lease);
   workers.resize(std::min({workers.size(), holders + kMostDeparted, kMostWorkers}));

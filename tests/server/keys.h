@@ -1,7 +1,6 @@
 // Tokens and certificates that last as long as a test.
 #pragma once
 
-#include <cstdlib>
 #include <stdexcept>
 #include <string>
 
@@ -39,9 +38,9 @@ class Keys {
   }
 
   void OpenSsl(const std::string& arguments) const {
-    const std::string command =
-        absl::StrFormat("cd '%s' && openssl %s >log 2>&1", folder_.path(), arguments);
-    if (std::system(command.c_str()) != 0) throw std::runtime_error(ReadFile(folder_ / "log"));
+    const Outcome outcome =
+        RunToEnd({"/bin/sh", "-c", R"(cd "$0" && openssl )" + arguments, folder_.path()});
+    if (outcome.status != 0) throw std::runtime_error(outcome.text);
   }
 
   // With TLS and both tokens.

@@ -32,6 +32,7 @@ TEST(SplitCallTest, PartsThatAreNotOfOneCallAreRefusedAndChangeNothing) {
 
   EXPECT_TRUE(Fails(Send(server.address(0), "Push", push, 0, 2), absl::StatusCode::kInvalidArgument,
                     {"parts of this call differ"}));
+  other.wait();
   EXPECT_EQ(Must(model.Pull()).step, 0);
 }
 

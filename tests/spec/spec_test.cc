@@ -48,7 +48,7 @@ TEST(ValidationTest, RefusesEachSenselessSettingByName) {
       {[](S& s) { s.optimizer = Sgd{.nesterov = true}; }, "nesterov needs a momentum"},
       {[](S& s) { s.optimizer = Adam{.beta2 = 1}; }, "beta2 is 1"},
       {[](S& s) { s.optimizer->hyperparameters["eps"] = 1; }, "SGD has no hyperparameter \"eps\""},
-      {[](S& s) { s.optimizer->kind = {}; }, "kind is 0"},
+      {[](S& s) { s.optimizer->kind = static_cast<Optimizer::Kind>(0); }, "kind is 0"},
       {[](S& s) { s.optimizer->schedule = {.decay = kCosine}; }, "decay_steps is 0"},
       {[](S& s) { s.optimizer->schedule = {0, kStep, 5, 0}; }, "factor is 0"},
       {[](S& s) { s.optimizer->schedule = {.decay_steps = 5}; }, "no decay"},
