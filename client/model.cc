@@ -115,6 +115,16 @@ absl::StatusOr<StepResult> Model::Step(const NamedGradients& gradients, int64_t 
   return StepResult{std::move(snapshot), verdict.accepted, std::move(verdict.reason)};
 }
 
+absl::StatusOr<NamedTensors> Model::GradientBuffers(
+    const std::optional<std::vector<std::string>>& names) const {
+  NamedTensors buffers;
+  for (const auto& [name, outline] : spec().variables) {
+    if (names ? std::ranges::count(*names, name) == 0 : spec().buffers.contains(name)) continue;
+    buffers[name] = Tensor::Zeros(outline.dtype(), outline.shape());
+  }
+  return buffers;
+}
+
 absl::StatusOr<Verdict> Model::Skip(int64_t local_step, const CallOptions& options) const {
   return Push({}, local_step, {.weight = 0, .call = options});
 }

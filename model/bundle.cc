@@ -26,7 +26,8 @@ const Tensor& ValuesOf(const Gradient& gradient) {
   return slices != nullptr ? slices->values : std::get<Tensor>(gradient);
 }
 
-absl::Status CheckKindAndType(const Layout::Entry& entry, const Gradient& gradient) {
+absl::Status CheckKindAndType(const Layout::Entry& entry, const Gradient& gradient,
+                              bool is_rounded) {
   const bool dense = std::holds_alternative<Tensor>(gradient);
   if (dense && entry.role == Role::kTable) {
     return InvalidArgument("its gradient must be slices, not the tensor %s",
@@ -38,6 +39,7 @@ absl::Status CheckKindAndType(const Layout::Entry& entry, const Gradient& gradie
   }
   const DType dtype = ValuesOf(gradient).dtype();
   if (entry.Takes(dtype)) return absl::OkStatus();
+  if (is_rounded && entry.dtype == DType::kFloat32 && SizeOf(dtype) == 2) return absl::OkStatus();
   return InvalidArgument("its gradient is %s, and must be %s%s", DTypeName(dtype),
                          DTypeName(entry.dtype), SizeOf(entry.dtype) == 2 ? " or float32" : "");
 }
@@ -196,7 +198,7 @@ absl::Status BundleKind::CheckType(const Bundle& bundle) const {
   }
   for (const auto& [name, gradient] : bundle.gradients) {
     GP_ASSIGN_OR_RETURN(const Layout::Entry* entry, layout_->Find(name));
-    GP_RETURN_IF_ERROR(entry->Blame(CheckKindAndType(*entry, gradient)));
+    GP_RETURN_IF_ERROR(entry->Blame(CheckKindAndType(*entry, gradient, bundle.is_rounded)));
   }
   return absl::OkStatus();
 }

@@ -23,6 +23,9 @@ struct Bundle {
   double weight = 1;    // With 0 it adds nothing, and names no variable.
   double discount = 1;  // For staleness. It scales the gradients, and not the step's whole weight.
   Metrics metrics;
+  bool is_rounded = false;  // Gradients of float32 variables and tables may be in 16 bits.
+  // Its borrowed tensors cost the server no memory, and stay as they are until the step ends.
+  bool is_lent = false;
 };
 
 // The bytes of a push with a dense gradient for every variable. It saturates.

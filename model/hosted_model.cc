@@ -128,6 +128,7 @@ absl::StatusOr<std::optional<PushVerdict>> HostedModel::Admit(PushRequest& push,
 
     const double age = static_cast<double>(round_.step) - static_cast<double>(local_step);
     offer.gradient.discount = std::pow(1 + age, -settings_.staleness_discount);
+    offer.gradient.is_lent &= !settings_.repeat_pushes;  // Then Step does not wait for the end.
     Announce({Decision::Kind::kAdd, push.call, offer.gradient.discount});
     engine_->Add(push.stamp, offer);
     if (round_.count++ == 0) round_.first_gradient = now;

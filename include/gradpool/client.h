@@ -8,6 +8,7 @@
 
 #include <functional>
 #include <memory>
+#include <optional>
 #include <string>
 
 #include "absl/status/statusor.h"
@@ -17,6 +18,7 @@
 #include "gradpool/model.h"
 #include "gradpool/results.h"
 #include "gradpool/spec.h"
+#include "gradpool/transport.h"
 
 namespace gradpool {
 
@@ -44,6 +46,11 @@ struct ClientOptions {
 
   // If false, Connect is content with the shard that it was given, as a monitor would be.
   bool require_all_shards = true;
+
+  // By default $GRADPOOL_TRANSPORT, or kAuto.
+  std::optional<Transport> transport;
+  // By default $GRADPOOL_COMPRESSION, or none.
+  std::optional<Compression> compression;
 };
 
 enum class IfExists { kJoin, kError };
@@ -59,6 +66,8 @@ class Client {
  public:
   const std::string& address() const;
   const std::string& worker() const;
+  // kSharedMemory if it shares memory with any shard at present, and otherwise kGrpc.
+  Transport transport() const;
 
   // These create the named thing or join it. Joining changes nothing that is stored. It fails with
   // InvalidArgument if the names, shapes, dtypes or kind of optimizer differ, and warns if

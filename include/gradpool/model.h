@@ -79,6 +79,12 @@ class Model {
                                                     int64_t local_step,
                                                     const PushOptions& options = {}) const;
 
+  // Zeros for each variable but the buffers, or for those in `names`. Gradients that are computed
+  // into them reach a server on this host with no copy. They can be used again as soon as a push has
+  // returned. A forked child must leave them alone, since it shares their memory.
+  absl::StatusOr<NamedTensors> GradientBuffers(
+      const std::optional<std::vector<std::string>>& names = std::nullopt) const;
+
   // Counts towards the quorum and adds nothing: a push of weight 0.
   absl::StatusOr<Verdict> Skip(int64_t local_step, const CallOptions& options = {}) const;
 

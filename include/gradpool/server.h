@@ -50,6 +50,11 @@ struct ServerOptions {
   int64_t max_objects = 100'000;  // Models and accumulators.
   int64_t max_waiters = 100'000;  // Calls that wait.
   int64_t max_workers = 100'000;  // Of one model.
+
+  // Offers shared memory to clients on this host.
+  bool shared_memory = true;
+  // Allows metrics, which have no TLS and no token, on an address other than loopback.
+  bool insecure_metrics = false;
 };
 
 // Thread-safe.

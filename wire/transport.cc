@@ -1,0 +1,63 @@
+#include "gradpool/transport.h"
+
+#include <string>
+#include <vector>
+
+#include "absl/strings/ascii.h"
+#include "absl/strings/numbers.h"
+#include "absl/strings/str_split.h"
+#include "absl/strings/strip.h"
+#include "base/status.h"
+#include "base/text.h"
+
+namespace gradpool {
+namespace {
+
+std::string Tidy(std::string_view text) {
+  return absl::AsciiStrToLower(absl::StripAsciiWhitespace(std::string(text)));
+}
+
+// False if the word is unknown, or says what an earlier one has said.
+bool ReadWord(absl::string_view word, Compression& compression) {
+  using enum Compression::Gradients;
+  if (word == "bfloat16" || word == "float16") {
+    if (compression.round_to) return false;
+    compression.round_to = word == "float16" ? DType::kFloat16 : DType::kBFloat16;
+    return true;
+  }
+  if (compression.gradients != kWhole) return false;
+  compression.gradients = word == "int8" ? kInt8 : kTopK;
+  return word == "int8" || word == "top-k" ||
+         (absl::ConsumePrefix(&word, "top-k:") && absl::SimpleAtod(word, &compression.top_k_share));
+}
+
+}  // namespace
+
+const char* TransportName(Transport transport) {
+  return transport == Transport::kAuto ? "auto" : transport == Transport::kGrpc ? "grpc" : "shm";
+}
+
+absl::StatusOr<Transport> ParseTransport(std::string_view name) {
+  for (const Transport one : {Transport::kAuto, Transport::kGrpc, Transport::kSharedMemory}) {
+    if (Tidy(name) == TransportName(one)) return one;
+  }
+  return InvalidArgument("transport is %s; it must be auto, grpc or shm", Quote(name));
+}
+
+absl::StatusOr<Compression> ParseCompression(std::string_view text) {
+  Compression compression;
+  const std::string tidy = Tidy(text);
+  if (tidy == "none") return compression;
+  for (const absl::string_view word : absl::StrSplit(tidy, '+')) {
+    if (ReadWord(absl::StripAsciiWhitespace(word), compression)) continue;
+    return InvalidArgument(
+        "compression is %s; it must be none, bfloat16, float16, int8, top-k or top-k:SHARE, or a "
+        "16-bit type and another, as in bfloat16+int8",
+        Quote(text));
+  }
+  if (compression.top_k_share > 0 && compression.top_k_share <= 1) return compression;
+  return InvalidArgument("compression is %s; top-k's share must be above 0 and at most 1",
+                         Quote(text));
+}
+
+}  // namespace gradpool
