@@ -6,10 +6,12 @@
 #include <algorithm>
 #include <bit>
 #include <cstdint>
+#include <cstdlib>
 #include <deque>
 #include <new>
 #include <vector>
 
+#include "absl/base/config.h"
 #include "base/clock.h"
 #include "base/mutex.h"
 
@@ -114,6 +116,12 @@ Pool& ThePool() {
 }  // namespace
 
 std::shared_ptr<std::byte> AllocateBuffer(size_t bytes) {
+#ifdef ABSL_HAVE_ADDRESS_SANITIZER
+  // The sanitizer guards only what malloc gives, and to the byte only if nothing pads it.
+  void* exact = nullptr;
+  if (posix_memalign(&exact, kBufferAlignment, bytes) != 0) throw std::bad_alloc();
+  return {static_cast<std::byte*>(exact), std::free};
+#endif
   if (bytes < kSmallestPooled) {
     // One allocation holds the reference count and the bytes.
     size_t room = bytes + kBufferAlignment;
