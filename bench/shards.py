@@ -8,12 +8,14 @@ the benchmark's own, so it needs no privileges, touches no real network and leav
 """
 
 import contextlib
-import os
 import statistics
 import subprocess
 import sys
-from collections.abc import Iterator
 from pathlib import Path
+
+from rounds.job import Job
+from rounds.processes import BenchmarkError, isolate, serving, started
+from rounds.team import working
 
 MEGABITS = 200  # A second, in each direction.
 BYTES = 4_000_000
@@ -22,9 +24,6 @@ SHARDS = (1, 4)
 ROUNDS = 5
 RUNS = 5
 TARGET = 3
-
-UNSHARE = ["unshare", "--map-root-user", "--net", "--mount", "--pid", "--fork", "--kill-child"]
-INSIDE = "--inside"
 
 
 def host_of(shard: int) -> str:
@@ -56,16 +55,6 @@ def make_network() -> None:
             sys.exit(f"The benchmark needs a kernel with veth, bridge and tbf: `{command}` failed.")
 
 
-@contextlib.contextmanager
-def started(*command: object, errors: int | None = None) -> Iterator[subprocess.Popen[str]]:
-    words = [str(word) for word in command]
-    with subprocess.Popen(words, stdout=subprocess.PIPE, stderr=errors, text=True) as process:
-        try:
-            yield process
-        finally:
-            process.kill()
-
-
 def time_round(programs: Path, shards: int) -> float:
     """Milliseconds. Each worker checks the weights that it gets."""
     addresses = [f"{host_of(shard)}:7411" for shard in range(shards)]
@@ -73,17 +62,13 @@ def time_round(programs: Path, shards: int) -> float:
         for shard, address in enumerate(addresses):
             serve = ["ip", "netns", "exec", f"shard{shard}", programs / "gradpool", "serve"]
             flags = [f"--listen={address}", f"--shard={shard}", f"--shards={','.join(addresses)}"]
-            daemon = stack.enter_context(
-                started(*serve, *flags, "--insecure", errors=subprocess.STDOUT)
-            )
-            said = ""
-            while "listening on" not in said:
-                line = daemon.stdout.readline()
-                said += line or sys.exit(f"Shard {shard} did not start:\n{said}")
-        role = [programs / "bench_rounds", "--as", "worker", WORKERS, BYTES // 4, ROUNDS]
-        workers = [stack.enter_context(started(*role, addresses[0])) for _ in range(WORKERS)]
-        times = [worker.communicate()[0] or sys.exit("A worker failed.") for worker in workers]
-    return statistics.median(map(float, times))
+            stack.enter_context(serving([*serve, *flags, "--insecure"]))
+        worker = [programs / "bench_rounds", "gradpool"]
+        workers = [stack.enter_context(started(worker)) for _ in range(WORKERS)]
+        # Shared memory would go around the links.
+        job = Job(WORKERS, BYTES // 4, address=addresses[0], transport="grpc")
+        with working(workers, job) as team:
+            return team.run(ROUNDS)
 
 
 def compare(programs: Path) -> None:
@@ -102,12 +87,8 @@ def compare(programs: Path) -> None:
 
 
 if __name__ == "__main__":
-    if sys.argv[1] == INSIDE:
-        compare(Path(sys.argv[2]))
-    elif subprocess.run([*UNSHARE, "true"]).returncode != 0:
-        sys.exit(
-            "The benchmark needs to make user and network namespaces, which is forbidden here."
-        )
-    else:
-        os.environ["PATH"] += ":/usr/sbin:/sbin"
-        os.execvp(UNSHARE[0], [*UNSHARE, sys.executable, __file__, INSIDE, *sys.argv[1:]])
+    isolate("--mount")
+    try:
+        compare(Path(sys.argv[1]))
+    except BenchmarkError as error:
+        sys.exit(f"The benchmark failed. {error}")

@@ -1,9 +1,12 @@
+// The floor over gRPC: a stream and a server thread for each worker, and no copy but the last.
 #include <grpcpp/generic/async_generic_service.h>
 #include <grpcpp/generic/generic_stub.h>
 #include <grpcpp/grpcpp.h>
 
 #include <algorithm>
 #include <barrier>
+#include <cstdio>
+#include <cstdlib>
 #include <cstring>
 #include <mutex>
 #include <span>
@@ -12,7 +15,7 @@
 #include <vector>
 
 #include "base/buffer.h"
-#include "bench/rounds/rounds.h"
+#include "bench/rounds/worker.h"
 
 namespace gradpool::bench {
 namespace {
@@ -105,7 +108,8 @@ void ServeWorker(const Job& job, int rank, Shared& shared, grpc::AsyncGenericSer
   Link link(stream, queue);
   service.RequestCall(&context, &stream, &queue, &queue, &link);
   link.Await();
-  for (int round = 0; round < job.rounds; ++round) {
+  const auto rate = static_cast<float>(job.lr / job.workers);
+  while (true) {
     link.Receive(job.floats, [&](size_t chunk, const auto& slices) {
       const std::scoped_lock lock(shared.chunk_locks[chunk]);
       AddSlices(slices, &shared.sum[chunk * kChunkFloats]);
@@ -115,19 +119,63 @@ void ServeWorker(const Job& job, int rank, Shared& shared, grpc::AsyncGenericSer
     float* __restrict sum = shared.sum.data();
     const int64_t end = job.floats * (rank + 1) / job.workers;
     for (int64_t i = job.floats * rank / job.workers; i < end; ++i) {
-      weights[i] -= sum[i];
+      weights[i] -= rate * sum[i];
       sum[i] = 0;
     }
     shared.everyone.arrive_and_wait();
     link.Send(shared.weights);
   }
-  // The stream must stay open until its worker has read the last round.
-  while (true) pause();
 }
+
+std::shared_ptr<grpc::Channel> ChannelTo(const std::string& address) {
+  grpc::ChannelArguments arguments;
+  arguments.SetInt(GRPC_ARG_ENABLE_HTTP_PROXY, 0);
+  return grpc::CreateCustomChannel(address, grpc::InsecureChannelCredentials(), arguments);
+}
+
+class BareGrpcWorker : public Worker {
+ public:
+  BareGrpcWorker(const Job& job, int rank)
+      : job_(job),
+        gradient_(job.floats),
+        weights_(job.floats),
+        stub_(ChannelTo(job.address)),
+        stream_(stub_.PrepareCall(&context_, "/Floor/Rounds", &queue_)),
+        link_(*stream_, queue_) {
+    FillGradient(rank, 0, gradient_);
+    stream_->StartCall(&link_);
+    link_.Await();
+  }
+
+  void Round() override {
+    link_.Send(gradient_);
+    link_.Receive(job_.floats, [&](size_t chunk, const std::vector<grpc::Slice>& slices) {
+      auto* out = reinterpret_cast<uint8_t*>(&weights_[chunk * kChunkFloats]);
+      for (const grpc::Slice& slice : slices) out = std::copy(slice.begin(), slice.end(), out);
+    });
+  }
+
+  void Check(int64_t rounds) const override { CheckWeights(job_, rounds, 0, weights_); }
+
+ private:
+  const Job job_;
+  std::vector<float> gradient_;
+  std::vector<float> weights_;
+  grpc::GenericStub stub_;
+  grpc::CompletionQueue queue_;
+  grpc::ClientContext context_;
+  const std::unique_ptr<grpc::GenericClientAsyncReaderWriter> stream_;
+  Link<grpc::GenericClientAsyncReaderWriter> link_;
+};
 
 }  // namespace
 
-void RunFloorServer(const Job& job) {
+std::unique_ptr<Worker> MakeBareGrpcWorker(const Job& job, int rank) {
+  KeepFreedHeapMemory();
+  return std::make_unique<BareGrpcWorker>(job, rank);
+}
+
+void ServeBareGrpc(const Job& job) {
   KeepFreedHeapMemory();
   grpc::ServerBuilder builder;
   grpc::AsyncGenericService service;
@@ -144,32 +192,14 @@ void RunFloorServer(const Job& job) {
   std::vector<std::jthread> threads;
   threads.reserve(job.workers);
   for (int rank = 0; rank < job.workers; ++rank) {
-    threads.emplace_back([&, rank] { ServeWorker(job, rank, shared, service, *queues[rank]); });
-  }
-}
-
-double RunFloorWorker(const Job& job, const std::string& address) {
-  KeepFreedHeapMemory();
-  grpc::ChannelArguments arguments;
-  arguments.SetInt(GRPC_ARG_ENABLE_HTTP_PROXY, 0);
-  grpc::GenericStub stub(
-      grpc::CreateCustomChannel(address, grpc::InsecureChannelCredentials(), arguments));
-  const std::vector<float> ones(job.floats, 1);
-  std::vector<float> weights(job.floats);
-  grpc::CompletionQueue queue;
-  grpc::ClientContext context;
-  const auto stream = stub.PrepareCall(&context, "/Floor/Rounds", &queue);
-  Link link(*stream, queue);
-  stream->StartCall(&link);
-  link.Await();
-  return TimeRounds(job, [&] {
-    link.Send(ones);
-    link.Receive(job.floats, [&](size_t chunk, const std::vector<grpc::Slice>& slices) {
-      auto* out = reinterpret_cast<uint8_t*>(&weights[chunk * kChunkFloats]);
-      for (const grpc::Slice& slice : slices) out = std::copy(slice.begin(), slice.end(), out);
+    threads.emplace_back([&, rank] {
+      try {
+        ServeWorker(job, rank, shared, service, *queues[rank]);
+      } catch (const std::runtime_error&) {
+        std::_Exit(0);  // A worker has left, and the others would wait for it for ever.
+      }
     });
-    return weights.back();
-  });
+  }
 }
 
 }  // namespace gradpool::bench
