@@ -47,7 +47,7 @@ Tensor DenseKind::Sum::Finish() {
         std::byte* out = result.mutable_data() + at * SizeOf(dtype_);
         const std::span<T> part(wide ? reinterpret_cast<T*>(out) : scratch.data(),
                                 std::min(kCacheElements, block.end - at));
-        sum_.Read(at, part);
+        kernels::Sum(sum_.terms(), at, part);
         if (reduction_ == Reduction::kMean) kernels::Divide(part, static_cast<T>(count_));
         if (!wide) kernels::Store(part, dtype_, out);
       }

@@ -2,29 +2,30 @@
 
 #include <algorithm>
 
-#include "tensor/blocks.h"
-
 namespace gradpool {
+
+bool DenseSum::IsExclusive() const { return std::ranges::all_of(tensors_, &Tensor::IsExclusive); }
 
 bool DenseSum::CanFoldInPlace() const {
   return first().dtype() == WideType(first().dtype()) && first().IsExclusive();
 }
 
 void DenseSum::BeginFold(bool in_place) {
-  folded_ = in_place ? first() : Tensor::Uninitialized(WideType(first().dtype()), first().shape());
+  if (!in_place) folded_ = Tensor::Uninitialized(WideType(first().dtype()), first().shape());
 }
 
 void DenseSum::FoldRange(size_t begin, size_t end) {
-  VisitWideType(folded_.dtype(), [&]<typename T>(T) {
-    for (size_t at = begin; at < end; at += kCacheElements) {
-      Read(at, folded_.mutable_values<T>().subspan(at, std::min(kCacheElements, end - at)));
-    }
+  Tensor& out = folded_ ? *folded_ : tensors_.front();
+  VisitWideType(out.dtype(), [&]<typename T>(T) {
+    kernels::Sum(terms_, begin, out.mutable_values<T>().subspan(begin, end - begin));
   });
 }
 
 void DenseSum::EndFold() {
-  terms_.clear();
-  Add(std::exchange(folded_, {}), 1);
+  if (folded_) tensors_.front() = *std::exchange(folded_, std::nullopt);
+  while (tensors_.size() > 1) tensors_.pop_back();
+  terms_.resize(1);
+  terms_.front() = {first().data(), first().dtype(), 1};
 }
 
 }  // namespace gradpool

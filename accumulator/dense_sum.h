@@ -2,6 +2,7 @@
 #pragma once
 
 #include <cstddef>
+#include <optional>
 #include <span>
 #include <utility>
 
@@ -15,17 +16,24 @@ namespace gradpool {
 // a few elements at a time by whoever uses the sum, which saves a pass over memory. Both give the
 // same bits.
 //
-// The terms are floats of one shape and one wide type. Read and FoldRange may run on several
-// threads at once, for different elements.
+// The terms are floats of one shape and one wide type. FoldRange may run on several threads at
+// once, for different elements.
 class DenseSum {
  public:
-  void Add(Tensor values, double scale) { terms_.push_back({std::move(values), scale}); }
+  void Add(Tensor values, double scale) {
+    terms_.push_back({values.data(), values.dtype(), scale});
+    tensors_.push_back(std::move(values));
+  }
 
   bool empty() const { return terms_.empty(); }
+  // For kernels::Sum and kernels::Mean.
+  std::span<const kernels::Term> terms() const { return terms_; }
   size_t num_terms() const { return terms_.size(); }
   // Requires a term.
-  const Tensor& first() const { return terms_.front().values; }
+  const Tensor& first() const { return tensors_.front(); }
 
+  // Whether nobody else can see or change any of the terms.
+  bool IsExclusive() const;
   // Whether the first term's memory can hold the sum.
   bool CanFoldInPlace() const;
 
@@ -35,28 +43,10 @@ class DenseSum {
   void FoldRange(size_t begin, size_t end);
   void EndFold();
 
-  // Sets `out` to the sum's elements from `begin` on. It may be those very elements of first().
-  template <typename T>
-  void Read(size_t begin, std::span<T> out) const {
-    for (const Term& term : terms_) {
-      const DType dtype = term.values.dtype();
-      const std::byte* in = term.values.data() + begin * SizeOf(dtype);
-      if (&term != terms_.data()) {
-        kernels::Accumulate(dtype, in, static_cast<T>(term.scale), out);
-      } else if (term.scale != 1 || in != std::as_bytes(out).data()) {
-        kernels::Load(dtype, in, static_cast<T>(term.scale), out);
-      }
-    }
-  }
-
  private:
-  struct Term {
-    Tensor values;
-    double scale;
-  };
-
-  absl::InlinedVector<Term, 2> terms_;
-  Tensor folded_;  // Between BeginFold and EndFold.
+  absl::InlinedVector<kernels::Term, 4> terms_;
+  absl::InlinedVector<Tensor, 4> tensors_;  // Those that `terms_` point into.
+  std::optional<Tensor> folded_;            // During a fold that is not in place.
 };
 
 }  // namespace gradpool

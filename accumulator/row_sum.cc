@@ -1,13 +1,14 @@
 #include "accumulator/row_sum.h"
 
 #include <algorithm>
-#include <array>
+#include <bit>
 #include <numeric>
 #include <utility>
 
 #include "base/status.h"
 #include "tensor/blocks.h"
 #include "tensor/kernels.h"
+#include "tensor/prefetch.h"
 
 namespace gradpool {
 namespace {
@@ -19,7 +20,7 @@ size_t BytesOf(const RowSum::Rows& rows) {
   return rows.indices.byte_size() + rows.values.byte_size() + rows.counts.size() * sizeof(int64_t);
 }
 
-// A stable radix sort by `index`, which skips the bytes that all indices share.
+// A stable radix sort by `index`, which skips the bits that all indices share.
 template <typename Item>
 void SortByIndex(std::vector<Item>& items) {
   constexpr size_t kFewItems = 64;
@@ -36,13 +37,22 @@ void SortByIndex(std::vector<Item>& items) {
   const auto key = [](const Item& item) { return static_cast<uint64_t>(item.index ^ INT64_MIN); };
   uint64_t varying = 0;
   for (const Item& item : items) varying |= key(item) ^ key(items.front());
+  // The fewest passes whose buckets are neither too many for the cache nor mostly empty.
+  const int lowest = std::countr_zero(varying);
+  const int bits = 64 - std::countl_zero(varying) - lowest;
+  const int most_bits = items.size() < 4096 ? 8 : 11;
+  const int passes = (bits + most_bits - 1) / most_bits;
+  const int digit_bits = (bits + passes - 1) / passes;
+  const uint64_t mask = (uint64_t{1} << digit_bits) - 1;
+
   std::vector<Item> sorted(items.size());
-  for (int shift = 0; shift < 64; shift += 8) {
-    if ((varying >> shift & 0xFF) == 0) continue;
-    std::array<size_t, 256> next = {};
-    for (const Item& item : items) ++next[key(item) >> shift & 0xFF];
+  std::vector<size_t> next;
+  for (int shift = lowest; shift < lowest + bits; shift += digit_bits) {
+    if ((varying >> shift & mask) == 0) continue;
+    next.assign(mask + 1, 0);
+    for (const Item& item : items) ++next[key(item) >> shift & mask];
     std::exclusive_scan(next.begin(), next.end(), next.begin(), size_t{0});
-    for (const Item& item : items) sorted[next[key(item) >> shift & 0xFF]++] = item;
+    for (const Item& item : items) sorted[next[key(item) >> shift & mask]++] = item;
     items.swap(sorted);
   }
 }
@@ -72,17 +82,11 @@ absl::Status CheckIndices(const Tensor& indices, int64_t rows) {
   return absl::OkStatus();
 }
 
-// One row of one term.
-struct RowSum::Mention {
-  int64_t index;
-  uint64_t term : 24;
-  uint64_t row : 40;
-};
-
-void RowSum::Add(IndexedSlices slices, double scale) {
-  terms_.push_back({{std::move(slices.indices), std::move(slices.values)}, scale});
+void RowSum::Add(IndexedSlices slices, double scale, bool lent) {
+  const size_t lent_bytes = lent ? slices.values.byte_size() : 0;
+  terms_.push_back({{std::move(slices.indices), std::move(slices.values)}, scale, lent});
   // With the term's own size, so that empty ones cannot pile up either.
-  bytes_ += sizeof(Term) + BytesOf(terms_.back().rows);
+  bytes_ += sizeof(Term) + BytesOf(terms_.back().rows) - lent_bytes;
 }
 
 void RowSum::StartFrom(Rows sum) {
@@ -100,42 +104,76 @@ void RowSum::Settle(Executor& executor) {
   for (; settled_terms_ < terms_.size(); ++settled_terms_) {
     Rows& rows = terms_[settled_terms_].rows;
     rows.indices = rows.indices.Clone();
-    rows.values = rows.values.Clone();
+    if (!terms_[settled_terms_].lent) rows.values = rows.values.Clone();
   }
 }
 
-std::vector<RowSum::Mention> RowSum::SortedMentions() const {
-  size_t count = 0;
-  for (const Term& term : terms_) count += term.rows.indices.size();
-  std::vector<Mention> mentions;
-  mentions.reserve(count);
+RowSum::Rows RowSum::Finish(Executor& executor) {
+  const DType dtype = WideType(terms_.front().rows.values.dtype());
+  Shape shape = terms_.front().rows.values.shape();
+  const SortedRows sorted(*this);
+  const int64_t count = shape[0] = sorted.indices().size();
+  Rows sum = {sorted.indices(), Tensor::Uninitialized(dtype, shape), std::vector<int64_t>(count)};
+  const size_t row_bytes = sorted.row_size() * SizeOf(dtype);
+  const size_t unit = std::max<size_t>(sorted.row_size(), 1);
+  Blocks blocks;
+  blocks.Add(0, count * unit, unit);
+  blocks.Run(executor, [&](const Blocks::Block& block) {
+    const size_t row = block.begin / unit;
+    sorted.Read(row, block.end / unit, sum.values.mutable_data() + row * row_bytes,
+                &sum.counts[row]);
+  });
+  return sum;
+}
+
+SortedRows::SortedRows(RowSum& sum) : terms_(std::exchange(sum, {}).terms_) {
+  const Tensor& like = terms_.front().rows.values;
+  for (int axis = 1; axis < like.rank(); ++axis) row_size_ *= like.shape()[axis];
+
+  size_t total = 0;
+  for (const RowSum::Term& term : terms_) total += term.rows.indices.size();
+  mentions_.resize(total);
+  Mention* next = mentions_.data();
   for (size_t term = 0; term < terms_.size(); ++term) {
     const auto indices = terms_[term].rows.indices.values<int64_t>();
-    for (size_t row = 0; row < indices.size(); ++row) mentions.push_back({indices[row], term, row});
+    for (size_t row = 0; row < indices.size(); ++row) *next++ = {indices[row], term, row};
   }
-  SortByIndex(mentions);
-  return mentions;
+  SortByIndex(mentions_);
+
+  // With no branch, for which indices repeat cannot be predicted.
+  starts_.resize(total + 1);
+  size_t count = std::min<size_t>(total, 1);
+  for (size_t i = 1; i < total; ++i) {
+    starts_[count] = i;
+    count += mentions_[i].index != mentions_[i - 1].index ? 1 : 0;
+  }
+  starts_[count] = total;
+  indices_ = Tensor::Uninitialized(DType::kInt64, {static_cast<int64_t>(count)});
+  const auto indices = indices_.mutable_values<int64_t>();
+  for (size_t row = 0; row < count; ++row) indices[row] = mentions_[starts_[row]].index;
+}
+
+const std::byte* SortedRows::ValuesOf(Mention mention) const {
+  const Tensor& values = terms_[mention.term].rows.values;
+  return values.data() + size_t{mention.row} * row_size_ * SizeOf(values.dtype());
 }
 
 template <typename T>
-int64_t RowSum::AddUp(std::span<const Mention> mentions, std::span<T> out,
-                      std::vector<T>& scratch) const {
+int64_t SortedRows::AddUp(std::span<const Mention> mentions, std::span<T> out,
+                          std::vector<T>& scratch) const {
   int64_t count = 0;
   for (size_t i = 0; i < mentions.size();) {
     const Mention first = mentions[i];
-    const Term& term = terms_[first.term];
+    const RowSum::Term& term = terms_[first.term];
     DType dtype = term.rows.values.dtype();
-    const auto address = [&](const Mention& mention) {
-      return term.rows.values.data() + size_t{mention.row} * out.size() * SizeOf(dtype);
-    };
     const auto repeats = [&] { return i < mentions.size() && mentions[i].term == first.term; };
-    const std::byte* row = address(mentions[i++]);
+    const std::byte* row = ValuesOf(mentions[i++]);
     // A term's own repeats are summed first.
     if (repeats()) {
       scratch.resize(out.size());
       const std::span<T> repeated(scratch);
       kernels::Load(dtype, row, T{1}, repeated);
-      while (repeats()) kernels::Accumulate(dtype, address(mentions[i++]), T{1}, repeated);
+      while (repeats()) kernels::Accumulate(dtype, ValuesOf(mentions[i++]), T{1}, repeated);
       row = std::as_bytes(repeated).data();
       dtype = DTypeOf<T>();
     }
@@ -149,38 +187,24 @@ int64_t RowSum::AddUp(std::span<const Mention> mentions, std::span<T> out,
   return count;
 }
 
-RowSum::Rows RowSum::Finish(Executor& executor) {
-  const std::vector<Mention> mentions = SortedMentions();
-  std::vector<size_t> starts;
-  starts.reserve(mentions.size() + 1);
-  for (size_t i = 0; i < mentions.size(); ++i) {
-    if (i == 0 || mentions[i].index != mentions[i - 1].index) starts.push_back(i);
-  }
-  const auto count = static_cast<int64_t>(starts.size());
-  starts.push_back(mentions.size());
-
-  const Tensor& like = terms_.front().rows.values;
-  Shape shape = like.shape();
-  shape[0] = count;
-  Rows sum = {Tensor::Uninitialized(DType::kInt64, {count}),
-              Tensor::Uninitialized(WideType(like.dtype()), shape), std::vector<int64_t>(count)};
-  const size_t row_size = count == 0 ? 0 : sum.values.size() / count;
-  const size_t unit = std::max<size_t>(row_size, 1);
-  Blocks blocks;
-  blocks.Add(0, count * unit, unit);
-  VisitWideType(like.dtype(), [&]<typename T>(T) {
-    blocks.Run(executor, [&](const Blocks::Block& block) {
-      std::vector<T> scratch;
-      for (size_t row = block.begin / unit, end = block.end / unit; row < end; ++row) {
-        const auto named = std::span(mentions).subspan(starts[row], starts[row + 1] - starts[row]);
-        sum.indices.mutable_values<int64_t>()[row] = named.front().index;
-        const auto out = sum.values.mutable_values<T>().subspan(row * row_size, row_size);
-        sum.counts[row] = AddUp(named, out, scratch);
+void SortedRows::Read(size_t begin, size_t end, std::byte* out, int64_t* counts) const {
+  constexpr size_t kMentionsAhead = 16;
+  const DType dtype = terms_.front().rows.values.dtype();
+  const size_t fetched_bytes = std::clamp<size_t>(row_size_ * SizeOf(dtype), 1, kPrefetchBytes / 2);
+  VisitWideType(dtype, [&]<typename T>(T) {
+    std::vector<T> scratch;
+    for (size_t row = begin; row < end; ++row) {
+      const size_t first = starts_[row];
+      const size_t last = starts_[row + 1];
+      for (size_t i = first + kMentionsAhead; i < std::min(last + kMentionsAhead, mentions_.size());
+           ++i) {
+        PrefetchBytes(ValuesOf(mentions_[i]), fetched_bytes);
       }
-    });
+      const std::span<T> sum(reinterpret_cast<T*>(out) + (row - begin) * row_size_, row_size_);
+      const int64_t count = AddUp(std::span(mentions_).subspan(first, last - first), sum, scratch);
+      if (counts != nullptr) counts[row - begin] = count;
+    }
   });
-  *this = {};
-  return sum;
 }
 
 }  // namespace gradpool

@@ -29,8 +29,8 @@ class RowSum {
   };
 
   // Records a term, which passes CheckRowPerIndex. All terms have one shape of row and one wide
-  // type.
-  void Add(IndexedSlices slices, double scale);
+  // type. Values that are `lent` cost nothing to keep, and so are neither counted nor copied.
+  void Add(IndexedSlices slices, double scale, bool lent = false);
   // Makes the first term what an earlier Finish returned, and keeps its memory.
   void StartFrom(Rows sum);
   bool empty() const { return terms_.empty(); }
@@ -44,21 +44,53 @@ class RowSum {
   Rows Finish(Executor& executor);
 
  private:
+  friend class SortedRows;
+
   struct Term {
     Rows rows;  // As they came, and with no counts, unless they are a sum of earlier terms.
     double scale;
+    bool lent = false;
   };
-  struct Mention;
-
-  std::vector<Mention> SortedMentions() const;
-  // Sets `out` to the sum of the mentioned rows, and returns how many terms they are from.
-  template <typename T>
-  int64_t AddUp(std::span<const Mention> mentions, std::span<T> out, std::vector<T>& scratch) const;
 
   std::vector<Term> terms_;
   size_t settled_terms_ = 0;
   size_t bytes_ = 0;
   size_t merged_bytes_ = 0;  // Of the first term, if it is a sum.
+};
+
+// A RowSum whose rows are known, and are added up only as they are read. Immutable.
+class SortedRows {
+ public:
+  // Takes the terms from `sum`, which has some.
+  explicit SortedRows(RowSum& sum);
+
+  // Sorted and unique.
+  const Tensor& indices() const { return indices_; }
+  // The elements in a row.
+  size_t row_size() const { return row_size_; }
+
+  // Sets `out` to rows [begin, end) of the sum, in the wide type. Unless `counts` is null, it gets
+  // how many terms named each.
+  void Read(size_t begin, size_t end, std::byte* out, int64_t* counts = nullptr) const;
+
+ private:
+  // One row of one term.
+  struct Mention {
+    int64_t index;
+    uint64_t term : 24;
+    uint64_t row : 40;
+  };
+
+  const std::byte* ValuesOf(Mention mention) const;
+  // Sets `out` to the sum of the mentioned rows, and returns how many terms they are from.
+  template <typename T>
+  int64_t AddUp(std::span<const Mention> mentions, std::span<T> out, std::vector<T>& scratch) const;
+
+  std::vector<RowSum::Term> terms_;
+  size_t row_size_ = 1;
+  std::vector<Mention> mentions_;  // By index, and then in the order in which they came.
+  std::vector<size_t> starts_;     // Of each row's mentions, and then their end.
+  Tensor indices_;
 };
 
 }  // namespace gradpool

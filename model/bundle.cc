@@ -21,6 +21,11 @@ using Role = Layout::Role;
 constexpr double kLeastWeight = 1e-30;
 constexpr double kGreatestWeight = 1e30;
 
+// Lent terms wait for the step's own pass over memory, until there are this many.
+constexpr size_t kMostTerms = 8;
+// The finite check only reads, so it takes more of it to be worth waking a thread for.
+constexpr size_t kCheckTaskElements = 8 * Blocks::kTaskElements;
+
 const Tensor& ValuesOf(const Gradient& gradient) {
   const auto* slices = std::get_if<IndexedSlices>(&gradient);
   return slices != nullptr ? slices->values : std::get<Tensor>(gradient);
@@ -69,8 +74,28 @@ absl::Status CheckShape(const Layout::Entry& entry, const Gradient& gradient) {
                          ToString(entry.shape));
 }
 
-void Own(Tensor& tensor) {
-  if (!tensor.IsExclusive()) tensor = tensor.Clone();
+Tensor& ValuesOf(Gradient& gradient) {
+  auto* slices = std::get_if<IndexedSlices>(&gradient);
+  return slices != nullptr ? slices->values : std::get<Tensor>(gradient);
+}
+
+// Calls `check(entry, gradient)` for each gradient, until one fails or its name is unknown.
+template <typename Check>
+absl::Status CheckEach(const Layout& layout, const Bundle& bundle, Check check) {
+  size_t next = 0;
+  for (const auto& [name, gradient] : bundle.gradients) {
+    const size_t number = layout.NumberOf(name, next);
+    if (number == layout.size()) return layout.Find(name).status();
+    const absl::Status status = check(layout[number], gradient);
+    if (!status.ok()) return layout[number].Blame(status);
+    next = number + 1;
+  }
+  return absl::OkStatus();
+}
+
+// A lent push may also bring tensors in the server's own memory.
+bool IsLent(const Bundle& bundle, const Tensor& values) {
+  return bundle.is_lent && !values.IsExclusive();
 }
 
 }  // namespace
@@ -95,7 +120,7 @@ BundleSum::BundleSum(std::shared_ptr<const Layout> layout, Executor& executor)
 void BundleSum::Add(Bundle bundle, bool closed) {
   if (bundle.weight == 0) return;
   if (layout_->spec().deterministic) return Keep(std::move(bundle), closed);
-  const size_t bytes = BundleKind::ByteSize(bundle);
+  const size_t bytes = closed ? 0 : BundleKind::ByteSize(bundle);
   AddTerms(bundle);
   if (!closed) Settle(bytes);
 }
@@ -106,11 +131,12 @@ void BundleSum::Keep(Bundle bundle, bool closed) {
   Bundle& kept = kept_.emplace(std::move(worker), std::move(bundle))->second;
   if (closed) return;
   for (auto& [name, gradient] : kept.gradients) {
-    if (auto* slices = std::get_if<IndexedSlices>(&gradient)) {
-      Own(slices->indices);
-      Own(slices->values);
+    if (auto* slices = std::get_if<IndexedSlices>(&gradient)) MakeExclusive(slices->indices);
+    Tensor& values = ValuesOf(gradient);
+    if (IsLent(kept, values)) {
+      kept_bytes_ -= values.byte_size();
     } else {
-      Own(std::get<Tensor>(gradient));
+      MakeExclusive(values);
     }
   }
 }
@@ -123,8 +149,10 @@ void BundleSum::AddTerms(Bundle& bundle) {
     mean.weight += bundle.weight;
   }
   gradients_.resize(layout_->size());
+  size_t next = 0;
   for (auto& [name, gradient] : bundle.gradients) {
-    const size_t number = layout_->NumberOf(name);
+    const size_t number = layout_->NumberOf(name, next);
+    next = number + 1;
     const Layout::Entry& entry = (*layout_)[number];
     GradientSum& sum = gradients_[number];
     if (entry.role == Role::kAssigned) {
@@ -133,11 +161,13 @@ void BundleSum::AddTerms(Bundle& bundle) {
       continue;
     }
     const double scale = entry.is_buffer() ? bundle.weight : bundle.weight * bundle.discount;
+    const bool lent = IsLent(bundle, ValuesOf(gradient));
     if (auto* slices = std::get_if<IndexedSlices>(&gradient)) {
-      sum.sparse.Add(std::move(*slices), scale);
+      if (sum.sparse.empty()) sparse_.push_back(number);
+      sum.sparse.Add(std::move(*slices), scale, lent);
     } else {
       sum.dense.Add(std::get<Tensor>(std::move(gradient)), scale);
-      new_dense_.push_back(number);
+      if (!lent || sum.dense.num_terms() >= kMostTerms) unfolded_.push_back(&sum.dense);
     }
     sum.weight += bundle.weight;
   }
@@ -145,38 +175,47 @@ void BundleSum::AddTerms(Bundle& bundle) {
 
 void BundleSum::Settle(size_t bundle_bytes) {
   size_t adoptable = 0;
-  for (const size_t number : new_dense_) {
-    const DenseSum& dense = gradients_[number].dense;
-    if (dense.num_terms() == 1 && dense.CanFoldInPlace()) adoptable += dense.first().byte_size();
+  for (const DenseSum* dense : unfolded_) {
+    if (dense->num_terms() == 1 && dense->CanFoldInPlace()) adoptable += dense->first().byte_size();
   }
-  const bool adopt = WorthKeeping(adoptable, bundle_bytes);
+  Fold(/*adopt=*/WorthKeeping(adoptable, bundle_bytes));
+  for (const size_t number : sparse_) gradients_[number].sparse.Settle(*executor_);
+}
 
+void BundleSum::Fold(bool adopt) {
   Blocks blocks;
-  absl::InlinedVector<DenseSum*, 8> folding;
-  for (const size_t number : new_dense_) {
-    DenseSum& dense = gradients_[number].dense;
-    const bool alone = dense.num_terms() == 1;
-    const bool in_place = dense.CanFoldInPlace() && (adopt || !alone);
+  size_t folding = 0;
+  for (DenseSum* dense : unfolded_) {
+    const bool alone = dense->num_terms() == 1;
+    const bool in_place = (adopt || !alone) && dense->CanFoldInPlace();
     if (in_place && alone) continue;
-    dense.BeginFold(in_place);
-    blocks.Add(folding.size(), dense.first().size());
-    folding.push_back(&dense);
+    dense->BeginFold(in_place);
+    blocks.Add(folding, dense->first().size());
+    unfolded_[folding++] = dense;
   }
+  unfolded_.resize(folding);
   blocks.Run(*executor_,
-             [&](const auto& block) { folding[block.item]->FoldRange(block.begin, block.end); });
-  for (DenseSum* dense : folding) dense->EndFold();
-  new_dense_.clear();
-  for (GradientSum& sum : gradients_) sum.sparse.Settle(*executor_);
+             [&](const auto& block) { unfolded_[block.item]->FoldRange(block.begin, block.end); });
+  for (DenseSum* dense : unfolded_) dense->EndFold();
+  unfolded_.clear();
 }
 
 size_t BundleSum::byte_size() const {
   size_t bytes = kept_bytes_ - std::min<uint64_t>(kept_bytes_, KeptPushBytes(layout_->spec()));
-  for (const GradientSum& sum : gradients_) bytes += sum.sparse.byte_size();
+  for (const size_t number : sparse_) bytes += gradients_[number].sparse.byte_size();
   return bytes;
 }
 
-BundleSum::Totals BundleSum::Finish() {
+BundleSum::Totals BundleSum::Finish(bool steady) {
   for (auto& [worker, bundle] : kept_) AddTerms(bundle);
+  if (steady) {
+    unfolded_.clear();
+    for (GradientSum& sum : gradients_) {
+      if (!sum.dense.IsExclusive()) unfolded_.push_back(&sum.dense);
+      if (!sum.sparse.empty()) sum.sparse.StartFrom(sum.sparse.Finish(*executor_));
+    }
+    Fold(/*adopt=*/true);
+  }
   Totals totals = {std::move(gradients_), {.weight = weight_}};
   for (const auto& [name, mean] : metrics_) totals.summary.metrics[name] = mean.value / mean.weight;
   return totals;
@@ -196,23 +235,22 @@ absl::Status BundleKind::CheckType(const Bundle& bundle) const {
       return InvalidArgument("metric %s is %g, and must be finite", Quote(name), value);
     }
   }
-  for (const auto& [name, gradient] : bundle.gradients) {
-    GP_ASSIGN_OR_RETURN(const Layout::Entry* entry, layout_->Find(name));
-    GP_RETURN_IF_ERROR(entry->Blame(CheckKindAndType(*entry, gradient, bundle.is_rounded)));
-  }
-  return absl::OkStatus();
+  return CheckEach(*layout_, bundle, [&](const Layout::Entry& entry, const auto& gradient) {
+    return CheckKindAndType(entry, gradient, bundle.is_rounded);
+  });
 }
 
 absl::StatusOr<Shape> BundleKind::Validate(const Bundle& bundle) const {
-  Blocks blocks;
+  Blocks blocks(kCheckTaskElements);
   absl::InlinedVector<std::pair<const Layout::Entry*, const Tensor*>, 8> parts;
-  for (const auto& [name, gradient] : bundle.gradients) {
-    GP_ASSIGN_OR_RETURN(const Layout::Entry* entry, layout_->Find(name));
-    GP_RETURN_IF_ERROR(entry->Blame(CheckShape(*entry, gradient)));
+  parts.reserve(bundle.gradients.size());
+  const auto check_and_note = [&](const Layout::Entry& entry, const auto& gradient) {
     const Tensor& values = ValuesOf(gradient);
     if (!values.is_outline()) blocks.Add(parts.size(), values.size());
-    parts.emplace_back(entry, &values);
-  }
+    parts.emplace_back(&entry, &values);
+    return CheckShape(entry, gradient);
+  };
+  GP_RETURN_IF_ERROR(CheckEach(*layout_, bundle, check_and_note));
   const double bad_blocks = blocks.Sum(*executor_, [&](const Blocks::Block& block) {
     const Tensor& values = *parts[block.item].second;
     const std::byte* first = values.data() + block.begin * SizeOf(values.dtype());

@@ -44,12 +44,14 @@ class BundleSum {
   BundleSum(std::shared_ptr<const Layout> layout, Executor& executor);
 
   // The bundle has passed BundleKind's checks. Unless `closed`, the sum then holds no memory that
-  // is borrowed, or that byte_size and the footprint leave out. Once `closed`, it stays so.
+  // is borrowed, or that byte_size and the footprint leave out, except for what is lent. Once
+  // `closed`, it stays so.
   void Add(Bundle bundle, bool closed);
   // What it holds beyond Parameters::Footprint::stored.
   size_t byte_size() const;
-  // Call it once.
-  Totals Finish();
+  // Call it once. Totals that are `steady` hold nothing that is lent or borrowed, and so read the
+  // same every time.
+  Totals Finish(bool steady);
 
  private:
   struct Mean {
@@ -60,11 +62,14 @@ class BundleSum {
   void Keep(Bundle bundle, bool closed);
   void AddTerms(Bundle& bundle);
   void Settle(size_t bundle_bytes);
+  // Folds the sums in `unfolded_`. If `adopt`, a lone term that is exclusive stays as it is.
+  void Fold(bool adopt);
 
   std::shared_ptr<const Layout> layout_;
   Executor* executor_;
   std::vector<GradientSum> gradients_;  // Empty until the first term.
-  std::vector<size_t> new_dense_;       // The numbers of those with a dense term to settle.
+  std::vector<DenseSum*> unfolded_;     // Those with terms that are not to be kept.
+  std::vector<size_t> sparse_;          // The numbers of those that have slices.
   double weight_ = 0;
   std::map<std::string, Mean> metrics_;
 

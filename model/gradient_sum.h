@@ -2,6 +2,8 @@
 #pragma once
 
 #include <cstddef>
+#include <memory>
+#include <span>
 
 #include "absl/functional/function_ref.h"
 #include "accumulator/dense_sum.h"
@@ -39,17 +41,21 @@ class ReducedGradient {
   size_t size() const { return size_; }
 
   // Hands `reader` a block's elements in pieces that are multiples of `unit`, and returns the sum
-  // of their squares. Thread-safe.
+  // of their squares. For a table, `unit` is a row. Thread-safe.
   double Read(const Blocks::Block& block, size_t unit, Reader reader) const;
 
  private:
   void DropRowsOutOfRange();
+  // Returns the sum of the squares.
   template <typename T>
-  void Compute(size_t begin, std::span<T> out) const;
+  double Compute(size_t begin, std::span<T> out) const;
+  template <typename T>
+  void AddRows(size_t begin, std::span<T> out) const;
 
   const Layout::Entry* entry_;
   const DenseSum* dense_;
-  RowSum::Rows rows_;
+  RowSum::Rows rows_;  // For a table, only the indices.
+  std::unique_ptr<const SortedRows> table_rows_;
   double divisor_;
   bool whole_;
   size_t size_;

@@ -69,6 +69,8 @@ absl::StatusOr<std::optional<WaitId>> HostedModel::Step(PushRequest push,
   StrandLock lock(mu_, strand_);
   const absl::Time now = runtime_.clock.Now();
   GP_ASSIGN_OR_RETURN(std::optional<PushVerdict> verdict, Decide(push, offer, now));
+  // A push that was not added lets go of what it was lent before the answer, and outside the lock.
+  if (!offer.gradient.gradients.empty()) strand_.Queue([dropped = std::move(offer.gradient)] {});
   if (!verdict) return std::nullopt;
 
   auto answer = [verdict = *verdict, done = std::move(done)](absl::StatusOr<Store*> store) {

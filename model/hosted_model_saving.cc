@@ -25,7 +25,10 @@ absl::StatusOr<std::shared_ptr<HostedModel>> HostedModel::Restore(SavedModel sav
 void HostedModel::Reopen() {
   MutexLock lock(mu_);
   const absl::Time now = round_.began = runtime_.clock.Now();
-  for (const std::string& name : restored_holders_) roster_.Hear(name, now).holds_lease = true;
+  for (const std::string& name : restored_holders_) {
+    roster_.Hear(name, now);
+    roster_.GiveLease(name);
+  }
   restored_leases_end_ = now + settings_.lease;
 }
 
@@ -34,9 +37,7 @@ void HostedModel::ExpireRestoredLeases(absl::Time now) {
   if (now < restored_leases_end_) return alarm_.NoLaterThan(restored_leases_end_);
   // Heartbeats are not enough: a holder may have left after the checkpoint, and still be connected.
   for (const std::string& name : std::exchange(restored_holders_, {})) {
-    if (const Worker* worker = roster_.Find(name)) {
-      roster_.Hear(name, worker->last_heard).holds_lease = false;
-    }
+    if (roster_.Find(name) != nullptr) roster_.EndLease(name);
   }
 }
 

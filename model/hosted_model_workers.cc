@@ -57,7 +57,10 @@ absl::Status HostedModel::Leave(const CallId& call, const std::string& worker) {
   const absl::Time now = runtime_.clock.Now();
   return changes_.Once(call, now, [&] {
     mu_.AssertHeld();
-    if (roster_.Find(worker) != nullptr) roster_.Hear(worker, now).holds_lease = false;
+    if (roster_.Find(worker) != nullptr) {
+      roster_.Hear(worker, now);
+      roster_.EndLease(worker);
+    }
     Advance(now);
     return absl::OkStatus();
   });

@@ -48,6 +48,13 @@ class Layout {
 
   // Requires that the name is known.
   size_t NumberOf(const std::string& name) const { return numbers_.at(name); }
+  // The same, or size() for an unknown name. It is quick if the answer is `guess`, as the number
+  // after the last one mostly is for names in their order.
+  size_t NumberOf(const std::string& name, size_t guess) const {
+    if (guess < size() && entries_[guess].name == name) return guess;
+    const auto found = numbers_.find(name);
+    return found == numbers_.end() ? size() : found->second;
+  }
   // These fail with InvalidArgument, which lists the names that there are.
   absl::StatusOr<const Entry*> Find(const std::string& name) const;
   absl::StatusOr<const Entry*> FindVariable(const std::string& name) const;

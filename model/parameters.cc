@@ -25,13 +25,13 @@ double ClipFactor(double norm, std::optional<double> max_norm) {
 
 // Computes `gradient`, times `factor`, as a tensor of `dtype`.
 Tensor Materialize(const ReducedGradient& gradient, double factor, DType dtype, Shape shape,
-                   Executor& executor) {
+                   size_t unit, Executor& executor) {
   Tensor result = Tensor::Uninitialized(WideType(dtype), std::move(shape));
   Blocks blocks;
-  blocks.Add(0, gradient.size());
+  blocks.Add(0, gradient.size(), unit);
   VisitWideType(dtype, [&]<typename T>(T) {
     blocks.Run(executor, [&](const Blocks::Block& block) {
-      gradient.Read(block, 1, [&](size_t begin, size_t count, const std::byte* values) {
+      gradient.Read(block, unit, [&](size_t begin, size_t count, const std::byte* values) {
         kernels::Load(DTypeOf<T>(), values, static_cast<T>(factor),
                       result.mutable_values<T>().subspan(begin, count));
       });
@@ -162,7 +162,7 @@ double Parameters::Train(std::vector<Job>& jobs, int64_t step, double clip_facto
       late_momentum |= rule.rule->momentum != 0 && FirstRuleOf(layout_[job.number])->momentum == 0;
     }
     job.rule = rule;
-    job.target->BeginUpdate(job.rule, job.gradient.indices());
+    job.target->BeginUpdate(job.rule, job.gradient.indices(), executor_);
   }
   const double squares = Job::BlocksOf(jobs).Sum(executor_, [&](const Blocks::Block& block) {
     const Job& job = jobs[block.item];
@@ -195,7 +195,7 @@ NamedTensors Parameters::NewBuffers(std::vector<GradientSum>& gradients) const {
     Tensor value = entry.role == Role::kAssigned
                        ? sum.dense.first().Cast(entry.dtype)
                        : Materialize(ReducedGradient(entry, sum, sum.weight, true, executor_), 1,
-                                     entry.dtype, entry.shape, executor_);
+                                     entry.dtype, entry.shape, 1, executor_);
     if (kernels::AllFinite(value.dtype(), value.data(), value.size())) {
       buffers.emplace_hint(buffers.end(), entry.name, std::move(value));
     }
@@ -209,7 +209,10 @@ void Parameters::Overwrite(NamedTensors values) {
 
 std::shared_ptr<Parameters::Ending> Parameters::BeginEnding(BundleSum sum, const Update& update) {
   UseHyperparameters(update.hyperparameters);
-  auto ending = std::make_shared<Ending>(Update{update.step, {}, update.max_norm}, sum.Finish());
+  // These read the sum twice, and a client must not be able to change it after its norm is known.
+  const bool steady = update.max_norm || !layout_.spec().optimizer;
+  auto ending =
+      std::make_shared<Ending>(Update{update.step, {}, update.max_norm}, sum.Finish(steady));
   ending->jobs = JobsFor(ending->totals.gradients, DivisorOf(ending->totals.summary));
   return ending;
 }
@@ -246,9 +249,9 @@ StepGradient Parameters::Reduce(Ending& ending, std::optional<double> norm) {
     const Layout::Entry& entry = layout_[job.number];
     const Tensor* indices = job.gradient.indices();
     const bool callers = rule_of_[job.number] == nullptr;
-    Tensor values =
-        Materialize(job.gradient, clip_factor, callers ? entry.dtype : WideType(entry.dtype),
-                    indices ? entry.ShapeOfRows(indices->size()) : entry.shape, executor_);
+    Tensor values = Materialize(
+        job.gradient, clip_factor, callers ? entry.dtype : WideType(entry.dtype),
+        indices ? entry.ShapeOfRows(indices->size()) : entry.shape, job.unit, executor_);
     if (indices == nullptr) {
       result.gradients.emplace(entry.name, std::move(values));
     } else if (callers) {

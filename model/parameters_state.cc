@@ -58,7 +58,7 @@ absl::StatusOr<NamedTensors> Parameters::Lookup(const NamedTensors& ids, bool cr
   plans.reserve(ids.size());
   for (const auto& [name, wanted] : ids) {
     GP_ASSIGN_OR_RETURN(plans.emplace_back(),
-                        TableNamed(name).PlanLookup(wanted.values<int64_t>(), create));
+                        TableNamed(name).PlanLookup(wanted.values<int64_t>(), create, executor_));
   }
   NamedTensors rows;
   auto plan = plans.begin();

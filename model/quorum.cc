@@ -19,20 +19,11 @@ constexpr size_t kWorkersNamed = 4;
 
 bool IsMissing(const Worker& worker) { return worker.holds_lease && !worker.pushed; }
 
-int64_t CountWorkers(const Roster& roster, bool (*matches)(const Worker&)) {
-  return std::ranges::count_if(roster.workers(),
-                               [&](const auto& entry) { return matches(entry.second); });
-}
-
-int64_t CountHolders(const Roster& roster) {
-  return CountWorkers(roster, [](const Worker& worker) { return worker.holds_lease; });
-}
-
 int64_t Needed(const Settings& settings, const Round& round, const Roster& roster) {
   if (settings.quorum) return *settings.quorum;
   // The gradient of a worker that has since left still counts, but stands in for nobody.
   const int64_t all =
-      settings.repeat_pushes ? CountHolders(roster) : round.count + CountWorkers(roster, IsMissing);
+      settings.repeat_pushes ? roster.num_holders() : round.count + roster.num_missing();
   return std::max({all - settings.backups, settings.min_quorum,
                    round.is_first ? settings.start_quorum : int64_t{1}});
 }
@@ -61,11 +52,11 @@ absl::Time EndOfGrace(const Settings& settings, const Round& round, const Roster
   // Where stale gradients are admitted, a late worker loses nothing.
   const bool automatic = !settings.quorum && settings.max_staleness == 0;
   absl::Time end = round.quorum_met;
-  if (!settings.grace && !automatic) return end;
+  if (roster.num_missing() == 0) return end;
+  if (settings.grace) return end + *settings.grace;
+  if (!automatic || settings.backups == 0) return end;
   for (const auto& [name, worker] : roster.workers()) {
-    if (!IsMissing(worker)) continue;
-    if (settings.grace) return end + *settings.grace;
-    if (settings.backups > 0) end = std::max(end, ExpectedBy(worker, round));
+    if (IsMissing(worker)) end = std::max(end, ExpectedBy(worker, round));
   }
   return end;
 }
@@ -118,7 +109,7 @@ std::string ExplainRound(const Settings& settings, const Round& round, const Ros
   if (round.count >= needed) text += " and is in its grace period";
   NameTheMissing(settings, roster, now, text);
 
-  const int64_t holders = CountHolders(roster);
+  const int64_t holders = roster.num_holders();
   if (round.count == 0 || holders >= needed || settings.repeat_pushes) return text;
   if (settings.quorum) {
     absl::StrAppendFormat(&text,

@@ -18,7 +18,26 @@ bool IsActive(const Worker& worker, absl::Duration lease, absl::Time now) {
 
 }  // namespace
 
-Worker& Roster::Hear(const std::string& name, absl::Time now) {
+absl::Time Roster::Limits::EndOfLease(const Worker& worker) const {
+  const absl::Time silent = worker.last_heard + lease;
+  if (worker.pushed) return silent;
+  return std::min(silent, std::max(waiting_since, worker.last_push) + max_idle);
+}
+
+void Roster::Set(Worker& worker, bool holds_lease, bool pushed) {
+  const bool is_new_holder = holds_lease && !worker.holds_lease;
+  const auto count = [&](int64_t change) {
+    if (worker.holds_lease) holders_ += change;
+    if (worker.holds_lease && !worker.pushed) missing_ += change;
+  };
+  count(-1);
+  worker.holds_lease = holds_lease;
+  worker.pushed = pushed;
+  count(1);
+  if (is_new_holder) next_expiry_ = std::min(next_expiry_, limits_.EndOfLease(worker));
+}
+
+Worker& Roster::Heard(const std::string& name, absl::Time now) {
   Worker& worker = workers_[name];
   worker.last_heard = now;
   return worker;
@@ -30,7 +49,7 @@ const Worker* Roster::Find(const std::string& name) const {
 }
 
 void Roster::Heartbeat(const std::string& name, uint64_t connection, absl::Time now) {
-  Worker& worker = Hear(name, now);
+  Worker& worker = Heard(name, now);
   if (connection < worker.connection) return;
   worker.connection = connection;
   worker.gone_until = absl::InfinitePast();
@@ -39,7 +58,7 @@ void Roster::Heartbeat(const std::string& name, uint64_t connection, absl::Time 
 bool Roster::Disconnect(const std::string& name, uint64_t connection, absl::Time gone_until) {
   const auto found = workers_.find(name);
   if (found == workers_.end() || found->second.connection != connection) return false;
-  found->second.holds_lease = false;
+  SetLease(found->second, false);
   found->second.gone_until = gone_until;
   return true;
 }
@@ -53,8 +72,7 @@ void Roster::Told(const std::string& name, int64_t step, absl::Time now) {
 
 const Worker& Roster::Pushed(const std::string& name, int64_t local_step, bool accepted,
                              absl::Time now) {
-  Worker& worker = Hear(name, now);
-  worker.holds_lease = now >= worker.gone_until;
+  Worker& worker = Heard(name, now);
   if (local_step == worker.working_on && worker.last_push <= worker.started) {
     std::shift_right(worker.paces.begin(), worker.paces.end(), 1);
     worker.paces.front() = now - worker.started;
@@ -68,7 +86,7 @@ const Worker& Roster::Pushed(const std::string& name, int64_t local_step, bool a
         (*late - worker.lateness) / std::min(++worker.timed_pushes, kPushesInLateness);
   }
   worker.last_push = now;
-  worker.pushed |= accepted;
+  Set(worker, now >= worker.gone_until, worker.pushed || accepted);
   ++(accepted ? worker.accepted : worker.stale);
   worker.stale_streak = accepted ? 0 : worker.stale_streak + 1;
   return worker;
@@ -89,6 +107,8 @@ std::optional<absl::Duration> Roster::Lateness(const Worker& worker, int64_t loc
 
 void Roster::BeginStep() {
   for (auto& [name, worker] : workers_) worker.pushed = false;
+  missing_ = holders_;
+  next_expiry_ = absl::InfinitePast();
 }
 
 void Roster::ForgetProgress() {
@@ -97,20 +117,21 @@ void Roster::ForgetProgress() {
 }
 
 absl::Time Roster::Expire(const Settings& settings, absl::Time waiting_since, absl::Time now) {
-  absl::Time next = absl::InfiniteFuture();
+  const Limits limits = {settings.lease, settings.max_idle, waiting_since};
+  // Hearing from a holder, or a push, only puts the end of its lease off.
+  if (limits == limits_ && now < next_expiry_) return next_expiry_;
+  limits_ = limits;
+  next_expiry_ = absl::InfiniteFuture();
   for (auto& [name, worker] : workers_) {
     if (!worker.holds_lease) continue;
-    absl::Time ends = worker.last_heard + settings.lease;
-    if (!worker.pushed) {
-      ends = std::min(ends, std::max(waiting_since, worker.last_push) + settings.max_idle);
-    }
+    const absl::Time ends = limits.EndOfLease(worker);
     if (ends <= now) {
-      worker.holds_lease = false;
+      SetLease(worker, false);
     } else {
-      next = std::min(next, ends);
+      next_expiry_ = std::min(next_expiry_, ends);
     }
   }
-  return next;
+  return next_expiry_;
 }
 
 bool Roster::IsPresent(const std::string& name, absl::Duration lease, absl::Time now) const {

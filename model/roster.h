@@ -41,7 +41,10 @@ struct Worker {
 class Roster {
  public:
   // Any sign of life renews a lease.
-  Worker& Hear(const std::string& name, absl::Time now);
+  void Hear(const std::string& name, absl::Time now) { Heard(name, now); }
+  // Both require that the worker has been heard from.
+  void GiveLease(const std::string& name) { SetLease(workers_.at(name), true); }
+  void EndLease(const std::string& name) { SetLease(workers_.at(name), false); }
   const Worker* Find(const std::string& name) const;
 
   void Heartbeat(const std::string& name, uint64_t connection, absl::Time now);
@@ -58,11 +61,15 @@ class Roster {
   void ForgetProgress();
 
   // Ends the leases of those not heard from for `lease`, and of those who have kept a step waiting
-  // for `max_idle` since `waiting_since`. Returns when the next one may end.
+  // for `max_idle` since `waiting_since`. Returns a time before which no other ends. It visits the
+  // workers only a few times a step, however often it is called.
   absl::Time Expire(const Settings& settings, absl::Time waiting_since, absl::Time now);
 
   bool IsPresent(const std::string& name, absl::Duration lease, absl::Time now) const;
 
+  int64_t num_holders() const { return holders_; }
+  // The holders who have not pushed into the current step.
+  int64_t num_missing() const { return missing_; }
   const std::map<std::string, Worker>& workers() const { return workers_; }
   std::vector<WorkerInfo> Info(absl::Time now) const;
 
@@ -75,11 +82,28 @@ class Roster {
     absl::Time came;
   };
 
+  // What the end of a lease depends on, besides its holder.
+  struct Limits {
+    absl::Duration lease, max_idle;
+    absl::Time waiting_since;
+
+    absl::Time EndOfLease(const Worker& worker) const;
+    bool operator==(const Limits&) const = default;
+  };
+
+  Worker& Heard(const std::string& name, absl::Time now);
+  // The only way in which these two fields change within a step.
+  void Set(Worker& worker, bool holds_lease, bool pushed);
+  void SetLease(Worker& worker, bool holds) { Set(worker, holds, worker.pushed); }
   // How long ago the first gradient for the step came, if that is known.
   std::optional<absl::Duration> Lateness(const Worker& worker, int64_t local_step,
                                          absl::Time now) const;
 
   std::map<std::string, Worker> workers_;
+  int64_t holders_ = 0;
+  int64_t missing_ = 0;
+  Limits limits_;                                  // As Expire last had them.
+  absl::Time next_expiry_ = absl::InfinitePast();  // Under those, no lease ends before this.
   size_t prune_at_ = 0;
   std::deque<FirstGradient> first_gradients_;  // Of the latest steps, in their order.
 };

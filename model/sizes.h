@@ -1,8 +1,10 @@
-// Arithmetic on sizes in bytes.
+// Arithmetic on sizes in bytes, and when to copy a tensor.
 #pragma once
 
 #include <algorithm>
 #include <cstdint>
+
+#include "gradpool/tensor.h"
 
 namespace gradpool {
 
@@ -20,5 +22,9 @@ constexpr uint64_t SaturatingMultiply(uint64_t a, uint64_t b) {
 // The tensors of one call share a buffer, and whoever keeps one keeps it all. Whether that is
 // better than copying `kept` of its `total` bytes.
 constexpr bool WorthKeeping(uint64_t kept, uint64_t total) { return kept >= total - total / 8; }
+
+inline void MakeExclusive(Tensor& tensor) {
+  if (!tensor.IsExclusive()) tensor = tensor.Clone();
+}
 
 }  // namespace gradpool

@@ -103,7 +103,7 @@ void Store::NoteUsage() {
 }
 
 void Store::Publish(StepSummary summary) {
-  versions_->Publish({{{std::move(summary)}, step_, parameters_.variables()}, incarnation_});
+  versions_->Publish({{{std::move(summary)}, step_}, incarnation_}, parameters_.variables());
   NoteUsage();
 }
 

@@ -3,6 +3,7 @@
 #include <cstddef>
 #include <cstdint>
 
+#include "base/executor.h"
 #include "gradpool/tensor.h"
 #include "model/optimizers/rule.h"
 
@@ -13,8 +14,8 @@ namespace gradpool {
 class Trainable {
  public:
   // The gradient's elements are those of the rows in `indices`, which are unique, or if that is
-  // null those of the whole. Both arguments last until EndUpdate.
-  virtual void BeginUpdate(const RuleAtStep& rule, const Tensor* indices) = 0;
+  // null those of the whole. The rule and the indices last until EndUpdate.
+  virtual void BeginUpdate(const RuleAtStep& rule, const Tensor* indices, Executor& executor) = 0;
   // Applies `count` elements in the wide type from position `begin`. They are whole rows if there
   // are indices or the rule is row-wise.
   virtual void Update(size_t begin, size_t count, const std::byte* gradient) = 0;

@@ -4,16 +4,11 @@
 
 #include "model/optimizers/state.h"
 #include "model/optimizers/update.h"
+#include "model/sizes.h"
 #include "tensor/kernels.h"
+#include "tensor/prefetch.h"
 
 namespace gradpool {
-namespace {
-
-void MakeExclusive(Tensor& tensor) {
-  if (!tensor.IsExclusive()) tensor = tensor.Clone();
-}
-
-}  // namespace
 
 Variable::State Variable::State::From(const NamedTensors& named, const Rule& rule,
                                       const Tensor& value) {
@@ -33,7 +28,7 @@ void Variable::Assign(Tensor value) {
   state_.master.reset();
 }
 
-void Variable::BeginUpdate(const RuleAtStep& rule, const Tensor* indices) {
+void Variable::BeginUpdate(const RuleAtStep& rule, const Tensor* indices, Executor& /*executor*/) {
   rule_ = &rule;
   indices_ = indices;
   state_.updates = rule.updates;
@@ -80,13 +75,14 @@ void Variable::UpdateRun(size_t first, size_t count, const std::byte* gradient) 
                        .gradient = gradient,
                        .old_weights = moved ? old_value_->data() + first * wide : weights,
                        .weights = weights,
-                       .starts_momentum = starts_momentum_};
+                       .starts_momentum = starts_momentum_,
+                       .ahead = indices_ == nullptr ? std::ptrdiff_t{kPrefetchBytes} : 0};
   const size_t in_slot = rule.rowwise ? first / entry_->row_size : first;
   for (size_t i = 0; i < kMaxSlots; ++i) {
     if (rule.slots[i].name == nullptr) continue;
     elements.slots[i] = state_.slots[i]->mutable_data() + in_slot * wide;
   }
-  UpdateElements(*rule_, elements);
+  UpdateElements(*rule_, {&elements, 1});
   if (state_.master) {
     kernels::Store(state_.master->values<float>().subspan(first, count), dtype,
                    value_->mutable_data() + first * SizeOf(dtype));

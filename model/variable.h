@@ -34,7 +34,7 @@ class Variable final : public Trainable {
   // Keeps the state, except for the master.
   void Assign(Tensor value);
 
-  void BeginUpdate(const RuleAtStep& rule, const Tensor* indices) override;
+  void BeginUpdate(const RuleAtStep& rule, const Tensor* indices, Executor& executor) override;
   void Update(size_t begin, size_t count, const std::byte* gradient) override;
   void EndUpdate() override { old_value_.reset(); }
   int64_t updates() const override { return state_.updates; }

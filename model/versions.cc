@@ -6,16 +6,31 @@ namespace gradpool {
 
 void Versions::Withdraw() {
   std::shared_ptr<Kept> withdrawn;  // Destroyed after the lock is released.
-  MutexLock lock(mu_);
-  withdrawn = std::move(current_);
-  if (withdrawn.use_count() <= 1 || !withdrawn->lent) return;
-  withdrawn->charge = budget_.Hold(withdrawn->bytes);
-  older_ = withdrawn;
+  {
+    MutexLock lock(mu_);
+    withdrawn = std::move(current_);
+    if (withdrawn == nullptr) return;
+    if (withdrawn.use_count() > 1) {
+      if (!withdrawn->lent) return;
+      withdrawn->charge = budget_.Hold(withdrawn->bytes);
+      older_ = withdrawn;
+      return;
+    }
+  }
+  // use_count() is a relaxed load. Dropping a copy acquires what the last reader did.
+  std::shared_ptr<Kept>(withdrawn).reset();
+  spare_ = std::move(withdrawn->variables);
+  for (auto& [name, tensor] : spare_) tensor = {};
 }
 
-void Versions::Publish(Version version) {
+void Versions::Publish(Version version, const NamedTensors& variables) {
   auto kept = std::make_shared<Kept>(Kept{std::move(version)});
-  for (const auto& [name, tensor] : kept->variables) kept->bytes += tensor.byte_size();
+  kept->variables = spare_.empty() ? NamedTensors(variables) : std::exchange(spare_, {});
+  auto published = kept->variables.begin();
+  for (const auto& [name, tensor] : variables) {
+    (published++)->second = tensor;
+    kept->bytes += tensor.byte_size();
+  }
   MutexLock lock(mu_);
   current_ = std::move(kept);
 }

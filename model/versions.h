@@ -36,7 +36,8 @@ class Versions : public std::enable_shared_from_this<Versions> {
   // Lets go of the current variables, so that those which no reader holds can be changed in place.
   // Publish must follow before the next Read.
   void Withdraw();
-  void Publish(Version version);
+  // Gives `version` these variables, which have the same names every time.
+  void Publish(Version version, const NamedTensors& variables);
 
   Reading Read();
 
@@ -51,6 +52,10 @@ class Versions : public std::enable_shared_from_this<Versions> {
   Grip GripOn(const std::weak_ptr<Kept>& wanted);
 
   MemoryBudget& budget_;
+  // The names of a version that nobody held, with no tensors, to save building them again. Only
+  // Withdraw and Publish use it, and they are called in turn.
+  NamedTensors spare_;
+
   Mutex mu_;
   std::shared_ptr<Kept> current_ ABSL_GUARDED_BY(mu_);
   std::weak_ptr<Kept> older_ ABSL_GUARDED_BY(mu_);

@@ -4,19 +4,13 @@
 #include <numeric>
 
 namespace gradpool {
-namespace {
-
-// Enough work to be worth waking a thread for.
-constexpr size_t kTaskElements = size_t{64} << 10;
-
-}  // namespace
 
 void Blocks::Add(size_t item, size_t size, size_t unit) {
   if (size == 0) return;
-  const size_t stride = std::max(unit, kTaskElements / unit * unit);
+  const size_t stride = std::max(unit, task_elements_ / unit * unit);
   for (size_t begin = 0; begin < size; begin += stride) {
     const size_t count = std::min(stride, size - begin);
-    if (task_ends_.empty() || last_task_size_ + count > kTaskElements) {
+    if (task_ends_.empty() || last_task_size_ + count > task_elements_) {
       task_ends_.emplace_back();
       last_task_size_ = 0;
     }

@@ -23,6 +23,11 @@ class Blocks {
     size_t item, begin, end;
   };
 
+  // Enough arithmetic to be worth waking a thread for.
+  static constexpr size_t kTaskElements = size_t{64} << 10;
+
+  explicit Blocks(size_t task_elements = kTaskElements) : task_elements_(task_elements) {}
+
   // Adds an array of `size` elements, to be cut only at multiples of `unit`.
   void Add(size_t item, size_t size, size_t unit = 1);
 
@@ -32,6 +37,7 @@ class Blocks {
   double Sum(Executor& executor, absl::FunctionRef<double(const Block&)> body) const;
 
  private:
+  size_t task_elements_;
   absl::InlinedVector<Block, 8> blocks_;
   absl::InlinedVector<size_t, 8> task_ends_;  // Positions in `blocks_`.
   size_t last_task_size_ = 0;

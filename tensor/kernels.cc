@@ -4,6 +4,8 @@
 #include <cstdint>
 #include <cstring>
 
+#include "tensor/prefetch.h"
+
 // Highway includes this file again for each instruction set.
 #undef HWY_TARGET_INCLUDE
 #define HWY_TARGET_INCLUDE "tensor/kernels.cc"
@@ -23,8 +25,14 @@ HWY_INLINE void ForEachVector(size_t count, Body body) {
   for (; i < count; ++i) body(hn::CappedTag<T, 1>(), i);
 }
 
-// The 16-bit conversions use integer arithmetic, because Highway's own neither round to even nor
-// keep infinities on every target.
+// Highway's 16-bit conversions neither round to even nor keep infinities on every target. They are
+// used only where they are x86's instructions for float16, and integer arithmetic elsewhere.
+#if HWY_ARCH_X86 && HWY_TARGET <= HWY_AVX2 && !defined(HWY_DISABLE_F16C)
+constexpr bool kConvertsFloat16 = true;
+#else
+constexpr bool kConvertsFloat16 = false;
+#endif
+
 template <class D>
 HWY_INLINE auto LoadWide(D d, const hn::TFromD<D>* in) {
   return hn::LoadU(d, in);
@@ -43,6 +51,10 @@ HWY_INLINE auto LoadWide(D d, const BFloat16* in) {
 
 template <class D>
 HWY_INLINE auto LoadWide(D d, const Float16* in) {
+  if constexpr (kConvertsFloat16) {
+    const auto* halves = reinterpret_cast<const hwy::float16_t*>(in);
+    return hn::PromoteTo(d, hn::LoadU(hn::Rebind<hwy::float16_t, D>(), halves));
+  }
   const hn::RebindToSigned<D> di;
   const auto bits = hn::BitCast(di, LoadBits(d, in));
   const auto rest = hn::And(bits, hn::Set(di, 0x7FFF));
@@ -67,6 +79,14 @@ void StoreNarrow(const float* in, uint16_t* out, size_t count) {
     const hn::RebindToSigned<decltype(d)> di;
     const auto bits = hn::BitCast(di, hn::LoadU(d, in + i));
     const auto rest = hn::And(bits, hn::Set(di, 0x7FFFFFFF));
+    if constexpr (kHalf && kConvertsFloat16) {
+      const auto plain_nan = hn::Or(hn::Xor(bits, rest), hn::Set(di, 0x7FC00000));
+      const auto value = hn::IfThenElse(hn::Gt(rest, hn::Set(di, 0x7F800000)), plain_nan, bits);
+      const hn::Rebind<hwy::float16_t, decltype(d)> dh;
+      hn::StoreU(hn::DemoteTo(dh, hn::BitCast(d, value)), dh,
+                 reinterpret_cast<hwy::float16_t*>(out + i));
+      return;
+    }
     const auto number = hn::Min(rest, hn::Set(di, 0x7F800000));
     auto narrow = RoundOff<16>(di, number);
     if constexpr (kHalf) {
@@ -89,29 +109,41 @@ void Narrow(const float* in, bool half, uint16_t* out, size_t count) {
   half ? StoreNarrow<true>(in, out, count) : StoreNarrow<false>(in, out, count);
 }
 
-template <typename In, typename T>
-HWY_INLINE void Scale(const std::byte* bytes, T scale, bool add, T* out, size_t count) {
-  const auto* in = reinterpret_cast<const In*>(bytes);
-  if (add) {
-    ForEachVector<T>(count, [&](auto d, size_t i) HWY_ATTR {
-      const auto sum = hn::MulAdd(LoadWide(d, in + i), hn::Set(d, scale), hn::LoadU(d, out + i));
-      hn::StoreU(sum, d, out + i);
-    });
-  } else {
-    ForEachVector<T>(count, [&](auto d, size_t i) HWY_ATTR {
-      hn::StoreU(hn::Mul(LoadWide(d, in + i), hn::Set(d, scale)), d, out + i);
-    });
+// Calls `body` with `bytes` as a pointer to elements of `dtype`, whose wide type is T.
+template <typename T, typename Body>
+HWY_INLINE void WithElements(DType dtype, const std::byte* bytes, Body body) {
+  if constexpr (std::is_same_v<T, float>) {
+    if (HWY_UNLIKELY(dtype != DType::kFloat32)) {
+      if (dtype == DType::kFloat16) return body(reinterpret_cast<const Float16*>(bytes));
+      return body(reinterpret_cast<const BFloat16*>(bytes));
+    }
   }
+  body(reinterpret_cast<const T*>(bytes));
+}
+
+template <typename T>
+HWY_NOINLINE void Scale(DType dtype, const std::byte* bytes, T scale, bool add, T* out,
+                        size_t count) {
+  WithElements<T>(dtype, bytes, [&](const auto* in) HWY_ATTR {
+    if (add) {
+      ForEachVector<T>(count, [=](auto d, size_t i) HWY_ATTR {
+        const auto sum = hn::MulAdd(LoadWide(d, in + i), hn::Set(d, scale), hn::LoadU(d, out + i));
+        hn::StoreU(sum, d, out + i);
+      });
+    } else {
+      ForEachVector<T>(count, [=](auto d, size_t i) HWY_ATTR {
+        hn::StoreU(hn::Mul(LoadWide(d, in + i), hn::Set(d, scale)), d, out + i);
+      });
+    }
+  });
 }
 
 void ScaleFloats(DType dtype, const std::byte* in, float scale, bool add, std::span<float> out) {
-  if (dtype == DType::kFloat16) return Scale<Float16>(in, scale, add, out.data(), out.size());
-  if (dtype == DType::kBFloat16) return Scale<BFloat16>(in, scale, add, out.data(), out.size());
-  Scale<float>(in, scale, add, out.data(), out.size());
+  Scale(dtype, in, scale, add, out.data(), out.size());
 }
 
 void ScaleDoubles(const std::byte* in, double scale, bool add, std::span<double> out) {
-  Scale<double>(in, scale, add, out.data(), out.size());
+  Scale(DType::kFloat64, in, scale, add, out.data(), out.size());
 }
 
 template <typename T>
@@ -124,12 +156,13 @@ HWY_INLINE void DivideAll(std::span<T> values, T divisor) {
 void DivideFloats(std::span<float> values, float divisor) { DivideAll(values, divisor); }
 void DivideDoubles(std::span<double> values, double divisor) { DivideAll(values, divisor); }
 
-template <typename T>
-HWY_INLINE double Squares(std::span<const T> values) {
+// Adds the squares of four vectors of doubles' worth of `values` to four sums, which hide the
+// latency of the additions.
+template <typename T, class V>
+HWY_INLINE void AddSquares(const T* values, V& sum0, V& sum1, V& sum2, V& sum3) {
   const hn::ScalableTag<double> d;
-  const size_t lanes = hn::Lanes(d);
-  const auto add_square = [&](size_t i, auto& sum) HWY_ATTR {
-    const auto loaded = hn::LoadU(hn::Rebind<T, decltype(d)>(), &values[i]);
+  const auto add_square = [&](size_t vector, V& sum) HWY_ATTR {
+    const auto loaded = hn::LoadU(hn::Rebind<T, decltype(d)>(), values + vector * hn::Lanes(d));
     if constexpr (std::is_same_v<T, float>) {
       const auto wide = hn::PromoteTo(d, loaded);
       sum = hn::MulAdd(wide, wide, sum);
@@ -137,22 +170,120 @@ HWY_INLINE double Squares(std::span<const T> values) {
       sum = hn::MulAdd(loaded, loaded, sum);
     }
   };
-  // Four sums hide the latency of the additions.
+  add_square(0, sum0);
+  add_square(1, sum1);
+  add_square(2, sum2);
+  add_square(3, sum3);
+}
+
+template <class V>
+HWY_INLINE double Total(V sum0, V sum1, V sum2, V sum3) {
+  const hn::ScalableTag<double> d;
+  return hn::GetLane(hn::SumOfLanes(d, hn::Add(hn::Add(sum0, sum1), hn::Add(sum2, sum3))));
+}
+
+template <typename T>
+double Squares(std::span<const T> values) {
+  const hn::ScalableTag<double> d;
   auto sum0 = hn::Zero(d), sum1 = sum0, sum2 = sum0, sum3 = sum0;
   size_t i = 0;
-  for (; i + 4 * lanes <= values.size(); i += 4 * lanes) {
-    add_square(i, sum0);
-    add_square(i + lanes, sum1);
-    add_square(i + 2 * lanes, sum2);
-    add_square(i + 3 * lanes, sum3);
+  for (; i + 4 * hn::Lanes(d) <= values.size(); i += 4 * hn::Lanes(d)) {
+    AddSquares(&values[i], sum0, sum1, sum2, sum3);
   }
-  double sum = hn::GetLane(hn::SumOfLanes(d, hn::Add(hn::Add(sum0, sum1), hn::Add(sum2, sum3))));
+  double sum = Total(sum0, sum1, sum2, sum3);
   for (; i < values.size(); ++i) sum += static_cast<double>(values[i]) * values[i];
   return sum;
 }
 
 double SquareFloats(std::span<const float> values) { return Squares(values); }
 double SquareDoubles(std::span<const double> values) { return Squares(values); }
+
+// Adds a term's four vectors from element `at` on to four sums, or if kFirst begins them.
+template <bool kFirst, class D, class V>
+HWY_INLINE void AddTerm(D d, const Term& term, size_t at, V& sum0, V& sum1, V& sum2, V& sum3) {
+  using T = hn::TFromD<D>;
+  const V scale = hn::Set(d, static_cast<T>(term.scale));
+  WithElements<T>(term.dtype, term.values, [&](const auto* in) HWY_ATTR {
+    const auto* coming = reinterpret_cast<const std::byte*>(in + at) + kPrefetchBytes;
+    for (size_t byte = 0; byte < 4 * hn::Lanes(d) * sizeof *in; byte += kCacheLine) {
+      PrefetchLine(coming + byte);
+    }
+    const auto add = [&](size_t vector, V& sum) HWY_ATTR {
+      const V value = LoadWide(d, in + at + vector * hn::Lanes(d));
+      sum = kFirst ? hn::Mul(value, scale) : hn::MulAdd(value, scale, sum);
+    };
+    add(0, sum0);
+    add(1, sum1);
+    add(2, sum2);
+    add(3, sum3);
+  });
+}
+
+// Begins with `first`, from its start, and adds `others` from `begin` on. If kMean, it then divides
+// and returns the sum of the squares.
+template <bool kMean, typename T>
+HWY_FLATTEN double AddUp(const Term first, std::span<const Term> others, size_t begin, T divisor,
+                         std::span<T> out) {
+  const hn::ScalableTag<T> d;
+  const hn::ScalableTag<double> doubles;
+  const size_t lanes = hn::Lanes(d);
+  auto squares0 = hn::Zero(doubles), squares1 = squares0, squares2 = squares0, squares3 = squares0;
+  size_t i = 0;
+  for (; i + 4 * lanes <= out.size(); i += 4 * lanes) {
+    auto sum0 = hn::Zero(d), sum1 = sum0, sum2 = sum0, sum3 = sum0;
+    AddTerm<true>(d, first, i, sum0, sum1, sum2, sum3);
+    for (const Term& term : others) AddTerm<false>(d, term, begin + i, sum0, sum1, sum2, sum3);
+    const auto store = [&](size_t vector, auto sum) HWY_ATTR {
+      if (kMean && divisor != 1) sum = hn::Div(sum, hn::Set(d, divisor));
+      hn::StoreU(sum, d, &out[i + vector * lanes]);
+    };
+    store(0, sum0);
+    store(1, sum1);
+    store(2, sum2);
+    store(3, sum3);
+    for (size_t at = 0; kMean && at < 4 * lanes; at += 4 * hn::Lanes(doubles)) {
+      AddSquares(&out[i + at], squares0, squares1, squares2, squares3);
+    }
+  }
+  const double squares = kMean ? Total(squares0, squares1, squares2, squares3) : 0;
+  if (i == out.size()) return squares;
+
+  const std::span<T> rest = out.subspan(i);
+  const auto add_rest = [&](const Term& term, size_t at, bool add) HWY_ATTR {
+    Scale(term.dtype, term.values + at * SizeOf(term.dtype), static_cast<T>(term.scale), add,
+          rest.data(), rest.size());
+  };
+  add_rest(first, i, false);
+  for (const Term& term : others) add_rest(term, begin + i, true);
+  if (!kMean) return 0;
+  DivideAll(rest, divisor);
+  return squares + Squares<T>(rest);
+}
+
+template <typename T>
+HWY_INLINE double AddInGroups(std::span<const Term> terms, size_t begin, const T* divisor,
+                              std::span<T> out) {
+  // More arrays at once would evict each other from the first-level cache.
+  constexpr size_t kMostOthers = 7;
+  Term first = terms.front();
+  first.values += begin * SizeOf(first.dtype);
+  for (terms = terms.subspan(1); terms.size() > kMostOthers; terms = terms.subspan(kMostOthers)) {
+    AddUp<false>(first, terms.first(kMostOthers), begin, T{1}, out);
+    first = {std::as_bytes(out).data(), DTypeOf<T>(), 1};
+  }
+  if (divisor == nullptr) return AddUp<false>(first, terms, begin, T{1}, out);
+  return AddUp<true>(first, terms, begin, *divisor, out);
+}
+
+double AddFloats(std::span<const Term> terms, size_t begin, const float* divisor,
+                 std::span<float> out) {
+  return AddInGroups(terms, begin, divisor, out);
+}
+
+double AddDoubles(std::span<const Term> terms, size_t begin, const double* divisor,
+                  std::span<double> out) {
+  return AddInGroups(terms, begin, divisor, out);
+}
 
 // A float is not finite when its exponent is all ones. Adding one to such an exponent, and to no
 // other, carries into the sign bit.
@@ -203,6 +334,8 @@ HWY_EXPORT(DivideFloats);
 HWY_EXPORT(DivideDoubles);
 HWY_EXPORT(SquareFloats);
 HWY_EXPORT(SquareDoubles);
+HWY_EXPORT(AddFloats);
+HWY_EXPORT(AddDoubles);
 HWY_EXPORT(Finite);
 
 void Load(DType dtype, const std::byte* in, float scale, std::span<float> out) {
@@ -248,6 +381,22 @@ double SumOfSquares(std::span<const float> values) {
 
 double SumOfSquares(std::span<const double> values) {
   return HWY_DYNAMIC_DISPATCH(SquareDoubles)(values);
+}
+
+void Sum(std::span<const Term> terms, size_t begin, std::span<float> out) {
+  HWY_DYNAMIC_DISPATCH(AddFloats)(terms, begin, nullptr, out);
+}
+
+void Sum(std::span<const Term> terms, size_t begin, std::span<double> out) {
+  HWY_DYNAMIC_DISPATCH(AddDoubles)(terms, begin, nullptr, out);
+}
+
+double Mean(std::span<const Term> terms, size_t begin, float divisor, std::span<float> out) {
+  return HWY_DYNAMIC_DISPATCH(AddFloats)(terms, begin, &divisor, out);
+}
+
+double Mean(std::span<const Term> terms, size_t begin, double divisor, std::span<double> out) {
+  return HWY_DYNAMIC_DISPATCH(AddDoubles)(terms, begin, &divisor, out);
 }
 
 bool AllFinite(DType dtype, const std::byte* in, size_t count) {

@@ -46,6 +46,22 @@ void Divide(std::span<double> values, double divisor);
 double SumOfSquares(std::span<const float> values);
 double SumOfSquares(std::span<const double> values);
 
+// Floats, and what to multiply them by.
+struct Term {
+  const std::byte* values;
+  DType dtype;
+  double scale;
+};
+
+// out = the sum of the terms' elements from `begin` on, in one pass, and with the bits that a Load
+// and Accumulates would give. Requires a term. Only the first may be the memory of `out`.
+void Sum(std::span<const Term> terms, size_t begin, std::span<float> out);
+void Sum(std::span<const Term> terms, size_t begin, std::span<double> out);
+
+// Sum, Divide and SumOfSquares in one pass.
+double Mean(std::span<const Term> terms, size_t begin, float divisor, std::span<float> out);
+double Mean(std::span<const Term> terms, size_t begin, double divisor, std::span<double> out);
+
 // Whether none of `count` elements is NaN or infinite. True for a dtype that is not a float.
 bool AllFinite(DType dtype, const std::byte* in, size_t count);
 

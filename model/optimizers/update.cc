@@ -3,6 +3,8 @@
 #include <cmath>
 #include <limits>
 
+#include "tensor/prefetch.h"
+
 // Highway includes this file again for each instruction set.
 #undef HWY_TARGET_INCLUDE
 #define HWY_TARGET_INCLUDE "model/optimizers/update.cc"
@@ -114,7 +116,7 @@ struct RmsPropFormula {
 template <typename T>
 struct FtrlFormula {
   static constexpr size_t kSlots = 2;
-  T lr, power, l1, twice_l2, twice_shrinkage;
+  T inverse_lr, power, l1, twice_l2, twice_shrinkage;
 
   template <class D, class V>
   HWY_INLINE V Power(D d, V base) const {
@@ -130,26 +132,31 @@ struct FtrlFormula {
     const V old_root = Power(d, n);
     n = hn::MulAdd(g, g, n);
     const V root = Power(d, n);
-    const V sigma = hn::Div(hn::Sub(root, old_root), hn::Set(d, lr));
+    const V sigma = hn::Mul(hn::Sub(root, old_root), hn::Set(d, inverse_lr));
     z = hn::Add(z, hn::NegMulAdd(sigma, w, hn::MulAdd(hn::Set(d, twice_shrinkage), w, g)));
     const V clamped = hn::Min(hn::Max(z, hn::Set(d, -l1)), hn::Set(d, l1));
-    w = hn::Div(hn::Sub(clamped, z), hn::Add(hn::Div(root, hn::Set(d, lr)), hn::Set(d, twice_l2)));
+    w = hn::Div(hn::Sub(clamped, z),
+                hn::MulAdd(root, hn::Set(d, inverse_lr), hn::Set(d, twice_l2)));
   }
 };
 
 // What all formulas share: loads, clipping, weight decay, the guard against overflow, and stores.
 template <typename T>
 struct Sweep {
-  Sweep(const RuleAtStep& at, const Elements& elements)
-      : gradient(reinterpret_cast<const T*>(elements.gradient)),
-        old_weights(reinterpret_cast<const T*>(elements.old_weights)),
-        weights(reinterpret_cast<T*>(elements.weights)),
-        count(elements.count),
-        gradient_factor(at.gradient_factor),
+  Sweep(const RuleAtStep& at, DType dtype)
+      : gradient_factor(at.gradient_factor),
         weight_decay(at.rule->kind == Optimizer::Kind::kAdamW ? 0 : at.rule->weight_decay) {
-    for (size_t i = 0; i < kMaxSlots; ++i) slots[i] = reinterpret_cast<T*>(elements.slots[i]);
-    if (elements.dtype == DType::kFloat16) largest_weight = 65504;
-    if (elements.dtype == DType::kBFloat16) largest_weight = 0x1.FEp127;
+    if (dtype == DType::kFloat16) largest_weight = 65504;
+    if (dtype == DType::kBFloat16) largest_weight = 0x1.FEp127;
+  }
+
+  HWY_INLINE void MoveTo(const Elements& run) {
+    gradient = reinterpret_cast<const T*>(run.gradient);
+    old_weights = reinterpret_cast<const T*>(run.old_weights);
+    weights = reinterpret_cast<T*>(run.weights);
+    for (size_t i = 0; i < kMaxSlots; ++i) slots[i] = reinterpret_cast<T*>(run.slots[i]);
+    count = run.count;
+    ahead = run.ahead;
   }
 
   template <class D>
@@ -171,10 +178,20 @@ struct Sweep {
     hn::StoreU(hn::IfThenElse(finite, hn::IfThenZeroElse(tiny, value), hn::LoadU(d, out)), d, out);
   }
 
+  template <size_t kSlots>
+  HWY_INLINE void Prefetch(size_t i) const {
+    PrefetchLine(reinterpret_cast<const std::byte*>(old_weights + i) + ahead);
+    for (size_t slot = 0; slot < kSlots; ++slot) {
+      if (slots[slot] == nullptr) continue;
+      PrefetchLine(reinterpret_cast<const std::byte*>(slots[slot] + i) + ahead);
+    }
+  }
+
   template <class D, class Formula>
   HWY_INLINE size_t Run(D d, size_t i, const Formula& formula) const {
     constexpr size_t kSlots = Formula::kSlots;
     for (; i + hn::Lanes(d) <= count; i += hn::Lanes(d)) {
+      Prefetch<kSlots>(i);
       const auto old_w = hn::LoadU(d, old_weights + i);
       auto w = old_w;
       auto a = LoadSlot<0, kSlots>(d, i);
@@ -197,8 +214,10 @@ struct Sweep {
 
   // Rows of a table are often shorter than the widest vector.
   template <class Formula>
-  HWY_INLINE void Run(const Formula formula) const {
+  HWY_INLINE void Run(const Formula& formula) const {
     size_t i = Run(hn::ScalableTag<T>(), 0, formula);
+    Prefetch<Formula::kSlots>(count - 1);
+    if (i == count) return;
     i = Run(hn::CappedTag<T, 16 / sizeof(T)>(), i, formula);
     Run(hn::CappedTag<T, 1>(), i, formula);
   }
@@ -218,58 +237,77 @@ struct Sweep {
     return sum / static_cast<T>(count);
   }
 
-  const T* gradient;
-  const T* old_weights;
-  T* weights;
-  T* slots[kMaxSlots];
-  size_t count;
+  const T* gradient = nullptr;
+  const T* old_weights = nullptr;
+  T* weights = nullptr;
+  T* slots[kMaxSlots] = {};
+  size_t count = 0;
+  std::ptrdiff_t ahead = 0;
   T gradient_factor, weight_decay;
   T largest_weight = std::numeric_limits<T>::max();
 };
 
+template <typename T, class Formula>
+HWY_NOINLINE void SweepAll(const RuleAtStep& at, std::span<const Elements> runs,
+                           const Formula formula) {
+  Sweep<T> sweep(at, runs.front().dtype);
+  for (const Elements& run : runs) {
+    sweep.MoveTo(run);
+    sweep.Run(formula);
+  }
+}
+
 template <typename T>
-HWY_INLINE void UpdateAs(const RuleAtStep& at, const Elements& elements) {
+HWY_NOINLINE void SweepRowwise(const RuleAtStep& at, std::span<const Elements> rows) {
+  Sweep<T> sweep(at, rows.front().dtype);
+  for (const Elements& row : rows) {
+    sweep.MoveTo(row);
+    PrefetchLine(row.slots[0] + row.ahead);
+    const T sum = *sweep.slots[0] + sweep.MeanSquaredGradient();
+    if (std::isfinite(sum)) *sweep.slots[0] = sum;
+    sweep.Run(DescentFormula<T>{static_cast<T>(at.lr) / (std::sqrt(sum) + static_cast<T>(at.eps))});
+  }
+}
+
+template <typename T>
+HWY_INLINE void UpdateAs(const RuleAtStep& at, std::span<const Elements> runs) {
   using enum Optimizer::Kind;
   const Rule& rule = *at.rule;
-  const Sweep<T> sweep(at, elements);
   const T lr = at.lr;
   const T eps = at.eps;
   const T momentum = rule.momentum;
 
-  if (rule.rowwise || (rule.kind == kSgd && rule.momentum == 0)) {
-    T rate = lr;
-    if (rule.rowwise) {
-      const T sum = *sweep.slots[0] + sweep.MeanSquaredGradient();
-      if (std::isfinite(sum)) *sweep.slots[0] = sum;
-      rate /= std::sqrt(sum) + eps;
-    }
-    return sweep.Run(DescentFormula<T>{rate});
-  }
+  if (rule.rowwise) return SweepRowwise<T>(at, runs);
   switch (rule.kind) {
     case kSgd: {
-      const T undamped = elements.starts_momentum ? 1 : 1 - rule.dampening;
-      return sweep.Run(SgdFormula<T>{lr, momentum, undamped, rule.nesterov});
+      if (rule.momentum == 0) return SweepAll<T>(at, runs, DescentFormula<T>{lr});
+      const T undamped = runs.front().starts_momentum ? 1 : 1 - rule.dampening;
+      return SweepAll<T>(at, runs, SgdFormula<T>{lr, momentum, undamped, rule.nesterov});
     }
     case kAdam:
     case kAdamW:
     case kSparseAdam:
-      return sweep.Run(AdamFormula<T>{lr, eps, static_cast<T>(at.weight_factor),
-                                      Average<T>(rule.beta1), Average<T>(rule.beta2)});
+      return SweepAll<T>(at, runs,
+                         AdamFormula<T>{lr, eps, static_cast<T>(at.weight_factor),
+                                        Average<T>(rule.beta1), Average<T>(rule.beta2)});
     case kAdagrad:
-      return sweep.Run(AdagradFormula<T>{lr, eps});
-    case kRmsProp:
-      return sweep.Run(
-          RmsPropFormula<T>{lr, eps, momentum, Average<T>(rule.alpha), sweep.slots[1] != nullptr});
+      return SweepAll<T>(at, runs, AdagradFormula<T>{lr, eps});
+    case kRmsProp: {
+      const bool centered = runs.front().slots[1] != nullptr;
+      return SweepAll<T>(at, runs,
+                         RmsPropFormula<T>{lr, eps, momentum, Average<T>(rule.alpha), centered});
+    }
     case kFtrl:
-      return sweep.Run(FtrlFormula<T>{lr, static_cast<T>(-rule.lr_power), static_cast<T>(rule.l1),
-                                      static_cast<T>(2 * rule.l2),
-                                      static_cast<T>(2 * rule.l2_shrinkage)});
+      return SweepAll<T>(
+          at, runs,
+          FtrlFormula<T>{1 / lr, static_cast<T>(-rule.lr_power), static_cast<T>(rule.l1),
+                         static_cast<T>(2 * rule.l2), static_cast<T>(2 * rule.l2_shrinkage)});
   }
 }
 
-void UpdateAny(const RuleAtStep& rule, const Elements& elements) {
-  if (elements.dtype == DType::kFloat64) return UpdateAs<double>(rule, elements);
-  UpdateAs<float>(rule, elements);
+void UpdateAny(const RuleAtStep& rule, std::span<const Elements> runs) {
+  if (runs.front().dtype == DType::kFloat64) return UpdateAs<double>(rule, runs);
+  UpdateAs<float>(rule, runs);
 }
 
 }  // namespace gradpool::HWY_NAMESPACE
@@ -280,8 +318,8 @@ namespace gradpool {
 
 HWY_EXPORT(UpdateAny);
 
-void UpdateElements(const RuleAtStep& rule, const Elements& elements) {
-  HWY_DYNAMIC_DISPATCH(UpdateAny)(rule, elements);
+void UpdateElements(const RuleAtStep& rule, std::span<const Elements> runs) {
+  HWY_DYNAMIC_DISPATCH(UpdateAny)(rule, runs);
 }
 
 }  // namespace gradpool

@@ -3,6 +3,7 @@
 
 #include <array>
 #include <cstddef>
+#include <span>
 
 #include "gradpool/dtype.h"
 #include "model/optimizers/rule.h"
@@ -19,11 +20,14 @@ struct Elements {
   std::byte* weights;                       // May be `old_weights`.
   std::array<std::byte*, kMaxSlots> slots;  // Null where the rule has none.
   bool starts_momentum;                     // SGD's buffer becomes the gradient, undamped.
+  // How many bytes after these weights and slots lie some that are needed soon, and so are fetched.
+  std::ptrdiff_t ahead;
 };
 
 // An element keeps its old weight and state if any of the new ones would not be finite, the weight
 // in `dtype`. State that has decayed below the normal numbers, which are many times as fast,
-// becomes 0.
-void UpdateElements(const RuleAtStep& rule, const Elements& elements);
+// becomes 0. There is at least one run, and they agree in `dtype`, `starts_momentum` and which
+// slots are null.
+void UpdateElements(const RuleAtStep& rule, std::span<const Elements> runs);
 
 }  // namespace gradpool

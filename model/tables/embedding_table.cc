@@ -97,11 +97,12 @@ void EmbeddingTable::ReadWeights(const std::byte* payload, std::byte* out) const
 }
 
 absl::StatusOr<EmbeddingTable::Plan> EmbeddingTable::PlanLookup(std::span<const int64_t> ids,
-                                                                bool create) const {
+                                                                bool create,
+                                                                Executor& executor) const {
   Plan plan;
   plan.ids.assign(ids.begin(), ids.end());
   plan.create = create;
-  plan.rows = rows_.FindAll(plan.ids);
+  plan.rows = rows_.FindAll(plan.ids, executor);
   if (!create) return plan;
 
   std::vector<int64_t> missing;
@@ -158,12 +159,13 @@ void EmbeddingTable::Lookup(Plan plan, int64_t step, Tensor& out, Executor& exec
   SettleCharge();
 }
 
-void EmbeddingTable::BeginUpdate(const RuleAtStep& rule, const Tensor* indices) {
+void EmbeddingTable::BeginUpdate(const RuleAtStep& rule, const Tensor* indices,
+                                 Executor& executor) {
   rule_ = &rule;
   updates_ = rule.updates;
   step_ = rule.global_step;
   const auto ids = indices->values<int64_t>();
-  updating_ = rows_.FindAll(ids);
+  updating_ = rows_.FindAll(ids, executor);
   for (size_t i = 0; options_.admit_after == 1 && i < ids.size(); ++i) {
     if (updating_[i] != kNoRow || size() == RowStore::kMaxRows) continue;
     updating_[i] = AdmitWithInitialValues(ids[i]);
@@ -172,21 +174,32 @@ void EmbeddingTable::BeginUpdate(const RuleAtStep& rule, const Tensor* indices) 
 }
 
 void EmbeddingTable::Update(size_t begin, size_t count, const std::byte* gradient) {
+  constexpr size_t kBatch = 32;
   const size_t dim = options_.dim;
   const size_t first = begin / dim;
   const size_t end = first + count / dim;
-  Elements elements = {.dtype = options_.dtype, .count = dim, .starts_momentum = updates_ == 1};
+  const size_t rows_ahead = std::clamp<size_t>(4 * kPrefetchBytes / format_.bytes, 1, kBatch);
+  std::array<Elements, kBatch> batch;
+  size_t batched = 0;
   for (size_t i = first; i < end; ++i) {
-    rows_.PrefetchAhead(updating_, i, format_.bytes);
     if (updating_[i] == kNoRow) continue;
     std::byte* row = rows_.payload(updating_[i]);
-    elements.gradient = gradient + (i - first) * dim * SizeOf(format_.dtype);
-    elements.old_weights = elements.weights = row;
+    const RowNumber coming = updating_[std::min(i + rows_ahead, updating_.size() - 1)];
+    const std::byte* coming_row = coming == kNoRow ? row : rows_.payload(coming);
+    Elements& elements = batch[batched++] = {
+        .dtype = options_.dtype,
+        .count = dim,
+        .gradient = gradient + (i - first) * dim * SizeOf(format_.dtype),
+        .old_weights = row,
+        .weights = row,
+        .starts_momentum = updates_ == 1,
+        .ahead = reinterpret_cast<intptr_t>(coming_row) - reinterpret_cast<intptr_t>(row)};
     for (size_t slot = 0; slot < kMaxSlots; ++slot) {
       if (format_.slots[slot].count > 0) elements.slots[slot] = row + format_.slots[slot].offset;
     }
-    UpdateElements(*rule_, elements);
+    if (batched == kBatch) UpdateElements(*rule_, {batch.data(), std::exchange(batched, 0)});
   }
+  if (batched > 0) UpdateElements(*rule_, {batch.data(), batched});
 }
 
 void EmbeddingTable::EvictAboveMaxRows() {

@@ -64,12 +64,13 @@ class EmbeddingTable final : public Trainable {
   // About the most memory that an update of so many ids can add to such a table.
   static uint64_t MostGrowth(const Table& options, const Rule* rule, uint64_t ids);
 
-  absl::StatusOr<Plan> PlanLookup(std::span<const int64_t> ids, bool create) const;
+  absl::StatusOr<Plan> PlanLookup(std::span<const int64_t> ids, bool create,
+                                  Executor& executor = InlineExecutor()) const;
   // Fills `out` with a row for each id.
   void Lookup(Plan plan, int64_t step, Tensor& out, Executor& executor);
 
   // With admit_after 1, rows are created even beyond the budget: the pushes have been accepted.
-  void BeginUpdate(const RuleAtStep& rule, const Tensor* indices) override;
+  void BeginUpdate(const RuleAtStep& rule, const Tensor* indices, Executor& executor) override;
   void Update(size_t begin, size_t count, const std::byte* gradient) override;
   void EndUpdate() override { updating_ = {}; }
   int64_t updates() const override { return updates_; }

@@ -7,7 +7,7 @@
 #include <cstdint>
 #include <vector>
 
-#include "model/tables/prefetch.h"
+#include "tensor/prefetch.h"
 
 namespace gradpool {
 

@@ -9,9 +9,10 @@
 #include <span>
 #include <vector>
 
+#include "base/executor.h"
 #include "model/tables/id_hash.h"
-#include "model/tables/prefetch.h"
 #include "model/tables/row_index.h"
+#include "tensor/prefetch.h"
 
 namespace gradpool {
 
@@ -33,7 +34,8 @@ class RowStore {
 
   // kNoRow for an id that has none. FindAll overlaps the cache misses of many ids.
   RowNumber Find(int64_t id) const;
-  std::vector<RowNumber> FindAll(std::span<const int64_t> ids) const;
+  std::vector<RowNumber> FindAll(std::span<const int64_t> ids,
+                                 Executor& executor = InlineExecutor()) const;
 
   // Adds a row for a new id, as the newest. Its payload is not initialised.
   RowNumber Insert(int64_t id, uint32_t now);
@@ -45,6 +47,12 @@ class RowStore {
   }
   std::byte* payload(RowNumber row) const { return Address(row) + header_bytes_; }
 
+  // Starts to load a row, up to the first `bytes` of its payload. Ignores kNoRow.
+  void Prefetch(RowNumber row, size_t bytes) const {
+    // The hardware follows a longer row by itself.
+    constexpr size_t kMostBytes = 16 * kCacheLine;
+    if (row != kNoRow) PrefetchBytes(Address(row), std::min(header_bytes_ + bytes, kMostBytes));
+  }
   // For a loop that is about to use rows[i]: now and then, starts to load some that come later, up
   // to the first `bytes` of their payloads. Ignores kNoRow.
   void PrefetchAhead(std::span<const RowNumber> rows, size_t i, size_t bytes) const {
@@ -78,11 +86,7 @@ class RowStore {
   Use& UseOf(RowNumber row) const {
     return *reinterpret_cast<Use*>(Address(row) + sizeof(int64_t));
   }
-  void Prefetch(RowNumber row, size_t bytes) const {
-    // The hardware follows a longer row by itself.
-    constexpr size_t kMostBytes = 16 * kCacheLine;
-    if (row != kNoRow) PrefetchBytes(Address(row), std::min(header_bytes_ + bytes, kMostBytes));
-  }
+  void FindInBatches(std::span<const int64_t> ids, std::span<RowNumber> rows) const;
   RowNumber& LinkFromOlder(const Use& use);
   RowNumber& LinkFromNewer(const Use& use);
   void Unlink(RowNumber row);

@@ -43,5 +43,25 @@ TEST(LatenessTest, IgnoresAPushFromBeforeALoad) {
   EXPECT_EQ(roster.Pushed("b", 2, true, At(102)).lateness, absl::Seconds(1));
 }
 
+TEST(RosterTest, CountsFollowLeasesAndPushes) {
+  const Settings settings = {.lease = absl::Seconds(10), .max_idle = absl::Seconds(5)};
+  const auto counts = [](const Roster& roster) {
+    return std::pair<int, int>(roster.num_holders(), roster.num_missing());
+  };
+  Roster roster;
+  EXPECT_EQ(roster.Expire(settings, At(0), At(0)), absl::InfiniteFuture());
+  roster.Pushed("a", 0, true, At(0));
+  EXPECT_EQ(roster.Expire(settings, At(0), At(0)), At(10));
+  roster.Pushed("stale", 0, false, At(1));
+  EXPECT_EQ(roster.Expire(settings, At(0), At(1)), At(6));
+  EXPECT_EQ(counts(roster), std::pair(2, 1));
+  EXPECT_EQ(roster.Expire(settings, At(0), At(6)), At(10));
+  EXPECT_EQ(counts(roster), std::pair(1, 0));
+  roster.BeginStep();
+  EXPECT_EQ(counts(roster), std::pair(1, 1));
+  roster.Expire(settings, At(0), At(6));
+  EXPECT_EQ(counts(roster), std::pair(0, 0));
+}
+
 }  // namespace
 }  // namespace gradpool::test

@@ -36,7 +36,7 @@ struct Driven {
   void Step(const std::vector<int64_t>& sorted_ids, const Tensor& gradient) {
     const RuleAtStep at_step = RuleAtStep::Of(rule, step, table.updates() + 1);
     const Tensor indices = Ids(sorted_ids);
-    table.BeginUpdate(at_step, &indices);
+    table.BeginUpdate(at_step, &indices, InlineExecutor());
     table.Update(0, gradient.size(), gradient.data());
     table.EndUpdate();
     table.EndStep(++step);

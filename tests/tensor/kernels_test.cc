@@ -69,6 +69,45 @@ TEST_P(KernelsTest, ScalesAddsAndDividesWholeVectorsAndTails) {
   }
 }
 
+template <typename T>
+void ExpectOnePassToMatchMany(const std::vector<DType>& dtypes, size_t num_terms) {
+  constexpr size_t kBegin = 3;
+  constexpr size_t kSize = 203;
+  std::vector<Tensor> tensors;
+  std::vector<kernels::Term> terms;
+  std::vector<T> expected(kSize);
+  for (size_t term = 0; term < num_terms; ++term) {
+    std::vector<double> values(kBegin + kSize);
+    for (size_t i = 0; i < values.size(); ++i) values[i] = std::sin(i + 1000 * term);
+    const DType dtype = dtypes[term % dtypes.size()];
+    const std::byte* in = tensors.emplace_back(Tensor::Vector(values).Cast(dtype)).data();
+    const auto scale = static_cast<T>(0.3 + static_cast<double>(term));
+    terms.push_back({in, dtype, scale});
+    if (term == 0) {
+      kernels::Load(dtype, in + kBegin * SizeOf(dtype), scale, std::span(expected));
+    } else {
+      kernels::Accumulate(dtype, in + kBegin * SizeOf(dtype), scale, std::span(expected));
+    }
+  }
+  std::vector<T> out(kSize);
+  kernels::Sum(terms, kBegin, std::span(out));
+  EXPECT_EQ(out, expected);
+
+  kernels::Divide(std::span(expected), T{7});
+  const double squares = kernels::SumOfSquares(std::span<const T>(expected));
+  EXPECT_NEAR(kernels::Mean(terms, kBegin, T{7}, std::span(out)), squares, squares * 1e-13);
+  EXPECT_EQ(out, expected);
+}
+
+TEST_P(KernelsTest, SumsManyTermsToTheBitsOfAddingThemInTurn) {
+  for (const size_t num_terms : {1, 2, 4, 8, 9, 23}) {
+    SCOPED_TRACE(num_terms);
+    ExpectOnePassToMatchMany<float>({DType::kBFloat16, DType::kFloat32, DType::kFloat16},
+                                    num_terms);
+    ExpectOnePassToMatchMany<double>({DType::kFloat64}, num_terms);
+  }
+}
+
 TEST_P(KernelsTest, FindsANonFiniteElementAnywhere) {
   for (const DType dtype : kFloats) {
     std::vector<double> values(67, -60000);

@@ -5,6 +5,9 @@
 namespace gradpool {
 
 inline constexpr size_t kCacheLine = 64;
+// How far ahead a loop over several arrays fetches each. The hardware alone stops at the end of
+// every page, and loses track of an array while the loop is busy with the others.
+inline constexpr size_t kPrefetchBytes = 2048;
 
 // Starts to load the cache line at `address`, which need not be valid.
 inline void PrefetchLine(const void* address) {
