@@ -7,6 +7,7 @@
 #include "base/status.h"
 #include "base/text.h"
 #include "wire/channel.h"
+#include "wire/gradients.h"
 #include "wire/limits.h"
 
 namespace gradpool::client {
@@ -87,12 +88,20 @@ void Attempt::WriteHeader(size_t index, absl::Time now) {
   part.call->set_silence_seconds(absl::ToDoubleSeconds(now - *progress_.last_known_unanswered));
   part.header.set_chunk_size(progress_.chunk_size);
   part.header.set_payload_size(part.payload.size());
+  Leg& leg = legs_[index];
+  if (const auto& memory = progress_.peers[index].memory)
+    leg.shared = std::make_unique<SharedTransfer>(*memory, part.payload, part.header);
+  const uint64_t bytes = part.payload.size() + wire::UnpackedBytes(part.header.request());
+  if (!part.header.extents().empty()) {
+    leg.has_room = bytes <= wire::kEagerPayloadBytes;
+    leg.sent = part.payload.size();
+    return pipe_.Write(wire::MakeFrame(part.header), index);
+  }
   // Shard 0 waits only so long for a part that it has heard nothing of, as of one that rides along.
   const uint64_t most_eager = legs_.size() == 1
                                   ? wire::kEagerPayloadBytes
                                   : std::min(wire::kEagerPayloadBytes, progress_.chunk_size);
-  Leg& leg = legs_[index];
-  leg.has_room = part.payload.size() <= most_eager;
+  leg.has_room = bytes <= most_eager;
   leg.sent = leg.has_room ? part.payload.size() : 0;
   pipe_.Write(wire::MakeFrame(part.header, *part.payload.Slices(0, *leg.sent)), index);
 }
@@ -110,16 +119,28 @@ absl::Status Attempt::OnFrame(size_t index, const grpc::ByteBuffer& bytes, absl:
       leg.has_room = leg.sent.has_value();
       return absl::OkStatus();
     case v1::ExchangeResponse::kFailure:
+      // One that comes partway through a response says nothing new of shared memory.
+      if (leg.shared && !leg.body) leg.shared->OnAnswer(frame).IgnoreError();
       return OnFailure(index, frame.failure());
-    case v1::ExchangeResponse::kResponse: {
-      leg.response = std::move(*frame.mutable_response());
-      GP_ASSIGN_OR_RETURN(leg.body, wire::PayloadBuffer::Allocate(frame.payload_size()));
+    case v1::ExchangeResponse::kResponse:
+      GP_RETURN_IF_ERROR(OnResponse(leg, frame));
       break;
-    }
     case v1::ExchangeResponse::KIND_NOT_SET:
       break;
   }
   return leg.body ? leg.body->Append(chunk) : absl::OkStatus();
+}
+
+absl::Status Attempt::OnResponse(Leg& leg, v1::ExchangeResponse& frame) {
+  std::shared_ptr<std::byte> inbox;
+  if (leg.shared) {
+    GP_ASSIGN_OR_RETURN(inbox, leg.shared->OnAnswer(frame));
+  }
+  leg.response = std::move(*frame.mutable_response());
+  GP_ASSIGN_OR_RETURN(leg.body,
+                      inbox ? wire::PayloadBuffer::Whole(std::move(inbox), frame.payload_size())
+                            : wire::PayloadBuffer::Allocate(frame.payload_size()));
+  return absl::OkStatus();
 }
 
 absl::Status Attempt::OnFailure(size_t index, const v1::Failure& failure) {

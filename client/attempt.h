@@ -6,6 +6,7 @@
 #include <vector>
 
 #include "client/lane.h"
+#include "client/shared_transfer.h"
 #include "wire/frame.h"
 #include "wire/pipe.h"
 
@@ -53,12 +54,14 @@ class Attempt {
     bool has_room = false;         // The server needs to reserve no more memory for it.
     v1::AnyResponse response;
     std::optional<wire::PayloadBuffer> body;
+    std::unique_ptr<SharedTransfer> shared;
   };
 
   bool IsAnswered() const;
   void WriteWhatCanGo(absl::Time now);
   void WriteHeader(size_t index, absl::Time now);
   absl::Status OnFrame(size_t index, const grpc::ByteBuffer& bytes, absl::Time now);
+  static absl::Status OnResponse(Leg& leg, v1::ExchangeResponse& frame);
   absl::Status OnFailure(size_t index, const v1::Failure& failure);
   absl::Status TimedOut() const;
 

@@ -108,7 +108,7 @@ Client::Client(std::shared_ptr<Connection> connection) : connection_(std::move(c
 
 const std::string& Client::address() const { return connection_->address(); }
 const std::string& Client::worker() const { return connection_->options().worker; }
-Transport Client::transport() const { return Transport::kGrpc; }
+Transport Client::transport() const { return connection_->transport(); }
 
 absl::StatusOr<Accumulator> Client::OpenAccumulator(const std::string& name,
                                                     const AccumulatorSpec& spec,

@@ -4,8 +4,10 @@
 #include <cstdlib>
 #include <utility>
 
+#include "base/buffer.h"
 #include "base/clock.h"
 #include "base/status.h"
+#include "client/shared_memory.h"
 #include "wire/channel.h"
 
 namespace gradpool::client {
@@ -34,11 +36,44 @@ absl::StatusOr<std::shared_ptr<wire::Credentials>> OpenCredentials(const ClientO
   return wire::Credentials::Open(std::move(sources));
 }
 
+// Sets an option that was not given from its variable, if that is set.
+template <typename T>
+absl::Status ReadVariable(const char* variable, absl::StatusOr<T> parse(std::string_view),
+                          std::optional<T>& option) {
+  const std::string text = GivenOr("", variable);
+  if (option || text.empty()) return absl::OkStatus();
+  const absl::StatusOr<T> parsed = parse(text);
+  if (parsed.ok()) option = *parsed;
+  return WithContext(parsed.status(), variable);
+}
+
+std::function<void()> MemoryTrimmer(const std::vector<Peer>& peers) {
+  return [peers] {
+    TrimBufferPool();
+    for (const Peer& peer : peers) {
+      if (const auto link = peer.memory ? peer.memory->link() : nullptr) link->Trim();
+    }
+  };
+}
+
+absl::Status Validate(const Compression& compression) {
+  if (compression.round_to && SizeOf(*compression.round_to) != 2) {
+    return InvalidArgument("round_to is %s; it must be bfloat16 or float16",
+                           DTypeName(*compression.round_to));
+  }
+  if (compression.top_k_share > 0 && compression.top_k_share <= 1) return absl::OkStatus();
+  return InvalidArgument("top_k_share is %g; it must be above 0 and at most 1",
+                         compression.top_k_share);
+}
+
 }  // namespace
 
 absl::StatusOr<std::shared_ptr<Connection>> Connection::Open(const wire::Address& address,
                                                              ClientOptions options,
                                                              const CallOptions& call) {
+  GP_RETURN_IF_ERROR(ReadVariable("GRADPOOL_TRANSPORT", ParseTransport, options.transport));
+  GP_RETURN_IF_ERROR(ReadVariable("GRADPOOL_COMPRESSION", ParseCompression, options.compression));
+  if (options.compression) GP_RETURN_IF_ERROR(Validate(*options.compression));
   GP_ASSIGN_OR_RETURN(auto credentials, OpenCredentials(options));
   // In a forked child the streams are the parent's, and closing them would end its leases.
   std::shared_ptr<Connection> connection(
@@ -47,6 +82,8 @@ absl::StatusOr<std::shared_ptr<Connection>> Connection::Open(const wire::Address
       });
   connection->WarnOfPlainText({address});
   GP_RETURN_IF_ERROR(connection->FindShards(call));
+  if (connection->options().transport == Transport::kSharedMemory)
+    GP_RETURN_IF_ERROR(connection->CheckSharesMemory());
   return connection;
 }
 
@@ -54,9 +91,37 @@ Connection::Connection(const wire::Address& address, ClientOptions options,
                        std::shared_ptr<wire::Credentials> credentials)
     : address_text_(address.ToString()),
       options_(std::move(options)),
+      compression_(options_.compression.value_or(Compression())),
       credentials_(std::move(credentials)),
       addresses_{address},
-      peers_{{wire::Dial(address, credentials_), "the server at " + address_text_}} {}
+      peers_{NewPeer(address, "the server at " + address_text_)} {}
+
+Peer Connection::NewPeer(const wire::Address& address, std::string name, Shard shard) const {
+  return {wire::Dial(address, credentials_), std::move(name), shard,
+          options_.transport == Transport::kGrpc ? nullptr : std::make_shared<SharedMemory>()};
+}
+
+std::vector<Peer> Connection::peers() {
+  MutexLock lock(mu_);
+  return peers_;
+}
+
+Transport Connection::transport() {
+  if (!wire::CheckNotForked().ok()) return Transport::kGrpc;
+  const auto shares = [](const Peer& peer) { return peer.memory && peer.memory->link(); };
+  return std::ranges::any_of(peers(), shares) ? Transport::kSharedMemory : Transport::kGrpc;
+}
+
+absl::Status Connection::CheckSharesMemory() {
+  for (const Peer& peer : peers()) {
+    if (peer.memory->link()) continue;
+    return FailedPrecondition(
+        "the transport is shm, but there is no shared memory with %s: %s. With auto, gRPC would "
+        "take over",
+        peer.name, peer.memory->trouble().message());
+  }
+  return absl::OkStatus();
+}
 
 void Connection::WarnOfPlainText(const std::vector<wire::Address>& addresses) const {
   const auto remote = std::ranges::find_if_not(addresses, &wire::Address::IsLoopback);
@@ -84,9 +149,10 @@ absl::Status Connection::FindShards(const CallOptions& options) {
     const bool was_given = peers.size() == given.shard();
     GP_ASSIGN_OR_RETURN(addresses.emplace_back(),
                         wire::Address::Parse(was_given ? address_text_ : listed));
-    peers.push_back({wire::Dial(addresses.back(), credentials_),
-                     absl::StrFormat("shard %d at %s", peers.size(), addresses.back().ToString()),
-                     {static_cast<int>(peers.size()), count}});
+    peers.push_back(
+        NewPeer(addresses.back(),
+                absl::StrFormat("shard %d at %s", peers.size(), addresses.back().ToString()),
+                {static_cast<int>(peers.size()), count}));
   }
   if (addresses_.front().IsLoopback()) WarnOfPlainText(addresses);
   addresses_.swap(addresses);
@@ -95,7 +161,9 @@ absl::Status Connection::FindShards(const CallOptions& options) {
     peers_.swap(peers);
     idle_lanes_.clear();
   }
-  for (int shard = 0; options_.require_all_shards && shard < count; ++shard) {
+  const bool needs_all =
+      options_.require_all_shards || options_.transport == Transport::kSharedMemory;
+  for (int shard = 0; needs_all && shard < count; ++shard) {
     GP_RETURN_IF_ERROR(
         Call(hello, {deadline - MonotonicNow(), options.interrupted}, shard).status());
   }
@@ -171,9 +239,10 @@ std::shared_ptr<Presence> Connection::presence() {
 void Connection::Attend(const std::string& model) {
   {
     MutexLock lock(mu_);
-    if (!presence_ && !closed_)
-      presence_ =
-          std::make_shared<Presence>(wire::Dial(addresses_.front(), credentials_), options_.worker);
+    if (!presence_ && !closed_) {
+      presence_ = std::make_shared<Presence>(wire::Dial(addresses_.front(), credentials_),
+                                             options_.worker, MemoryTrimmer(peers_));
+    }
   }
   if (const auto beating = presence()) beating->Add(model);
 }

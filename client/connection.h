@@ -10,6 +10,7 @@
 #include <vector>
 
 #include "base/mutex.h"
+#include "client/compressor.h"
 #include "client/lane.h"
 #include "client/presence.h"
 #include "gradpool/client.h"
@@ -43,6 +44,8 @@ class Connection {
   int num_shards() const { return static_cast<int>(addresses_.size()); }
   std::string AddressOf(int shard) const { return addresses_[shard].ToString(); }
   const ClientOptions& options() const { return options_; }
+  const Compression& compression() const { return compression_; }
+  Transport transport();
 
  private:
   static constexpr int kAllShards = -1;
@@ -52,7 +55,10 @@ class Connection {
 
   // Before the token is sent to any of them.
   void WarnOfPlainText(const std::vector<wire::Address>& addresses) const;
+  Peer NewPeer(const wire::Address& address, std::string name, Shard shard = {}) const;
   absl::Status FindShards(const CallOptions& options);
+  absl::Status CheckSharesMemory();
+  std::vector<Peer> peers();
   absl::StatusOr<std::vector<Answer>> Send(int to, std::vector<Request> requests,
                                            const CallOptions& options);
   absl::Status CheckOpen() const;
@@ -60,6 +66,7 @@ class Connection {
 
   const std::string address_text_;
   const ClientOptions options_;
+  const Compression compression_;
   const std::shared_ptr<wire::Credentials> credentials_;
   std::vector<wire::Address> addresses_;  // Constant once it is open.
   std::atomic<bool> closed_ = false;
@@ -86,6 +93,7 @@ struct Handle {
   Mutex mu;
   std::optional<int64_t> taken_step ABSL_GUARDED_BY(mu);
   uint64_t taken_under ABSL_GUARDED_BY(mu) = 0;
+  Leftovers leftovers;
 };
 
 }  // namespace gradpool::client

@@ -35,7 +35,9 @@ void Acknowledge(wire::Pipe& pipe) {
 // the read.
 void LeaveOutGradients(Progress& progress) {
   for (Progress::Part& part : progress.parts) {
-    part.header.mutable_request()->mutable_step()->mutable_push()->clear_gradients();
+    v1::PushRequest& push = *part.header.mutable_request()->mutable_step()->mutable_push();
+    push.clear_gradients();
+    push.clear_gradient_list();
     part.payload = wire::PayloadWriter();
   }
 }

@@ -20,6 +20,8 @@ class Pipe;
 
 namespace gradpool::client {
 
+class SharedMemory;
+
 struct Request {
   v1::AnyRequest message;
   wire::PayloadWriter payload;
@@ -39,6 +41,7 @@ struct Peer {
   std::shared_ptr<wire::Channel> channel;
   std::string name;  // "the server at HOST:PORT", or "shard 2 at HOST:PORT".
   Shard shard;
+  std::shared_ptr<SharedMemory> memory;  // Null if the transport is gRPC alone.
 };
 
 // What a call in progress needs from its client.

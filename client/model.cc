@@ -17,8 +17,19 @@ using client::Answer;
 using client::Handle;
 using client::Request;
 
-void EncodePush(const Handle& handle, const NamedGradients& gradients, int64_t local_step,
-                const PushOptions& options, wire::PayloadWriter& payload, v1::PushRequest& push) {
+client::Compressor CompressorFor(Handle& handle, const PushOptions& options) {
+  return {handle.connection->compression(), handle.spec, handle.leftovers, handle.incarnation,
+          options.weight};
+}
+
+v1::DataType RoundTo(const Handle& handle) {
+  const wire::Rounding rounding = handle.connection->compression().round_to;
+  return rounding ? wire::Encode(*rounding) : v1::DATA_TYPE_UNSPECIFIED;
+}
+
+// All but the gradients.
+void EncodePush(const Handle& handle, int64_t local_step, const PushOptions& options,
+                v1::PushRequest& push) {
   push.set_name(handle.name);
   push.set_worker(handle.connection->options().worker);
   push.set_incarnation(handle.incarnation);
@@ -26,11 +37,11 @@ void EncodePush(const Handle& handle, const NamedGradients& gradients, int64_t l
   push.set_weight(options.weight);
   wire::Encode(options.metrics, *push.mutable_metrics());
   wire::Encode(options.hyperparameters, *push.mutable_hyperparameters());
-  payload.Put(gradients, *push.mutable_gradients());
 }
 
 template <typename Message>
 void EncodeNames(const std::optional<std::vector<std::string>>& names, Message& message) {
+  message.set_as_list(true);
   message.set_only_named(names.has_value());
   if (names) message.mutable_names()->Assign(names->begin(), names->end());
 }
@@ -64,7 +75,9 @@ absl::StatusOr<Snapshot> DecodeSnapshot(Handle& handle, std::vector<Answer>& ans
     return message.has_step() ? message.step().pull() : message.pull();
   };
   const auto decode = [&](Answer& answer) {
-    return answer.payload.Get(pull(answer.message).variables());
+    auto variables = answer.payload.Get<NamedTensors>(pull(answer.message).variable_list());
+    if (variables.ok()) client::Widen(handle.spec, *variables);
+    return variables;
   };
   GP_ASSIGN_OR_RETURN(NamedTensors variables,
                       client::Gather<NamedTensors>(handle, answers, decode));
@@ -94,35 +107,32 @@ absl::StatusOr<Snapshot> Model::Pull(const PullOptions& options) const {
 
 absl::StatusOr<Verdict> Model::Push(const NamedGradients& gradients, int64_t local_step,
                                     const PushOptions& options) const {
+  client::Compressor compressor = CompressorFor(*handle_, options);
   const auto fill = [&](const NamedGradients& share, Request& request) {
-    EncodePush(*handle_, share, local_step, options, request.payload,
-               *request.message.mutable_push());
+    v1::PushRequest& push = *request.message.mutable_push();
+    EncodePush(*handle_, local_step, options, push);
+    compressor.Encode(share, request.payload, push);
   };
   GP_ASSIGN_OR_RETURN(const auto answers, client::Scatter(*handle_, gradients, options.call, fill));
+  if (answers.front().message.push().accepted()) compressor.Accepted();
   return DecodeVerdict(*handle_, answers.front().message.push());
 }
 
 absl::StatusOr<StepResult> Model::Step(const NamedGradients& gradients, int64_t local_step,
                                        const PushOptions& options) const {
+  client::Compressor compressor = CompressorFor(*handle_, options);
   const auto fill = [&](const NamedGradients& share, Request& request) {
     v1::StepRequest& step = *request.message.mutable_step();
-    EncodePush(*handle_, share, local_step, options, request.payload, *step.mutable_push());
+    EncodePush(*handle_, local_step, options, *step.mutable_push());
+    compressor.Encode(share, request.payload, *step.mutable_push());
+    step.set_round_to(RoundTo(*handle_));
     EncodeNames(options.names, step);
   };
   GP_ASSIGN_OR_RETURN(auto answers, client::Scatter(*handle_, gradients, options.call, fill));
   Verdict verdict = DecodeVerdict(*handle_, answers.front().message.step().push());
+  if (verdict.accepted) compressor.Accepted();
   GP_ASSIGN_OR_RETURN(Snapshot snapshot, DecodeSnapshot(*handle_, answers));
   return StepResult{std::move(snapshot), verdict.accepted, std::move(verdict.reason)};
-}
-
-absl::StatusOr<NamedTensors> Model::GradientBuffers(
-    const std::optional<std::vector<std::string>>& names) const {
-  NamedTensors buffers;
-  for (const auto& [name, outline] : spec().variables) {
-    if (names ? std::ranges::count(*names, name) == 0 : spec().buffers.contains(name)) continue;
-    buffers[name] = Tensor::Zeros(outline.dtype(), outline.shape());
-  }
-  return buffers;
 }
 
 absl::StatusOr<Verdict> Model::Skip(int64_t local_step, const CallOptions& options) const {
@@ -136,6 +146,7 @@ absl::StatusOr<LookupResult> Model::Lookup(const NamedTensors& ids,
     lookup.set_name(name());
     lookup.set_worker(handle_->connection->options().worker);
     lookup.set_read_only(!options.create);
+    if (options.create) lookup.set_round_to(RoundTo(*handle_));
     request.payload.Put(share, *lookup.mutable_ids());
   };
   const auto split = handle_->splitter ? handle_->splitter->SplitLookup(ids) : std::nullopt;
@@ -143,8 +154,10 @@ absl::StatusOr<LookupResult> Model::Lookup(const NamedTensors& ids,
       auto answers,
       client::SendShares(*handle_->connection, ids,
                          split ? std::optional(split->ids) : std::nullopt, options.call, fill));
-  const auto decode = [](Answer& answer) {
-    return answer.payload.Get(answer.message.lookup().rows());
+  const auto decode = [&](Answer& answer) {
+    auto rows = answer.payload.Get(answer.message.lookup().rows());
+    if (rows.ok()) client::Widen(spec(), *rows);
+    return rows;
   };
   const auto join = [&](const auto& rows) { return client::Splitter::JoinLookup(*split, rows); };
   GP_ASSIGN_OR_RETURN(NamedTensors rows,

@@ -3,7 +3,6 @@
 #include <algorithm>
 #include <utility>
 
-#include "base/buffer.h"
 #include "base/clock.h"
 #include "base/status.h"
 #include "gradpool/v1/service.pb.h"
@@ -25,8 +24,12 @@ constexpr absl::Duration kPauseAfterRefusal = absl::Seconds(1);
 
 }  // namespace
 
-Presence::Presence(std::shared_ptr<wire::Channel> channel, std::string worker)
-    : channel_(std::move(channel)), worker_(std::move(worker)), thread_([this] { Run(); }) {}
+Presence::Presence(std::shared_ptr<wire::Channel> channel, std::string worker,
+                   std::function<void()> keep_house)
+    : channel_(std::move(channel)),
+      worker_(std::move(worker)),
+      keep_house_(std::move(keep_house)),
+      thread_([this] { Run(); }) {}
 
 Presence::~Presence() {
   {
@@ -84,7 +87,7 @@ void Presence::Run() {
       if (is_new && !IsStopping()) Pipe::Pause(kPause);
       continue;
     }
-    TrimBufferPool();
+    keep_house_();
     MutexLock lock(mu_);
     heard_ = sent;
     changed_.NotifyAll();

@@ -1,6 +1,7 @@
 #pragma once
 
 #include <cstdint>
+#include <functional>
 #include <memory>
 #include <set>
 #include <string>
@@ -21,8 +22,9 @@ namespace gradpool::client {
 // computation nor a large transfer holds up a heartbeat. Destruction ends the leases. Thread-safe.
 class Presence {
  public:
-  // Nothing else uses `channel`.
-  Presence(std::shared_ptr<wire::Channel> channel, std::string worker);
+  // Nothing else uses `channel`. `keep_house` runs on its thread after each heartbeat.
+  Presence(std::shared_ptr<wire::Channel> channel, std::string worker,
+           std::function<void()> keep_house);
   ~Presence();
 
   // Waits a moment for the server to hear of it, so that a crash after the first push is noticed
@@ -40,6 +42,7 @@ class Presence {
 
   const std::shared_ptr<wire::Channel> channel_;
   const std::string worker_;
+  const std::function<void()> keep_house_;
   Mutex mu_;
   CondVar changed_;
   std::set<std::string> models_ ABSL_GUARDED_BY(mu_);

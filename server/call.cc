@@ -6,10 +6,12 @@
 #include "base/retry.h"
 #include "base/strand.h"
 #include "base/text.h"
+#include "model/sizes.h"
 #include "server/handlers.h"
 #include "server/links.h"
 #include "server/routing.h"
 #include "wire/any_request.h"
+#include "wire/gradients.h"
 
 namespace gradpool::server {
 namespace {
@@ -61,6 +63,7 @@ Call::Call(Host& host, std::shared_ptr<Caller> caller, Arrival arrival)
     : host_(host),
       caller_(std::move(caller)),
       arrival_(std::move(arrival)),
+      tensor_bytes_(SaturatingAdd(arrival_.payload_size, wire::UnpackedBytes(arrival_.request))),
       began_(host.runtime.clock.Now()),
       next_notice_(began_ + host.options.notice_every),
       alarm_(host.runtime.clock) {
@@ -86,7 +89,12 @@ void Call::Start(bool payload_has_come) {
   if (!is_split()) return Proceed();
   // Parts wait for memory in the order of the shards, or two calls could each hold what the other
   // needs. This one did not wait its turn, and is here already.
-  reservation_ = host_.runtime.budget.Hold(arrival_.payload_size);
+  MemoryBudget& budget = host_.runtime.budget;
+  if (tensor_bytes_ > arrival_.payload_size) {
+    if (const absl::Status status = budget.CheckCouldReserve(tensor_bytes_); !status.ok())
+      return End(status);
+  }
+  reservation_ = budget.Hold(tensor_bytes_);
   caller_->ReceivePayload();
 }
 
@@ -102,17 +110,16 @@ absl::Status Call::CountAsWaiter() {
 
 void Call::Proceed() {
   const uint64_t inline_size = arrival_.inline_size < kUnbudgetedBytes ? 0 : arrival_.inline_size;
-  const uint64_t payload_size = std::min(arrival_.payload_size, UINT64_MAX - inline_size);
-  Reserve(payload_size + inline_size, [this](Charge charge) {
+  Reserve(SaturatingAdd(tensor_bytes_, inline_size), [this](Charge charge) {
     reservation_ = std::move(charge);
     caller_->ReceivePayload();
   });
 }
 
-void Call::Received(std::shared_ptr<std::byte> payload) {
+void Call::Received(wire::PayloadReader payload) {
   host_.bytes_received += arrival_.payload_size;
   is_preview_ = false;
-  payload_ = wire::PayloadReader(std::move(payload), arrival_.payload_size);
+  payload_ = std::move(payload);
   RunHandler();
 }
 
@@ -130,7 +137,7 @@ void Call::Resume() {
 }
 
 void Call::RunHandler() {
-  const size_t bytes = MayBlock(request()) ? SIZE_MAX : is_preview_ ? 0 : arrival_.payload_size;
+  const size_t bytes = MayBlock(request()) ? SIZE_MAX : is_preview_ ? 0 : tensor_bytes_;
   caller_->Post(
       [self = shared_from_this()] {
         if (self->ended_) return;

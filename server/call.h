@@ -69,7 +69,9 @@ class Call : public std::enable_shared_from_this<Call> {
 
   // If the payload has not all come, the handler first gets a preview, which may spare the rest.
   void Start(bool payload_has_come);
-  void Received(std::shared_ptr<std::byte> payload);
+  void Received(wire::PayloadReader payload);
+  // The memory that its tensors take, once they have been unpacked.
+  uint64_t tensor_bytes() const { return tensor_bytes_; }
   // Gives up whatever the call waits for or has reserved. No answer will be sent.
   void Abandon();
   // `status` with the name of the accumulator or model before its message.
@@ -121,6 +123,7 @@ class Call : public std::enable_shared_from_this<Call> {
   Host& host_;
   const std::shared_ptr<Caller> caller_;
   Arrival arrival_;
+  const uint64_t tensor_bytes_;
   CallId id_;
   Shard shard_;
   const absl::Time began_;

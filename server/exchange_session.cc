@@ -8,6 +8,7 @@
 #include "base/text.h"
 #include "server/call.h"
 #include "server/session.h"
+#include "server/shared_payloads.h"
 #include "wire/frame.h"
 #include "wire/limits.h"
 
@@ -25,16 +26,14 @@ class ExchangeSession final : public Session, public Caller {
   void Post(std::function<void()> task, size_t bytes) override { Run(std::move(task), bytes); }
 
   void ReceivePayload() override {
+    if (shared_.has_request()) return ReceiveShared();
     auto buffer = wire::PayloadBuffer::Allocate(payload_size_);
     if (!buffer.ok()) return call_->Answer(buffer.status());
     payload_ = *std::move(buffer);
     last_progress_ = Now();
     Append(std::exchange(first_chunk_, {}));
     if (!payload_) return;
-    if (ending_) return DropPayload();
-    v1::ExchangeResponse frame;
-    frame.set_proceed(true);
-    Queue({wire::MakeFrame(frame)});
+    ending_ ? DropPayload() : QueueProceed();
   }
 
   void SendNotice(const std::string& text) override {
@@ -45,8 +44,11 @@ class ExchangeSession final : public Session, public Caller {
   }
 
   void Send(absl::StatusOr<std::shared_ptr<Reply>> reply) override {
+    const uint64_t size = reply.ok() ? (*reply)->payload.size() : 0;
+    if (shared_.InboxTakes(size))
+      return WhileCallLasts([this, reply] { SendShared(*reply); }, size);
     DropCall();
-    reply.ok() ? Queue({.reply = *std::move(reply)}) : QueueFailure(reply.status());
+    reply.ok() ? QueueReply(*std::move(reply)) : QueueFailure(reply.status());
   }
 
  private:
@@ -54,7 +56,8 @@ class ExchangeSession final : public Session, public Caller {
   struct Outgoing {
     grpc::ByteBuffer frame;
     std::shared_ptr<Reply> reply;
-    std::optional<uint64_t> sent;  // Of the reply's payload. No value before its header.
+    v1::ExchangeResponse header;  // Of the reply, until it has been sent.
+    uint64_t sent = 0;            // Of the reply's payload.
   };
 
   Access needed_access() const override { return Access::kRead; }
@@ -66,6 +69,7 @@ class ExchangeSession final : public Session, public Caller {
 
   void OnClosed() override {
     DropCall();
+    shared_ = {};
     outbox_.clear();
   }
 
@@ -114,13 +118,20 @@ class ExchangeSession final : public Session, public Caller {
       QueueFailure(denied);
       return absl::OkStatus();
     }
+    if (chunk.size() > 0 && !header.extents().empty())
+      return InvalidArgument("a request has both `payload` and `extents`");
+    shared_ = SharedPayloads(host().segments, header);
+    if (const absl::Status status = shared_.status(); !status.ok()) {
+      QueueFailure(status, /*retry=*/absl::IsAborted(status));
+      return absl::OkStatus();
+    }
 
     payload_size_ = header.payload_size();
-    chunk_size_ =
-        header.chunk_size() == 0
-            ? wire::kChunkBytes
-            : std::clamp(header.chunk_size(), wire::kSmallestChunkBytes, wire::kChunkBytes);
-    const bool payload_has_come = chunk.size() >= payload_size_;
+    chunk_size_ = header.chunk_size() == 0
+                      ? wire::kChunkBytes
+                      : std::clamp(header.chunk_size() & ~uint64_t{7}, wire::kSmallestChunkBytes,
+                                   wire::kChunkBytes);
+    const bool is_whole = chunk.size() >= payload_size_;
     Call::Arrival arrival = {.request = std::move(*header.mutable_request()),
                              .payload_size = payload_size_,
                              .inline_size = frame.Length() - chunk.size()};
@@ -128,8 +139,45 @@ class ExchangeSession final : public Session, public Caller {
     const CallPtr call = call_ = std::make_shared<Call>(
         host(), std::shared_ptr<Caller>(shared_from_this(), this), std::move(arrival));
     sessions().TakeOverLane(call->id().lane, *this);
-    call->Start(payload_has_come);
+    call->Start(shared_.has_request() ? IsEager(*call) : is_whole);
     return absl::OkStatus();
+  }
+
+  // For a payload in shared memory. It is there already, but a large one waits its turn as if not.
+  static bool IsEager(const Call& call) { return call.tensor_bytes() <= wire::kEagerPayloadBytes; }
+
+  void ReceiveShared() {
+    if (!IsEager(*call_)) QueueProceed();
+    // Only a Step's sender waits until its gradients have been used.
+    if (call_->request().has_step() && !call_->is_split())
+      return call_->Received(shared_.LendRequest());
+    WhileCallLasts(
+        [this] {
+          absl::StatusOr<wire::PayloadReader> copy = shared_.CopyRequest(host().runtime.executor);
+          copy.ok() ? call_->Received(*std::move(copy)) : call_->Answer(copy.status());
+        },
+        payload_size_);
+  }
+
+  void SendShared(const std::shared_ptr<Reply>& reply) {
+    const bool is_whole = shared_.FillInbox(reply->payload, host().runtime.executor);
+    DropCall();
+    if (!is_whole) return QueueFailure(Overtaken(), /*retry=*/true);
+    acknowledged_ = std::move(reply->acknowledged);
+    const v1::ExchangeResponse header = HeaderOf(*reply);
+    // Its sender may push at once, and the variables are then best free to be changed in place.
+    reply->payload = wire::PayloadWriter();
+    reply->charge.Release();
+    Queue({wire::MakeFrame(header)});
+  }
+
+  // Large copies leave the network's threads.
+  void WhileCallLasts(std::function<void()> copy, uint64_t bytes) {
+    Run(
+        [this, call = call_, copy = std::move(copy)] {
+          if (call == call_) copy();
+        },
+        bytes);
   }
 
   void Append(const wire::Chunk& chunk) {
@@ -137,7 +185,7 @@ class ExchangeSession final : public Session, public Caller {
       return Break(call_->Explained(status), /*retry=*/false);
     }
     if (payload_->is_whole()) {
-      return call_->Received(std::exchange(payload_, std::nullopt)->Release());
+      return call_->Received({std::exchange(payload_, std::nullopt)->Release(), payload_size_});
     }
     if (chunk.size() > 0) last_progress_ = Now();
     receive_alarm_.NoLaterThan(last_progress_ + host().options.stall_timeout);
@@ -172,8 +220,12 @@ class ExchangeSession final : public Session, public Caller {
     if (call_) std::exchange(call_, nullptr)->Abandon();
   }
 
-  static grpc::ByteBuffer FailureFrame(const absl::Status& status, bool retry) {
-    v1::ExchangeResponse frame;
+  static absl::Status Overtaken() {
+    return absl::AbortedError("this read was overtaken by later steps");
+  }
+
+  static grpc::ByteBuffer FailureFrame(const absl::Status& status, bool retry,
+                                       v1::ExchangeResponse frame) {
     frame.mutable_failure()->set_code(static_cast<int>(status.code()));
     frame.mutable_failure()->set_message(std::string(status.message()));
     frame.mutable_failure()->set_retry(retry || IsRetryable(status));
@@ -181,7 +233,28 @@ class ExchangeSession final : public Session, public Caller {
   }
 
   void QueueFailure(const absl::Status& status, bool retry = false) {
-    Queue({FailureFrame(status, retry)});
+    v1::ExchangeResponse frame;
+    shared_.Conclude(frame);
+    Queue({FailureFrame(status, retry, std::move(frame))});
+  }
+
+  void QueueProceed() {
+    v1::ExchangeResponse frame;
+    frame.set_proceed(true);
+    Queue({wire::MakeFrame(frame)});
+  }
+
+  v1::ExchangeResponse HeaderOf(Reply& reply) {
+    v1::ExchangeResponse header;
+    *header.mutable_response() = std::move(reply.message);
+    header.set_payload_size(reply.payload.size());
+    shared_.Conclude(header);
+    return header;
+  }
+
+  void QueueReply(std::shared_ptr<Reply> reply) {
+    v1::ExchangeResponse header = HeaderOf(*reply);
+    Queue({.reply = std::move(reply), .header = std::move(header)});
   }
 
   void Queue(Outgoing outgoing) {
@@ -210,18 +283,13 @@ class ExchangeSession final : public Session, public Caller {
   grpc::ByteBuffer NextFrameOf(Outgoing& outgoing) {
     const std::shared_ptr<Reply> reply = outgoing.reply;
     const uint64_t size = reply->payload.size();
-    const uint64_t begin = outgoing.sent.value_or(0);
+    const uint64_t begin = outgoing.sent;
     const uint64_t end = std::min(size, begin + chunk_size_);
     auto slices = reply->payload.Slices(begin, end);
     if (!slices || end == size) outgoing.reply = nullptr;
-    if (!slices) {
-      return FailureFrame(absl::AbortedError("this read was overtaken by later steps"), true);
-    }
-    v1::ExchangeResponse frame;
-    if (!std::exchange(outgoing.sent, end)) {
-      *frame.mutable_response() = std::move(reply->message);
-      frame.set_payload_size(size);
-    }
+    v1::ExchangeResponse frame = std::exchange(outgoing.header, {});
+    if (!slices) return FailureFrame(Overtaken(), /*retry=*/true, std::move(frame));
+    outgoing.sent = end;
     if (end == size) acknowledged_ = std::move(reply->acknowledged);
     return wire::MakeFrame(frame, *std::move(slices));
   }
@@ -231,6 +299,7 @@ class ExchangeSession final : public Session, public Caller {
   uint64_t chunk_size_ = wire::kChunkBytes;
   wire::Chunk first_chunk_;                     // Until there is room for the payload.
   std::optional<wire::PayloadBuffer> payload_;  // While it is arriving.
+  SharedPayloads shared_;
   absl::Time last_progress_;
   Alarm receive_alarm_;
   std::function<void()> acknowledged_;

@@ -54,18 +54,20 @@ absl::Status Ready(const v1::PushRequest& request, const CallPtr& call, Part& pa
 }
 
 absl::Status Ready(const v1::StepRequest& request, const CallPtr& call, Part& part) {
-  part.serve = Serve(call, [names = NamesOf(request)](Store& store, Reply& reply) {
+  GP_ASSIGN_OR_RETURN(Wanted wanted, Wanted::Decode(request, *part.share.engine->spec()));
+  part.serve = Serve(call, [wanted = std::move(wanted)](Store& store, Reply& reply) {
     Reading reading = store.Read();
-    FillPull(reading, names, reply.payload, *reply.message.mutable_step()->mutable_pull());
+    FillPull(reading, wanted, reply.payload, *reply.message.mutable_step()->mutable_pull());
     return absl::OkStatus();
   });
   return Ready(request.push(), call, part);
 }
 
 absl::Status Ready(const v1::PullRequest& request, const CallPtr& call, Part& part) {
-  part.serve = Serve(call, [names = NamesOf(request)](Store& store, Reply& reply) {
+  GP_ASSIGN_OR_RETURN(Wanted wanted, Wanted::Decode(request, *part.share.engine->spec()));
+  part.serve = Serve(call, [wanted = std::move(wanted)](Store& store, Reply& reply) {
     Reading reading = store.Read();
-    FillPull(reading, names, reply.payload, *reply.message.mutable_pull());
+    FillPull(reading, wanted, reply.payload, *reply.message.mutable_pull());
     return absl::OkStatus();
   });
   return absl::OkStatus();
@@ -78,11 +80,12 @@ absl::Status Ready(const v1::LookupRequest& request, const CallPtr& call, Part& 
   GP_ASSIGN_OR_RETURN(part.bytes, part.share.engine->checks().CheckLookup(ids));
   MemoryBudget& budget = call->host().runtime.budget;
   GP_RETURN_IF_ERROR(budget.CheckCouldReserve(part.bytes));
+  GP_ASSIGN_OR_RETURN(const wire::Rounding rounding, DecodeRounding(request.round_to()));
   part.serve = Serve(call, [&budget, id = call->id(), ids = std::move(ids), bytes = part.bytes,
-                            create = !request.read_only()](Store& store, Reply& reply) {
+                            rounding, create = !request.read_only()](Store& store, Reply& reply) {
     reply.charge = budget.Hold(bytes);
     const absl::StatusOr<LookupResult> result = store.Lookup(id, ids, create);
-    if (result.ok()) FillLookup(*result, reply);
+    if (result.ok()) FillLookup(*result, rounding, reply);
     return result.status();
   });
   call->TakeReservation();

@@ -20,6 +20,7 @@ namespace gradpool::server {
 
 class Checkpointer;
 class Links;
+class Segments;
 
 // What every call to one server shares. It outlives them all, and is set up before the first.
 struct Host {
@@ -32,6 +33,7 @@ struct Host {
   // A follower's is empty.
   Registry registry{runtime.clock, options.max_objects, options.max_workers};
   Checkpointer* checkpointer = nullptr;  // Null on a follower.
+  Segments* segments = nullptr;          // Null if it shares no memory.
 
   // In a cluster: the links, and one of the other two.
   Links* links = nullptr;

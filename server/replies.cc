@@ -1,16 +1,31 @@
 #include "server/replies.h"
 
+#include <algorithm>
 #include <utility>
 
+#include "wire/gradients.h"
 #include "wire/messages.h"
 
 namespace gradpool::server {
 
+absl::StatusOr<wire::Rounding> DecodeRounding(v1::DataType round_to) {
+  if (round_to == v1::DATA_TYPE_UNSPECIFIED) return std::nullopt;
+  if (round_to == v1::DATA_TYPE_BFLOAT16) return DType::kBFloat16;
+  if (round_to == v1::DATA_TYPE_FLOAT16) return DType::kFloat16;
+  return InvalidArgument("round_to is %d; it must be bfloat16 or float16, or left out", round_to);
+}
+
 absl::StatusOr<Bundle> DecodeBundle(const v1::PushRequest& request, wire::PayloadReader& payload) {
   Bundle bundle = {.worker = request.worker(),
                    .weight = request.has_weight() ? request.weight() : 1,
-                   .metrics = wire::Decode(request.metrics())};
-  GP_ASSIGN_OR_RETURN(bundle.gradients, payload.Get(request.gradients()));
+                   .metrics = wire::Decode(request.metrics()),
+                   .is_rounded = request.rounded()};
+  GP_ASSIGN_OR_RETURN(bundle.gradients, wire::DecodeGradients(request, payload));
+  // Unpacked gradients are the server's own memory, which it must not keep uncounted.
+  bundle.is_lent =
+      payload.is_lent() && std::ranges::none_of(request.gradients(), [](const auto& entry) {
+        return entry.second.has_top_k() || entry.second.has_int8_blocks();
+      });
   return bundle;
 }
 
@@ -22,21 +37,27 @@ absl::StatusOr<Parameters::Export> DecodeExport(const v1::ExportRowsRequest& req
                             static_cast<uint64_t>(parts), request.with_state()};
 }
 
-void FillPull(Reading& reading, const Names& names, wire::PayloadWriter& payload,
+void FillPull(Reading& reading, const Wanted& wanted, wire::PayloadWriter& payload,
               v1::PullResponse& response) {
   const Version& version = *reading.version;
   response.set_step(version.step);
   response.set_incarnation(version.incarnation);
   wire::Encode(version, *response.mutable_summary());
   payload.Borrow(std::move(reading.loan));
+  const bool as_list = wanted.as_list && payload.mode() == wire::PayloadWriter::Mode::kPayload;
   for (const auto& [name, tensor] : version.variables) {
-    if (!names || names->contains(name)) payload.Put(tensor, (*response.mutable_variables())[name]);
+    if (wanted.names && !wanted.names->contains(name)) continue;
+    const wire::Rounding rounding = wanted.exact.contains(name) ? std::nullopt : wanted.rounding;
+    as_list ? payload.Put(name, tensor, *response.mutable_variable_list(), rounding)
+            : payload.Put(tensor, (*response.mutable_variables())[name], rounding);
   }
 }
 
-void FillLookup(const LookupResult& result, Reply& reply) {
-  reply.message.mutable_lookup()->set_step(result.step);
-  reply.payload.Put(result.rows, *reply.message.mutable_lookup()->mutable_rows());
+void FillLookup(const LookupResult& result, wire::Rounding rounding, Reply& reply) {
+  v1::LookupResponse& response = *reply.message.mutable_lookup();
+  response.set_step(result.step);
+  for (const auto& [name, rows] : result.rows)
+    reply.payload.Put(rows, (*response.mutable_rows())[name], rounding);
 }
 
 void FillGradient(const TakenGradient& gradient, Reply& reply) {

@@ -9,6 +9,7 @@
 
 #include "base/buffer.h"
 #include "base/event.h"
+#include "base/log.h"
 #include "base/machine.h"
 #include "base/system_clock.h"
 #include "base/thread_pool.h"
@@ -18,6 +19,7 @@
 #include "server/metrics.h"
 #include "server/options.h"
 #include "server/role.h"
+#include "server/segments.h"
 #include "server/timeline.h"
 #include "wire/channel.h"
 
@@ -83,11 +85,22 @@ struct Parts {
       const auto describe = [this] { return server::DescribeShard(host); };
       GP_ASSIGN_OR_RETURN(metrics, server::MetricsEndpoint::Start(host.options, describe));
     }
+    if (host.options.shared_memory) ShareMemory();
     const int threads = std::clamp(UsableCores(), 2, kMostNetworkThreads);
     GP_ASSIGN_OR_RETURN(listener, server::Listener::Start(address, threads, host, *gate));
     if (links) links->Start();
     role->Start();
     return absl::OkStatus();
+  }
+
+  void ShareMemory() {
+    auto started = server::Segments::Start();
+    if (!started.ok()) {
+      return Log(LogLevel::kWarning, "there is no shared memory, so all clients will use gRPC: " +
+                                         std::string(started.status().message()));
+    }
+    segments = *std::move(started);
+    host.segments = segments.get();
   }
 
   void KeepHouse() {
@@ -101,6 +114,7 @@ struct Parts {
   std::unique_ptr<server::Gate> gate;
   std::unique_ptr<server::Links> links;
   std::unique_ptr<server::Timeline> timeline;
+  std::unique_ptr<server::Segments> segments;
   server::Host host;
   std::unique_ptr<server::Role> role;
   std::unique_ptr<server::MetricsEndpoint> metrics;

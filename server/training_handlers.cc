@@ -28,13 +28,13 @@ void Encode(const PushVerdict& verdict, v1::PushResponse& response) {
 }
 
 template <typename Request>
-absl::StatusOr<Names> WantedNames(const Request& request, const HostedModel& model) {
+absl::StatusOr<Wanted> WantedOf(const Request& request, const HostedModel& model) {
   for (const std::string& name : request.names()) {
     if (model.variables().contains(name)) continue;
     return InvalidArgument("there is no variable %s; the variables are %s", Quote(name),
                            QuoteKeys(model.variables()));
   }
-  return NamesOf(request);
+  return Wanted::Decode(request, model.checks().layout().spec());
 }
 
 // `before` leads up to the model's own account of what it lacks.
@@ -59,7 +59,7 @@ absl::Status Handle(const v1::PushRequest& request, const CallPtr& call) {
 absl::Status Handle(const v1::StepRequest& request, const CallPtr& call) {
   GP_ASSIGN_OR_RETURN(const auto model, FindModel(request.push().name(), *call));
   GP_ASSIGN_OR_RETURN(PushRequest push, DecodePush(request.push(), *call));
-  GP_ASSIGN_OR_RETURN(Names names, WantedNames(request, *model));
+  GP_ASSIGN_OR_RETURN(Wanted wanted, WantedOf(request, *model));
   if (call->is_split() && call->is_preview()) {
     // The other shards have no part to read into yet, so all that can be given is the verdict.
     GP_ASSIGN_OR_RETURN(const std::optional<PushVerdict> verdict, model->Push(std::move(push)));
@@ -68,10 +68,10 @@ absl::Status Handle(const v1::StepRequest& request, const CallPtr& call) {
       Encode(*verdict, *message.mutable_step()->mutable_push());
     });
   }
-  const auto fill = [names = std::move(names)](StepReply& step, Reply& reply) {
+  const auto fill = [wanted = std::move(wanted)](StepReply& step, Reply& reply) {
     v1::StepResponse& response = *reply.message.mutable_step();
     Encode(step.verdict, *response.mutable_push());
-    FillPull(step.reading, names, reply.payload, *response.mutable_pull());
+    FillPull(step.reading, wanted, reply.payload, *response.mutable_pull());
   };
   GP_ASSIGN_OR_RETURN(const std::optional<WaitId> wait,
                       model->Step(std::move(push), AnswerLater<StepReply>(call, fill)));
@@ -82,9 +82,9 @@ absl::Status Handle(const v1::StepRequest& request, const CallPtr& call) {
 
 absl::Status Handle(const v1::PullRequest& request, const CallPtr& call) {
   GP_ASSIGN_OR_RETURN(const auto model, FindModel(request.name(), *call));
-  GP_ASSIGN_OR_RETURN(Names names, WantedNames(request, *model));
-  const auto fill = [names = std::move(names)](Reading& reading, Reply& reply) {
-    FillPull(reading, names, reply.payload, *reply.message.mutable_pull());
+  GP_ASSIGN_OR_RETURN(Wanted wanted, WantedOf(request, *model));
+  const auto fill = [wanted = std::move(wanted)](Reading& reading, Reply& reply) {
+    FillPull(reading, wanted, reply.payload, *reply.message.mutable_pull());
   };
   const WaitId wait = model->Pull(request.worker(), request.min_step(),
                                   AnswerLater<Reading>(call, fill), call->id());
@@ -95,15 +95,16 @@ absl::Status Handle(const v1::LookupRequest& request, const CallPtr& call) {
   GP_ASSIGN_OR_RETURN(const auto model, FindModel(request.name(), *call));
   GP_ASSIGN_OR_RETURN(NamedTensors ids, call->payload().Get(request.ids()));
   GP_ASSIGN_OR_RETURN(uint64_t bytes, model->checks().CheckLookup(ids));
+  GP_ASSIGN_OR_RETURN(const wire::Rounding rounding, DecodeRounding(request.round_to()));
   if (call->is_preview()) return Proceed(*call);
 
   // The ids wait with the rows for their room, or two lookups could each hold what the other needs.
   bytes = std::max(bytes, bytes + call->TakeReservation().bytes());
-  call->Reserve(bytes, [call, model, &request, ids = std::move(ids)](Charge granted) {
-    const auto fill = [charge = std::make_shared<Charge>(std::move(granted))](LookupResult& result,
-                                                                              Reply& reply) {
+  call->Reserve(bytes, [call, model, &request, rounding, ids = std::move(ids)](Charge granted) {
+    const auto fill = [rounding, charge = std::make_shared<Charge>(std::move(granted))](
+                          LookupResult& result, Reply& reply) {
       reply.charge = std::move(*charge);
-      FillLookup(result, reply);
+      FillLookup(result, rounding, reply);
     };
     model->Lookup(call->id(), request.worker(), ids, !request.read_only(),
                   AnswerLater<LookupResult>(call, fill));

@@ -19,7 +19,7 @@ class UnarySession final : public Session, public Caller {
       : Session(host, sessions), method_(method) {}
 
   void Post(std::function<void()> task, size_t bytes) override { Run(std::move(task), bytes); }
-  void ReceivePayload() override { call_->Received(nullptr); }
+  void ReceivePayload() override { call_->Received({}); }
   void SendNotice(const std::string& /*text*/) override {}
 
   void Send(absl::StatusOr<std::shared_ptr<Reply>> reply) override {

@@ -26,6 +26,7 @@ endfunction()
 gradpool_test(base)
 gradpool_test(tensor hwy::hwy)
 gradpool_test(spec gradpool::spec)
+gradpool_test(wire gradpool::wire)
 gradpool_test(server gradpool::client gradpool::server)
 target_sources(server_test PRIVATE model/simulation/history.cc)
 gradpool_test(cli gradpool::cli nlohmann_json::nlohmann_json spdlog::spdlog)
@@ -46,11 +47,16 @@ set(on_shards
   ModelTest.* JoiningTest.* QuorumTest.* RecipeTest.* JobTest.* DeterministicTest.* FreshTest.*
   WorkerProcessTest.* LargeMessageTest.* OnceWhileWaitingTest.* OnceTest.A*Push* OnceTest.AStep*
   OnceTest.AnAssign* SmallOnceTest.ALookup* WholeTest.APushWith* UntornTest.*Race*
-  UnblockedTest.AWorker*)
+  UnblockedTest.AWorker* CompressionTest.* SharedMemoryTest.Results* WholeTest.AStepThat*)
 list(JOIN on_shards : on_shards)
 gtest_discover_tests(client_test TEST_PREFIX shards. TEST_FILTER ${on_shards}
   DISCOVERY_MODE PRE_TEST DISCOVERY_TIMEOUT 60
   PROPERTIES TIMEOUT 300 ENVIRONMENT GRADPOOL_TEST_SHARDS=3)
+# On one host clients choose shared memory, so those with large tensors run again without it.
+set(over_grpc "LargeMessageTest.*:UntornTest.*Race*:CompressionTest.*:BoundedTest.A*Push*:BoundedTest.What*")
+gtest_discover_tests(client_test TEST_PREFIX grpc. TEST_FILTER ${over_grpc}:Shard*
+  DISCOVERY_MODE PRE_TEST DISCOVERY_TIMEOUT 60
+  PROPERTIES TIMEOUT 300 ENVIRONMENT GRADPOOL_TRANSPORT=grpc)
 
 gradpool_test(checkpoint gradpool::checkpoint gradpool::client gradpool::server)
 target_compile_definitions(checkpoint_test PRIVATE

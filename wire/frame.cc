@@ -165,6 +165,13 @@ absl::StatusOr<PayloadBuffer> PayloadBuffer::Allocate(uint64_t size) {
   return buffer;
 }
 
+PayloadBuffer PayloadBuffer::Whole(std::shared_ptr<std::byte> data, uint64_t size) {
+  PayloadBuffer buffer;
+  buffer.data_ = std::move(data);
+  buffer.size_ = buffer.filled_ = size;
+  return buffer;
+}
+
 absl::Status PayloadBuffer::Append(const Chunk& chunk) {
   if (chunk.size() > size_ - filled_) {
     return InvalidArgument("payload_size is %d, but %d bytes came", size_, filled_ + chunk.size());

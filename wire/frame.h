@@ -52,6 +52,9 @@ class PayloadBuffer {
   // ResourceExhausted if the system has no such memory.
   static absl::StatusOr<PayloadBuffer> Allocate(uint64_t size);
 
+  // For one that has come by another way.
+  static PayloadBuffer Whole(std::shared_ptr<std::byte> data, uint64_t size);
+
   // InvalidArgument if the chunk runs past the end.
   absl::Status Append(const Chunk& chunk);
 

@@ -12,6 +12,9 @@ inline constexpr uint64_t kSmallestChunkBytes = uint64_t{32} << 10;
 // A payload up to this size rides with its header, which saves a round trip.
 inline constexpr uint64_t kEagerPayloadBytes = uint64_t{5} << 18;
 
+// A smaller payload is cheaper to send along with its header than through shared memory.
+inline constexpr uint64_t kLeastSharedBytes = uint64_t{4} << 10;
+
 inline constexpr int kMaxRequestBytes = 16 << 20;
 inline constexpr uint64_t kMaxUnaryResponseBytes = uint64_t{256} << 20;
 

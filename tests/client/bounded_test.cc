@@ -112,7 +112,8 @@ void Swamp(int64_t bytes, int64_t kept_by_each_connection) {
   const NamedGradients ones = {{"w", Filled(bytes / 4, 1)}};
   std::vector<Model> models;
   models.reserve(kWorkers);
-  for (int i = 0; i < kWorkers; ++i) models.push_back(Open(daemon, "", spec));
+  for (int i = 0; i < kWorkers; ++i)
+    models.push_back(Must(ConnectBy(Transport::kGrpc, daemon.address()).OpenModel("m", spec)));
 
   daemon.Freeze();
   std::atomic<int> started = 0;
@@ -127,6 +128,25 @@ void Swamp(int64_t bytes, int64_t kept_by_each_connection) {
 
 TEST(BoundedTest, FastSendersWaitForRoom) { Swamp(8 * kMiB, kMiB); }
 TEST(FullBoundedTest, FastSendersWaitForRoom) { Swamp(64 * kMiB, 8 * kMiB); }
+
+TEST(BoundedTest, SendersThroughSharedMemoryWaitForRoomToo) {
+  constexpr int kWorkers = 16;
+  constexpr int64_t kSize = 2 * kMiB;
+  // The variable, its sum, and two pushes.
+  const LocalServer server({.max_memory = 4 * kSize * sizeof(float)});
+  const ModelSpec spec = VectorModel(kSize, {.quorum = kWorkers});
+  const NamedGradients ones = {{"w", Filled(kSize, 1)}};
+  InParallel(kWorkers, [&](int i) {
+    const Model model =
+        Must(ConnectBy(Transport::kSharedMemory, server.address()).OpenModel("m", spec));
+    for (int step = 0; step < 3; ++step) {
+      if (i % 2 == 0) Must(model.Push(ones, step));
+      const Snapshot now =
+          i % 2 == 0 ? Must(model.Pull({.min_step = step + 1})) : Must(model.Step(ones, step));
+      EXPECT_TRUE(IsAll(now.variables.at("w"), -step - 1));
+    }
+  });
+}
 
 // For each unit: 100 small calls, a wait that times out, and a worker that joins and leaves.
 void Soak(int units, int64_t allowed_growth) {

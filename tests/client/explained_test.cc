@@ -108,7 +108,7 @@ TEST(ExplainedTest, AWaitForMemoryNamesTheLimit) {
   const LocalServer server({.max_memory = 4 * kSize * 7 / 2, .stall_timeout = kNever});
   Proxy proxy(server.address());
   const Model model = Open(server, "a", VectorModel(kSize));
-  const Model frozen = Must(ConnectAs(proxy.address()).JoinModel("m"));
+  const Model frozen = Must(ConnectThrough(proxy).JoinModel("m"));
   const NamedGradients ones = {{"w", Filled(kSize, 1)}};
   proxy.StrikeAfter(kMiB, Proxy::Direction::kToServer, Proxy::Fault::kFreeze);
   auto step = frozen.StepAsync(ones, 0);

@@ -11,6 +11,7 @@
 
 #include "tests/support/eventually.h"
 #include "tests/support/local_server.h"
+#include "tests/support/proxy.h"
 
 namespace gradpool::test {
 
@@ -26,7 +27,21 @@ inline constexpr absl::Duration kNever = absl::Hours(1);
 // For a call that can never complete.
 inline const CallOptions kBriefly = {.timeout = absl::Milliseconds(50)};
 
-// Opens the model "m" as a new client. `place` is a server, a daemon or a proxy.
+inline Client ConnectBy(Transport transport, const std::string& address, std::string worker = "") {
+  return Must(Connect(address,
+                      {.worker = std::move(worker), .timeout = kPatience, .transport = transport}));
+}
+
+// A proxy stands for a network, which shared memory would go around.
+inline Client ConnectThrough(const Proxy& proxy, std::string worker = "") {
+  return ConnectBy(Transport::kGrpc, proxy.address(), std::move(worker));
+}
+
+inline Model Open(const Proxy& proxy, const std::string& worker, const ModelSpec& spec) {
+  return Must(ConnectThrough(proxy, worker).OpenModel("m", spec));
+}
+
+// Opens the model "m" as a new client. `place` is a server or a daemon.
 template <typename Place>
 Model Open(const Place& place, const std::string& worker, const ModelSpec& spec) {
   return Must(ConnectAs(place.address(), worker).OpenModel("m", spec));

@@ -81,7 +81,7 @@ TEST(WholeTest, ASenderThatDiesHalfwayChangesNothing) {
   const Model model = Must(witness.OpenModel("m", TwoVectors(kLargeSize)));
   {
     Proxy proxy(server.address());
-    const Client client = ConnectAs(proxy.address(), "a");
+    const Client client = ConnectThrough(proxy, "a");
     const Model doomed = Must(client.JoinModel("m"));
     proxy.StrikeAfter(kLargeBytes * 3 / 4, kToServer, kFreeze);  // Past the first variable.
     auto step = doomed.StepAsync(Ones(kLargeSize), 0);
@@ -178,7 +178,7 @@ TEST(UntornTest, ASlowReaderGetsTheStepThatItBeganWith) {
   const LocalServer server({.stall_timeout = kNever});
   Proxy proxy(server.address());
   const Model writer = Open(server, "writer", TwoVectors(kLargeSize));
-  const Model reader = Must(ConnectAs(proxy.address()).JoinModel("m"));
+  const Model reader = Must(ConnectThrough(proxy).JoinModel("m"));
   const NamedGradients ones = Ones(kLargeSize);
   proxy.StrikeAfter(kMiB, kToClient, kFreeze);
   auto pull = reader.PullAsync();
@@ -205,7 +205,7 @@ TEST(UntornTest, FrozenReadersHoldOneOldVersionAndTheOthersStartAgain) {
   std::list<Proxy> proxies;
   for (int step = 0; step < kReaders; ++step) {
     Proxy& proxy = proxies.emplace_back(server.address());
-    const Model reader = Must(ConnectAs(proxy.address()).JoinModel("m"));
+    const Model reader = Must(ConnectThrough(proxy).JoinModel("m"));
     proxy.StrikeAfter(kMiB, kToClient, kFreeze);
     pulls.push_back(reader.PullAsync());
     AwaitStrike(proxy);
@@ -230,7 +230,7 @@ TEST(UnblockedTest, AFrozenSenderLosesTheBudgetThatItHeld) {
   const Settings settings = {.quorum = 1, .max_staleness = std::nullopt};
   Proxy proxy(server.address());
   const Model model = Open(server, "b", TwoVectors(kLargeSize, settings));
-  const Model frozen = Must(ConnectAs(proxy.address(), "a").JoinModel("m"));
+  const Model frozen = Must(ConnectThrough(proxy, "a").JoinModel("m"));
   proxy.StrikeAfter(kLargeBytes / 2, kToServer, kFreeze);
   auto step = frozen.StepAsync(Ones(kLargeSize), 0);
   AwaitStrike(proxy);
@@ -247,7 +247,7 @@ void StepPastAFrozenReader(const ServerOptions& options) {
   const LocalServer server(options);
   Proxy proxy(server.address());
   const Model writer = Open(server, "writer", TwoVectors(kLargeSize));
-  const Model reader = Must(ConnectAs(proxy.address()).JoinModel("m"));
+  const Model reader = Must(ConnectThrough(proxy).JoinModel("m"));
   proxy.StrikeAfter(kMiB, kToClient, kFreeze);
   auto pull = reader.PullAsync();
   AwaitStrike(proxy);
@@ -318,7 +318,7 @@ TEST(UnblockedTest, AFrozenTakerHoldsUpNoLaterTake) {
   const LocalServer server({.stall_timeout = kNever});
   Proxy proxy(server.address());
   const Accumulator mean = Must(server.Connect().OpenAccumulator("g"));
-  auto frozen = Must(ConnectAs(proxy.address()).OpenAccumulator("g")).TakeAsync(1);
+  auto frozen = Must(ConnectThrough(proxy).OpenAccumulator("g")).TakeAsync(1);
   AwaitWaiters(mean, 1);
   proxy.Freeze();
 

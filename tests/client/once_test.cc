@@ -31,7 +31,7 @@ class OnceTest : public testing::TestWithParam<int64_t> {
   LocalServer server;
   Proxy proxy{server.address()};
   Client direct = server.Connect("direct");
-  Client client = ConnectAs(proxy.address(), "proxied");
+  Client client = ConnectThrough(proxy, "proxied");
 
  private:
   // Whether the exchange was long enough to be cut.
@@ -210,7 +210,7 @@ TEST_P(SmallOnceTest, ALookupIsOneSighting) {
 TEST(OnceWhileWaitingTest, ARetryTakesThePlaceOfTheCallThatWasCut) {
   const LocalServer server;
   Proxy proxy(server.address());
-  const Client client = ConnectAs(proxy.address(), "a");
+  const Client client = ConnectThrough(proxy, "a");
   const Model model = Must(client.OpenModel("m", ScalarModel({.quorum = 2})));
   const Accumulator sum = Must(client.OpenAccumulator("g"));
   const Model other = Open(server, "b", ScalarModel({.quorum = 2}));
@@ -237,7 +237,7 @@ TEST(OnceWhileWaitingTest, ATakeThatWasServedUnheardPassesItsResultToTheNext) {
   const LocalServer server;
   Proxy proxy(server.address());
   const Accumulator witness = Must(server.Connect().OpenAccumulator("g"));
-  const Accumulator sum = Must(ConnectAs(proxy.address()).OpenAccumulator("g"));
+  const Accumulator sum = Must(ConnectThrough(proxy).OpenAccumulator("g"));
   auto take = sum.TakeAsync(1, {.interrupted = [&] { return Must(witness.Info()).accepted > 0; }});
   AwaitWaiters(witness, 1);
   proxy.Freeze();

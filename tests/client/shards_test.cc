@@ -299,7 +299,7 @@ TEST(WholeTest, PartsStagedByAWorkerThatStoppedAreFreedAndNeverCount) {
     const Client watcher = server.Connect();
     const Model model = Must(watcher.OpenModel("m", VectorModel(kChunkedSize)));
     Proxy last_shard(server.address(2));
-    const Client doomed = ConnectAs(last_shard.address());
+    const Client doomed = ConnectThrough(last_shard);
     const Model theirs = Must(doomed.JoinModel("m"));
     const uint64_t received = Must(watcher.Info()).shards[1].bytes_received;
     last_shard.StrikeAfter(kMiB, Proxy::Direction::kToServer, Proxy::Fault::kFreeze);

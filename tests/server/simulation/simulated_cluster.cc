@@ -30,9 +30,11 @@ void Stream::ReceivePayload() {
 
 void Stream::SendPayload() {
   if (!has_room_ || is_whole() || call_ == nullptr) return;
-  Post([call = call_, payload = std::exchange(
-                          payload_, nullptr)]() mutable { call->Received(std::move(payload)); },
-       0);
+  Post(
+      [call = call_, payload = std::exchange(payload_, nullptr)]() mutable {
+        call->Received({std::move(payload), call->tensor_bytes()});
+      },
+      0);
 }
 
 void Stream::Send(Answer reply) {

@@ -1,0 +1,136 @@
+#include "client/segment_link.h"
+
+#include <poll.h>
+
+#include <algorithm>
+#include <bit>
+#include <utility>
+
+#include "base/clock.h"
+#include "base/status.h"
+#include "gradpool/v1/service.pb.h"
+#include "wire/channel.h"
+#include "wire/segment_socket.h"
+
+namespace gradpool::client {
+namespace {
+
+// Each takes a file descriptor. A worker needs three: a gradient, and two steps' variables.
+constexpr int kMostRentals = 16;
+constexpr absl::Duration kLongestIdle = absl::Minutes(1);
+// The server has just made its offer, so it is only slow if it takes long.
+constexpr absl::Duration kLongestGreeting = absl::Seconds(2);
+constexpr int kPollMs = 100;
+constexpr uint64_t kPage = 4096;
+
+// Sixteen sizes an octave, so that a lookup of a few more rows than the last still fits.
+uint64_t RoundUp(uint64_t bytes) {
+  const uint64_t unit = std::max(std::bit_floor(bytes) / 16, kPage);
+  return (bytes + unit - 1) / unit * unit;
+}
+
+// Anyone could have bound the name, on a host other than the server's.
+absl::Status Greet(const Descriptor& socket, const v1::SharedMemoryOffer& offer) {
+  const absl::Time deadline = MonotonicNow() + kLongestGreeting;
+  const bool is_sent = wire::SendMessage(socket, offer.password());
+  while (is_sent && MonotonicNow() < deadline) {
+    pollfd readable = {socket.number(), POLLIN};
+    poll(&readable, 1, kPollMs);
+    const auto answer = wire::ReceiveMessage(socket);
+    if (!answer) continue;
+    if (answer->bytes == offer.countersign()) return absl::OkStatus();
+    break;
+  }
+  return absl::UnavailableError("its socket did not answer as it should");
+}
+
+}  // namespace
+
+absl::StatusOr<std::shared_ptr<SegmentLink>> SegmentLink::Open(const v1::SharedMemoryOffer& offer) {
+  GP_ASSIGN_OR_RETURN(Descriptor socket, wire::ConnectOnHost(offer.socket_name()));
+  GP_RETURN_IF_ERROR(wire::Segment::Create(kPage).status());
+  GP_RETURN_IF_ERROR(Greet(socket, offer));
+  return std::shared_ptr<SegmentLink>(new SegmentLink(std::move(socket)));
+}
+
+std::shared_ptr<SegmentLink::Rental> SegmentLink::Rent(uint64_t bytes) {
+  std::unique_ptr<Rental> rental = TakeIdle(bytes);
+  if (!rental) rental = NewRental(RoundUp(bytes));
+  if (!rental) return nullptr;
+  return {rental.release(), [weak = weak_from_this()](Rental* returned) {
+            std::unique_ptr<Rental> owned(returned);
+            // In a forked child the socket is the parent's.
+            if (!wire::CheckNotForked().ok()) return;
+            if (const auto link = weak.lock()) link->Return(std::move(owned));
+          }};
+}
+
+std::unique_ptr<SegmentLink::Rental> SegmentLink::TakeIdle(uint64_t bytes) {
+  MutexLock lock(mu_);
+  // The newest is the likeliest to be in a cache.
+  const auto fit = std::find_if(idle_.rbegin(), idle_.rend(), [&](const auto& rental) {
+    return bytes <= rental->segment->size() && rental->segment->size() / 2 <= bytes;
+  });
+  if (fit == idle_.rend()) return nullptr;
+  std::unique_ptr<Rental> rental = std::move(*fit);
+  idle_.erase(std::next(fit).base());
+  return rental;
+}
+
+std::unique_ptr<SegmentLink::Rental> SegmentLink::NewRental(uint64_t bytes) {
+  Trim();
+  if (++rentals_ <= kMostRentals) {
+    auto segment = wire::Segment::Create(bytes);
+    if (segment.ok() && Attach(**segment)) {
+      const uint64_t id = (*segment)->id();
+      return std::make_unique<Rental>(*std::move(segment), id);
+    }
+  }
+  --rentals_;
+  return nullptr;
+}
+
+void SegmentLink::Trim() {
+  std::vector<std::unique_ptr<Rental>> unwanted;
+  {
+    MutexLock lock(mu_);
+    const absl::Time too_old = MonotonicNow() - kLongestIdle;
+    while (!idle_.empty() && (idle_.front()->idle_since < too_old ||
+                              rentals_ - std::ssize(unwanted) >= kMostRentals)) {
+      unwanted.push_back(std::move(idle_.front()));
+      idle_.erase(idle_.begin());
+    }
+  }
+  for (auto& rental : unwanted) Discard(std::move(rental));
+}
+
+void SegmentLink::Return(std::unique_ptr<Rental> rental) {
+  if (rental->is_spoiled) return Discard(std::move(rental));
+  rental->idle_since = MonotonicNow();
+  MutexLock lock(mu_);
+  idle_.push_back(std::move(rental));
+}
+
+void SegmentLink::Discard(std::unique_ptr<Rental> rental) {
+  Detach(rental->id);
+  --rentals_;
+}
+
+bool SegmentLink::Attach(const wire::Segment& segment) {
+  return Send(segment.id(), segment.file());
+}
+
+void SegmentLink::Detach(uint64_t id) { Send(id, Descriptor()); }
+
+bool SegmentLink::Send(uint64_t id, const Descriptor& file) {
+  if (wire::SendMessage(socket_, {reinterpret_cast<const char*>(&id), sizeof id}, file))
+    return true;
+  Break();
+  return false;
+}
+
+void SegmentLink::Probe() {
+  if (wire::ReceiveMessage(socket_)) Break();
+}
+
+}  // namespace gradpool::client

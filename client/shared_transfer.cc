@@ -1,0 +1,145 @@
+#include "client/shared_transfer.h"
+
+#include <algorithm>
+#include <utility>
+
+#include "base/buffer.h"
+#include "base/status.h"
+#include "wire/any_request.h"
+#include "wire/limits.h"
+
+namespace gradpool::client {
+namespace {
+
+// Empty for a method that is seldom called. A segment costs more to make than one use of it saves.
+std::string NameOfFrequentCall(const v1::AnyRequest& request) {
+  using Any = v1::AnyRequest;
+  const auto named = [&](const std::string& name) {
+    return static_cast<char>(request.method_case()) + name;
+  };
+  switch (request.method_case()) {
+    case Any::kApply:
+      return named(request.apply().name());
+    case Any::kTake:
+      return named(request.take().name());
+    case Any::kPush:
+      return named(request.push().name());
+    case Any::kPull:
+      return named(request.pull().name());
+    case Any::kStep:
+      return named(request.step().push().name());
+    case Any::kLookup:
+      return named(request.lookup().name());
+    case Any::kTakeGradient:
+      return named(request.take_gradient().name());
+    case Any::kAssign:
+      return named(request.assign().name());
+    default:
+      return "";
+  }
+}
+
+std::shared_ptr<SegmentLink> LinkFor(SharedMemory& memory, v1::AnyRequest& request) {
+  auto link = memory.link();
+  if (!link || wire::CallOf(request)->attempt() == 0) return link;
+  link->Probe();
+  return memory.link();
+}
+
+}  // namespace
+
+SharedTransfer::SharedTransfer(SharedMemory& memory, const wire::PayloadWriter& payload,
+                               v1::ExchangeRequest& header)
+    : memory_(memory),
+      link_(LinkFor(memory, *header.mutable_request())),
+      wants_offer_(!link_ && memory.WantsOffer()) {
+  header.clear_extents();
+  header.clear_inbox();
+  header.set_wants_shared_memory(wants_offer_);
+  if (link_) call_ = NameOfFrequentCall(header.request());
+  if (call_.empty()) return;
+  if (payload.size() >= wire::kLeastSharedBytes) Stage(payload, header);
+  const uint64_t expected = memory.ExpectedBytes(call_);
+  if (expected >= wire::kLeastSharedBytes) inbox_ = link_->Rent(expected);
+  if (inbox_) header.set_inbox(inbox_->id);
+}
+
+SharedTransfer::~SharedTransfer() {
+  if (staging_) staging_->is_spoiled = true;
+  if (inbox_) inbox_->is_spoiled = true;
+  for (const auto& buffer : buffers_) buffer->Renew();
+}
+
+v1::Extent SharedTransfer::FindInBuffers(const wire::PayloadWriter::Piece& piece, uint64_t size) {
+  v1::Extent extent;
+  extent.set_size(size);
+  if (piece.rounding) return extent;
+  if (buffers_.empty() || !buffers_.back()->Has(piece.data, size)) {
+    const auto buffer = SharedBuffer::Holding(piece.data);
+    const uint64_t id = buffer && buffer->Has(piece.data, size) ? buffer->AttachTo(link_) : 0;
+    if (id == 0) return extent;
+    std::erase(buffers_, buffer);
+    buffers_.push_back(buffer);
+    last_buffer_id_ = id;
+  }
+  extent.set_segment(last_buffer_id_);
+  extent.set_offset(piece.data - buffers_.back()->data());
+  return extent;
+}
+
+void SharedTransfer::Stage(const wire::PayloadWriter& payload, v1::ExchangeRequest& header) {
+  auto& extents = *header.mutable_extents();
+  const auto& pieces = payload.pieces();
+  uint64_t staged = 0;
+  for (size_t i = 0; i < pieces.size(); ++i) {
+    // With the padding that follows it.
+    const uint64_t end = i + 1 < pieces.size() ? pieces[i + 1].offset : payload.size();
+    v1::Extent extent = FindInBuffers(pieces[i], end - pieces[i].offset);
+    if (extent.segment() == 0) {
+      // It stays as well aligned as it is in the payload.
+      extent.set_offset(staged + (pieces[i].offset - staged) % kBufferAlignment);
+      staged = extent.offset() + extent.size();
+    }
+    v1::Extent* last = extents.empty() ? nullptr : &*extents.rbegin();
+    if (last != nullptr && last->segment() == extent.segment() &&
+        last->offset() + last->size() == extent.offset()) {
+      last->set_size(last->size() + extent.size());
+    } else {
+      extents.Add(std::move(extent));
+    }
+  }
+  if (staged == 0) return;
+  staging_ = link_->Rent(std::max(staged, wire::kLeastSharedBytes));
+  if (!staging_) {
+    buffers_.clear();
+    return extents.Clear();
+  }
+  uint64_t begin = 0;
+  for (v1::Extent& extent : extents) {
+    if (extent.segment() == 0) {
+      extent.set_segment(staging_->id);
+      payload.CopyTo(begin, begin + extent.size(), staging_->segment->data() + extent.offset(),
+                     InlineExecutor());
+    }
+    begin += extent.size();
+  }
+}
+
+absl::StatusOr<std::shared_ptr<std::byte>> SharedTransfer::OnAnswer(
+    const v1::ExchangeResponse& frame) {
+  if (std::exchange(wants_offer_, false))
+    memory_.OnOffer(frame.has_offer() ? &frame.offer() : nullptr);
+  if (link_ && frame.segment_unknown()) link_->Break();
+  if (!frame.still_reading()) {
+    staging_ = nullptr;
+    buffers_.clear();
+  }
+  auto inbox = std::move(inbox_);
+  if (!frame.has_response()) return nullptr;
+  if (!call_.empty()) memory_.NoteBytes(call_, frame.payload_size());
+  if (!frame.payload_in_inbox()) return nullptr;
+  if (inbox && frame.payload_size() <= inbox->segment->size()) return HandOver(std::move(inbox));
+  return absl::InternalError("the server's response does not fit in the inbox that it names");
+}
+
+}  // namespace gradpool::client

@@ -1,0 +1,32 @@
+// The Unix socket over which a client hands segments to a server. Nothing here blocks.
+//
+// The client's first message is the offer's password, and the server's only one is the countersign.
+// Each later message is a segment's id: with a descriptor it attaches, and without one it detaches.
+// There are no answers. A server that meets an unknown id in a call reads its sockets first.
+#pragma once
+
+#include <optional>
+#include <string>
+#include <string_view>
+
+#include "absl/status/statusor.h"
+#include "base/descriptor.h"
+
+namespace gradpool::wire {
+
+// The names are abstract, so they vanish with their process and hold in one network namespace.
+absl::StatusOr<Descriptor> ListenOnHost(const std::string& name);
+absl::StatusOr<Descriptor> ConnectOnHost(const std::string& name);
+
+struct SocketMessage {
+  std::string bytes;  // Empty if the socket has been closed.
+  Descriptor file;
+};
+
+// Whether it has gone.
+bool SendMessage(const Descriptor& socket, std::string_view bytes,
+                 const Descriptor& file = Descriptor());
+// No value if none has come. Any descriptor is dropped unless `takes_file`.
+std::optional<SocketMessage> ReceiveMessage(const Descriptor& socket, bool takes_file = false);
+
+}  // namespace gradpool::wire
