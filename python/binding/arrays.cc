@@ -1,11 +1,12 @@
 #include "python/binding/arrays.h"
 
-#include <nanobind/ndarray.h>
+#include <numpy/arrayobject.h>
 
 #include <atomic>
+#include <cstring>
 #include <memory>
 #include <thread>
-#include <vector>
+#include <utility>
 
 #include "python/binding/call.h"
 
@@ -13,7 +14,7 @@ namespace gradpool::python {
 namespace {
 
 struct Loan {
-  Py_buffer view = {};
+  nb::object array;
   std::thread::id lender = std::this_thread::get_id();
   Loan* next = nullptr;
 };
@@ -22,89 +23,120 @@ struct Loan {
 // a fork could catch held.
 std::atomic<Loan*> returned = nullptr;
 
-void Release(Loan* loan) {
-  PyBuffer_Release(&loan->view);
-  delete loan;
-}
-
 void Return(Loan* loan) {
   // A thread's id may be reused by one that Python has never seen.
   const bool has_gil = loan->lender == std::this_thread::get_id() &&
                        Unlocked::Current() == nullptr && PyGILState_GetThisThreadState() != nullptr;
-  if (has_gil) return Release(loan);
+  if (has_gil) {
+    delete loan;
+    return;
+  }
   loan->next = returned.load();
   while (!returned.compare_exchange_weak(loan->next, loan)) {
   }
 }
 
-// The buffer protocol has no bfloat16, so it travels as uint16.
-DType DTypeOfBuffer(const Py_buffer& view) {
-  switch (view.format[0]) {
-    case 'e':
-      return DType::kFloat16;
-    case 'H':
-      return DType::kBFloat16;
-    case 'f':
-      return DType::kFloat32;
-    case 'd':
-      return DType::kFloat64;
-    case 'i':
-    case 'l':
-    case 'q':
-      return view.itemsize == 4 ? DType::kInt32 : DType::kInt64;
-    case '?':
-      return DType::kBool;
-    default:
-      throw nb::type_error("the array's dtype or alignment is not one that gradpool has");
+// Borrowed. ml_dtypes is imported only once it is needed.
+PyObject* BFloat16() {
+  static PyObject* dtype = nullptr;  // The GIL guards it; an initializer's lock could deadlock.
+  if (dtype == nullptr) {
+    const nb::object scalar = nb::module_::import_("ml_dtypes").attr("bfloat16");
+    dtype = nb::module_::import_("numpy").attr("dtype")(scalar).release().ptr();
   }
+  return dtype;
 }
 
-nb::dlpack::dtype ArrayDType(DType dtype) {
-  using Code = nb::dlpack::dtype_code;
-  Code code = IsFloat(dtype) ? Code::Float : Code::Int;
-  if (dtype == DType::kBool) code = Code::Bool;
-  if (dtype == DType::kBFloat16) code = Code::UInt;
-  return {static_cast<uint8_t>(code), static_cast<uint8_t>(8 * SizeOf(dtype)), 1};
+PyArray_Descr* AsDescription(PyObject* dtype) { return reinterpret_cast<PyArray_Descr*>(dtype); }
+PyArrayObject* AsArray(PyObject* array) { return reinterpret_cast<PyArrayObject*>(array); }
+
+constexpr std::pair<DType, int> kNumPysOwn[] = {
+    {DType::kFloat32, NPY_FLOAT32}, {DType::kInt64, NPY_INT64}, {DType::kFloat64, NPY_FLOAT64},
+    {DType::kFloat16, NPY_FLOAT16}, {DType::kInt32, NPY_INT32}, {DType::kBool, NPY_BOOL},
+    {DType::kInt64, NPY_LONGLONG}};
+
+DType DTypeOfArray(const PyArrayObject* array) {
+  for (const auto& [dtype, number] : kNumPysOwn) {
+    if (number == PyArray_TYPE(array)) return dtype;
+  }
+  if (PyArray_TYPE(array) == AsDescription(BFloat16())->type_num) return DType::kBFloat16;
+  throw nb::type_error("the array's dtype is not one that gradpool has");
+}
+
+// A new reference.
+PyArray_Descr* DescriptionOf(DType wanted) {
+  for (const auto& [dtype, number] : kNumPysOwn) {
+    if (dtype == wanted) return PyArray_DescrFromType(number);
+  }
+  return AsDescription(Py_NewRef(BFloat16()));
+}
+
+bool IsPlain(PyObject* array) {
+  return PyArray_CheckExact(array) && PyArray_ISCARRAY_RO(AsArray(array));
+}
+
+PyArrayObject* RequirePlain(nb::handle array) {
+  if (!IsPlain(array.ptr())) throw nb::type_error("it is not a contiguous and aligned array");
+  return AsArray(array.ptr());
+}
+
+// Whether `values` is a dict, each of whose values is a plain array of the dtype for its key.
+bool AreReady(nb::handle values, const nb::dict& dtypes) {
+  if (!PyDict_CheckExact(values.ptr())) return false;
+  Py_ssize_t position = 0;
+  PyObject* key = nullptr;
+  PyObject* value = nullptr;
+  while (PyDict_Next(values.ptr(), &position, &key, &value) != 0) {
+    if (!PyUnicode_CheckExact(key) || !IsPlain(value)) return false;
+    const PyArray_Descr* wanted = AsDescription(PyDict_GetItem(dtypes.ptr(), key));
+    if (PyArray_DESCR(AsArray(value)) != wanted) return false;
+  }
+  return true;
+}
+
+// Unlike ==, it needs no temporary and finds a NaN equal to itself.
+bool SameBits(nb::handle left, nb::handle right) {
+  PyArrayObject* a = RequirePlain(left);
+  PyArrayObject* b = RequirePlain(right);
+  return DTypeOfArray(a) == DTypeOfArray(b) && PyArray_SAMESHAPE(a, b) &&
+         std::memcmp(PyArray_DATA(a), PyArray_DATA(b), PyArray_NBYTES(a)) == 0;
 }
 
 }  // namespace
 
 Tensor BorrowArray(nb::handle array) {
-  constexpr int kFlags = PyBUF_C_CONTIGUOUS | PyBUF_FORMAT;
-  const std::shared_ptr<Loan> loan(new Loan, Return);
-  Py_buffer& view = loan->view;
-  if (PyObject_GetBuffer(array.ptr(), &view, kFlags) != 0) {
-    PyErr_Clear();
-    if (!array.attr("dtype").attr("name").equal(nb::str("bfloat16"))) {
-      throw nb::type_error("the array is not contiguous");
-    }
-    const nb::object bits = array.attr("view")("uint16");
-    if (PyObject_GetBuffer(bits.ptr(), &view, kFlags) != 0) throw nb::python_error();
-  }
-  const DType dtype = DTypeOfBuffer(view);
-  Shape shape(view.shape, view.shape + view.ndim);
+  PyArrayObject* plain = RequirePlain(array);
+  const DType dtype = DTypeOfArray(plain);
+  Shape shape(PyArray_DIMS(plain), PyArray_DIMS(plain) + PyArray_NDIM(plain));
   Unwrap(ByteSize(dtype, shape));
-  return Tensor::Borrow(dtype, std::move(shape), view.buf, loan);
+  std::shared_ptr<Loan> loan(new Loan{nb::borrow(array)}, Return);
+  return Tensor::Borrow(dtype, std::move(shape), PyArray_DATA(plain), std::move(loan));
 }
 
 nb::object ToArray(Tensor tensor) {
+  auto* held = new Tensor(std::move(tensor));
+  nb::capsule owner(held, [](void* dropped) noexcept { delete static_cast<Tensor*>(dropped); });
   // NumPy wants an address even where there are no elements.
   static std::max_align_t nothing;
-  void* data = tensor.size() == 0 ? static_cast<void*>(&nothing) : tensor.mutable_data();
-  const std::vector<size_t> shape(tensor.shape().begin(), tensor.shape().end());
-  const DType dtype = tensor.dtype();
-  const nb::capsule owner(new Tensor(std::move(tensor)),
-                          [](void* held) noexcept { delete static_cast<Tensor*>(held); });
-  nb::object array =
-      nb::ndarray<nb::numpy>(data, shape.size(), shape.data(), owner, nullptr, ArrayDType(dtype))
-          .cast(nb::rv_policy::reference);
-  if (dtype != DType::kBFloat16) return array;
-  return array.attr("view")(nb::module_::import_("ml_dtypes").attr("bfloat16"));
+  void* data = held->size() == 0 ? static_cast<void*>(&nothing) : held->mutable_data();
+  nb::object array = nb::steal(PyArray_NewFromDescr(
+      &PyArray_Type, DescriptionOf(held->dtype()), held->rank(), held->shape().data(),
+      /*strides=*/nullptr, data, NPY_ARRAY_CARRAY, /*obj=*/nullptr));
+  if (!array.is_valid() ||
+      PyArray_SetBaseObject(AsArray(array.ptr()), owner.release().ptr()) != 0) {
+    throw nb::python_error();
+  }
+  return array;
+}
+
+void BindArrays(nb::module_& module) {
+  if (PyArray_ImportNumPyAPI() != 0) throw nb::python_error();
+  module.def("are_ready", AreReady, nb::arg().none(), nb::arg());
+  module.def("same_bits", SameBits);
 }
 
 void ReleaseReturnedArrays() {
   for (Loan* loan = returned.exchange(nullptr); loan != nullptr;) {
-    Release(std::exchange(loan, loan->next));
+    delete std::exchange(loan, loan->next);
   }
 }
 

@@ -14,6 +14,9 @@ Tensor BorrowArray(nanobind::handle array);
 // A writable array that shares the tensor's elements.
 nanobind::object ToArray(Tensor tensor);
 
+// Must come before any other use of arrays.
+void BindArrays(nanobind::module_& module);
+
 // Lets go of the arrays whose tensors were dropped by threads that did not hold the GIL.
 void ReleaseReturnedArrays();
 

@@ -17,21 +17,28 @@ using Names = std::optional<std::vector<std::string>>;
 using Parts = std::vector<int64_t>;
 
 void BindTraining(nb::class_<Self>& model) {
-  model.def("pull", [](Self& self, Names names, std::optional<int64_t> min_step, Timeout timeout) {
-    return ToPython(CallWith(PullOptions{std::move(names), min_step}, timeout, self, &Model::Pull));
+  model.def("pull", [](Self& self, const Nesting& nesting, Names names,
+                       std::optional<int64_t> min_step, Timeout timeout) {
+    return ToPython(CallWith(PullOptions{std::move(names), min_step}, timeout, self, &Model::Pull),
+                    nesting);
   });
   model.def("push", [](Self& self, nb::handle gradients, int64_t local_step, double weight,
                        Metrics metrics, HyperparametersByGroup values, Timeout timeout) {
     return ToPython(CallWith(PushOptions{weight, std::move(metrics), std::move(values)}, timeout,
                              self, &Model::Push, ReadGradients(gradients), local_step));
   });
-  model.def(
-      "step", [](Self& self, nb::handle gradients, int64_t local_step, double weight,
-                 Metrics metrics, HyperparametersByGroup values, Names names, Timeout timeout) {
-        PushOptions options = {weight, std::move(metrics), std::move(values), std::move(names)};
-        return ToPython(CallWith(std::move(options), timeout, self, &Model::Step,
-                                 ReadGradients(gradients), local_step));
-      });
+  model.def("step", [](Self& self, const Nesting& nesting, nb::handle gradients, int64_t local_step,
+                       double weight, Metrics metrics, HyperparametersByGroup values, Names names,
+                       Timeout timeout) {
+    PushOptions options = {weight, std::move(metrics), std::move(values), std::move(names)};
+    return ToPython(CallWith(std::move(options), timeout, self, &Model::Step,
+                             ReadGradients(gradients), local_step),
+                    nesting);
+  });
+  model.def("gradient_buffers", [](Self& self, const Nesting& nesting, const Names& names) {
+    return nesting.Nest(
+        Blocking({}, [&](const CallOptions&) { return self->GradientBuffers(names); }));
+  });
   model.def("skip", [](Self& self, int64_t local_step, Timeout timeout) {
     return ToPython(Call(timeout, self, &Model::Skip, local_step));
   });

@@ -1,6 +1,5 @@
 // gradpool._native: the C++ client and server, with plain dicts for structs. The classes that users
 // see, with their argument checks and documentation, are in the package.
-#include <cstring>
 #include <string>
 #include <vector>
 
@@ -15,11 +14,14 @@
 #include "python/binding/call.h"
 #include "python/binding/casters.h"
 #include "python/binding/model.h"
+#include "python/binding/nesting.h"
 #include "python/binding/results.h"
 #include "spec/comparison.h"
 
 namespace gradpool::python {
 namespace {
+
+using Text = std::optional<std::string>;
 
 template <typename G>
 void BindAccumulator(nb::module_& module, const char* name) {
@@ -77,6 +79,7 @@ void BindClient(nb::module_& module) {
   nb::class_<Self> client(module, "Client");
   client.def_prop_ro("address", [](Self& self) { return self->address(); });
   client.def_prop_ro("worker", [](Self& self) { return self->worker(); });
+  client.def_prop_ro("transport", [](Self& self) { return TransportName(self->transport()); });
   client.def("accumulator", [](Self& self, const std::string& name, nb::handle fields,
                                int if_exists, Timeout timeout) {
     return Open(self, &Client::OpenAccumulator, name, ReadAccumulatorSpec(fields), if_exists,
@@ -110,25 +113,28 @@ void BindClient(nb::module_& module) {
     self->Close();
   });
 
-  module.def(
-      "connect", [](const std::string& address, const std::string& worker, const std::string& token,
-                    const nb::dict& paths, Timeout default_timeout, Timeout timeout) {
-        ClientOptions options = {.worker = worker,
-                                 .on_warning = Warn,
-                                 .token = token,
-                                 .ca_file = PathOf(paths, "ca_file"),
-                                 .cert_file = PathOf(paths, "cert_file"),
-                                 .key_file = PathOf(paths, "key_file")};
-        options.timeout = default_timeout.value_or(options.timeout);
-        return Owned(Blocking(
-            timeout, [&](const CallOptions& call) { return Connect(address, options, call); }));
-      });
+  module.def("connect", [](const std::string& address, const std::string& worker,
+                           const std::string& token, const nb::dict& paths, const Text& transport,
+                           const Text& compression, Timeout default_timeout, Timeout timeout) {
+    ClientOptions options = {.worker = worker,
+                             .on_warning = Warn,
+                             .token = token,
+                             .ca_file = PathOf(paths, "ca_file"),
+                             .cert_file = PathOf(paths, "cert_file"),
+                             .key_file = PathOf(paths, "key_file")};
+    if (transport) options.transport = Unwrap(ParseTransport(*transport));
+    if (compression) options.compression = Unwrap(ParseCompression(*compression));
+    options.timeout = default_timeout.value_or(options.timeout);
+    return Owned(Blocking(
+        timeout, [&](const CallOptions& call) { return Connect(address, options, call); }));
+  });
 }
 
 void BindServer(nb::module_& module) {
   using Self = Owned<Server>;
   nb::class_<Self> server(module, "Server");
   server.def_prop_ro("address", [](Self& self) { return self->address(); });
+  server.def_prop_ro("metrics_address", [](Self& self) { return self->metrics_address(); });
   server.def("close", [](Self& self) {
     const Unlocked unlocked;
     self->Close();
@@ -136,10 +142,11 @@ void BindServer(nb::module_& module) {
   server.def("wait",
              [](Self& self) { Blocking({}, [&](const CallOptions&) { return self->Wait(); }); });
 
-  module.def("start_server", [](const std::string& listen, bool insecure,
-                                const std::optional<std::string>& max_memory, const nb::dict& paths,
+  module.def("start_server", [](const std::string& listen, bool insecure, const Text& max_memory,
+                                const std::string& metrics, const nb::dict& paths,
                                 absl::Duration checkpoint_every, int64_t keep_checkpoints,
-                                int shard, const std::vector<std::string>& shards) {
+                                int shard, const std::vector<std::string>& shards,
+                                bool shared_memory, bool insecure_metrics) {
     ServerOptions options = {.listen = listen,
                              .insecure = insecure,
                              .data_dir = PathOf(paths, "data_dir"),
@@ -152,18 +159,19 @@ void BindServer(nb::module_& module) {
                              .tls_client_ca = PathOf(paths, "tls_client_ca"),
                              .tls_ca = PathOf(paths, "tls_ca"),
                              .token_file = PathOf(paths, "token_file"),
-                             .read_token_file = PathOf(paths, "read_token_file")};
+                             .read_token_file = PathOf(paths, "read_token_file"),
+                             .metrics = metrics,
+                             .shared_memory = shared_memory,
+                             .insecure_metrics = insecure_metrics};
     if (max_memory) options.max_memory = Unwrap(ParseBytes(*max_memory));
     return Owned(Blocking({}, [&](const CallOptions&) { return Server::Start(options); }));
   });
 }
 
-// Unlike ==, it needs no temporary and finds a NaN equal to itself.
-bool SameBits(nb::handle left, nb::handle right) {
-  const Tensor a = BorrowArray(left);
-  const Tensor b = BorrowArray(right);
-  return a.dtype() == b.dtype() && a.shape() == b.shape() &&
-         (a.size() == 0 || std::memcmp(a.data(), b.data(), a.byte_size()) == 0);
+// The dtype to which this compression rounds the variables that a step returns, if any.
+Text RoundingOf(const std::string& compression) {
+  const std::optional<DType> dtype = Unwrap(ParseCompression(compression)).round_to;
+  return dtype ? Text(DTypeName(*dtype)) : std::nullopt;
 }
 
 }  // namespace
@@ -174,11 +182,13 @@ NB_MODULE(_native, module) {
   // Handles that daemon threads hold are still alive at exit, and are no leak.
   nanobind::set_leak_warnings(false);
   module.attr("version") = gradpool::kVersion;
+  python::BindArrays(module);
   python::BindInterrupter(module);
+  python::BindNesting(module);
   python::BindAccumulator<gradpool::Tensor>(module, "Accumulator");
   python::BindAccumulator<gradpool::IndexedSlices>(module, "SparseAccumulator");
   python::BindModel(module);
   python::BindClient(module);
   python::BindServer(module);
-  module.def("same_bits", python::SameBits);
+  module.def("rounding_of", python::RoundingOf);
 }

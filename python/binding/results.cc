@@ -2,6 +2,7 @@
 
 #include <map>
 #include <string>
+#include <utility>
 #include <vector>
 
 #include "python/binding/arrays.h"
@@ -86,14 +87,14 @@ nb::dict ToPython(const Verdict& verdict) {
   return fields;
 }
 
-nb::dict ToPython(const Snapshot& snapshot) {
+nb::dict ToPython(Snapshot snapshot, const Nesting& nesting) {
   nb::dict fields = Summary(snapshot, snapshot.step);
-  fields["variables"] = ToPython(snapshot.variables);
+  fields["variables"] = nesting.Nest(std::move(snapshot.variables));
   return fields;
 }
 
-nb::dict ToPython(const StepResult& result) {
-  nb::dict fields = ToPython(static_cast<const Snapshot&>(result));
+nb::dict ToPython(StepResult result, const Nesting& nesting) {
+  nb::dict fields = ToPython(std::move(static_cast<Snapshot&>(result)), nesting);
   fields["accepted"] = result.accepted;
   fields["reason"] = result.reason;
   return fields;

@@ -5,6 +5,7 @@
 #include <nanobind/nanobind.h>
 
 #include "gradpool/results.h"
+#include "python/binding/nesting.h"
 
 namespace gradpool::python {
 
@@ -12,8 +13,8 @@ namespace gradpool::python {
 nanobind::object ToPython(const Gradient& gradient);
 
 nanobind::dict ToPython(const Verdict& verdict);
-nanobind::dict ToPython(const Snapshot& snapshot);
-nanobind::dict ToPython(const StepResult& result);
+nanobind::dict ToPython(Snapshot snapshot, const Nesting& nesting);
+nanobind::dict ToPython(StepResult result, const Nesting& nesting);
 nanobind::dict ToPython(const LookupResult& result);
 nanobind::dict ToPython(const StepGradient& gradient);
 nanobind::dict ToPython(const TableRows& rows);

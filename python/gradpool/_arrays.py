@@ -114,6 +114,8 @@ def is_ready(value: Any, dtype: DType | None) -> bool:
 
 def as_array(name: str, value: Any, dtype: DType | None = None, copy: bool = False) -> Array:
     """`value` as a contiguous, aligned array of `dtype`, or of its own. Copies only if need be."""
+    if not copy and is_ready(value, dtype):
+        return value  # type: ignore[no-any-return]
     array = _read(name, value)
     if dtype is None:
         dtype = _NUMPYS_OWN.get(array.dtype)
@@ -136,7 +138,7 @@ def as_slices(
     """`row` is the shape of a row, if known, which an empty list of values cannot tell."""
     if not is_slices(value):
         raise _check.wrong_type(name, value, "a gradpool.IndexedSlices")
-    if _is_torch_tensor(value):
+    if type(value) is not IndexedSlices and _is_torch_tensor(value):
         if value.sparse_dim() != 1:
             value = value.to_dense().to_sparse(1)
         value = IndexedSlices(value._indices()[0], value._values(), value.shape)

@@ -16,6 +16,7 @@ import numpy as np
 from gradpool._errors import InvalidArgumentError, WrongTypeError
 
 T = TypeVar("T")
+_PYTHONS_NUMBERS = (float, int, bool)
 
 
 def wrong_type(name: str, value: object, expected: str) -> WrongTypeError:
@@ -35,6 +36,8 @@ def integer(name: str, value: Any) -> int:
 def number(name: str, value: Any) -> float:
     """Also takes an array or a tensor of one element, such as a loss."""
     try:
+        if type(value) in _PYTHONS_NUMBERS:
+            return float(value)
         if not isinstance(value, str | bytes):
             return float(value.item() if hasattr(value, "item") else value)
     except (TypeError, ValueError, OverflowError, RuntimeError):
@@ -43,7 +46,7 @@ def number(name: str, value: Any) -> float:
 
 
 def flag(name: str, value: Any) -> bool:
-    if isinstance(value, int | np.bool_) and value in (0, 1):
+    if type(value) is bool or (isinstance(value, int | np.bool_) and value in (0, 1)):
         return bool(value)
     raise wrong_type(name, value, "True or False")
 
@@ -130,6 +133,16 @@ def by_name(name: str, values: Any, check: Callable[[str, Any], T]) -> dict[str,
         raise wrong_type(name, values, "a dict by name")
     return {
         text(f"a key of {name}", key): check(f"{name}[{key!r}]", value)
+        for key, value in values.items()
+    }
+
+
+def numbers(name: str, values: Any) -> dict[str, float]:
+    """By name. Every step checks these, so plain floats are spared the making of messages."""
+    if type(values) is not dict or not all(type(key) is str and key.isascii() for key in values):
+        return by_name(name, values, number)
+    return {
+        key: value if type(value) is float else number(f"{name}[{key!r}]", value)
         for key, value in values.items()
     }
 

@@ -21,6 +21,7 @@ from gradpool._spec import Group, Settings, Table, encode_reduction, encode_sett
 
 Reduction: TypeAlias = Literal["mean", "sum"]
 IfExists: TypeAlias = Literal["join", "error"]
+Transport: TypeAlias = Literal["auto", "grpc", "shm"]
 Path: TypeAlias = str | os.PathLike[str]
 
 _clients: "weakref.WeakSet[Client]" = weakref.WeakSet()
@@ -70,6 +71,10 @@ class Server(_Endpoint):
     tls_client_ca: Clients must show a certificate that it has signed.
     tls_ca: Has signed the other shards' certificates. By default the system's.
     token_file, read_token_file: A token that clients must send, and one that allows only reading.
+    shared_memory: Offers it to clients on this host.
+    metrics: "HOST:PORT" on which to serve Prometheus metrics.
+    insecure_metrics: Allows those, which have no TLS and no token, on an address other than
+        loopback.
     """
 
     def __init__(
@@ -89,6 +94,9 @@ class Server(_Endpoint):
         tls_ca: Path | None = None,
         token_file: Path | None = None,
         read_token_file: Path | None = None,
+        shared_memory: bool = True,
+        metrics: str | None = None,
+        insecure_metrics: bool = False,
     ) -> None:
         if not -(2**31) <= _check.integer("shard", shard) < 2**31:
             raise InvalidArgumentError(f"shard is {shard}; it must be a place in shards")
@@ -97,6 +105,7 @@ class Server(_Endpoint):
                 _check.text("listen", listen),
                 _check.flag("insecure", insecure),
                 None if max_memory is None else _check.text("max_memory", str(max_memory)),
+                "" if metrics is None else _check.text("metrics", metrics),
                 _check.paths(
                     data_dir=data_dir,
                     tls_cert=tls_cert,
@@ -110,10 +119,17 @@ class Server(_Endpoint):
                 _check.integer("keep_checkpoints", keep_checkpoints),
                 int(shard),
                 _check.each("shards", shards, _check.text),
+                _check.flag("shared_memory", shared_memory),
+                _check.flag("insecure_metrics", insecure_metrics),
             )
         )
         self._saving_process = None if data_dir is None else os.getpid()
         _servers.add(self)
+
+    @property
+    def metrics_address(self) -> str | None:
+        """The "HOST:PORT" of its metrics, if it serves any."""
+        return str(self._native.metrics_address) or None
 
     def close(self) -> None:
         """Tells every waiting call that the server is shutting down, and stops it.
@@ -149,6 +165,17 @@ class Client(_Endpoint):
     Naming a thing creates it, or joins it without changing what is stored. Other names, shapes,
     dtypes or kind of optimizer are then an error; other hyperparameters or settings, a warning.
     """
+
+    def __init__(self, native: Any, compression: str) -> None:
+        super().__init__(native)
+        rounding = _native.rounding_of(compression)
+        # The dtype to which `step` rounds the float32 variables that it returns, if any.
+        self._rounding = None if rounding is None else dtype_named(rounding)
+
+    @property
+    def transport(self) -> str:
+        """How tensors travel at present: "shm" if any shard shares memory with it, or "grpc"."""
+        return str(self._native.transport)
 
     @property
     def worker(self) -> str:
@@ -296,7 +323,8 @@ def connect(
     address: str | None = None,
     *,
     worker: str | None = None,
-    transport: Literal["auto", "grpc"] = "auto",
+    transport: Transport | None = None,
+    compression: str | None = None,
     token: str | None = None,
     ca_file: Path | None = None,
     cert_file: Path | None = None,
@@ -308,6 +336,12 @@ def connect(
 
     address: "HOST:PORT". By default $GRADPOOL_ADDRESS, or failing that 127.0.0.1:7411.
     worker: This client's name in quorums and messages. By default one unique to this call.
+    transport: "auto" shares memory with a server on this host and otherwise uses gRPC, "grpc"
+        never does, and "shm" fails if it cannot. By default $GRADPOOL_TRANSPORT, or "auto".
+    compression: "bfloat16" or "float16" rounds float32 gradients, and what `step` and a creating
+        `lookup` return. "int8", "top-k" or "top-k:0.01" shrinks dense gradients further, and adds
+        what it left out to the next push. One of each kind combine, as in "bfloat16+int8". By
+        default $GRADPOOL_COMPRESSION, or "none".
     token: By default $GRADPOOL_TOKEN, or the text of the file $GRADPOOL_TOKEN_FILE.
     ca_file: Turns TLS on, and trusts what this certificate has signed. By default
         $GRADPOOL_CA_FILE.
@@ -316,7 +350,6 @@ def connect(
     timeout: How long to try, by default 30 seconds.
     default_timeout: For later calls that give none, by default 10 minutes. It may be math.inf.
     """
-    _check.choice("transport", transport, ("auto", "grpc"))
     if worker == "":
         raise InvalidArgumentError("worker is empty; give a name, or None for a unique one")
     native = _native.connect(
@@ -324,9 +357,11 @@ def connect(
         "" if worker is None else _check.text("worker", worker),
         _check.token(token),
         _check.paths(ca_file=ca_file, cert_file=cert_file, key_file=key_file),
+        _check.optional(_check.text)("transport", transport),
+        _check.optional(_check.text)("compression", compression),
         _check.optional(_check.seconds)("default_timeout", default_timeout),
         _check.timeout(timeout),
     )
-    client = Client(native)
+    client = Client(native, compression or os.environ.get("GRADPOOL_COMPRESSION") or "none")
     _clients.add(client)
     return client

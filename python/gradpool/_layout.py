@@ -5,7 +5,7 @@ from typing import Any, TypeAlias
 
 import numpy as np
 
-from gradpool import _check
+from gradpool import _check, _native
 from gradpool._arrays import (
     INT64,
     Array,
@@ -37,16 +37,20 @@ def flatten(what: str, tree: Any) -> dict[str, Any]:
     if not isinstance(tree, Mapping):
         raise _check.wrong_type(what, tree, "a dict by name")
     flat: dict[str, Any] = {}
-    for key, value in tree.items():
-        key = join_path(f"a key of {what}", key)
-        leaves = {key: value}
-        if isinstance(value, Mapping):
-            inner = flatten(what, value)
-            leaves = {f"{key}{_SEPARATOR}{name}": leaf for name, leaf in inner.items()}
-        if not flat.keys().isdisjoint(leaves):
-            raise InvalidArgumentError(f"{what} names {min(flat.keys() & leaves)!r} twice")
-        flat.update(leaves)
+    _add_leaves(what, tree, "", flat)
     return flat
+
+
+def _add_leaves(what: str, tree: Mapping[Any, Any], prefix: str, flat: dict[str, Any]) -> None:
+    for key, value in tree.items():
+        is_plain = type(key) is str and key.isascii()
+        name = prefix + (key if is_plain else join_path(f"a key of {what}", key))
+        if type(value) is not np.ndarray and isinstance(value, Mapping):
+            _add_leaves(what, value, name + _SEPARATOR, flat)
+        elif name in flat:
+            raise InvalidArgumentError(f"{what} names {name!r} twice")
+        else:
+            flat[name] = value
 
 
 def initial_values(flat: Mapping[str, Any], buffers: Mapping[str, object]) -> dict[str, Array]:
@@ -76,30 +80,21 @@ class Layout:
             for name in [*order, *native["tables"]]
         }
         self._variables = list(order)
-        self._is_nested = any(len(path) > 1 for path in self._paths.values())
+        self._id_dtypes = dict.fromkeys(native["tables"], INT64)
+        self.nesting = _native.Nesting(self._paths)
 
     def select(self, names: Any) -> list[str] | None:
         """The variables that `names` mean, where the key of a nested dict means all within it."""
         if names is None:
             return None
+        if type(names) is list and all(type(n) is str and n in self._paths for n in names):
+            return names.copy()
         selected: list[str] = []
         for name in _check.each("names", [names] if isinstance(names, str) else names, join_path):
             prefix = name + _SEPARATOR
             within = () if name in self._paths else self._variables
             selected += [inner for inner in within if inner.startswith(prefix)] or [name]
         return selected
-
-    def nest(self, flat: Mapping[str, Any]) -> Tree:
-        if not self._is_nested:
-            return {name: flat[name] for name in self._paths if name in flat}
-        tree: Tree = {}
-        for name, path in self._paths.items():
-            if name in flat:
-                branch = tree
-                for key in path[:-1]:
-                    branch = branch.setdefault(key, {})
-                branch[path[-1]] = flat[name]
-        return tree
 
     def variables(self, tree: Any) -> dict[str, Array]:
         return {
@@ -109,9 +104,14 @@ class Layout:
 
     def gradients(self, tree: Any, copy: bool) -> dict[str, Array | Slices]:
         """A gradient that is None is absent."""
-        gradients: dict[str, Array | Slices] = {}
+        if not copy and _native.are_ready(tree, self._dtypes):
+            return tree  # type: ignore[no-any-return]
         is_flat = type(tree) is dict and tree.keys() <= self._dtypes.keys()
-        for name, value in (tree if is_flat else flatten("gradients", tree)).items():
+        flat: dict[str, Any] = tree if is_flat else flatten("gradients", tree)
+        if not copy and _native.are_ready(flat, self._dtypes):
+            return flat
+        gradients: dict[str, Array | Slices] = {}
+        for name, value in flat.items():
             dtype = self._dtypes.get(name)
             if not copy and is_ready(value, dtype):
                 gradients[name] = value
@@ -122,6 +122,11 @@ class Layout:
             elif value is not None:
                 gradients[name] = as_array(what, value, dtype, copy)
         return gradients
+
+    def ids(self, ids: Any, copy: bool) -> dict[str, Array]:
+        if not copy and _native.are_ready(ids, self._id_dtypes):
+            return ids  # type: ignore[no-any-return]
+        return _check.by_name("ids", ids, lambda name, value: as_array(name, value, INT64, copy))
 
     def rows(self, table: str, ids: Any, values: Any, state: Any) -> dict[str, Any]:
         array = as_array(f"the values for table {table!r}", values, self._dtypes.get(table))

@@ -1,14 +1,15 @@
 """A handle to a model on a server."""
 
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Iterable, Mapping
+from functools import partial
 from typing import Any, Unpack
 
 from gradpool import _check
-from gradpool._arrays import INT64, as_array, to_slices
+from gradpool._arrays import as_array, to_slices
 from gradpool._errors import InvalidArgumentError
 from gradpool._future import Future
 from gradpool._handle import Handle, Native
-from gradpool._layout import Layout, Name
+from gradpool._layout import Layout, Name, Tree
 from gradpool._optimizers import encode_hyperparameters
 from gradpool._results import (
     LookupResult,
@@ -19,6 +20,7 @@ from gradpool._results import (
     StepResult,
     TableRows,
     Verdict,
+    from_fields,
     model_info,
 )
 from gradpool._spec import Settings, encode_settings
@@ -28,8 +30,6 @@ _STATE_KEYS = ("step", "variables", "optimizer_state", "tables", "hyperparameter
 
 def _encode_by_group(values: Any) -> dict[str, dict[str, float]]:
     """Takes {"lr": 0.1} for the model's own values, or {"group": {"lr": 0.1}}."""
-    if values is None:
-        return {}
     if isinstance(values, Mapping) and all(isinstance(v, Mapping) for v in values.values()):
         return _check.by_name("hyperparameters", values, encode_hyperparameters)
     return {"": encode_hyperparameters("hyperparameters", values)}
@@ -54,12 +54,12 @@ class Model(Handle):
     ) -> Snapshot:
         """The variables of exactly one step: all, or those in `names`. Waits for `min_step`."""
         fields = self._native.pull(
+            self._layout.nesting,
             self._layout.select(names),
             _check.optional(_check.integer)("min_step", min_step),
             _check.timeout(timeout),
         )
-        fields["variables"] = self._layout.nest(fields["variables"])
-        return Snapshot(**fields)
+        return from_fields(Snapshot, fields)
 
     def pull_async(
         self,
@@ -79,8 +79,8 @@ class Model(Handle):
             self._layout.gradients(gradients, copy),
             _check.integer("local_step", local_step),
             _check.number("weight", weight),
-            {} if metrics is None else _check.by_name("metrics", metrics, _check.number),
-            _encode_by_group(values),
+            {} if metrics is None else _check.numbers("metrics", metrics),
+            {} if values is None else _encode_by_group(values),
         )
 
     def push(
@@ -105,19 +105,10 @@ class Model(Handle):
             push of the step carried any.
         """
         push = self._encode_push(gradients, local_step, weight, metrics, hyperparameters, False)
-        return Verdict(**self._native.push(*push, _check.timeout(timeout)))
+        return from_fields(Verdict, self._native.push(*push, _check.timeout(timeout)))
 
-    def _step_call(
-        self, push: tuple[object, ...], names: Any, timeout: Any
-    ) -> Callable[[], StepResult]:
-        arguments = (*push, self._layout.select(names), _check.timeout(timeout))
-
-        def call() -> StepResult:
-            fields = self._native.step(*arguments)
-            fields["variables"] = self._layout.nest(fields["variables"])
-            return StepResult(**fields)
-
-        return call
+    def _step(self, *arguments: object) -> StepResult:
+        return from_fields(StepResult, self._native.step(self._layout.nesting, *arguments))
 
     def step(
         self,
@@ -135,7 +126,7 @@ class Model(Handle):
         A stale push waits for nothing. If the wait times out, the push still counts.
         """
         push = self._encode_push(gradients, local_step, weight, metrics, hyperparameters, False)
-        return self._step_call(push, names, timeout)()
+        return self._step(*push, self._layout.select(names), _check.timeout(timeout))
 
     def step_async(
         self,
@@ -150,7 +141,21 @@ class Model(Handle):
     ) -> Future[StepResult]:
         """`step` in the background. It copies the gradients, so they may be reused at once."""
         push = self._encode_push(gradients, local_step, weight, metrics, hyperparameters, True)
-        return Future(self._step_call(push, names, timeout))
+        return Future(
+            partial(self._step, *push, self._layout.select(names), _check.timeout(timeout))
+        )
+
+    def gradient_buffers(self, names: Iterable[Name] | None = None) -> Tree:
+        """New arrays of zeros, for each variable but the buffers, or for those in `names`.
+
+        Gradients that are computed into them, or into any contiguous view of them, reach a server
+        on this host with no copy. They can be used again as soon as a push has returned. A forked
+        child must leave them alone, since it shares their memory.
+        """
+        buffers: Tree = self._native.gradient_buffers(
+            self._layout.nesting, self._layout.select(names)
+        )
+        return buffers
 
     def skip(self, local_step: int, *, timeout: float | None = None) -> Verdict:
         """Counts towards this step's quorum, and adds nothing."""
@@ -161,15 +166,8 @@ class Model(Handle):
         """Gives up the lease, so that no step waits for this worker until it pushes again."""
         self._native.leave(_check.timeout(timeout))
 
-    def _lookup_call(
-        self, ids: Any, create: Any, timeout: Any, copy: bool
-    ) -> Callable[[], LookupResult]:
-        arguments = (
-            _check.by_name("ids", ids, lambda name, value: as_array(name, value, INT64, copy)),
-            _check.flag("create", create),
-            _check.timeout(timeout),
-        )
-        return lambda: LookupResult(**self._native.lookup(*arguments))
+    def _lookup(self, *arguments: object) -> LookupResult:
+        return from_fields(LookupResult, self._native.lookup(*arguments))
 
     def lookup(
         self, ids: Mapping[str, Any], create: bool = True, *, timeout: float | None = None
@@ -178,13 +176,17 @@ class Model(Handle):
 
         With create=False an unknown id reads as its initial values, and nothing is stored.
         """
-        return self._lookup_call(ids, create, timeout, False)()
+        ids = self._layout.ids(ids, False)
+        return self._lookup(ids, _check.flag("create", create), _check.timeout(timeout))
 
     def lookup_async(
         self, ids: Mapping[str, Any], create: bool = True, *, timeout: float | None = None
     ) -> Future[LookupResult]:
         """`lookup` in the background, to prefetch rows."""
-        return Future(self._lookup_call(ids, create, timeout, True))
+        ids = self._layout.ids(ids, True)
+        return Future(
+            partial(self._lookup, ids, _check.flag("create", create), _check.timeout(timeout))
+        )
 
     def import_rows(
         self,
@@ -258,7 +260,7 @@ class Model(Handle):
         """
         fields = self._native.take(_check.timeout(timeout))
         gradients = fields["gradients"].items()
-        fields["gradients"] = self._layout.nest(
+        fields["gradients"] = self._layout.nesting.nest(
             {name: to_slices(g) if isinstance(g, tuple) else g for name, g in gradients}
         )
         return StepGradient(**fields)
@@ -278,7 +280,7 @@ class Model(Handle):
         "tables" (the "ids", "values" and "state" of each) and "hyperparameters".
         """
         state: dict[str, Any] = self._native.state_dict(_check.timeout(timeout))
-        state["variables"] = self._layout.nest(state["variables"])
+        state["variables"] = self._layout.nesting.nest(state["variables"])
         return state
 
     def load_state_dict(self, state: Mapping[str, Any], *, timeout: float | None = None) -> None:
@@ -295,6 +297,7 @@ class Model(Handle):
             if not {"ids", "values"} <= rows.keys():
                 raise InvalidArgumentError(f'tables[{table!r}] needs "ids" and "values"')
             tables[table] = self._layout.rows(table, rows["ids"], rows["values"], rows.get("state"))
+        values = state.get("hyperparameters")
         encoded = {
             "step": _check.integer("step", state.get("step", 0)),
             "variables": self._layout.variables(state.get("variables", {})),
@@ -304,7 +307,7 @@ class Model(Handle):
                 lambda name, slots: _check.by_name(name, slots, as_array),
             ),
             "tables": tables,
-            "hyperparameters": _encode_by_group(state.get("hyperparameters")),
+            "hyperparameters": {} if values is None else _encode_by_group(values),
         }
         self._native.load_state_dict(encoded, _check.timeout(timeout))
 

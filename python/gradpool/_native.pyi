@@ -9,11 +9,17 @@ class Interrupter:
     def govern_this_thread(self) -> None: ...
     def fire(self) -> None: ...
 
+class Nesting:
+    def __init__(self, paths: dict[str, list[str]], /) -> None: ...
+    def nest(self, values: dict[str, Any], /) -> dict[str, Any]: ...
+
 def connect(
     address: str,
     worker: str,
     token: str,
     paths: dict[str, bytes],
+    transport: str | None,
+    compression: str | None,
     default_timeout: float | None,
     timeout: float | None,
     /,
@@ -22,11 +28,16 @@ def start_server(
     listen: str,
     insecure: bool,
     max_memory: str | None,
+    metrics: str,
     paths: dict[str, bytes],
     checkpoint_every: float,
     keep_checkpoints: int,
     shard: int,
     shards: list[str],
+    shared_memory: bool,
+    insecure_metrics: bool,
     /,
 ) -> Any: ...
+def rounding_of(compression: str, /) -> str | None: ...
+def are_ready(values: object, dtypes: dict[str, Any], /) -> bool: ...
 def same_bits(left: NDArray[Any], right: NDArray[Any], /) -> bool: ...

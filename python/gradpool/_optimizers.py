@@ -17,11 +17,13 @@ def encode_hyperparameters(name: str, values: Any) -> dict[str, float]:
     """The server has `beta1` and `beta2` where PyTorch has `betas`."""
     if isinstance(values, Mapping) and "betas" in values:
         values = dict(values)
-        betas = _check.each("betas", values.pop("betas"), _check.number)
+        betas = values.pop("betas")
+        if type(betas) is not tuple or not all(type(beta) is float for beta in betas):
+            betas = _check.each("betas", betas, _check.number)
         if len(betas) != 2:
             raise _check.wrong_type("betas", betas, "a pair of numbers")
         values["beta1"], values["beta2"] = betas
-    return _check.by_name(name, values, _check.number)
+    return _check.numbers(name, values)
 
 
 @dataclass(frozen=True)

@@ -1,11 +1,13 @@
 """What calls return. The arrays in them are the caller's own."""
 
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, TypeVar
 
 from gradpool._arrays import Array
 from gradpool._layout import Tree
 from gradpool._spec import Settings
+
+T = TypeVar("T")
 
 
 @dataclass(frozen=True)
@@ -160,6 +162,13 @@ class ServerInfo:
     last_checkpoint: CheckpointInfo | None  # Written or restored.
     failed_checkpoints: int  # Since it started.
     warnings: list[str]
+
+
+def from_fields(kind: type[T], fields: dict[str, Any]) -> T:
+    """As kind(**fields), which for a frozen class costs more than the rest of a step's Python."""
+    result = object.__new__(kind)
+    vars(result).update(fields)
+    return result
 
 
 def model_info(fields: dict[str, Any]) -> ModelInfo:

@@ -23,8 +23,8 @@ def connect(server: gradpool.Server) -> Iterator[Callable[..., gradpool.Client]]
     """Makes one more worker."""
     clients = []
 
-    def connect(worker: str | None = None) -> gradpool.Client:
-        clients.append(gradpool.connect(worker=worker, default_timeout=PATIENCE))
+    def connect(worker: str | None = None, **options: object) -> gradpool.Client:
+        clients.append(gradpool.connect(worker=worker, default_timeout=PATIENCE, **options))
         return clients[-1]
 
     yield connect

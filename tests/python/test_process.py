@@ -132,7 +132,7 @@ def test_a_warning_that_is_an_error_is_raised_by_its_call(client):
 
 def test_an_unknown_transport_is_refused(server):
     gradpool.connect(transport="grpc").close()
-    with fails("INVALID_ARGUMENT", '"auto", "grpc"'):
+    with fails("INVALID_ARGUMENT", "auto, grpc or shm"):
         gradpool.connect(transport="pigeon")
 
 
