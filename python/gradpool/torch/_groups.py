@@ -1,5 +1,6 @@
 """From a PyTorch optimizer's kind and parameter groups to the server's."""
 
+import functools
 from collections.abc import Mapping, Sequence
 from dataclasses import fields
 from typing import Any, TypeAlias
@@ -50,8 +51,13 @@ def _group_name(index: int) -> str:
     return f"param_groups[{index}]" if index else ""
 
 
+@functools.cache
+def _arguments_of(kind: type[Optimizer]) -> list[str]:
+    return [field.name for field in fields(kind) if not field.kw_only]
+
+
 def _values_of(kind: type[Optimizer], group: Mapping[str, Any]) -> dict[str, float]:
-    names = [field.name for field in fields(kind) if field.name in group and not field.kw_only]
+    names = [name for name in _arguments_of(kind) if name in group]
     for option in LACKING:
         if group.get(option):
             raise InvalidArgumentError(

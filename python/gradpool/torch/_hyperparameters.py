@@ -93,6 +93,8 @@ class Hyperparameters:
 
     def warn_if_replaced(self, scheduled: Collection[str]) -> None:
         """Once, and not before a step, by when a scheduler or a load may have settled it."""
+        if not self._replaced:
+            return
         replaced, self._replaced = self._replaced, {}
         if lost := _without_empty(
             {

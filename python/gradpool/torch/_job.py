@@ -4,15 +4,16 @@ import weakref
 from collections.abc import Callable, Mapping
 from typing import Any
 
-from gradpool._arrays import Array
+from gradpool._arrays import Array, DType
 from gradpool._client import Client
 from gradpool._errors import warn
 from gradpool._layout import Tree
 from gradpool._model import Model
 from gradpool.torch import _gradients, _state
 from gradpool.torch._embedding import Source
-from gradpool.torch._replica import Replica, Role
+from gradpool.torch._replica import Replica
 from gradpool.torch._scheduler import Schedulers
+from gradpool.torch._slot import Role
 
 _PARAMETERS = (Role.TRAINED, Role.FROZEN)
 # `gradpool export` reads these claims, and writes a tied variable under each of its names.
@@ -43,8 +44,8 @@ class Job:
     def step(self) -> int:
         return self.source.step
 
-    def receive(self, step: int, variables: Tree) -> None:
-        self._replica.receive(variables)
+    def receive(self, step: int, variables: Tree, rounding: DType | None = None) -> None:
+        self._replica.receive(variables, rounding)
         old, self.source.step = self.step, step
         if step != old:
             _gradients.note_step(self._replica.param_groups, old)
@@ -79,7 +80,10 @@ class Job:
             # At start-up another worker may have loaded this step already, and its weights after.
             is_repeat = not self.steps_taken and current["step"] == parts["step"]
             weights = self._replica.changed() if is_repeat else self._replica.owned()
-            return _state.merge(current, parts, weights)
+            # What the net has loaded is meant as it is, even where it equals a rounded value.
+            loaded = {name: weights[name] for name in self._replica.overwritten() & weights.keys()}
+            exact = self._replica.unrounded(weights, current["variables"])
+            return _state.merge(current, parts, exact | loaded)
 
         _state.edit_state(self._model, f"step {parts['step']} at {self.step}", edit)
         self.pull()
@@ -94,10 +98,12 @@ class Job:
         """Whether the server has these weights afterwards."""
 
         def edit(current: dict[str, Any]) -> dict[str, Any]:
-            return _state.merge(current, {}, weights) if may(current) else current
+            exact = self._replica.unrounded(weights, current["variables"])
+            return _state.merge(current, {}, exact) if may(current) else current
 
-        state = _state.edit_state(self._model, f"weights at {self.step}", edit)
-        return _state.same(weights, {name: state["variables"][name] for name in weights})
+        stored = _state.edit_state(self._model, f"weights at {self.step}", edit)["variables"]
+        wanted = self._replica.unrounded(weights, stored)
+        return _state.same(wanted, {name: stored[name] for name in weights})
 
     def _harms_nobody(self, current: dict[str, Any]) -> bool:
         """A load drops the pushes that wait, which is right only while the job is starting up."""
@@ -144,6 +150,7 @@ class Job:
     def catch_up(self, state: Mapping[str, Any]) -> None:
         """Takes the weights that go with a state that is being saved."""
         if not self._is_behind(state):
+            self._replica.refine(state["variables"])
             return
         changed = self._replica.changed(Role.TRAINED, Role.BUFFER)
         lost = f" {_was_changed(changed)}, and that change is lost." if changed else ""

@@ -9,16 +9,17 @@ import torch
 from torch.optim.lr_scheduler import LRScheduler
 
 from gradpool import _check
-from gradpool._client import Client, IfExists, Reduction, connect
+from gradpool._client import Client, IfExists, Reduction, Transport, connect
 from gradpool._errors import InvalidArgumentError, NotFoundError, WrongTypeError, error_for, warn
 from gradpool._results import StepResult
 from gradpool._spec import Settings
 from gradpool.torch import _gradients, _groups, _state
 from gradpool.torch._hyperparameters import Hyperparameters
 from gradpool.torch._job import Job
-from gradpool.torch._replica import Replica, Role
+from gradpool.torch._outbox import Outbox
+from gradpool.torch._replica import Replica
 from gradpool.torch._scheduler import Schedulers, position_of
-from gradpool.torch._tensors import to_gradients
+from gradpool.torch._slot import Role
 
 _HOOKS = ("_optimizer_step_pre_hooks", "_optimizer_step_post_hooks")
 
@@ -41,7 +42,7 @@ class DistributedOptimizer(torch.optim.Optimizer):
     optimizer: SGD, Adam, AdamW, SparseAdam, Adagrad or RMSprop. Any state that it has goes along.
     net: The module, for the names of its parameters, and for its buffers and tables.
     name: The model's, the same on every worker.
-    address, worker: As for gradpool.connect. Or pass a `client`.
+    address, worker, transport, compression: As for gradpool.connect. Or pass a `client`.
     timeout: For connecting and for each later wait.
     reduction, deterministic, if_exists: As for Client.model.
     settings: See gradpool.Settings. `start_quorum` is by default $WORLD_SIZE.
@@ -58,6 +59,8 @@ class DistributedOptimizer(torch.optim.Optimizer):
         *,
         address: str | None = None,
         worker: str | None = None,
+        transport: Transport | None = None,
+        compression: str | None = None,
         client: Client | None = None,
         timeout: float | None = None,
         reduction: Reduction | None = None,
@@ -71,6 +74,8 @@ class DistributedOptimizer(torch.optim.Optimizer):
             raise _check.wrong_type("net", net, "a torch.nn.Module")
         if client is not None and (address, worker, timeout) != (None, None, None):
             raise InvalidArgumentError("a client has its own address, worker and timeout")
+        if client is not None and (transport, compression) != (None, None):
+            raise InvalidArgumentError("a client has its own transport and compression")
         self._kind = _groups.kind_of(optimizer)
         self._hyperparameters = Hyperparameters(self._kind, optimizer.param_groups)
         self._replica = Replica(net, optimizer.param_groups)
@@ -81,7 +86,12 @@ class DistributedOptimizer(torch.optim.Optimizer):
 
         self._owns_client = client is None
         self._client = client or connect(
-            address, worker=worker, timeout=timeout, default_timeout=timeout
+            address,
+            worker=worker,
+            transport=transport,
+            compression=compression,
+            timeout=timeout,
+            default_timeout=timeout,
         )
         options = {"reduction": reduction, "deterministic": deterministic, "if_exists": if_exists}
         self._open(name, {**options, **settings})
@@ -154,6 +164,7 @@ class DistributedOptimizer(torch.optim.Optimizer):
             **options,
         )
         self._job = Job(self._client, self.model, self._replica, self._schedulers)
+        self._outbox = Outbox(self._client, self.model)
         for table, module in self._replica.tables.items():
             module._bind(table, self._job.source)
         frozen = self._replica.names(Role.FROZEN)
@@ -180,8 +191,10 @@ class DistributedOptimizer(torch.optim.Optimizer):
         weight: This worker's share of the mean, such as the size of its batch.
         metrics: Numbers to be averaged over the workers, into `result.metrics`.
         """
-        with torch.enable_grad():
-            loss = None if closure is None else closure()
+        loss = None
+        if closure is not None:
+            with torch.enable_grad():
+                loss = closure()
         overflowed = bool(getattr(self, "found_inf", False))
         gradients = {} if overflowed else self._to_push()
         step = _gradients.take_step(self.param_groups, self.global_step)
@@ -215,12 +228,12 @@ class DistributedOptimizer(torch.optim.Optimizer):
             for gradient in _gradients.of(self.param_groups):
                 gradient.div_(scale.to(gradient.device))
         dense = {
-            name: parameter.grad
+            name: gradient
             for name, parameter in zip(self._names, parameters, strict=True)
-            if parameter.grad is not None and name not in self._tables
+            if (gradient := parameter.grad) is not None and name not in self._tables
         }
         return {
-            **to_gradients(dense),
+            **self._outbox.pack(dense),
             **{name: module._slices() for name, module in self._tables.items()},
             **self._replica.changed(Role.BUFFER),
         }
@@ -260,7 +273,7 @@ class DistributedOptimizer(torch.optim.Optimizer):
         if is_reset and self._moving is not None:  # Frozen parameters may have changed too.
             self._job.pull()
         else:
-            self._job.receive(result.step, result.variables)
+            self._job.receive(result.step, result.variables, self._client._rounding)
         return result
 
     def _check_sizes(self) -> None:

@@ -1,61 +1,18 @@
 """This worker's copy of the variables: a module's parameters and buffers."""
 
-import enum
 import gc
 import threading
 import weakref
 from collections.abc import Iterable, Mapping
-from dataclasses import dataclass
-from typing import Any
 
 import torch
 
-from gradpool import _native
-from gradpool._arrays import Array
+from gradpool._arrays import Array, DType
 from gradpool._errors import InvalidArgumentError
 from gradpool.torch._embedding import TableModule
 from gradpool.torch._groups import ParamGroups
-from gradpool.torch._tensors import to_arrays, write
-
-
-class Role(enum.Enum):
-    TRAINED = enum.auto()  # One of the optimizer's parameters.
-    BUFFER = enum.auto()  # Such as a batch norm's statistics. A push carries its new value.
-    FROZEN = enum.auto()  # A parameter that the optimizer lacks. It travels only with a load.
-
-
-@dataclass(eq=False)
-class _Slot:
-    role: Role
-    holder: Mapping[str, Any]  # A module may replace a buffer, so it is looked up each time.
-    key: str
-    closeness: int = 0  # A buffer's: the depth of the nearest module around it that is trained.
-    known: Array | None = None  # The server's value, as last received.
-    fingerprint: object = None  # Stands in for `known` off the CPU.
-
-    @property
-    def tensor(self) -> torch.Tensor:
-        tensor: torch.Tensor = self.holder[self.key]
-        return tensor
-
-
-def _fingerprint(tensor: torch.Tensor) -> object:
-    """A write through `.data` leaves the version alone, but hardly the sum too."""
-    return tensor._version, repr(tensor.detach().sum().item())
-
-
-def _holds(slot: _Slot, array: Array | None) -> bool:
-    """Whether the tensor has these bits. Off the CPU, only those last received are recognized."""
-    if array is None:
-        return False
-    if slot.tensor.is_cpu or slot.fingerprint is None:
-        return _native.same_bits(to_arrays({slot.key: slot.tensor})[slot.key], array)
-    return _is_known(slot, array) and slot.fingerprint == _fingerprint(slot.tensor)
-
-
-def _is_known(slot: _Slot, array: Array) -> bool:
-    return slot.known is array or (slot.known is not None and _native.same_bits(array, slot.known))
-
+from gradpool.torch._slot import Role, Slot
+from gradpool.torch._tensors import to_arrays
 
 _replicas: "weakref.WeakSet[Replica]" = weakref.WeakSet()
 _replicas_lock = threading.Lock()
@@ -114,7 +71,7 @@ class Replica:
         self._names = {key: name for key, (name, _) in everything.items()}
         self._names |= {id(module.anchor): name for name, module in self.tables.items()}
         self._slots = {
-            name: _Slot(Role.TRAINED if key in trained else Role.FROZEN, {name: tensor}, name)
+            name: Slot(Role.TRAINED if key in trained else Role.FROZEN, {name: tensor}, name)
             for key, (name, tensor) in everything.items()
             if key not in anchors
         }
@@ -124,6 +81,10 @@ class Replica:
                 raise InvalidArgumentError(
                     f"{name!r} has no shape yet; run the module once before wrapping its optimizer"
                 )
+        self._by_role = {
+            role: {name: slot for name, slot in self._slots.items() if slot.role is role}
+            for role in Role
+        }
         self.aliases = self._find_aliases(net)
         self._ceded: weakref.WeakKeyDictionary[Replica, set[str]] = weakref.WeakKeyDictionary()
 
@@ -139,7 +100,7 @@ class Replica:
                 if key not in module._non_persistent_buffers_set and id(buffer) not in seen:
                     seen.add(id(buffer))
                     name = f"{prefix}.{key}" if prefix else key
-                    self._slots[name] = _Slot(Role.BUFFER, module._buffers, key, closeness[prefix])
+                    self._slots[name] = Slot(Role.BUFFER, module._buffers, key, closeness[prefix])
 
     def _find_aliases(self, net: torch.nn.Module) -> dict[str, str]:
         """The further keys that a state_dict has for tied tensors, each with its variable."""
@@ -178,7 +139,7 @@ class Replica:
             other._ceded.pop(self, None)
 
     def _not_owned(self) -> set[str]:
-        return set().union(*self._ceded.values())
+        return set().union(*self._ceded.values()) if self._ceded else set()
 
     def name_of(self, parameter: torch.Tensor) -> str:
         return self._names[id(parameter)]
@@ -206,26 +167,37 @@ class Replica:
     def changed(self, *roles: Role) -> dict[str, Array]:
         """The owned values that are no longer what the server last sent."""
         not_owned = self._not_owned()
-        slots = {name: self._slots[name] for name in self.names(*roles) if name not in not_owned}
-        return to_arrays({n: s.tensor for n, s in slots.items() if not _holds(s, s.known)})
+        tensors = {
+            name: slot.tensor
+            for role in roles or Role
+            for name, slot in self._by_role[role].items()
+            if name not in not_owned and not slot.holds(slot.known)
+        }
+        return to_arrays(tensors) if tensors else {}
+
+    def overwritten(self) -> set[str]:
+        """Those that were received rounded, and that PyTorch has written to since."""
+        return {name for name, slot in self._slots.items() if slot.is_overwritten()}
+
+    def unrounded(
+        self, weights: Mapping[str, Array], exact: Mapping[str, Array]
+    ) -> dict[str, Array]:
+        """This worker's `weights`, with `exact` values for elements that are as a step rounded."""
+        return {name: self._slots[name].unrounded(w, exact[name]) for name, w in weights.items()}
 
     def has_received(self, variables: Mapping[str, Array]) -> bool:
-        """Whether these are the values that the server last sent."""
-        return all(_is_known(self._slots[name], array) for name, array in variables.items())
+        """Whether these are the values that the server last sent, but for any rounding."""
+        return all(self._slots[name].stands_for(array) for name, array in variables.items())
 
-    def receive(self, variables: Mapping[str, Array]) -> None:
+    def refine(self, variables: Mapping[str, Array]) -> None:
+        """Takes the exact values of what was received rounded. Local changes stay."""
         not_owned = self._not_owned()
         for name, array in variables.items():
-            slot = self._slots[name]
-            is_known = _is_known(slot, array)
-            if name in not_owned:
-                slot.known, slot.fingerprint = array, None
-                continue
-            if slot.role is Role.FROZEN and is_known:  # A local change to it stays.
-                continue
-            tensor = slot.tensor
-            # Even a write that changes no bits breaks a backward pass that is still to come.
-            if not ((is_known or slot.role is Role.BUFFER) and _holds(slot, array)):
-                write(tensor, array)
-            slot.known = array
-            slot.fingerprint = None if tensor.is_cpu else _fingerprint(tensor)
+            if name not in not_owned:
+                self._slots[name].refine(array)
+
+    def receive(self, variables: Mapping[str, Array], rounding: DType | None = None) -> None:
+        """`rounding` is the dtype to which the trained float32 variables have been rounded."""
+        not_owned = self._not_owned()
+        for name, array in variables.items():
+            self._slots[name].receive(array, rounding, name not in not_owned)

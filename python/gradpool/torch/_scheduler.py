@@ -65,7 +65,7 @@ class _Attached:
         self.every = every
         self.first = self.position = position_of(scheduler)
         self._origin = copy.deepcopy(scheduler.state_dict())
-        self._loaded: dict[int, dict[str, Any]] = {}  # By the step that a state stands for.
+        self.loaded: dict[int, dict[str, Any]] = {}  # By the step that a state stands for.
         self._kind = kind = type(scheduler)
 
         def step(_: LRScheduler, *arguments: object, **options: object) -> None:
@@ -74,9 +74,9 @@ class _Attached:
         def load_state_dict(_: LRScheduler, state: dict[str, Any]) -> None:
             kind.load_state_dict(scheduler, state)
             step = position_of(scheduler) * every
-            self._loaded = {step: copy.deepcopy(scheduler.state_dict())}
+            self.loaded = {step: copy.deepcopy(scheduler.state_dict())}
             if position_of(scheduler) < self.first:
-                self.first, self._origin = position_of(scheduler), self._loaded[step]
+                self.first, self._origin = position_of(scheduler), self.loaded[step]
             on_load(step)
 
         def refuse_copy(_: LRScheduler, protocol: int) -> NoReturn:
@@ -96,8 +96,8 @@ class _Attached:
             self.position += 1
 
     def restore_loaded(self, step: int) -> None:
-        if step in self._loaded:
-            self._kind.load_state_dict(self.scheduler, copy.deepcopy(self._loaded[step]))
+        if step in self.loaded:
+            self._kind.load_state_dict(self.scheduler, copy.deepcopy(self.loaded[step]))
             self.position = step // self.every
             _take_last_rates(self.scheduler)
 
@@ -133,9 +133,10 @@ class Schedulers:
         return ("lr", "beta1", "momentum")
 
     def warn_if_unattached(self, *optimizers: Optimizer) -> None:
+        if self._attached or self._told_to_attach:
+            return
         # A scheduler marks the `step` of the optimizer that it is made for.
-        scheduled = any(hasattr(o.step, "_wrapped_by_lr_sched") for o in optimizers)
-        if scheduled and not self._attached and not self._told_to_attach:
+        if any(hasattr(o.step, "_wrapped_by_lr_sched") for o in optimizers):
             self._told_to_attach = True
             warn(
                 "this optimizer has a scheduler that is not attached, so it counts this worker's "
@@ -198,6 +199,8 @@ class Schedulers:
             group.update(copy.deepcopy(own))
 
     def _restore_loaded(self) -> None:
+        if not self._loaded and not any(attached.loaded for attached in self._attached):
+            return
         replayed = _rates(self._groups)
         for attached in self._attached:
             attached.restore_loaded(self._step)

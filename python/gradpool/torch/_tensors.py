@@ -5,7 +5,7 @@ from typing import Any
 
 import torch
 
-from gradpool._arrays import Array, IndexedSlices, as_array
+from gradpool._arrays import Array, IndexedSlices, as_array, dtype_named
 
 # The server has no smaller integers.
 _WIDENED = (torch.uint8, torch.int8, torch.int16)
@@ -32,6 +32,16 @@ def write(target: torch.Tensor, array: Array) -> None:
     target.detach().copy_(source.pin_memory() if target.is_cuda else source, target.is_cuda)
 
 
+def view_of(tensor: torch.Tensor) -> Array | None:
+    """An array that shares the tensor's memory, and that the client can read in place."""
+    if tensor.is_cpu and tensor.layout is torch.strided and tensor.is_contiguous():
+        if tensor.dtype in _SHARED and not tensor.is_neg():
+            return (tensor.detach() if tensor.requires_grad else tensor).numpy()
+        if tensor.dtype is torch.bfloat16:
+            return tensor.detach().view(torch.int16).numpy().view(dtype_named("bfloat16"))
+    return None
+
+
 def to_arrays(tensors: Mapping[str, torch.Tensor]) -> dict[str, Array]:
     """Shares the memory of those on the CPU. Those on a GPU are all copied before one wait."""
     staged = {}
@@ -46,16 +56,17 @@ def to_arrays(tensors: Mapping[str, torch.Tensor]) -> dict[str, Array]:
         staged[name] = tensor
     for device in devices:
         torch.cuda.current_stream(device).synchronize()
-    return {
-        name: tensor.numpy(force=True)
-        if tensor.dtype in _SHARED and tensor.is_contiguous()
-        else as_array(repr(name), tensor)
-        for name, tensor in staged.items()
-    }
+    return {name: as_array(repr(name), tensor) for name, tensor in staged.items()}
 
 
 def to_gradients(gradients: Mapping[str, torch.Tensor]) -> dict[str, Any]:
     """As to_arrays, with IndexedSlices for those that are sparse by rows."""
+    views = {name: view_of(gradient) for name, gradient in gradients.items()}
+    others = {name: gradients[name] for name, view in views.items() if view is None}
+    return views | _copy_gradients(others) if others else views
+
+
+def _copy_gradients(gradients: Mapping[str, torch.Tensor]) -> dict[str, Any]:
     rows = {name: g for name, g in gradients.items() if g.is_sparse and g.sparse_dim() == 1}
     values = {
         name: g._values() if name in rows else g.to_dense()

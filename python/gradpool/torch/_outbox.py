@@ -1,0 +1,75 @@
+"""Where dense gradients lie when they are pushed: if it saves a copy, in the client's buffers."""
+
+import os
+import weakref
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+import torch
+
+from gradpool._arrays import dtype_name, dtype_named
+from gradpool._client import Client
+from gradpool._model import Model
+from gradpool.torch._tensors import to_gradients, to_tensor
+
+_moved: "weakref.WeakValueDictionary[int, torch.Tensor]" = weakref.WeakValueDictionary()
+
+
+def _unshare_moved_gradients() -> None:
+    """A forked child must not write to its parent's. Unlike copies, zeros cost no memory."""
+    for gradient in list(_moved.values()):
+        dtype = dtype_named(dtype_name("dtype", gradient.dtype))
+        gradient.data = to_tensor(np.zeros(gradient.shape, dtype))
+    _moved.clear()
+
+
+os.register_at_fork(after_in_child=_unshare_moved_gradients)
+
+
+def _can_move(gradient: torch.Tensor) -> bool:
+    """Whether it is on the CPU, in memory that PyTorch made and that nothing else refers to."""
+    if not gradient.is_cpu or gradient.layout is not torch.strided or gradient.requires_grad:
+        return False
+    storage = gradient.untyped_storage()
+    users = torch._C._storage_Use_Count(storage._cdata)  # `storage` is one of them.
+    return gradient.is_contiguous() and users == 2 and not storage.is_shared()
+
+
+class Outbox:
+    """One optimizer's.
+
+    After zero_grad(set_to_none=True), a backward pass makes new tensors, and putting those in a
+    buffer would be the very copy that the client makes. So on the CPU only gradients that last from
+    the first step to the second are moved, and each buffer serves that one tensor for good.
+    """
+
+    def __init__(self, client: Client, model: Model) -> None:
+        self._client = client
+        self._model = model
+        self._pushes = 0
+        self._first = weakref.WeakValueDictionary[str, torch.Tensor]()
+
+    def pack(self, gradients: Mapping[str, torch.Tensor]) -> dict[str, Any]:
+        """Arrays or slices that hold until the next call."""
+        if gradients and self._pushes < 2 and self._client.transport == "shm":
+            self._pushes += 1
+            if self._pushes == 1:
+                self._note_first(gradients)
+            else:
+                self._move_lasting(gradients)
+        return to_gradients(gradients)
+
+    def _note_first(self, gradients: Mapping[str, torch.Tensor]) -> None:
+        for name, gradient in gradients.items():
+            # Memory from elsewhere is not resizable, but neither is any that has been pushed.
+            if _can_move(gradient) and gradient.untyped_storage().resizable():
+                self._first[name] = gradient
+
+    def _move_lasting(self, gradients: Mapping[str, torch.Tensor]) -> None:
+        names = [n for n, g in gradients.items() if self._first.get(n) is g and _can_move(g)]
+        for name, array in self._model.gradient_buffers(names).items() if names else ():
+            gradient, buffer = gradients[name], to_tensor(array)
+            if (buffer.dtype, buffer.shape) == (gradient.dtype, gradient.shape):
+                gradient.data = buffer.copy_(gradient)
+                _moved[id(gradient)] = gradient

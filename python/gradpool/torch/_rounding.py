@@ -1,0 +1,23 @@
+"""With 16-bit compression a step returns rounded weights, which must not replace the exact ones."""
+
+import numpy as np
+
+from gradpool._arrays import Array, DType
+
+
+def _bits(array: Array) -> Array:
+    return array.view(np.uint32)
+
+
+def is_rounding_of(received: Array, exact: Array, dtype: DType) -> bool:
+    """Both are float32. A shard sends its part as it is if that would overflow."""
+    with np.errstate(over="ignore"):
+        rounded = exact.astype(dtype).astype(np.float32)
+    return bool(np.all((_bits(received) == _bits(rounded)) | (_bits(received) == _bits(exact))))
+
+
+def edits_over(local: Array, received: Array, exact: Array) -> Array:
+    """`local` where it has been changed since it was `received`, and elsewhere `exact`."""
+    if (local.dtype, local.shape) != (received.dtype, received.shape):
+        return local
+    return np.where(_bits(local) == _bits(received), exact, local)
