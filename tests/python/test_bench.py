@@ -1,0 +1,36 @@
+"""The round benchmark's workers notice wrong weights. Nothing here depends on speed."""
+
+import pytest
+
+import gradpool
+
+from support import ROOT
+
+DENSE = {"floats": 1000, "tensors": 3}
+SPARSE = {"floats": 640, "table_rows": 12}  # Every round names 10 of them.
+CASES = [
+    pytest.param("cpp-grpc", DENSE, id="cpp-dense"),
+    pytest.param("cpp-grpc", SPARSE, id="cpp-sparse"),
+    pytest.param("python-grpc", DENSE, id="python-dense"),
+    pytest.param("python-grpc", SPARSE, id="python-sparse"),
+    pytest.param("python-bfloat16", DENSE, id="python-bfloat16"),
+]
+
+
+@pytest.mark.parametrize(("contender", "shape"), CASES)
+def test_one_wrong_step_fails_the_run(monkeypatch, contender, shape):
+    monkeypatch.syspath_prepend(ROOT / "bench")
+    from rounds.contenders import Arena
+    from rounds.job import Job
+    from rounds.processes import BenchmarkError
+
+    def play(last_lr):
+        with Arena(2) as arena, arena.play(contender, Job(2, **shape)) as (team, server):
+            team.run(4)
+            with gradpool.connect(server.address) as client:
+                client.model("rounds").set_hyperparameters(lr=last_lr)
+            team.run(1)
+
+    play(last_lr=Job.lr)
+    with pytest.raises(BenchmarkError, match=r"weight \d+ is .* after 5 rounds, and must be"):
+        play(last_lr=1.5 * Job.lr)
