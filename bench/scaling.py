@@ -91,14 +91,16 @@ def under_load(name: str, job: Job) -> tuple[float, list[object]]:
         with watching(server.pid) as peaks:
             milliseconds = team.measure(1)
         sizes = [stored_bytes(server), budget, peaks.anonymous, peaks.shared]
-    within = peaks.both <= budget + MARGIN + job.workers * MARGIN_PER_WORKER
-    return milliseconds, [peaks.threads, *(round(size / MIB) for size in sizes), verdict(within)]
+    allowed = budget + MARGIN + job.workers * MARGIN_PER_WORKER
+    ratios = [judged(peaks.both / limit, 1) for limit in (budget, allowed)]
+    return milliseconds, [peaks.threads, *(round(size / MIB) for size in sizes), *ratios]
 
 
 def growth(steps: list[tuple[str, int]]) -> Rows:
     yield [
         *("Through", "Size", "Workers", "Round", "Growth of time a byte; at most 1"),
-        *("Threads", "Stored", "Budget", "Anonymous", "Shared", "Within budget and margin"),
+        *("Threads", "Stored", "Budget", "Anonymous", "Shared"),
+        *("Peak to budget", "Peak to budget and margin"),
     ]
     for name in TRANSPORTS:
         before = None
