@@ -141,9 +141,11 @@ void Call::RunHandler() {
   caller_->Post(
       [self = shared_from_this()] {
         if (self->ended_) return;
+        // A preview may bring in a payload that was at hand, which the next run then needs.
+        const bool was_preview = self->is_preview_;
         const absl::Status status = Route(self);
         if (!status.ok()) self->End(status);
-        if (!self->is_preview_ && !self->is_suspended_) self->payload_ = {};
+        if (!was_preview && !self->is_suspended_) self->payload_ = {};
       },
       bytes);
 }

@@ -14,6 +14,7 @@ namespace {
 
 constexpr int64_t kBlock = 256;
 constexpr float kLargestCode = 127;
+constexpr float kLargestScale = 0x1.020406p121F;  // Times that, it is still finite.
 // Below this, the reciprocal of a block's scale might not be finite.
 constexpr float kLeastWorthCoding = 1e-30F;
 // A float between 2^23 and 2^24 has no fraction, so adding this rounds to the nearest integer.
@@ -65,7 +66,8 @@ Int8Blocks PackInt8(std::span<float> values) {
   for (int64_t begin = 0; begin < size; begin += kBlock) {
     const std::span<float> block = values.subspan(begin, std::min(kBlock, size - begin));
     const float largest = LargestMagnitude(block);
-    const float scale = largest < kLeastWorthCoding ? 0 : largest / kLargestCode;
+    const float scale =
+        largest < kLeastWorthCoding ? 0 : std::min(largest / kLargestCode, kLargestScale);
     const float reciprocal = scale == 0 ? 0 : 1 / scale;
     packed.scales.mutable_values<float>()[begin / kBlock] = scale;
     auto* __restrict codes = reinterpret_cast<int8_t*>(packed.codes.mutable_data()) + begin;

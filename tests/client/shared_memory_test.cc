@@ -196,7 +196,7 @@ TEST(WholeTest, AStepThatIsGivenUpCountsWithTheGradientAsItWas) {
   }
 }
 
-TEST(OnceTest, AStepThroughSharedMemoryCountsOnceIfItsAnswerIsLost) {
+TEST(SharedOnceTest, AStepThroughSharedMemoryCountsOnceIfItsAnswerIsLost) {
   const LocalServer server({}, 1);
   Proxy proxy(server.address());
   const Model model = OpenShared(proxy.address(), VectorModel(kSize, {.max_staleness = 9}));
