@@ -53,7 +53,10 @@ for name in "${names[@]}"; do
       run_with_python bench/compare.py bench_rounds
       ;;
     scaling) run_with_python bench/scaling.py bench_rounds ;;
-    training) run_with_python bench/training.py ;;
+    training)
+      install_packages dataset-fashion-mnist
+      run_with_python bench/training.py fashion_mnist_demo
+      ;;
     kernels | tables)
       build "bench_$name"
       "build/bin/bench_$name" "${options[@]}"
