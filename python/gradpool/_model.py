@@ -150,7 +150,7 @@ class Model(Handle):
 
         Gradients that are computed into them, or into any contiguous view of them, reach a server
         on this host with no copy. They can be used again as soon as a push has returned. A forked
-        child must leave them alone, since it shares their memory.
+        child may see what its parent writes to them later, but never the reverse.
         """
         buffers: Tree = self._native.gradient_buffers(
             self._layout.nesting, self._layout.select(names)
