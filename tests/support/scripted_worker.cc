@@ -1,5 +1,5 @@
 // A worker for tests to kill, freeze and fork: scripted_worker ADDRESS NAME ACTION...
-// It joins the model "m", whose variable is the scalar "w", and prints each action once it is done.
+// It joins the model "m", whose variable is "w", and prints each action once it is done.
 #include <sys/wait.h>
 #include <unistd.h>
 
@@ -17,12 +17,14 @@ namespace {
 
 constexpr int kChildren = 4;
 
-NamedGradients One() { return {{"w", Tensor::Scalar(1.F)}}; }
+NamedGradients One(const Model& model) {
+  return {{"w", Tensor::Full(DType::kFloat32, model.spec().variables.at("w").shape(), 1)}};
+}
 
 // Prints what each call says, and then winds up as a process that ends in good order does.
 [[noreturn]] void ActAsChild(std::optional<Client>& client, std::optional<Model>& model) {
   for (const absl::Status& status :
-       {model->Push(One(), 0).status(), model->Pull().status(), model->Leave(),
+       {model->Push(One(*model), 0).status(), model->Pull().status(), model->Leave(),
         client->Info().status(), Connect(client->address()).status()}) {
     std::cout << status << '\n' << std::flush;
   }
@@ -50,7 +52,7 @@ void Run(const std::string& address, const std::string& name,
     if (action == "pull") {
       model->Pull().value();
     } else if (action == "step") {
-      model->Step(One(), model->Pull().value().step).value();
+      model->Step(One(*model), model->Pull().value().step).value();
     } else if (action == "claim-part") {
       model->ClaimPart("files", 2).value();
     } else if (action == "fork") {
