@@ -92,6 +92,20 @@ struct AdagradFormula {
   }
 };
 
+// Without momentum or centring, which are what needs the other slots.
+template <typename T>
+struct PlainRmsPropFormula {
+  static constexpr size_t kSlots = 1;
+  T lr, eps;
+  Average<T> average;
+
+  template <class D, class V>
+  HWY_INLINE void operator()(D d, V g, V& w, V& square, V& /*unused*/, V& /*unused*/) const {
+    square = average.OfSquare(d, square, g);
+    w = hn::NegMulAdd(hn::Set(d, lr), OverRoot(d, g, square, eps), w);
+  }
+};
+
 template <typename T>
 struct RmsPropFormula {
   static constexpr size_t kSlots = 3;
@@ -113,14 +127,15 @@ struct RmsPropFormula {
   }
 };
 
-template <typename T>
+// The usual power is a root, and has a loop of its own with no call in it.
+template <typename T, bool kRoot>
 struct FtrlFormula {
   static constexpr size_t kSlots = 2;
   T inverse_lr, power, l1, twice_l2, twice_shrinkage;
 
   template <class D, class V>
   HWY_INLINE V Power(D d, V base) const {
-    if (power == T{0.5}) return hn::Sqrt(base);
+    if (kRoot) return hn::Sqrt(base);
     HWY_ALIGN T lanes[hn::MaxLanes(D())];
     hn::Store(base, d, lanes);
     for (size_t i = 0; i < hn::Lanes(d); ++i) lanes[i] = std::pow(lanes[i], power);
@@ -170,12 +185,9 @@ struct Sweep {
     return kSlot < kSlots && slots[kSlot] != nullptr ? hn::LoadU(d, slots[kSlot] + i) : hn::Zero(d);
   }
 
-  template <size_t kSlot, size_t kSlots, class D, class M, class V>
-  HWY_INLINE void StoreSlot(D d, size_t i, M finite, V value) const {
-    if (kSlot >= kSlots || slots[kSlot] == nullptr) return;
-    const auto tiny = hn::Lt(hn::Abs(value), hn::Set(d, std::numeric_limits<T>::min()));
-    T* out = slots[kSlot] + i;
-    hn::StoreU(hn::IfThenElse(finite, hn::IfThenZeroElse(tiny, value), hn::LoadU(d, out)), d, out);
+  template <size_t kSlot, size_t kSlots, class D, class V>
+  HWY_INLINE void StoreSlot(D d, size_t i, V value) const {
+    if (kSlot < kSlots && slots[kSlot] != nullptr) hn::StoreU(value, d, slots[kSlot] + i);
   }
 
   template <size_t kSlots>
@@ -187,27 +199,67 @@ struct Sweep {
     }
   }
 
+  // Sets `w` and the slots to their new values, and returns where all of them are finite.
+  template <class D, class Formula, class V>
+  HWY_INLINE auto Compute(D d, size_t i, const Formula& formula, V& w, V& a, V& b, V& c) const {
+    constexpr size_t kSlots = Formula::kSlots;
+    w = hn::LoadU(d, old_weights + i);
+    a = LoadSlot<0, kSlots>(d, i);
+    b = LoadSlot<1, kSlots>(d, i);
+    c = LoadSlot<2, kSlots>(d, i);
+    formula(d, Gradient(d, i), w, a, b, c);
+    V limit = hn::Set(d, largest_weight);
+    const auto settle = [&](V& slot) HWY_ATTR {
+      // Zero times a slot adds nothing, unless the slot is not finite.
+      limit = hn::MulAdd(slot, hn::Zero(d), limit);
+      const auto tiny = hn::Lt(hn::Abs(slot), hn::Set(d, std::numeric_limits<T>::min()));
+      slot = hn::IfThenZeroElse(tiny, slot);
+    };
+    if constexpr (kSlots > 0) settle(a);
+    if constexpr (kSlots > 1) settle(b);
+    if constexpr (kSlots > 2) settle(c);
+    return hn::Le(hn::Abs(w), limit);
+  }
+
+  template <size_t kSlots, class D, class V>
+  HWY_INLINE void Store(D d, size_t i, V w, V a, V b, V c) const {
+    hn::StoreU(w, d, weights + i);
+    StoreSlot<0, kSlots>(d, i, a);
+    StoreSlot<1, kSlots>(d, i, b);
+    StoreSlot<2, kSlots>(d, i, c);
+  }
+
+  // Takes two vectors at a time, so that their roots and divisions overlap. Stops short of any that
+  // would not be finite, and returns how far it came.
+  template <class Formula>
+  HWY_INLINE size_t RunWhileFinite(const Formula& formula) const {
+    const hn::ScalableTag<T> d;
+    const size_t lanes = hn::Lanes(d);
+    size_t i = 0;
+    for (; i + 2 * lanes <= count; i += 2 * lanes) {
+      for (size_t at = 0; at < 2 * lanes; at += kCacheLine / sizeof(T)) {
+        Prefetch<Formula::kSlots>(i + at);
+      }
+      hn::Vec<decltype(d)> w0, a0, b0, c0, w1, a1, b1, c1;
+      const auto finite0 = Compute(d, i, formula, w0, a0, b0, c0);
+      const auto finite1 = Compute(d, i + lanes, formula, w1, a1, b1, c1);
+      if (HWY_UNLIKELY(!hn::AllTrue(d, hn::And(finite0, finite1)))) break;
+      Store<Formula::kSlots>(d, i, w0, a0, b0, c0);
+      Store<Formula::kSlots>(d, i + lanes, w1, a1, b1, c1);
+    }
+    return i;
+  }
+
   template <class D, class Formula>
-  HWY_INLINE size_t Run(D d, size_t i, const Formula& formula) const {
+  HWY_INLINE size_t RunGuarded(D d, size_t i, const Formula& formula) const {
     constexpr size_t kSlots = Formula::kSlots;
     for (; i + hn::Lanes(d) <= count; i += hn::Lanes(d)) {
-      Prefetch<kSlots>(i);
-      const auto old_w = hn::LoadU(d, old_weights + i);
-      auto w = old_w;
-      auto a = LoadSlot<0, kSlots>(d, i);
-      auto b = LoadSlot<1, kSlots>(d, i);
-      auto c = LoadSlot<2, kSlots>(d, i);
-      formula(d, Gradient(d, i), w, a, b, c);
-      // Zero times a slot adds nothing, unless the slot is not finite.
-      auto size = hn::Abs(w);
-      if constexpr (kSlots > 0) size = hn::MulAdd(a, hn::Zero(d), size);
-      if constexpr (kSlots > 1) size = hn::MulAdd(b, hn::Zero(d), size);
-      if constexpr (kSlots > 2) size = hn::MulAdd(c, hn::Zero(d), size);
-      const auto finite = hn::Le(size, hn::Set(d, largest_weight));
-      hn::StoreU(hn::IfThenElse(finite, w, old_w), d, weights + i);
-      StoreSlot<0, kSlots>(d, i, finite, a);
-      StoreSlot<1, kSlots>(d, i, finite, b);
-      StoreSlot<2, kSlots>(d, i, finite, c);
+      hn::Vec<D> w, a, b, c;
+      const auto finite = Compute(d, i, formula, w, a, b, c);
+      Store<kSlots>(d, i, hn::IfThenElse(finite, w, hn::LoadU(d, old_weights + i)),
+                    hn::IfThenElse(finite, a, LoadSlot<0, kSlots>(d, i)),
+                    hn::IfThenElse(finite, b, LoadSlot<1, kSlots>(d, i)),
+                    hn::IfThenElse(finite, c, LoadSlot<2, kSlots>(d, i)));
     }
     return i;
   }
@@ -215,11 +267,12 @@ struct Sweep {
   // Rows of a table are often shorter than the widest vector.
   template <class Formula>
   HWY_INLINE void Run(const Formula& formula) const {
-    size_t i = Run(hn::ScalableTag<T>(), 0, formula);
+    size_t i = RunWhileFinite(formula);
     Prefetch<Formula::kSlots>(count - 1);
     if (i == count) return;
-    i = Run(hn::CappedTag<T, 16 / sizeof(T)>(), i, formula);
-    Run(hn::CappedTag<T, 1>(), i, formula);
+    Prefetch<Formula::kSlots>(i);
+    i = RunGuarded(hn::CappedTag<T, 16 / sizeof(T)>(), i, formula);
+    RunGuarded(hn::CappedTag<T, 1>(), i, formula);
   }
 
   HWY_INLINE T MeanSquaredGradient() const {
@@ -294,14 +347,24 @@ HWY_INLINE void UpdateAs(const RuleAtStep& at, std::span<const Elements> runs) {
       return SweepAll<T>(at, runs, AdagradFormula<T>{lr, eps});
     case kRmsProp: {
       const bool centered = runs.front().slots[1] != nullptr;
+      if (!centered && rule.momentum == 0) {
+        return SweepAll<T>(at, runs, PlainRmsPropFormula<T>{lr, eps, Average<T>(rule.alpha)});
+      }
       return SweepAll<T>(at, runs,
                          RmsPropFormula<T>{lr, eps, momentum, Average<T>(rule.alpha), centered});
     }
-    case kFtrl:
-      return SweepAll<T>(
-          at, runs,
-          FtrlFormula<T>{1 / lr, static_cast<T>(-rule.lr_power), static_cast<T>(rule.l1),
-                         static_cast<T>(2 * rule.l2), static_cast<T>(2 * rule.l2_shrinkage)});
+    case kFtrl: {
+      const T power = -rule.lr_power;
+      const T l1 = rule.l1;
+      const T twice_l2 = 2 * rule.l2;
+      const T twice_shrinkage = 2 * rule.l2_shrinkage;
+      if (power == T{0.5}) {
+        return SweepAll<T>(at, runs,
+                           FtrlFormula<T, true>{1 / lr, power, l1, twice_l2, twice_shrinkage});
+      }
+      return SweepAll<T>(at, runs,
+                         FtrlFormula<T, false>{1 / lr, power, l1, twice_l2, twice_shrinkage});
+    }
   }
 }
 
