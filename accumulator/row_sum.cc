@@ -132,11 +132,11 @@ SortedRows::SortedRows(RowSum& sum) : terms_(std::exchange(sum, {}).terms_) {
 
   size_t total = 0;
   for (const RowSum::Term& term : terms_) total += term.rows.indices.size();
-  mentions_.resize(total);
-  Mention* next = mentions_.data();
+  mentions_.reserve(total);
   for (size_t term = 0; term < terms_.size(); ++term) {
     const auto indices = terms_[term].rows.indices.values<int64_t>();
-    for (size_t row = 0; row < indices.size(); ++row) *next++ = {indices[row], term, row};
+    for (size_t row = 0; row < indices.size(); ++row)
+      mentions_.push_back({indices[row], term, row});
   }
   SortByIndex(mentions_);
 

@@ -12,6 +12,12 @@
 #include "tensor/kernels.h"
 
 namespace gradpool {
+namespace {
+
+// How far ahead a loop over scattered rows fetches, if it uses so many bytes of each.
+size_t RowsAhead(size_t bytes) { return std::clamp<size_t>(3 * kPrefetchBytes / 2 / bytes, 1, 16); }
+
+}  // namespace
 
 EmbeddingTable::Format::Format(const Table& options, const Rule* rule)
     : dtype(rule != nullptr ? WideType(options.dtype) : options.dtype),
@@ -144,8 +150,9 @@ void EmbeddingTable::Lookup(Plan plan, int64_t step, Tensor& out, Executor& exec
   blocks.Add(0, out.size(), dim);
   blocks.Run(executor, [&](const Blocks::Block& block) {
     const size_t bytes = dim * SizeOf(format_.dtype);
+    const size_t rows_ahead = RowsAhead(bytes);
     for (size_t i = block.begin / dim, end = block.end / dim; i < end; ++i) {
-      rows_.PrefetchAhead(plan.rows, i, bytes);
+      if (i + rows_ahead < end) rows_.Prefetch(plan.rows[i + rows_ahead], bytes);
       std::byte* row = out.mutable_data() + i * dim * SizeOf(options_.dtype);
       if (plan.rows[i] == kNoRow) {
         WriteInitialValues(options_, plan.ids[i], options_.dtype, row);
@@ -178,7 +185,7 @@ void EmbeddingTable::Update(size_t begin, size_t count, const std::byte* gradien
   const size_t dim = options_.dim;
   const size_t first = begin / dim;
   const size_t end = first + count / dim;
-  const size_t rows_ahead = std::clamp<size_t>(4 * kPrefetchBytes / format_.bytes, 1, kBatch);
+  const size_t rows_ahead = RowsAhead(format_.bytes);
   std::array<Elements, kBatch> batch;
   size_t batched = 0;
   for (size_t i = first; i < end; ++i) {

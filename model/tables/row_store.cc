@@ -68,7 +68,9 @@ void RowStore::FindInBatches(std::span<const int64_t> ids, std::span<RowNumber> 
     for (size_t i = 0; i < count; ++i) {
       found[i] = index_.Find(hashes[i], [](RowNumber) { return true; });
     }
-    for (const RowNumber row : found) Prefetch(row, kCacheLine);
+    for (const RowNumber row : found) {
+      if (row != kNoRow) PrefetchLine(Address(row));
+    }
     for (size_t i = 0; i < count; ++i) {
       if (found[i] != kNoRow && id(found[i]) != wanted[i]) found[i] = Find(wanted[i]);
     }
