@@ -22,6 +22,7 @@ if ! docker info &>/dev/null; then
 elif ! { docker compose version || command -v docker-compose; } &>/dev/null; then
   install_packages docker-compose
 fi
+if $full; then install_packages qemu-user; fi
 if $full; then install_into_python_environment transformers; fi
 build
 

@@ -5,6 +5,7 @@
 #include "nlohmann/json.hpp"
 #include "tests/conformance/json_tensor.h"
 #include "tests/model/learner.h"
+#include "tests/tensor/old_cpu.h"
 
 namespace gradpool::test {
 namespace {
@@ -160,6 +161,30 @@ TEST(OptimizersTest, AnOverflowingSumLeavesItsElementsAlone) {
   }
 }
 
+TEST(OptimizersTest, AnOverflowChangesNoBitOfItsNeighboursInAnyInstructionSet) {
+  constexpr int64_t kSize = 203;
+  constexpr size_t kBad = 77;
+  for (const int64_t target : hwy::SupportedAndGeneratedTargets()) {
+    hwy::SetSupportedTargetsForTest(target);
+    for (const Optimizer& optimizer : EveryOptimizer()) {
+      SCOPED_TRACE(std::string(OptimizerName(optimizer.kind)) + " " + hwy::TargetName(target));
+      const Tensor start = Noise({kSize}, 0);
+      const auto weights_after = [&](float bad) {
+        Learner learner({.variables = {{"w", start}}, .optimizer = optimizer});
+        Tensor gradient = Noise({kSize}, 1);
+        gradient.mutable_values<float>()[kBad] = bad;
+        const Bundle push = {"a", {{"w", gradient}}};
+        learner.StepWith({push, push});
+        return learner["w"];
+      };
+      std::vector<double> expected = weights_after(1);
+      expected[kBad] = start.values<float>()[kBad];
+      EXPECT_EQ(weights_after(3e38), expected);
+    }
+  }
+  hwy::SetSupportedTargetsForTest(0);
+}
+
 TEST(OptimizersTest, RowwiseAdagradKeepsTheMeanSquareOfEachRow) {
   constexpr int64_t kDim = 3001;
   Learner learner({.variables = {{"w", Tensor::Zeros(DType::kFloat32, {2, kDim})}},
@@ -227,6 +252,8 @@ TEST(OptimizersTest, GroupsTablesAndSchedulesEachSetTheRate) {
                               state.tables["own"].values.item()};
   EXPECT_THAT(values, Pointwise(DoubleNear(1e-6), {-2.5, -15.0, -15.0, -300.0}));
 }
+
+TEST(FullOldCpuTest, RunsTheOptimizers) { ExpectToPassOnOldCpus("OptimizersTest.*"); }
 
 }  // namespace
 }  // namespace gradpool::test

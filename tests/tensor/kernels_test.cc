@@ -7,6 +7,7 @@
 
 #include "hwy/targets.h"
 #include "tests/support/matchers.h"
+#include "tests/tensor/old_cpu.h"
 
 namespace gradpool {
 namespace {
@@ -121,6 +122,8 @@ TEST_P(KernelsTest, FindsANonFiniteElementAnywhere) {
     }
   }
 }
+
+TEST(FullOldCpuTest, RunsTheKernels) { test::ExpectToPassOnOldCpus("*KernelsTest.*"); }
 
 }  // namespace
 }  // namespace gradpool
