@@ -1,4 +1,5 @@
 gradpool_program(bench_tables SOURCES tables.cc DEPS gradpool::client gradpool::server)
+add_subdirectory(kernels)
 add_subdirectory(rounds)
 
 if(GRADPOOL_BUILD_AUTODIFF)
