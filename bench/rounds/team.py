@@ -23,7 +23,7 @@ from rounds.job import Job
 from rounds.processes import BenchmarkError
 
 PATIENCE = 300  # Seconds, for an answer.
-WARM_UP_ROUNDS = 3
+WARM_UP_ROUNDS = 2
 FEWEST_ROUNDS = 5
 MOST_ROUNDS = 3000
 
