@@ -10,6 +10,29 @@ namespace gradpool::python {
 
 namespace nb = nanobind;
 
+namespace {
+
+// `names` is a nested dict whose leaves are their own flat names. Puts the leaves of `tree` in
+// `flat` under those. False if `tree` is not made of plain dicts, or has a key that `names` lacks.
+bool FlattenLike(nb::handle names, nb::handle tree, const nb::dict& flat) {
+  if (!PyDict_CheckExact(tree.ptr())) return false;
+  Py_ssize_t position = 0;
+  PyObject* key = nullptr;
+  PyObject* value = nullptr;
+  while (PyDict_Next(tree.ptr(), &position, &key, &value) != 0) {
+    PyObject* name = PyUnicode_CheckExact(key) ? PyDict_GetItem(names.ptr(), key) : nullptr;
+    if (name == nullptr) return false;
+    if (PyDict_CheckExact(name)) {
+      if (!FlattenLike(name, value, flat)) return false;
+    } else if (PyDict_SetItem(flat.ptr(), name, value) != 0) {
+      throw nb::python_error();
+    }
+  }
+  return true;
+}
+
+}  // namespace
+
 Nesting::Nesting(const nb::dict& paths) {
   for (const auto [name, keys] : paths) {
     places_[nb::cast<std::string>(name)] = paths_.size();
@@ -54,6 +77,7 @@ nb::dict Nesting::Assemble(const std::vector<nb::object>& leaves) const {
 }
 
 void BindNesting(nb::module_& module) {
+  module.def("flatten_like", FlattenLike, nb::arg(), nb::arg().none(), nb::arg());
   nb::class_<Nesting>(module, "Nesting")
       .def(nb::init<const nb::dict&>())
       .def("nest", nb::overload_cast<const nb::dict&>(&Nesting::Nest, nb::const_));

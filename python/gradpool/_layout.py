@@ -72,7 +72,7 @@ class Layout:
     def __init__(self, native: Mapping[str, Any], given: Mapping[Any, Any] | None) -> None:
         """`given` is the caller's dict of initial values, whose order and flat keys are kept."""
         everything = {**native["variables"], **native["tables"]}
-        self._dtypes: dict[str, DType] = {n: dtype_named(d) for n, (d, _) in everything.items()}
+        self.dtypes: dict[str, DType] = {n: dtype_named(d) for n, (d, _) in everything.items()}
         self._rows: dict[str, list[int]] = {n: shape[1:] for n, (_, shape) in everything.items()}
         order = native["variables"] if given is None else flatten("variables", given)
         self._paths = {
@@ -82,6 +82,7 @@ class Layout:
         self._variables = list(order)
         self._id_dtypes = dict.fromkeys(native["tables"], INT64)
         self.nesting = _native.Nesting(self._paths)
+        self._nested_names = self.nesting.nest({name: name for name in self._paths})
 
     def select(self, names: Any) -> list[str] | None:
         """The variables that `names` mean, where the key of a nested dict means all within it."""
@@ -98,21 +99,22 @@ class Layout:
 
     def variables(self, tree: Any) -> dict[str, Array]:
         return {
-            name: as_array(f"variable {name!r}", value, self._dtypes.get(name))
+            name: as_array(f"variable {name!r}", value, self.dtypes.get(name))
             for name, value in flatten("variables", tree).items()
         }
 
     def gradients(self, tree: Any, copy: bool) -> dict[str, Array | Slices]:
         """A gradient that is None is absent."""
-        if not copy and _native.are_ready(tree, self._dtypes):
+        if not copy and _native.are_ready(tree, self.dtypes):
             return tree  # type: ignore[no-any-return]
-        is_flat = type(tree) is dict and tree.keys() <= self._dtypes.keys()
-        flat: dict[str, Any] = tree if is_flat else flatten("gradients", tree)
-        if not copy and _native.are_ready(flat, self._dtypes):
+        flat: dict[str, Any] = {}
+        if not _native.flatten_like(self._nested_names, tree, flat):
+            flat = flatten("gradients", tree)
+        if not copy and _native.are_ready(flat, self.dtypes):
             return flat
         gradients: dict[str, Array | Slices] = {}
         for name, value in flat.items():
-            dtype = self._dtypes.get(name)
+            dtype = self.dtypes.get(name)
             if not copy and is_ready(value, dtype):
                 gradients[name] = value
                 continue
@@ -129,7 +131,7 @@ class Layout:
         return _check.by_name("ids", ids, lambda name, value: as_array(name, value, INT64, copy))
 
     def rows(self, table: str, ids: Any, values: Any, state: Any) -> dict[str, Any]:
-        array = as_array(f"the values for table {table!r}", values, self._dtypes.get(table))
+        array = as_array(f"the values for table {table!r}", values, self.dtypes.get(table))
         return {
             "ids": as_array(f"the ids for table {table!r}", ids, INT64),
             "values": array.reshape(0, *self._rows.get(table, ())) if array.size == 0 else array,

@@ -10,6 +10,7 @@ from gradpool._errors import InvalidArgumentError
 from gradpool._future import Future
 from gradpool._handle import Handle, Native
 from gradpool._layout import Layout, Name, Tree
+from gradpool._native import are_ready
 from gradpool._optimizers import encode_hyperparameters
 from gradpool._results import (
     LookupResult,
@@ -125,6 +126,22 @@ class Model(Handle):
 
         A stale push waits for nothing. If the wait times out, the push still counts.
         """
+        layout = self._layout
+        # The usual call skips the general checks: after a transfer, all that they touch is cold.
+        if (
+            metrics is None
+            and hyperparameters is None
+            and names is None
+            and timeout is None
+            and type(local_step) is int
+            and 0 <= local_step < 2**63
+            and (type(weight) is float or (type(weight) is int and 0 <= weight < 2**63))
+            and are_ready(gradients, layout.dtypes)
+        ):
+            fields = self._native.step(
+                layout.nesting, gradients, local_step, weight, {}, {}, None, None
+            )
+            return from_fields(StepResult, fields)
         push = self._encode_push(gradients, local_step, weight, metrics, hyperparameters, False)
         return self._step(*push, self._layout.select(names), _check.timeout(timeout))
 

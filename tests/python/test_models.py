@@ -261,3 +261,21 @@ def test_the_server_lists_and_deletes_what_it_holds(client):
     client.delete("net")
 
     assert client.info().models == []
+
+
+@pytest.mark.parametrize(
+    ("gradients", "message"),
+    [
+        ({"a": {"b": np.ones(2, "f")}, "a::b": np.ones(2, "f")}, "'a::b' twice"),
+        ({"a": {"b": {"c": np.ones(2, "f")}}}, "a::b"),
+        ({"a": {"c": np.ones(2, "f")}}, "a::c"),
+        ({"a": {1: np.ones(2, "f")}}, "a key of gradients"),
+        ({"a": np.ones(2, "f")}, '"a"'),
+        (None, "a dict by name"),
+    ],
+)
+def test_gradients_that_are_nested_wrongly_are_refused(client, gradients, message):
+    model = client.model("net", {"a": {"b": np.zeros(2, "f")}}, optimizer=gradpool.SGD(lr=1))
+    with fails("INVALID_ARGUMENT", message):
+        model.step(gradients, 0)
+    assert model.step({"a": {"b": np.ones(2, "f")}}, 0).variables["a"]["b"].tolist() == [-1, -1]

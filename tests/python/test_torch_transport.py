@@ -226,7 +226,7 @@ def test_rounding_does_not_hide_that_the_job_has_moved_on(rounded, client):
     assert_holds(net, exact)
 
 
-@pytest.mark.parametrize("compression", ["bfloat16", "int8", "top-k:0.25"])
+@pytest.mark.parametrize("compression", ["bfloat16", "int8"])
 def test_training_with_compression_follows_pytorch(compression):
     plain, net = wide_net(), wide_net()
     train(plain, momentum(plain), range(30))
@@ -235,3 +235,21 @@ def test_training_with_compression_follows_pytorch(compression):
     optimizer.pull()
     start, goal, end = (parameters_to_vector(n.parameters()) for n in (wide_net(), plain, net))
     assert 0 < (end - goal).norm() < 0.1 * (start - goal).norm()
+
+
+def test_top_k_matches_pytorch_with_error_feedback():
+    plain, net = wide_net(), wide_net()
+    optimizer = momentum(plain)
+    unsent = {p: torch.zeros(p.numel()) for p in plain.parameters() if p.numel() >= 1024}
+
+    def keep_the_greatest(*_):
+        for parameter, rest in unsent.items():
+            gradient = parameter.grad.view(-1)
+            kept = rest.add_(gradient).abs().topk(len(rest) // 4).indices
+            gradient.zero_()[kept] = rest[kept]
+            rest[kept] = 0
+
+    optimizer.register_step_pre_hook(keep_the_greatest)
+    train(plain, optimizer, range(5))
+    train(net, DistributedOptimizer(momentum(net), net, compression="top-k:0.25"), range(5))
+    assert_same_weights(net, plain)
