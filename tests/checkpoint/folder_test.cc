@@ -356,6 +356,25 @@ TEST_F(DurableFolder, PruningSparesWhatIsKeptDamagedOrNotACheckpoint) {
   EXPECT_EQ(Must(folder.NextNumber()), 8);
 }
 
+TEST_F(DurableFolder, AFollowerKeepsATaggedCheckpointThatShardZeroDoesNotName) {
+  const std::vector<std::string> paths = {scratch_ / "0", scratch_ / "1"};
+  for (const char* tag : {"best", "", ""}) Save(paths, tag);
+
+  Must(Must(Folder::Open(paths[1], {1, 2})).Prune({3}, 4));
+
+  EXPECT_THAT(FoldersIn(paths[1]), ElementsAre(kFirst, "checkpoint-00000003"));
+}
+
+TEST_F(DurableFolder, AnExportByTagDoesNotPassOverADamagedManifestThatMayHaveIt) {
+  for (int i = 0; i < 2; ++i) Save({scratch_.path()}, "best");
+  FlipLastBit(scratch_ / "checkpoint-00000002/manifest.json");
+
+  EXPECT_TRUE(
+      Fails(checkpoint::Export({.folder = scratch_.path(), .out = scratch_ / "out", .tag = "best"}),
+            kDataLoss, {"checkpoint-00000002/manifest.json"}));
+  EXPECT_FALSE(fs::exists(scratch_ / "out"));
+}
+
 TEST_F(DurableFolder, AnExportIsTheSameFromAnyNumberOfShardsAndAFailedOneReplacesNothing) {
   sample_.spec.variables.erase("__metadata__");
   sample_.spec.buffers.erase("__metadata__");
