@@ -1,5 +1,6 @@
 // `gradpool top`: the status, kept up to date.
 #include <cstdio>
+#include <filesystem>
 #include <memory>
 #include <optional>
 
@@ -58,9 +59,16 @@ class Monitor {
   }
 
  private:
+  // A client keeps the token with which it connected. A pipe cannot be read again.
+  bool TokenMayBeNew() const {
+    std::error_code ignored;
+    return absl::IsUnauthenticated(problem_) &&
+           std::filesystem::is_regular_file(daemon_.token_file, ignored);
+  }
+
   absl::Status Ask(const std::function<bool()>& interrupted) {
     asked_ = MonotonicNow();
-    if (!client_) {
+    if (!client_ || TokenMayBeNew()) {
       GP_ASSIGN_OR_RETURN(client_, ConnectBriefly(daemon_, interrupted));
     }
     GP_ASSIGN_OR_RETURN(server_, client_->Info({.interrupted = interrupted}));

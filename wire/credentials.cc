@@ -16,6 +16,7 @@
 namespace gradpool::wire {
 namespace {
 
+using Paths = std::set<std::string>;
 using Secrets = Credentials::Secrets;
 using Sources = Credentials::Sources;
 
@@ -41,14 +42,22 @@ absl::StatusOr<std::string> ReadPem(const std::string& path) {
   return text + "\n";
 }
 
-absl::Status LoadTokens(const Sources& sources, Secrets& secrets) {
+// What `read` makes of a file, or else what is `held` of one that cannot be read again.
+template <typename Read>
+absl::StatusOr<std::string> Latest(const Paths& plain, const std::string& path,
+                                   const std::string& held, Read read) {
+  if (path.empty() || (!held.empty() && !plain.contains(path))) return held;
+  return read(path);
+}
+
+absl::Status LoadTokens(const Sources& sources, const Paths& plain, Secrets& secrets) {
   if (sources.token.empty() && sources.token_file.empty()) return absl::OkStatus();
   // Each by itself, so that a leaked token can be replaced whatever has become of the other.
-  const absl::StatusOr<std::string> full = sources.token.empty()
-                                               ? ReadToken(sources.token_file)
-                                               : ParseToken(sources.token, "the token");
+  const absl::StatusOr<std::string> full =
+      sources.token.empty() ? Latest(plain, sources.token_file, secrets.token, ReadToken)
+                            : ParseToken(sources.token, "the token");
   const absl::StatusOr<std::string> read =
-      sources.read_token_file.empty() ? std::string() : ReadToken(sources.read_token_file);
+      Latest(plain, sources.read_token_file, secrets.read_token, ReadToken);
   std::string token = full.value_or(secrets.token);
   std::string read_token = read.value_or(secrets.read_token);
   if (!token.empty() && token == read_token) {
@@ -60,10 +69,10 @@ absl::Status LoadTokens(const Sources& sources, Secrets& secrets) {
   return full.ok() ? read.status() : full.status();
 }
 
-absl::Status LoadIdentity(const Sources& sources, Pems& pems) {
+absl::Status LoadIdentity(const Sources& sources, const Paths& plain, Pems& pems) {
   if (sources.cert_file.empty()) return absl::OkStatus();
-  GP_ASSIGN_OR_RETURN(std::string cert, ReadPem(sources.cert_file));
-  GP_ASSIGN_OR_RETURN(std::string key, ReadPem(sources.key_file));
+  GP_ASSIGN_OR_RETURN(std::string cert, Latest(plain, sources.cert_file, pems.cert, ReadPem));
+  GP_ASSIGN_OR_RETURN(std::string key, Latest(plain, sources.key_file, pems.key, ReadPem));
   if (cert == pems.cert && key == pems.key) return absl::OkStatus();
   GP_RETURN_IF_ERROR(
       WithContext(LoadPems({cert, key}).status(),
@@ -74,26 +83,22 @@ absl::Status LoadIdentity(const Sources& sources, Pems& pems) {
   return absl::OkStatus();
 }
 
-absl::Status LoadAuthority(const std::string& path, std::string& pem) {
-  if (path.empty()) return absl::OkStatus();
-  GP_ASSIGN_OR_RETURN(std::string text, ReadPem(path));
+absl::Status LoadAuthority(const std::string& path, const Paths& plain, std::string& pem) {
+  GP_ASSIGN_OR_RETURN(std::string text, Latest(plain, path, pem, ReadPem));
   if (text == pem) return absl::OkStatus();
   GP_RETURN_IF_ERROR(WithContext(LoadPems({.ca = text}).status(), "cannot use " + Printable(path)));
   pem = std::move(text);
   return absl::OkStatus();
 }
 
-// A pipe can be read only once.
-bool AreFiles(const Sources& sources) {
-  bool any = false;
+Paths PlainFiles(const Sources& sources) {
+  Paths plain;
   for (const std::string& path : {sources.token_file, sources.read_token_file, sources.cert_file,
                                   sources.key_file, sources.ca_file, sources.client_ca_file}) {
     struct stat found = {};
-    if (stat(path.c_str(), &found) != 0) continue;
-    if (!S_ISREG(found.st_mode)) return false;
-    any = true;
+    if (stat(path.c_str(), &found) == 0 && S_ISREG(found.st_mode)) plain.insert(path);
   }
-  return any;
+  return plain;
 }
 
 }  // namespace
@@ -115,22 +120,22 @@ absl::StatusOr<std::shared_ptr<Credentials>> Credentials::Open(Sources sources) 
 }
 
 Credentials::Credentials(Sources sources)
-    : sources_(std::move(sources)), can_change_(AreFiles(sources_)) {}
+    : sources_(std::move(sources)), plain_files_(PlainFiles(sources_)) {}
 
 std::shared_ptr<const Secrets> Credentials::secrets() const {
   MutexLock lock(mu_);
   return secrets_;
 }
 
-absl::Status Credentials::Reload() { return can_change_ ? Load() : absl::OkStatus(); }
+absl::Status Credentials::Reload() { return can_change() ? Load() : absl::OkStatus(); }
 
 absl::Status Credentials::Load() {
   MutexLock one_at_a_time(loading_);
   auto next = std::make_shared<Secrets>(*secrets());
-  absl::Status status = LoadTokens(sources_, *next);
-  status.Update(LoadIdentity(sources_, next->pems));
-  status.Update(LoadAuthority(sources_.ca_file, next->pems.ca));
-  status.Update(LoadAuthority(sources_.client_ca_file, next->pems.client_ca));
+  absl::Status status = LoadTokens(sources_, plain_files_, *next);
+  status.Update(LoadIdentity(sources_, plain_files_, next->pems));
+  status.Update(LoadAuthority(sources_.ca_file, plain_files_, next->pems.ca));
+  status.Update(LoadAuthority(sources_.client_ca_file, plain_files_, next->pems.client_ca));
   MutexLock lock(mu_);
   secrets_ = std::move(next);
   return status;

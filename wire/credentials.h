@@ -2,6 +2,7 @@
 #pragma once
 
 #include <memory>
+#include <set>
 #include <string>
 
 #include "absl/status/statusor.h"
@@ -42,11 +43,11 @@ class Credentials {
 
   bool uses_tls() const { return !sources_.cert_file.empty() || !sources_.ca_file.empty(); }
   // Whether Reload has anything to do.
-  bool can_change() const { return can_change_; }
+  bool can_change() const { return !plain_files_.empty(); }
   std::shared_ptr<const Secrets> secrets() const;
 
-  // Reads the files again. What is of no use, such as a certificate whose key has yet to be
-  // replaced, stays as it was, and the first such fault is returned.
+  // Reads the plain files again. What is of no use, such as a certificate whose key has yet to
+  // be replaced, stays as it was, and the first such fault is returned.
   absl::Status Reload();
 
  private:
@@ -54,8 +55,8 @@ class Credentials {
   absl::Status Load();
 
   const Sources sources_;
-  const bool can_change_;
-  Mutex loading_;  // Before `mu_`.
+  const std::set<std::string> plain_files_;  // The others, such as pipes, can be read only once.
+  Mutex loading_;                            // Before `mu_`.
   mutable Mutex mu_;
   std::shared_ptr<const Secrets> secrets_ ABSL_GUARDED_BY(mu_) = std::make_shared<Secrets>();
 };

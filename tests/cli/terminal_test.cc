@@ -120,6 +120,21 @@ TEST(TopTest, FollowsTheStepsAndOutlivesTheDaemon) {
   terminal.Await("no model");
 }
 
+TEST(TopTest, TakesUpANewTokenFromItsFile) {
+  const Scratch scratch;
+  const std::string file = scratch.Write("token", "first");
+  Server server = Must(Server::Start({.token_file = file}));
+  Terminal terminal(Top(server.address()) + Words{"--token-file", file});
+  terminal.Await("no model");
+
+  server.Close();
+  terminal.Await("NO ANSWER for");
+  scratch.Write("token", "second");
+  const Server again = Must(Server::Start({.listen = server.address(), .token_file = file}));
+  Must(Must(Connect(again.address(), {.token = "second"})).OpenModel("net", ScalarModel()));
+  terminal.Await("step 0 has");
+}
+
 TEST(TopTest, QuitsWhileAFrozenDaemonKeepsItWaiting) {
   const Served served;
   Terminal terminal(Gradpool({"top", served.address, "--interval", "20ms", "--timeout", "never"}));

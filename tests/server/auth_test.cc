@@ -247,14 +247,47 @@ TEST_F(AuthTest, FilesReadTheSameWithAByteOrderMarkOrCrLf) {
   Must(Connect(address(), keys_.ForClient()));
 }
 
-TEST_F(AuthTest, ATokenMayComeFromAPipe) {
+TEST_F(AuthTest, ATokenMayComeFromAPipeWhileTheOtherIsReplaced) {
   int ends[2] = {};
   ASSERT_EQ(pipe(ends), 0);
   ASSERT_EQ(write(ends[1], kToken, sizeof kToken - 1), sizeof kToken - 1);
   close(ends[1]);
-  const auto servers = StartShards({.token_file = absl::StrCat("/dev/fd/", ends[0])}, 1);
+  const auto servers = StartShards(
+      {.token_file = absl::StrCat("/dev/fd/", ends[0]), .read_token_file = keys_ / "read-token"},
+      1);
   close(ends[0]);
   Must(Connect(address(), {.token = kToken}));
+
+  keys_.Write("read-token", "next");
+  WaitUntil("the new token works", [&] { return Connect(address(), {.token = "next"}).ok(); });
+  Must(Connect(address(), {.token = kToken}));
+}
+
+TEST_F(AuthTest, EachTokenIsReplacedWhileTheOthersFileIsUnusable) {
+  const auto servers = StartShards(keys_.ForServer(), 1);
+  const auto works = [&](const char* token) {
+    return Connect(address(), keys_.ForClient(token)).ok();
+  };
+
+  keys_.Write("read-token", "");
+  keys_.Write("token", "next-full");
+  WaitUntil("the new full token works", [&] { return works("next-full"); });
+  EXPECT_FALSE(works(kToken));
+  EXPECT_TRUE(works(kReadToken));
+
+  keys_.Write("token", "");
+  keys_.Write("read-token", "next-read");
+  WaitUntil("the new read token works", [&] { return works("next-read"); });
+  EXPECT_FALSE(works(kReadToken));
+  EXPECT_TRUE(works("next-full"));
+}
+
+TEST_F(AuthTest, ACertificateInTheKeysFileIsNotTheOneThatIsShown) {
+  keys_.OpenSsl("req -x509 -key server.key -days 2 -subj /CN=older -out older.crt");
+  const std::string older = ReadFile(keys_ / "older.crt");
+  keys_.Write("server.key", older + ReadFile(keys_ / "server.key") + older);
+  const auto servers = StartShards(keys_.ForServer(), 1);
+  ExpectToTrain(keys_.ForClient());
 }
 
 TEST_F(AuthTest, CertificatesAndTokensAreReplacedWithoutARestart) {
