@@ -68,6 +68,16 @@ Flag Switch(std::string name, bool& value, std::string help) {
   return {std::move(name), "", std::move(help), read, Flag::Kind::kSwitch};
 }
 
+Flag Opposite(std::string name, bool& value, std::string help) {
+  Flag flag = Switch(std::move(name), value, std::move(help));
+  flag.read = [&value, read = flag.read](const std::string& text) {
+    GP_RETURN_IF_ERROR(read(text));
+    value = !value;
+    return absl::OkStatus();
+  };
+  return flag;
+}
+
 Flag SizeFlag(std::string name, std::optional<uint64_t>& value, std::string help) {
   const auto read = [&value](const std::string& text) -> absl::Status {
     GP_ASSIGN_OR_RETURN(value, ParseBytes(text));

@@ -15,6 +15,8 @@ Flag TextFlag(std::string name, std::string value_name, std::string& value, std:
 Flag FileFlag(std::string name, std::string& value, std::string help);
 Flag FolderFlag(std::string name, std::string& value, std::string help);
 Flag Switch(std::string name, bool& value, std::string help);
+// A switch that turns `value` off.
+Flag Opposite(std::string name, bool& value, std::string help);
 Flag SizeFlag(std::string name, std::optional<uint64_t>& value, std::string help);
 // Items with commas between them.
 Flag ListFlag(std::string name, std::string value_name, std::vector<std::string>& value,

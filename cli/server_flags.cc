@@ -34,6 +34,8 @@ void AddServerFlags(Command& command, ServerOptions& server, LogOptions& log) {
       FileFlag("token-file", server.token_file, "Holds a token that clients must send"),
       FileFlag("read-token-file", server.read_token_file, "Holds a second one, for reading only"),
       Switch("insecure", server.insecure, "Allow other addresses than loopback, unprotected"),
+      Switch("insecure-metrics", server.insecure_metrics, "Allow that for --metrics alone"),
+      Opposite("no-shared-memory", server.shared_memory, "Have clients on this host use gRPC too"),
 
       SizeFlag("max-memory", server.max_memory,
                "Such as 8GiB (default: 80% of the cgroup or machine)"),

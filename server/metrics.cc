@@ -186,11 +186,11 @@ absl::StatusOr<std::unique_ptr<MetricsEndpoint>> MetricsEndpoint::Start(
       !absl::StrContains(options.metrics, std::to_string(wire::kDefaultPort))) {
     address->port = kDefaultMetricsPort;
   }
-  if (!address->IsLoopback() && !options.insecure) {
+  if (!address->IsLoopback() && !options.insecure && !options.insecure_metrics) {
     return InvalidArgument(
         "--metrics %s is not a loopback address, and metrics have neither TLS nor a token: anyone "
-        "who can reach it could read the names and progress of models and workers. Pass --insecure "
-        "if that is acceptable",
+        "who can reach it could read the names and progress of models and workers. Pass "
+        "--insecure-metrics if that is acceptable",
         address->ToString());
   }
   std::unique_ptr<MetricsEndpoint> endpoint;

@@ -21,7 +21,7 @@ class MetricsEndpoint {
   using Describe = std::function<ServerInfo()>;
 
   // Listens on `options.metrics`. It has no authentication, so an address other than loopback needs
-  // `options.insecure`.
+  // `options.insecure_metrics` or `options.insecure`.
   static absl::StatusOr<std::unique_ptr<MetricsEndpoint>> Start(const ServerOptions& options,
                                                                 Describe describe);
 

@@ -49,6 +49,8 @@ TEST(ConfigurationTest, EachKeyReachesItsOption) {
       token-file = "/for-others"
       read-token-file = "/read-token"
       insecure = true
+      insecure-metrics = true
+      no-shared-memory = true
       max-memory = 1_000_000
       max-objects = 6
       max-waiters = "7"
@@ -86,6 +88,8 @@ TEST(ConfigurationTest, EachKeyReachesItsOption) {
   EXPECT_EQ(options.stall_timeout, absl::Seconds(1.5));
   EXPECT_EQ(options.notice_every, absl::Minutes(2));
   EXPECT_TRUE(options.insecure);
+  EXPECT_TRUE(options.insecure_metrics);
+  EXPECT_FALSE(options.shared_memory);
 }
 
 TEST(ConfigurationTest, AFaultInTheFileIsNamedWithItsLine) {
@@ -160,6 +164,16 @@ TEST(LogTest, IsQuietWhenAllIsWell) {
 TEST(LogTest, SaysThatNothingIsSavedUnlessOnlyErrorsAreWanted) {
   EXPECT_THAT(Served().log(), HasSubstr("nothing is saved"));
   EXPECT_EQ(Served({"--log-level", "error"}).log(), "");
+}
+
+TEST(LogTest, SaysThatTheClientsTokenDoesNotLockTheDaemon) {
+  const Scratch scratch;
+  const Words variable = {"GRADPOOL_TOKEN=s3cret"};
+  const std::string log = Served({}, variable).log();
+  EXPECT_THAT(log, HasSubstr("GRADPOOL_TOKEN is only for clients"));
+  EXPECT_THAT(log, testing::Not(HasSubstr("s3cret")));
+  EXPECT_THAT(Served({"--token-file", scratch.Write("token", "s3cret")}, variable).log(),
+              testing::Not(HasSubstr("GRADPOOL_TOKEN")));
 }
 
 TEST(LogTest, EveryLineIsJsonAndSoAreThoseOfGrpc) {

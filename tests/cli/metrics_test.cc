@@ -133,7 +133,11 @@ TEST(MetricsAddressTest, MustBeFreeAndOnLoopback) {
   EXPECT_TRUE(Fails(Server::Start({.metrics = address}), absl::StatusCode::kFailedPrecondition,
                     {"--metrics", address, "in use"}));
   EXPECT_TRUE(Fails(Server::Start({.metrics = "0.0.0.0:0"}), absl::StatusCode::kInvalidArgument,
-                    {"--metrics", "--insecure"}));
+                    {"--metrics", "--insecure-metrics"}));
+  EXPECT_THAT(Must(Server::Start({.metrics = "0.0.0.0:0", .insecure_metrics = true})).address(),
+              HasSubstr("127.0.0.1"));
+  EXPECT_TRUE(Fails(Server::Start({.listen = "0.0.0.0:0", .insecure_metrics = true}),
+                    absl::StatusCode::kInvalidArgument, {"needs TLS"}));
   first.Close();
   EXPECT_EQ(Must(Server::Start({.metrics = address})).metrics_address(), address);
   EXPECT_EQ(Must(Server::Start()).metrics_address(), "");

@@ -74,12 +74,14 @@ def test_it_refuses_values_that_are_unsafe_or_wrong(helm, namespace, values, ref
 def test_it_installs_upgrades_and_keeps_the_volumes_at_the_end(helm, namespace):
     awkward = ['a: "b"', "{{ c }}\n- d", "1"]
     values = SECURE | {"worker": {"image": "train:1", "command": awkward}}
+    values["metrics"] = {"enabled": True}
     helm(values)
     # None becomes ready here, so three pods show that they start in parallel.
     for pod in namespace.wait_for(3, "pods", "shard"):
         shard = container_of(pod)
         assert pod["spec"]["terminationGracePeriodSeconds"] == 300
         assert "--insecure" not in shard["args"]
+        assert "--insecure-metrics" in shard["args"]
         assert shard["image"] == run(PROGRAMS / "gradpool", "--version").strip().replace(" ", ":")
         ports = {port["name"]: port["containerPort"] for port in shard["ports"]}
         for probe in ("startupProbe", "readinessProbe", "livenessProbe"):

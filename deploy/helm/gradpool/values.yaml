@@ -32,8 +32,8 @@ persistence:
   # Or all share this ReadWriteMany claim, and then their number can change.
   sharedClaim: ""
 
-# Whoever can reach this port sees names and progress, though no weights. The daemon wants
-# --insecure for that, which leaves TLS and the token in force on its own port.
+# Whoever can reach this port sees names and progress, though no weights. It has neither TLS nor a
+# token, so the chart passes --insecure-metrics.
 metrics:
   enabled: false
   port: 9741

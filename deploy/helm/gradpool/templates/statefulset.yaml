@@ -46,12 +46,12 @@ spec:
             - --tls-key=/etc/gradpool/tls.key
             - --tls-ca=/etc/gradpool/ca.crt
             - --token-file=/etc/gradpool/token
-            {{- end }}
-            {{- if or (not $secure) .Values.metrics.enabled }}
+            {{- else }}
             - --insecure
             {{- end }}
             {{- if .Values.metrics.enabled }}
             - --metrics=0.0.0.0:{{ .Values.metrics.port }}
+            - --insecure-metrics
             {{- end }}
             {{- range .Values.extraArgs }}
             - {{ quote . }}
