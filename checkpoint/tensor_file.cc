@@ -137,6 +137,11 @@ absl::StatusOr<Tensor> TensorFile::Read(const std::string& key) const {
   const Tensor& outline = entry->second.outline;
   Tensor tensor = Tensor::Uninitialized(outline.dtype(), outline.shape());
   GP_RETURN_IF_ERROR(Scan(key, tensor.mutable_data()));
+  if (tensor.dtype() == DType::kBool &&
+      std::any_of(tensor.data(), tensor.data() + tensor.size(),
+                  [](std::byte value) { return value > std::byte{1}; })) {
+    return Damaged(path_, "tensor " + Quote(key) + " has a byte that is neither 0 nor 1");
+  }
   return tensor;
 }
 
