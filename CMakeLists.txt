@@ -8,6 +8,7 @@ option(GRADPOOL_BUILD_PYTHON "Build the Python package" OFF)
 option(GRADPOOL_INSTALL "Install the daemon, the libraries and their headers" ${PROJECT_IS_TOP_LEVEL})
 option(GRADPOOL_WERROR "Treat warnings as errors" OFF)
 set(GRADPOOL_SANITIZER "" CACHE STRING "A value for -fsanitize=, such as thread")
+option(GRADPOOL_LIBFUZZER "Build the fuzzers too; needs clang and a sanitizer" OFF)
 
 if(PROJECT_IS_TOP_LEVEL AND NOT CMAKE_BUILD_TYPE)
   set(CMAKE_BUILD_TYPE Release CACHE STRING "" FORCE)
@@ -21,6 +22,7 @@ set(CMAKE_EXPORT_COMPILE_COMMANDS ON)
 set(CMAKE_RUNTIME_OUTPUT_DIRECTORY ${PROJECT_BINARY_DIR}/bin)
 
 include(cmake/dependencies.cmake)
+include(cmake/sanitizers.cmake)
 include(cmake/targets.cmake)
 
 # Inside another project, only what that links is compiled.

@@ -1,10 +1,5 @@
 # Helpers that give every target the same flags. A folder's sources are all its .cc files.
 
-if(GRADPOOL_SANITIZER)
-  add_compile_options(-fsanitize=${GRADPOOL_SANITIZER} -fno-omit-frame-pointer -g1 -O1)
-  add_link_options(-fsanitize=${GRADPOOL_SANITIZER})
-endif()
-
 function(gradpool_configure target)
   target_include_directories(${target} PRIVATE ${PROJECT_SOURCE_DIR})
   target_compile_options(${target} PRIVATE
@@ -21,6 +16,11 @@ function(gradpool_add_library name)
   add_library(gradpool::${name} ALIAS gradpool_${name})
   set_target_properties(gradpool_${name} PROPERTIES EXPORT_NAME ${name})
   set_property(GLOBAL APPEND PROPERTY GRADPOOL_LIBRARIES gradpool_${name})
+  if(name MATCHES "^(wire|server|client|.*_proto)$")
+    gradpool_shorten_sanitized_build(gradpool_${name} rpc)
+  else()
+    gradpool_shorten_sanitized_build(gradpool_${name} core)
+  endif()
 endfunction()
 
 # gradpool_library(NAME [DEPS...]) builds this folder and those below it as gradpool::NAME.
@@ -46,6 +46,9 @@ function(gradpool_program name)
   add_executable(${name} ${ARG_SOURCES})
   gradpool_configure(${name})
   target_link_libraries(${name} PRIVATE ${ARG_DEPS})
+  if("GTest::gmock" IN_LIST ARG_DEPS)
+    gradpool_shorten_sanitized_build(${name} test)
+  endif()
 endfunction()
 
 # gradpool_proto(NAME FILE) generates the messages of proto/FILE as gradpool::NAME.

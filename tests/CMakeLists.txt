@@ -69,9 +69,10 @@ add_subdirectory(install)
 if(GRADPOOL_BUILD_AUTODIFF)
   add_subdirectory(conformance)
   add_subdirectory(autodiff)
+  add_subdirectory(fuzz)
 endif()
 
-# These build gradpool a second time: with ThreadSanitizer, and with bugs that tests must find.
+# These build gradpool again: with sanitizers, with bugs that tests must find, and on conda-forge.
 if(GRADPOOL_SANITIZER STREQUAL "thread")
   gradpool_program(threads_test
     SOURCES base/threads_test.cc accumulator/threads_test.cc model/threads_test.cc
@@ -79,7 +80,11 @@ if(GRADPOOL_SANITIZER STREQUAL "thread")
 elseif(NOT GRADPOOL_SANITIZER)
   add_test(NAME threads.HaveNoDataRace COMMAND ${PROJECT_SOURCE_DIR}/scripts/find-races.sh)
   add_test(NAME planted.BugsAreFound COMMAND ${PROJECT_SOURCE_DIR}/scripts/find-planted-bugs.sh)
-  set_tests_properties(threads.HaveNoDataRace planted.BugsAreFound PROPERTIES
-    RUN_SERIAL ON TIMEOUT 1800)
-  set_tests_properties(planted.BugsAreFound PROPERTIES LABELS full)
+  add_test(NAME sanitizers.FindNoFault COMMAND ${PROJECT_SOURCE_DIR}/scripts/find-memory-faults.sh)
+  add_test(NAME conda.TestsPass COMMAND ${PROJECT_SOURCE_DIR}/scripts/test-with-conda.sh)
+  set_tests_properties(threads.HaveNoDataRace PROPERTIES RUN_SERIAL ON TIMEOUT 1800 LABELS rebuilds)
+  set_tests_properties(planted.BugsAreFound sanitizers.FindNoFault PROPERTIES
+    RUN_SERIAL ON TIMEOUT 1800 LABELS "full;rebuilds")
+  set_tests_properties(conda.TestsPass PROPERTIES
+    RUN_SERIAL ON TIMEOUT 7200 LABELS "full;rebuilds" SKIP_RETURN_CODE 77)
 endif()
