@@ -72,9 +72,12 @@ class Team:
         def rounds_within(seconds: float, milliseconds_each: float) -> int:
             return min(int(seconds * 1e3 / milliseconds_each), MOST_ROUNDS)
 
-        estimate = self.run(WARM_UP_ROUNDS)
-        if (more := rounds_within(seconds / 10, estimate)) >= WARM_UP_ROUNDS:
-            estimate = self.run(more)
+        self.run(WARM_UP_ROUNDS)  # These build graphs and fault pages in, and so predict nothing.
+        count = 1
+        estimate = self.run(count)
+        while (more := rounds_within(seconds / 4, estimate)) >= 2 * count:
+            count = more
+            estimate = self.run(count)
         return self.run(max(rounds_within(seconds, estimate), FEWEST_ROUNDS))
 
 
