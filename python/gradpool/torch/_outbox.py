@@ -1,30 +1,14 @@
 """Where dense gradients lie when they are pushed: if it saves a copy, in the client's buffers."""
 
-import os
 import weakref
 from collections.abc import Mapping
 from typing import Any
 
-import numpy as np
 import torch
 
-from gradpool._arrays import dtype_name, dtype_named
 from gradpool._client import Client
 from gradpool._model import Model
 from gradpool.torch._tensors import to_gradients, to_tensor
-
-_moved: "weakref.WeakValueDictionary[int, torch.Tensor]" = weakref.WeakValueDictionary()
-
-
-def _unshare_moved_gradients() -> None:
-    """A forked child must not write to its parent's. Unlike copies, zeros cost no memory."""
-    for gradient in list(_moved.values()):
-        dtype = dtype_named(dtype_name("dtype", gradient.dtype))
-        gradient.data = to_tensor(np.zeros(gradient.shape, dtype))
-    _moved.clear()
-
-
-os.register_at_fork(after_in_child=_unshare_moved_gradients)
 
 
 def _can_move(gradient: torch.Tensor) -> bool:
@@ -72,4 +56,3 @@ class Outbox:
             gradient, buffer = gradients[name], to_tensor(array)
             if (buffer.dtype, buffer.shape) == (gradient.dtype, gradient.shape):
                 gradient.data = buffer.copy_(gradient)
-                _moved[id(gradient)] = gradient
