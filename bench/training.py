@@ -133,7 +133,7 @@ def race(data: Data, runs: int, target: float, **options: Any) -> None:
 
 def steady(data: Data, arguments: argparse.Namespace) -> None:
     print("No faults and no backups.")
-    race(data, arguments.runs or 5, target=1)
+    race(data, arguments.runs, target=1)
 
 
 def stall(data: Data, arguments: argparse.Namespace) -> None:
@@ -141,11 +141,11 @@ def stall(data: Data, arguments: argparse.Namespace) -> None:
         f"One worker stalls for {1e3 * STALL_SECONDS:g} ms on a random {STALL_SHARE:.0%} of its "
         "steps, and gradpool has one backup."
     )
-    race(data, arguments.runs or 3, target=3, fault="stall", backups=1)
+    race(data, arguments.runs, target=3, fault="stall", backups=1)
 
 
 def kill(data: Data, arguments: argparse.Namespace) -> None:
-    runs, steps = arguments.runs or 3, 100
+    runs, steps = arguments.runs, 100
     records: dict[str, list[Record]] = {system: [] for system in SYSTEMS}
     for run in alternate(runs, fault="kill", steps=steps):
         records[run.system].append(perform(run, data))
@@ -172,7 +172,7 @@ def demo_accuracy(compression: str) -> float:
 def compression(_: Data, arguments: argparse.Namespace) -> None:
     if not DEMO.exists():
         raise BenchmarkError("This case needs the demo: ./run build fashion_mnist_demo")
-    runs, kinds = arguments.runs or 3, ["none", *(arguments.compression or COMPRESSIONS)]
+    runs, kinds = arguments.runs, ["none", *(arguments.compression or COMPRESSIONS)]
     rounds = [[demo_accuracy(kind) for kind in kinds] for _ in range(runs)]
     print(f"The demo's test accuracy, in percent: the median of {runs} runs, and their range.")
     exact = statistics.median(accuracies[0] for accuracies in rounds)
@@ -188,14 +188,14 @@ CASES = {case.__name__: case for case in (steady, stall, kill, compression)}
 def parse_arguments() -> argparse.Namespace:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("cases", nargs="*", metavar="CASE", help=f"of {', '.join(CASES)}")
-    parser.add_argument("--runs", type=int, help="of each system or compression")
+    parser.add_argument("--runs", type=int, default=3, help="of each system or compression")
     parser.add_argument(
         "--compression", action="append", help=f"in place of {', '.join(COMPRESSIONS)}"
     )
     arguments = parser.parse_args()
     if unknown := [case for case in arguments.cases if case not in CASES]:
         parser.error(f"there is no case {unknown[0]!r}; there are {', '.join(CASES)}")
-    if arguments.runs is not None and arguments.runs < 1:
+    if arguments.runs < 1:
         parser.error("--runs must be at least 1")
     return arguments
 

@@ -26,6 +26,7 @@ STEPS = 500
 WARM_UP_STEPS = 20
 RATE = 5e-3
 SNAPSHOT_EVERY = 10
+FIRST_SNAPSHOT = STEPS // 2  # The rate is still too high before that, and scoring takes time.
 STALL_SECONDS = 0.2
 STALL_SHARE = 0.25
 
@@ -139,7 +140,7 @@ class Worker:
             before, step = step, self.scheduler.last_epoch
             if self.rank == 0:
                 record.times[step] = time.monotonic() - began
-                if step // SNAPSHOT_EVERY > before // SNAPSHOT_EVERY:
+                if step >= FIRST_SNAPSHOT and step // SNAPSHOT_EVERY > before // SNAPSHOT_EVERY:
                     record.weights[step] = [
                         p.detach().numpy().copy() for p in self.net.parameters()
                     ]
