@@ -32,6 +32,7 @@ run_with_python() {
 names=()
 while (($# > 0)) && [[ $1 != -* ]]; do
   if [[ " ${BENCHMARKS[*]} " != *" $1 "* ]]; then
+    if [[ ${names[*]} == training ]]; then break; fi # It takes the names of cases.
     echo "./run bench: unknown benchmark '$1'; there are: ${BENCHMARKS[*]}" >&2
     exit 2
   fi
