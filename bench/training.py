@@ -178,7 +178,7 @@ def compression(_: Data, arguments: argparse.Namespace) -> None:
     exact = statistics.median(accuracies[0] for accuracies in rounds)
     for kind, accuracies in zip(kinds, zip(*rounds, strict=True), strict=True):
         change = statistics.median(accuracies) - exact
-        judged = f"{change:+.2f} points, target within 0.5: {verdict(abs(change) <= 0.5)}"
+        judged = f"{change:+.2f} points, target -0.5 or better: {verdict(change >= -0.5)}"
         print(f"{kind:<24} {spread(accuracies, 2):<21} {'' if kind == 'none' else judged}".rstrip())
 
 
