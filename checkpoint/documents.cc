@@ -18,6 +18,8 @@ using json::Require;
 
 // Leaves the counters room to count on.
 constexpr int64_t kMaxCount = INT64_MAX / 2;
+// The same for a model, which may have been loaded at step 2^62 and have gone on from there.
+constexpr int64_t kMaxStep = INT64_MAX / 4 * 3;
 
 // How a manifest begins. The checksum is of all that follows.
 std::string FirstLines(const std::string& checksum) {
@@ -53,7 +55,7 @@ void RequireOk(const absl::Status& status, const std::string& name) {
 void CheckModel(const std::string& name, const ModelEntry& model) {
   RequireOk(ValidateName(name, "a model's name"), name);
   RequireOk(Validate(model.spec), name);
-  Require(model.step >= 0, "a step of at least 0");
+  Require(model.step >= 0 && model.step <= kMaxStep, "a step that a model can reach");
   for (const int64_t count : {model.accepted, model.stale}) {
     Require(count >= 0 && count <= kMaxCount, "a number of pushes");
   }
