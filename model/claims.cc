@@ -10,6 +10,19 @@
 namespace gradpool {
 namespace {
 
+// About what a node of a tree takes.
+constexpr size_t kEntryBytes = 96;
+// Whoever holds it, so that a part can always change hands.
+constexpr size_t kPartBytes = kEntryBytes + kMaxNameBytes;
+
+size_t BytesOf(const std::string& key) { return kEntryBytes + key.size(); }
+
+size_t BytesOf(const std::map<std::string, Claims::Work>& work) {
+  size_t bytes = 0;
+  for (const auto& [key, one] : work) bytes += BytesOf(key) + one.unfinished.size() * kPartBytes;
+  return bytes;
+}
+
 void PutBack(Claims::Work& work, const std::string& worker) {
   for (auto& [part, holder] : work.unfinished) {
     if (holder == worker) holder.clear();
@@ -32,21 +45,25 @@ absl::StatusOr<Claims> Claims::From(std::set<std::string> claimed,
   for (const auto& [key, one] : work) {
     for (const auto& [part, holder] : one.unfinished) claims.restored_holders_.emplace(key, holder);
   }
+  claims.bytes_ = BytesOf(work);
+  for (const std::string& key : claimed) claims.bytes_ += BytesOf(key);
   claims.claimed_ = std::move(claimed);
   claims.work_ = std::move(work);
   return claims;
 }
 
-absl::Status Claims::CheckNewKey(const std::string& key) const {
-  GP_RETURN_IF_ERROR(ValidateName(key, "a claim's key"));
-  if (claimed_.size() + work_.size() < kMaxClaims) return absl::OkStatus();
+absl::Status Claims::CheckRoom(const std::string& key, size_t bytes) const {
+  if (bytes == 0 || bytes_ + bytes <= kMaxClaimBytes) return absl::OkStatus();
   return Failure(absl::StatusCode::kResourceExhausted,
-                 "%s cannot be claimed: a model keeps at most %d keys", Quote(key), kMaxClaims);
+                 "%s cannot be claimed: a model keeps at most %s of keys and unfinished parts",
+                 Quote(key), FormatBytes(kMaxClaimBytes));
 }
 
 absl::StatusOr<bool> Claims::Claim(const std::string& key) {
   if (claimed_.contains(key)) return false;
-  GP_RETURN_IF_ERROR(CheckNewKey(key));
+  GP_RETURN_IF_ERROR(ValidateName(key, "a claim's key"));
+  GP_RETURN_IF_ERROR(CheckRoom(key, BytesOf(key)));
+  bytes_ += BytesOf(key);
   return claimed_.insert(key).second;
 }
 
@@ -56,7 +73,7 @@ absl::StatusOr<PartClaim> Claims::ClaimPart(
   if (request.parts < 0) return InvalidArgument("parts is %d; it must be 0 or more", request.parts);
   const auto known = work_.find(request.key);
   if (known == work_.end()) {
-    GP_RETURN_IF_ERROR(CheckNewKey(request.key));
+    GP_RETURN_IF_ERROR(ValidateName(request.key, "a claim's key"));
   } else if (known->second.parts != request.parts) {
     return InvalidArgument("%s has %d parts, but this call says %d", Quote(request.key),
                            known->second.parts, request.parts);
@@ -68,9 +85,22 @@ absl::StatusOr<PartClaim> Claims::ClaimPart(
     }
   }
 
+  // Work that has begun can go on at the limit, for a worker that finishes a part makes room.
+  const Work none = {.parts = request.parts};
+  const Work& before = known == work_.end() ? none : known->second;
+  const bool holds_one_more =
+      request.wants_another && before.given_out < before.parts &&
+      std::ranges::none_of(
+          request.finished, [&](int64_t part) { return before.unfinished.contains(part); }) &&
+      std::ranges::all_of(
+          before.unfinished, [&](const auto& entry) { return is_present(entry.second); });
+  const size_t key_bytes = known == work_.end() ? BytesOf(request.key) : 0;
+  GP_RETURN_IF_ERROR(CheckRoom(request.key, key_bytes + (holds_one_more ? kPartBytes : 0)));
+
+  bytes_ += key_bytes;
   Work& work = work_[request.key];
   work.parts = request.parts;
-  for (const int64_t part : request.finished) work.unfinished.erase(part);
+  for (const int64_t part : request.finished) bytes_ -= work.unfinished.erase(part) * kPartBytes;
   if (restored_holders_.erase({request.key, worker}) > 0) PutBack(work, worker);
   PartClaim claim;
   if (request.wants_another) {
@@ -80,11 +110,18 @@ absl::StatusOr<PartClaim> Claims::ClaimPart(
       claim.part = abandoned->first;
     } else if (work.given_out < work.parts) {
       claim.part = work.given_out++;
+      bytes_ += kPartBytes;
     }
     if (claim.part) work.unfinished[*claim.part] = worker;
   }
   claim.unfinished = work.parts - work.given_out + static_cast<int64_t>(work.unfinished.size());
   return claim;
+}
+
+void Claims::ForgetWork() {
+  bytes_ -= BytesOf(work_);
+  work_.clear();
+  restored_holders_.clear();
 }
 
 void Claims::Release(const std::string& worker) {

@@ -14,8 +14,9 @@
 
 namespace gradpool {
 
-// Keys are kept for the life of the model, or a second caller could win one.
-inline constexpr size_t kMaxClaims = size_t{1} << 20;
+// Of one model's keys and unfinished parts. Keys are kept for the life of the model, or a second
+// caller could win one.
+inline constexpr size_t kMaxClaimBytes = size_t{128} << 20;
 
 struct PartRequest {
   std::string key;
@@ -55,14 +56,12 @@ class Claims {
   void Release(const std::string& worker);
 
   // For a model that goes back in time: what was done since has been undone.
-  void ForgetWork() {
-    work_.clear();
-    restored_holders_.clear();
-  }
+  void ForgetWork();
 
  private:
-  absl::Status CheckNewKey(const std::string& key) const;
+  absl::Status CheckRoom(const std::string& key, size_t bytes) const;
 
+  size_t bytes_ = 0;
   std::set<std::string> claimed_;
   std::map<std::string, Work> work_;
   std::set<std::pair<std::string, std::string>> restored_holders_;  // A key and a worker.
