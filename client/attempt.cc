@@ -37,7 +37,7 @@ absl::StatusOr<std::vector<Answer>> Attempt::Run() {
     const absl::Time give_up = std::max(progress_.deadline, last_heard) + kSilenceAfterDeadline;
     if (now >= give_up) return TimedOut();
     WriteWhatCanGo(now);
-    const wire::Pipe::Event event = pipe_.Next(std::min(give_up, progress_.next_check) - now);
+    const wire::Pipe::Event event = line_.Next(std::min(give_up, progress_.next_check) - now);
     if (event.kind == kBroken) {
       if (IsCut(event.status)) retry_ = Retry::kWhenConnected;
       return WithContext(event.status, progress_.peers[event.stream].name);
@@ -46,7 +46,7 @@ absl::StatusOr<std::vector<Answer>> Attempt::Run() {
     last_heard = MonotonicNow();
     GP_RETURN_IF_ERROR(OnFrame(event.stream, event.message, last_heard));
   }
-  pipe_is_sound_ = true;
+  line_is_sound_ = true;
   std::vector<Answer> answers;
   for (Leg& leg : legs_) {
     if (!leg.sent) break;
@@ -64,17 +64,17 @@ bool Attempt::IsAnswered() const {
 void Attempt::WriteWhatCanGo(absl::Time now) {
   // No shard is troubled with a call that another could not be told of.
   for (size_t index = 0; !legs_.front().sent && index < legs_.size(); ++index) {
-    if (!pipe_.is_writable(index)) return;
+    if (!line_.is_writable(index)) return;
   }
   for (size_t index = 0; index < legs_.size(); ++index) {
     Leg& leg = legs_[index];
     const wire::PayloadWriter& payload = progress_.parts[index].payload;
-    if (pipe_.is_writable(index) && !leg.sent) {
+    if (line_.is_writable(index) && !leg.sent) {
       WriteHeader(index, now);
-    } else if (pipe_.is_writable(index) && leg.has_room && *leg.sent < payload.size()) {
+    } else if (line_.is_writable(index) && leg.has_room && *leg.sent < payload.size()) {
       const uint64_t begin =
           std::exchange(*leg.sent, std::min(payload.size(), *leg.sent + progress_.chunk_size));
-      pipe_.Write(wire::MakeFrame(v1::ExchangeRequest(), *payload.Slices(begin, *leg.sent)), index);
+      line_.WriteChunk(*payload.Slices(begin, *leg.sent), index);
     }
     // Memory is reserved in the order of the shards, so no two calls can hold what the other needs.
     if (!leg.has_room) return;
@@ -95,7 +95,7 @@ void Attempt::WriteHeader(size_t index, absl::Time now) {
   if (!part.header.extents().empty()) {
     leg.has_room = bytes <= wire::kEagerPayloadBytes;
     leg.sent = part.payload.size();
-    return pipe_.Write(wire::MakeFrame(part.header), index);
+    return line_.WriteHeader(part.header, {}, /*is_whole=*/true, index);
   }
   // Shard 0 waits only so long for a part that it has heard nothing of, as of one that rides along.
   const uint64_t most_eager = legs_.size() == 1
@@ -103,7 +103,7 @@ void Attempt::WriteHeader(size_t index, absl::Time now) {
                                   : std::min(wire::kEagerPayloadBytes, progress_.chunk_size);
   leg.has_room = bytes <= most_eager;
   leg.sent = leg.has_room ? part.payload.size() : 0;
-  pipe_.Write(wire::MakeFrame(part.header, *part.payload.Slices(0, *leg.sent)), index);
+  line_.WriteHeader(part.header, *part.payload.Slices(0, *leg.sent), leg.has_room, index);
 }
 
 absl::Status Attempt::OnFrame(size_t index, const grpc::ByteBuffer& bytes, absl::Time now) {
@@ -121,6 +121,7 @@ absl::Status Attempt::OnFrame(size_t index, const grpc::ByteBuffer& bytes, absl:
     case v1::ExchangeResponse::kFailure:
       // One that comes partway through a response says nothing new of shared memory.
       if (leg.shared && !leg.body) leg.shared->OnAnswer(frame).IgnoreError();
+      line_.OnAnswer(frame);
       return OnFailure(index, frame.failure());
     case v1::ExchangeResponse::kResponse:
       GP_RETURN_IF_ERROR(OnResponse(leg, frame));
@@ -132,6 +133,7 @@ absl::Status Attempt::OnFrame(size_t index, const grpc::ByteBuffer& bytes, absl:
 }
 
 absl::Status Attempt::OnResponse(Leg& leg, v1::ExchangeResponse& frame) {
+  line_.OnAnswer(frame);
   std::shared_ptr<std::byte> inbox;
   if (leg.shared) {
     GP_ASSIGN_OR_RETURN(inbox, leg.shared->OnAnswer(frame));
@@ -154,7 +156,7 @@ absl::Status Attempt::OnFailure(size_t index, const v1::Failure& failure) {
   }
   if (failure.retry()) retry_ = absl::IsUnavailable(status) ? Retry::kWhenReady : Retry::kAtOnce;
   // Cancelling the other streams is what frees the other parts.
-  pipe_is_sound_ =
+  line_is_sound_ =
       legs_.size() == 1 && (!leg.has_room || leg.sent == progress_.parts[0].payload.size());
   return index == 0 ? status : WithContext(status, progress_.peers[index].name);
 }
@@ -164,7 +166,7 @@ absl::Status Attempt::TimedOut() const {
   std::string missing = "has not answered";
   if (!legs_.front().sent) {
     missing = "has not accepted a connection";
-    while (index + 1 < legs_.size() && pipe_.is_writable(index)) ++index;
+    while (index + 1 < legs_.size() && line_.is_writable(index)) ++index;
   }
   const Leg& leg = legs_[index];
   const uint64_t size = progress_.parts[index].payload.size();

@@ -5,10 +5,9 @@
 #include <optional>
 #include <vector>
 
-#include "client/lane.h"
+#include "client/line.h"
 #include "client/shared_transfer.h"
 #include "wire/frame.h"
-#include "wire/pipe.h"
 
 namespace gradpool::client {
 
@@ -31,19 +30,19 @@ struct Progress {
   std::optional<absl::Time> last_known_unanswered;
 };
 
-// Sends a call's parts down the streams of one pipe, all at once, and gathers their answers.
+// Sends a call's parts down the streams of one line, all at once, and gathers their answers.
 class Attempt {
  public:
   enum class Retry { kNo, kAtOnce, kWhenConnected, kWhenReady };
 
-  Attempt(wire::Pipe& pipe, Progress& progress)
-      : pipe_(pipe), progress_(progress), legs_(progress.parts.size()) {}
+  Attempt(Line& line, Progress& progress)
+      : line_(line), progress_(progress), legs_(progress.parts.size()) {}
 
   absl::StatusOr<std::vector<Answer>> Run();
 
   Retry retry() const { return retry_; }
-  // Whether the pipe can carry another call.
-  bool pipe_is_sound() const { return pipe_is_sound_; }
+  // Whether the line can carry another call.
+  bool line_is_sound() const { return line_is_sound_; }
 
  private:
   // One part, there and back.
@@ -61,15 +60,15 @@ class Attempt {
   void WriteWhatCanGo(absl::Time now);
   void WriteHeader(size_t index, absl::Time now);
   absl::Status OnFrame(size_t index, const grpc::ByteBuffer& bytes, absl::Time now);
-  static absl::Status OnResponse(Leg& leg, v1::ExchangeResponse& frame);
+  absl::Status OnResponse(Leg& leg, v1::ExchangeResponse& frame);
   absl::Status OnFailure(size_t index, const v1::Failure& failure);
   absl::Status TimedOut() const;
 
-  wire::Pipe& pipe_;
+  Line& line_;
   Progress& progress_;
   std::vector<Leg> legs_;
   Retry retry_ = Retry::kNo;
-  bool pipe_is_sound_ = false;
+  bool line_is_sound_ = false;
 };
 
 }  // namespace gradpool::client

@@ -9,7 +9,6 @@
 #include "base/text.h"
 #include "client/attempt.h"
 #include "wire/any_request.h"
-#include "wire/channel.h"
 #include "wire/limits.h"
 
 namespace gradpool::client {
@@ -22,14 +21,6 @@ constexpr absl::Duration kFirstBackoff = absl::Milliseconds(5);
 // been cut off for a link too slow for them, so the next uses smaller ones.
 constexpr absl::Duration kSlowAttempt = absl::Milliseconds(100);
 constexpr absl::Duration kWarnEvery = absl::Seconds(30);
-
-// Lets the server free a take's result now, and not at the lane's next call.
-void Acknowledge(wire::Pipe& pipe) {
-  if (!pipe.is_writable()) return;
-  v1::ExchangeRequest frame;
-  frame.set_acknowledge(true);
-  pipe.Write(wire::MakeFrame(frame));
-}
 
 // Shard 0 remembers its verdict on this Step, so another attempt needs no gradients to go on to
 // the read.
@@ -91,14 +82,6 @@ Lane::Lane(std::vector<Peer> peers) : peers_(std::move(peers)), id_(RandomId()) 
 
 Lane::~Lane() = default;
 
-wire::Pipe& Lane::OpenPipe() {
-  if (pipe_) return *pipe_;
-  std::vector<std::shared_ptr<wire::Channel>> channels(peers_.size());
-  std::ranges::transform(peers_, channels.begin(), &Peer::channel);
-  pipe_ = std::make_unique<wire::Pipe>(channels, wire::kExchangeMethod);
-  return *pipe_;
-}
-
 absl::StatusOr<std::vector<Answer>> Lane::Call(std::vector<Request> requests,
                                                const Watcher& watcher, bool resume) {
   const absl::Time began = MonotonicNow();
@@ -130,17 +113,18 @@ absl::StatusOr<std::vector<Answer>> Lane::Call(std::vector<Request> requests,
     for (Progress::Part& part : progress.parts) part.call->set_attempt(attempt_);
     ++attempt_;
     const absl::Time attempt_began = MonotonicNow();
-    Attempt attempt(OpenPipe(), progress);
+    if (!line_) line_ = std::make_unique<Line>(peers_);
+    Attempt attempt(*line_, progress);
     absl::StatusOr<std::vector<Answer>> answers = attempt.Run();
-    in_doubt_ = !attempt.pipe_is_sound() && (resume || progress.last_known_unanswered);
-    if (!attempt.pipe_is_sound()) pipe_.reset();
+    in_doubt_ = !attempt.line_is_sound() && (resume || progress.last_known_unanswered);
+    if (!attempt.line_is_sound()) line_.reset();
     if (attempt.retry() != Retry::kNo) {
       GP_RETURN_IF_ERROR(patience.Await(attempt.retry(), answers.status(), attempt_began));
     } else if (answers.ok() && answers->size() < peers_.size() &&
                answers->front().message.has_step()) {
       LeaveOutGradients(progress);
     } else {
-      if (answers.ok() && answers->front().message.has_take()) Acknowledge(*pipe_);
+      if (answers.ok() && answers->front().message.has_take()) line_->Acknowledge();
       return answers;
     }
   }

@@ -15,11 +15,11 @@
 
 namespace gradpool::wire {
 class Channel;
-class Pipe;
-}  // namespace gradpool::wire
+}
 
 namespace gradpool::client {
 
+class Line;
 class SharedMemory;
 
 struct Request {
@@ -69,14 +69,12 @@ class Lane {
   bool is_in_doubt() const { return in_doubt_; }
 
  private:
-  wire::Pipe& OpenPipe();
-
   const std::vector<Peer> peers_;
   const uint64_t id_;
   uint64_t sequence_ = 0;
   uint32_t attempt_ = 0;
   bool in_doubt_ = false;
-  std::unique_ptr<wire::Pipe> pipe_;
+  std::unique_ptr<Line> line_;
 };
 
 }  // namespace gradpool::client

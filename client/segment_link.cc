@@ -11,12 +11,15 @@
 #include "gradpool/v1/service.pb.h"
 #include "wire/channel.h"
 #include "wire/segment_socket.h"
+#include "wire/shortcut.h"
 
 namespace gradpool::client {
 namespace {
 
 // Each takes a file descriptor. A worker needs three: a gradient, and two steps' variables.
 constexpr int kMostRentals = 16;
+// Each takes one at both ends.
+constexpr int kMostShortcuts = 4;
 constexpr absl::Duration kLongestIdle = absl::Minutes(1);
 // The server has just made its offer, so it is only slow if it takes long.
 constexpr absl::Duration kLongestGreeting = absl::Seconds(2);
@@ -50,7 +53,19 @@ absl::StatusOr<std::shared_ptr<SegmentLink>> SegmentLink::Open(const v1::SharedM
   GP_ASSIGN_OR_RETURN(Descriptor socket, wire::ConnectOnHost(offer.socket_name()));
   GP_RETURN_IF_ERROR(wire::Segment::Create(kPage).status());
   GP_RETURN_IF_ERROR(Greet(socket, offer));
-  return std::shared_ptr<SegmentLink>(new SegmentLink(std::move(socket)));
+  return std::shared_ptr<SegmentLink>(new SegmentLink(std::move(socket), offer));
+}
+
+SegmentLink::SegmentLink(Descriptor socket, const v1::SharedMemoryOffer& offer)
+    : socket_(std::move(socket)), socket_name_(offer.socket_name()), password_(offer.password()) {}
+
+std::shared_ptr<const wire::Shortcut> SegmentLink::OpenShortcut(uint64_t id) {
+  std::shared_ptr<int> counted = shortcuts_;
+  if (counted.use_count() > 1 + kMostShortcuts) return nullptr;
+  auto socket = wire::ConnectOnHost(socket_name_);
+  if (!socket.ok() || !wire::SendMessage(*socket, password_ + wire::BytesOfId(id))) return nullptr;
+  return {new wire::Shortcut(*std::move(socket)),
+          [counted = std::move(counted)](const wire::Shortcut* closed) { delete closed; }};
 }
 
 std::shared_ptr<SegmentLink::Rental> SegmentLink::Rent(uint64_t bytes) {
@@ -123,8 +138,7 @@ bool SegmentLink::Attach(const wire::Segment& segment) {
 void SegmentLink::Detach(uint64_t id) { Send(id, Descriptor()); }
 
 bool SegmentLink::Send(uint64_t id, const Descriptor& file) {
-  if (wire::SendMessage(socket_, {reinterpret_cast<const char*>(&id), sizeof id}, file))
-    return true;
+  if (wire::SendMessage(socket_, wire::BytesOfId(id), file)) return true;
   Break();
   return false;
 }

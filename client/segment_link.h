@@ -16,6 +16,10 @@ namespace gradpool::v1 {
 class SharedMemoryOffer;
 }
 
+namespace gradpool::wire {
+class Shortcut;
+}
+
 namespace gradpool::client {
 
 // The socket over which the server gets segments, and a pool of those that it has. When it is
@@ -42,13 +46,16 @@ class SegmentLink : public std::enable_shared_from_this<SegmentLink> {
   bool Attach(const wire::Segment& segment);
   void Detach(uint64_t id);
 
+  // Null if no more can be had. The server has yet to be told the id on a stream.
+  std::shared_ptr<const wire::Shortcut> OpenShortcut(uint64_t id);
+
   bool is_broken() const { return is_broken_; }
   // Finds out whether the server has gone.
   void Probe();
   void Break() { is_broken_ = true; }
 
  private:
-  explicit SegmentLink(Descriptor socket) : socket_(std::move(socket)) {}
+  SegmentLink(Descriptor socket, const v1::SharedMemoryOffer& offer);
   bool Send(uint64_t id, const Descriptor& file);
   std::unique_ptr<Rental> TakeIdle(uint64_t bytes);
   std::unique_ptr<Rental> NewRental(uint64_t bytes);
@@ -56,6 +63,9 @@ class SegmentLink : public std::enable_shared_from_this<SegmentLink> {
   void Discard(std::unique_ptr<Rental> rental);
 
   const Descriptor socket_;
+  const std::string socket_name_;
+  const std::string password_;
+  const std::shared_ptr<int> shortcuts_ = std::make_shared<int>();  // Each of them holds this.
   std::atomic<bool> is_broken_ = false;
   std::atomic<int> rentals_ = 0;  // Idle or not.
 

@@ -9,6 +9,7 @@
 #include "server/call.h"
 #include "server/session.h"
 #include "server/shared_payloads.h"
+#include "server/shortcut_end.h"
 #include "wire/frame.h"
 #include "wire/limits.h"
 
@@ -70,6 +71,8 @@ class ExchangeSession final : public Session, public Caller {
   void OnClosed() override {
     DropCall();
     shared_ = {};
+    shortcut_ = nullptr;
+    is_on_shortcut_ = false;
     outbox_.clear();
   }
 
@@ -94,13 +97,45 @@ class ExchangeSession final : public Session, public Caller {
       reading_ = false;
       if (frame == nullptr) return EndWith(absl::OkStatus());
       ReadNext();  // So that the next chunk arrives while this one is copied.
-      if (ending_) return;
-      if (const absl::Status status = OnFrame(*frame); !status.ok()) Break(status, /*retry=*/false);
+      OnFrame(*frame, /*by_shortcut=*/false);
     });
   }
 
-  absl::Status OnFrame(const grpc::ByteBuffer& frame) {
+  void TakeShortcut(uint64_t id) {
+    if (id == 0 || shortcut_ || host().segments == nullptr) return;
+    shortcut_ = host().segments->TakeShortcut(id);
+    if (shortcut_ && !AwaitShortcut()) shortcut_ = nullptr;
+  }
+
+  bool AwaitShortcut() {
+    return shortcut_->WhenReadable(IfAlive([this] { ReadShortcut(); }));
+  }
+
+  void ReadShortcut() {
+    using enum wire::Shortcut::Event::Kind;
+    if (!shortcut_) return;
+    const wire::Shortcut::Event event = shortcut_->Next();
+    if (event.kind == kClosed || event.kind == kDetour || outbox_.size() > kMostFramesQueued)
+      return HangUp();
+    if (event.kind == kFrame) OnFrame(event.frame, /*by_shortcut=*/true);
+    if (shortcut_ && !AwaitShortcut()) HangUp();
+  }
+
+  // The client has closed the shortcut, or does not keep to its rules.
+  void HangUp() {
+    OnClosed();
+    Finish(absl::CancelledError("the stream's shortcut has ended"));
+  }
+
+  void OnFrame(const grpc::ByteBuffer& frame, bool by_shortcut) {
+    if (ending_ || !is_open()) return;
+    if (const absl::Status status = Understand(frame, by_shortcut); !status.ok())
+      Break(status, /*retry=*/false);
+  }
+
+  absl::Status Understand(const grpc::ByteBuffer& frame, bool by_shortcut) {
     v1::ExchangeRequest header;
+    is_on_shortcut_ = by_shortcut;
     GP_ASSIGN_OR_RETURN(wire::Chunk chunk, wire::Chunk::Parse(frame, header));
     if (header.kind_case() == v1::ExchangeRequest::KIND_NOT_SET) {
       if (!payload_) return InvalidArgument("a chunk of payload came with no `proceed` before it");
@@ -110,6 +145,7 @@ class ExchangeSession final : public Session, public Caller {
     if (call_) return InvalidArgument("a request came before the last one had been answered");
     if (acknowledged_) std::exchange(acknowledged_, nullptr)();
     if (!header.has_request()) return absl::OkStatus();
+    TakeShortcut(header.shortcut());
     if (header.request().method_case() == v1::AnyRequest::METHOD_NOT_SET) {
       QueueFailure(absl::UnimplementedError("the request names no method that this server has"));
       return absl::OkStatus();
@@ -233,9 +269,15 @@ class ExchangeSession final : public Session, public Caller {
   }
 
   void QueueFailure(const absl::Status& status, bool retry = false) {
+    Queue({FailureFrame(status, retry, Conclusion())});
+  }
+
+  // What the frame with a response or a failure says besides.
+  v1::ExchangeResponse Conclusion() {
     v1::ExchangeResponse frame;
     shared_.Conclude(frame);
-    Queue({FailureFrame(status, retry, std::move(frame))});
+    frame.set_has_shortcut(shortcut_ != nullptr);
+    return frame;
   }
 
   void QueueProceed() {
@@ -245,10 +287,9 @@ class ExchangeSession final : public Session, public Caller {
   }
 
   v1::ExchangeResponse HeaderOf(Reply& reply) {
-    v1::ExchangeResponse header;
+    v1::ExchangeResponse header = Conclusion();
     *header.mutable_response() = std::move(reply.message);
     header.set_payload_size(reply.payload.size());
-    shared_.Conclude(header);
     return header;
   }
 
@@ -272,6 +313,11 @@ class ExchangeSession final : public Session, public Caller {
     const std::shared_ptr<Reply> reply = next.reply;
     const grpc::ByteBuffer frame = reply ? NextFrameOf(next) : next.frame;
     if (!next.reply) outbox_.pop_front();
+    if (is_on_shortcut_) {
+      is_on_shortcut_ = wire::Shortcut::Takes(frame);
+      if (!(is_on_shortcut_ ? shortcut_->Send(frame) : shortcut_->SendDetour())) return HangUp();
+      if (is_on_shortcut_) return WriteNext();
+    }
     // The reply's charge lasts until its last frame has gone.
     Write(frame, [this, reply] {
       WriteNext();
@@ -303,6 +349,9 @@ class ExchangeSession final : public Session, public Caller {
   absl::Time last_progress_;
   Alarm receive_alarm_;
   std::function<void()> acknowledged_;
+
+  std::unique_ptr<ShortcutEnd> shortcut_;
+  bool is_on_shortcut_ = false;  // The last frame came by it, and none has been too large since.
 
   bool reading_ = false;
   std::deque<Outgoing> outbox_;

@@ -4,6 +4,7 @@
 #include <poll.h>
 #include <sys/epoll.h>
 #include <sys/eventfd.h>
+#include <sys/resource.h>
 #include <sys/socket.h>
 
 #include <cerrno>
@@ -14,6 +15,7 @@
 #include "base/random.h"
 #include "base/status.h"
 #include "gradpool/v1/service.pb.h"
+#include "server/shortcut_end.h"
 #include "wire/segment_socket.h"
 
 namespace gradpool::server {
@@ -28,6 +30,13 @@ constexpr int kMostMessagesAtOnce = 1024;
 
 std::string RandomWord() { return absl::StrFormat("%016x%016x", RandomId(), RandomId()); }
 
+// gRPC's connections come first, since a client can do without all else. The lowest number that is
+// free is always the next to be given.
+bool HasDescriptorsToSpare(int newest) {
+  rlimit limit = {};
+  return getrlimit(RLIMIT_NOFILE, &limit) == 0 && std::cmp_less(newest, limit.rlim_cur / 2);
+}
+
 bool Listen(const Descriptor& events, const Descriptor& socket, uint32_t how) {
   epoll_event event = {.events = how, .data = {.fd = socket.number()}};
   return epoll_ctl(events.number(), EPOLL_CTL_ADD, socket.number(), &event) == 0;
@@ -38,7 +47,7 @@ bool Listen(const Descriptor& events, const Descriptor& socket, uint32_t how) {
 Segments::Segments()
     : name_("gradpool-" + RandomWord()), password_(RandomWord()), countersign_(RandomWord()) {}
 
-absl::StatusOr<std::unique_ptr<Segments>> Segments::Start() {
+absl::StatusOr<std::unique_ptr<Segments>> Segments::Start(int threads) {
   std::unique_ptr<Segments> segments(new Segments);
   GP_ASSIGN_OR_RETURN(segments->listener_, wire::ListenOnHost(segments->name_));
   segments->events_ = Descriptor(epoll_create1(EPOLL_CLOEXEC));
@@ -48,6 +57,7 @@ absl::StatusOr<std::unique_ptr<Segments>> Segments::Start() {
       !Listen(segments->events_, segments->listener_, EPOLLIN | EPOLLET)) {
     return absl::UnavailableError(std::strerror(errno));
   }
+  GP_ASSIGN_OR_RETURN(segments->poller_, Poller::Start(threads));
   segments->watcher_ = std::thread(&Segments::Watch, segments.get());
   return segments;
 }
@@ -68,6 +78,16 @@ std::shared_ptr<const wire::Segment> Segments::Find(uint64_t id) {
   if (auto segment = Known(id)) return segment;
   ReadSockets();
   return Known(id);
+}
+
+std::unique_ptr<ShortcutEnd> Segments::TakeShortcut(uint64_t id) {
+  ReadSockets();
+  MutexLock lock(reading_);
+  for (const int socket : strangers_) {
+    if (clients_.at(socket).shortcut == id)
+      return std::make_unique<ShortcutEnd>(Drop(socket), *poller_);
+  }
+  return nullptr;
 }
 
 std::shared_ptr<const wire::Segment> Segments::Known(uint64_t id) {
@@ -101,14 +121,28 @@ void Segments::AcceptClients() {
   for (int accepted = 0; accepted <= SOMAXCONN; ++accepted) {
     Descriptor socket(accept4(listener_.number(), nullptr, nullptr, SOCK_NONBLOCK | SOCK_CLOEXEC));
     if (!socket.is_open()) return;
-    if (!Listen(events_, socket, EPOLLIN)) continue;
-    strangers_.push_back(socket.number());
-    clients_[strangers_.back()].socket = std::move(socket);
-    if (strangers_.size() <= kMostStrangers) continue;
-    const int oldest = strangers_.front();
-    Client& client = clients_.at(oldest);
-    if (!ReadFrom(client) || !client.is_admitted) Drop(oldest);
+    const int number = socket.number();
+    if (!HasDescriptorsToSpare(number) || !Listen(events_, socket, EPOLLIN)) continue;
+    strangers_.push_back(number);
+    clients_[number].socket = std::move(socket);
+    if (!ReadFrom(clients_[number])) Drop(number);
+    if (strangers_.size() > kMostStrangers) Drop(strangers_.front());
   }
+}
+
+bool Segments::Admit(Client& client, std::string_view greeting) {
+  if (client.shortcut != 0 || greeting.size() < password_.size() ||
+      CRYPTO_memcmp(greeting.data(), password_.data(), password_.size()) != 0) {
+    return false;
+  }
+  greeting.remove_prefix(password_.size());
+  if (greeting.size() == sizeof client.shortcut) {
+    std::memcpy(&client.shortcut, greeting.data(), greeting.size());
+    return true;
+  }
+  client.is_admitted = true;
+  std::erase(strangers_, client.socket.number());
+  return greeting.empty() && wire::SendMessage(client.socket, countersign_);
 }
 
 bool Segments::ReadFrom(Client& client) {
@@ -117,10 +151,7 @@ bool Segments::ReadFrom(Client& client) {
     if (!message) break;
     const std::string& bytes = message->bytes;
     if (!client.is_admitted) {
-      client.is_admitted = bytes.size() == password_.size() &&
-                           CRYPTO_memcmp(bytes.data(), password_.data(), bytes.size()) == 0;
-      if (!client.is_admitted || !wire::SendMessage(client.socket, countersign_)) return false;
-      std::erase(strangers_, client.socket.number());
+      if (!Admit(client, bytes)) return false;
       continue;
     }
     uint64_t id = 0;
@@ -150,12 +181,12 @@ void Segments::Detach(uint64_t id) {
   detached = all_.extract(id);
 }
 
-void Segments::Drop(int socket) {
+Descriptor Segments::Drop(int socket) {
   // Closing is not enough while a forked child has a copy of the descriptor.
   epoll_ctl(events_.number(), EPOLL_CTL_DEL, socket, nullptr);
   std::erase(strangers_, socket);
   for (const uint64_t id : clients_.at(socket).ids) Detach(id);
-  clients_.erase(socket);
+  return std::move(clients_.extract(socket).mapped().socket);
 }
 
 }  // namespace gradpool::server

@@ -58,6 +58,7 @@ struct Parts {
     std::thread stopping_metrics([this] { metrics.reset(); });
     if (links) links->Stop();
     if (listener) listener->Stop();
+    segments.reset();
     stopping_metrics.join();
     clock.Stop();
     pool.reset();
@@ -85,16 +86,16 @@ struct Parts {
       const auto describe = [this] { return server::DescribeShard(host); };
       GP_ASSIGN_OR_RETURN(metrics, server::MetricsEndpoint::Start(host.options, describe));
     }
-    if (host.options.shared_memory) ShareMemory();
     const int threads = std::clamp(UsableCores(), 2, kMostNetworkThreads);
+    if (host.options.shared_memory) ShareMemory(threads);
     GP_ASSIGN_OR_RETURN(listener, server::Listener::Start(address, threads, host, *gate));
     if (links) links->Start();
     role->Start();
     return absl::OkStatus();
   }
 
-  void ShareMemory() {
-    auto started = server::Segments::Start();
+  void ShareMemory(int threads) {
+    auto started = server::Segments::Start(threads);
     if (!started.ok()) {
       return Log(LogLevel::kWarning, "there is no shared memory, so all clients will use gRPC: " +
                                          std::string(started.status().message()));

@@ -3,8 +3,11 @@
 // The client's first message is the offer's password, and the server's only one is the countersign.
 // Each later message is a segment's id: with a descriptor it attaches, and without one it detaches.
 // There are no answers. A server that meets an unknown id in a call reads its sockets first.
+//
+// A socket whose first message is the password and then an id is to be a shortcut.
 #pragma once
 
+#include <cstdint>
 #include <optional>
 #include <string>
 #include <string_view>
@@ -17,6 +20,10 @@ namespace gradpool::wire {
 // The names are abstract, so they vanish with their process and hold in one network namespace.
 absl::StatusOr<Descriptor> ListenOnHost(const std::string& name);
 absl::StatusOr<Descriptor> ConnectOnHost(const std::string& name);
+
+inline std::string BytesOfId(uint64_t id) {
+  return {reinterpret_cast<const char*>(&id), sizeof id};
+}
 
 struct SocketMessage {
   std::string bytes;  // Empty if the socket has been closed.

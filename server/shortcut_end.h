@@ -1,0 +1,28 @@
+#pragma once
+
+#include <functional>
+#include <utility>
+
+#include "base/poller.h"
+#include "wire/shortcut.h"
+
+namespace gradpool::server {
+
+// The server's end of a shortcut, which a poller watches.
+class ShortcutEnd : public wire::Shortcut {
+ public:
+  ShortcutEnd(Descriptor socket, Poller& poller) : Shortcut(std::move(socket)), poller_(poller) {}
+  ~ShortcutEnd() { poller_.Forget(socket()); }
+  ShortcutEnd(const ShortcutEnd&) = delete;
+  ShortcutEnd& operator=(const ShortcutEnd&) = delete;
+
+  // As Poller's.
+  bool WhenReadable(std::function<void()> task) {
+    return poller_.WhenReadable(socket(), std::move(task));
+  }
+
+ private:
+  Poller& poller_;
+};
+
+}  // namespace gradpool::server
