@@ -184,6 +184,7 @@ class ExchangeSession final : public Session, public Caller {
 
   void ReceiveShared() {
     if (!IsEager(*call_)) QueueProceed();
+    if (!call_) return;  // That has found the client gone.
     // Only a Step's sender waits until its gradients have been used.
     if (call_->request().has_step() && !call_->is_split())
       return call_->Received(shared_.LendRequest());
