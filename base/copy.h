@@ -4,8 +4,8 @@
 
 namespace gradpool {
 
-// Copies one part of a transfer of `whole_size` bytes. If the whole cannot stay in the caches it
-// writes past them, which spares reading each line that is about to be overwritten.
+// Copies one part of a transfer of `whole_size` bytes. If the whole is large it writes past the
+// caches, which spares fetching each line, often from another core, only to overwrite it.
 void CopyPart(std::byte* out, const std::byte* in, size_t size, size_t whole_size);
 
 }  // namespace gradpool

@@ -2,7 +2,7 @@ find_package(CLI11 CONFIG REQUIRED)
 find_package(nlohmann_json CONFIG REQUIRED)
 find_package(tomlplusplus CONFIG REQUIRED)
 
-gradpool_library(cli gradpool::checkpoint gradpool::client gradpool::server)
+gradpool_library(cli gradpool::checkpoint gradpool::client gradpool::server absl::synchronization)
 target_link_libraries(gradpool_cli PRIVATE
   CLI11::CLI11 nlohmann_json::nlohmann_json tomlplusplus::tomlplusplus
   $<TARGET_NAME_IF_EXISTS:absl::log_initialize> $<TARGET_NAME_IF_EXISTS:absl::log_sink_registry>)

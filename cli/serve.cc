@@ -1,4 +1,5 @@
 #include <pthread.h>
+#include <sys/resource.h>
 
 #include <csignal>
 #include <cstdio>
@@ -6,12 +7,21 @@
 #include <memory>
 #include <thread>
 
+#include "absl/synchronization/mutex.h"
 #include "base/status.h"
 #include "cli/commands.h"
 #include "cli/server_flags.h"
 
 namespace gradpool::cli {
 namespace {
+
+// A worker takes up to four descriptors, and the usual soft limit is 1024.
+void AllowAllDescriptors() {
+  rlimit limit = {};
+  if (getrlimit(RLIMIT_NOFILE, &limit) != 0) return;
+  limit.rlim_cur = limit.rlim_max;
+  setrlimit(RLIMIT_NOFILE, &limit);
+}
 
 // Runs until SIGTERM, SIGINT or a client's request to stop.
 absl::Status Serve(const ServerOptions& options) {
@@ -23,6 +33,9 @@ absl::Status Serve(const ServerOptions& options) {
   pthread_sigmask(SIG_BLOCK, &signals, nullptr);
   // Whoever started the daemon may close its output.
   std::signal(SIGPIPE, SIG_IGN);
+  AllowAllDescriptors();
+  // Debian's Abseil checks the order of gRPC's locks, at a twentieth of a small call's time.
+  absl::SetMutexDeadlockDetectionMode(absl::OnDeadlockCycle::kIgnore);
 
   GP_ASSIGN_OR_RETURN(Server server, Server::Start(options));
   if (options.data_dir.empty()) {

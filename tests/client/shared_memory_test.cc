@@ -1,5 +1,6 @@
 // Shared memory, as a worker meets it.
 #include <sys/resource.h>
+#include <sys/socket.h>
 #include <unistd.h>
 
 #include <filesystem>
@@ -196,18 +197,53 @@ TEST(WholeTest, AStepThatIsGivenUpCountsWithTheGradientAsItWas) {
   }
 }
 
-TEST(SharedOnceTest, AStepThroughSharedMemoryCountsOnceIfItsAnswerIsLost) {
-  const LocalServer server({}, 1);
-  Proxy proxy(server.address());
-  const Model model = OpenShared(proxy.address(), VectorModel(kSize, {.max_staleness = 9}));
-  Tensor buffer = Must(model.GradientBuffers()).at("w");
-  Fill(buffer, 1);
-  for (int step = 0; step < 4; ++step) {
-    proxy.StrikeAfter(40, kToClient, Proxy::Fault::kCut);
-    EXPECT_TRUE(IsAll(StepBy(model, buffer, step), -step - 1));
-    EXPECT_TRUE(proxy.has_struck());
+// Those on which this process hands over segments, and its shortcuts.
+int CutLocalSockets() {
+  int count = 0;
+  for (const auto& entry : std::filesystem::directory_iterator("/proc/self/fd")) {
+    const int socket = std::stoi(entry.path().filename());
+    int type = 0;
+    socklen_t size = sizeof type;
+    if (getsockopt(socket, SOL_SOCKET, SO_TYPE, &type, &size) == 0 && type == SOCK_SEQPACKET)
+      count += shutdown(socket, SHUT_RDWR) == 0 ? 1 : 0;
   }
-  EXPECT_EQ(Must(model.Info()).accepted, 4);
+  return count;
+}
+
+TEST(SharedOnceTest, AStepCountsOnceIfItsSocketsAreCutWhileItWaits) {
+  const Daemon daemon;
+  const ModelSpec spec = VectorModel(kSize, {.quorum = 2});
+  const Model a = OpenShared(daemon.address(), spec, "a");
+  const Model b = Must(ConnectBy(Transport::kGrpc, daemon.address()).OpenModel("m", spec));
+  Tensor buffer = Must(a.GradientBuffers()).at("w");
+  Fill(buffer, 1);
+  for (int step = 0; step < 3; ++step) {
+    auto waiting = a.StepAsync({{"w", buffer}}, step);
+    AwaitWaiters(b, 1);
+    if (step == 1) {
+      EXPECT_EQ(CutLocalSockets(), 2);
+    }
+
+    StepBy(b, Filled(kSize, 3), step);
+
+    const StepResult result = Must(waiting.get());
+    EXPECT_TRUE(result.accepted);
+    EXPECT_TRUE(IsAll(result.variables.at("w"), -2 * step - 2));
+  }
+  EXPECT_EQ(Must(b.Info()).accepted, 6);
+}
+
+TEST(SharedMemoryTest, SmallCallsTakeTheShortcut) {
+  const LocalServer server({}, 1);
+  const Proxy proxy(server.address());
+  const Client client = ConnectBy(Transport::kAuto, proxy.address());
+  const Accumulator sum = Must(client.OpenAccumulator("g"));
+  const uint64_t before = proxy.passed(kToServer);
+
+  for (int i = 0; i < 100; ++i) Must(sum.Apply(Floats({1}), 0));
+
+  EXPECT_LT(proxy.passed(kToServer) - before, 500);
+  EXPECT_EQ(Must(sum.Take(100)).item(), 1);
 }
 
 TEST(SharedMemoryTest, ComesBackWithARestartedServer) {

@@ -15,8 +15,10 @@
 #include "tests/server/raw_stream.h"
 #include "tests/support/eventually.h"
 #include "tests/support/local_server.h"
+#include "wire/frame.h"
 #include "wire/segment.h"
 #include "wire/segment_socket.h"
+#include "wire/shortcut.h"
 
 namespace gradpool::test {
 namespace {
@@ -53,7 +55,7 @@ class SegmentsTest : public testing::Test {
   }
 
   static void Attach(const Descriptor& socket, uint64_t id, const Descriptor& file = Descriptor()) {
-    wire::SendMessage(socket, {reinterpret_cast<const char*>(&id), sizeof id}, file);
+    wire::SendMessage(socket, wire::BytesOfId(id), file);
   }
 
   v1::ExchangeResponse Ask(const std::string& text) {
@@ -81,6 +83,14 @@ class SegmentsTest : public testing::Test {
 
   static absl::Status FailureIn(const v1::ExchangeResponse& frame) {
     return {static_cast<absl::StatusCode>(frame.failure().code()), frame.failure().message()};
+  }
+
+  // No value if the stream does not take it.
+  std::optional<wire::Shortcut> OpenShortcut(const std::string& password) {
+    Descriptor socket = Must(wire::ConnectOnHost(offer_.socket_name()));
+    wire::SendMessage(socket, password + wire::BytesOfId(7));
+    if (!Ask("request { describe_server {} } shortcut: 7").has_shortcut()) return std::nullopt;
+    return wire::Shortcut(std::move(socket));
   }
 
   std::vector<double> Weights() const { return Must(model_.Pull()).variables.at("w").ToDoubles(); }
@@ -162,6 +172,32 @@ TEST_F(SegmentsTest, OnlyWhoHasThePasswordCanAttachAndOnlyItsOwnerCanDetach) {
   EXPECT_TRUE(DenseStep(2).segment_unknown());
   EXPECT_TRUE(DenseStep(1).response().step().push().accepted());
   EXPECT_THAT(Weights(), testing::Each(-1));
+}
+
+TEST_F(SegmentsTest, AShortcutNeedsThePasswordAndSendsWhatIsLargeBackToTheStream) {
+  using enum wire::Shortcut::Event::Kind;
+  EXPECT_FALSE(OpenShortcut(offer_.countersign()));
+  const wire::Shortcut shortcut = OpenShortcut(offer_.password()).value();
+
+  shortcut.Send(wire::MakeFrame(Frame("request { pull { name: 'm' } } inbox: 1")));
+  v1::ExchangeResponse answer;
+  Must(wire::ParseMessage(shortcut.Next(kPatience).frame, answer));
+  EXPECT_TRUE(answer.payload_in_inbox());
+
+  shortcut.Send(wire::MakeFrame(Frame("request { pull { name: 'm' } }")));
+  EXPECT_EQ(shortcut.Next(kPatience).kind, kDetour);
+  EXPECT_EQ(Must(exchange_.Receive<v1::ExchangeResponse>()).payload().size(), kBytes);
+}
+
+TEST_F(SegmentsTest, AClientThatNeverReadsItsShortcutLosesItsStream) {
+  const wire::Shortcut shortcut = OpenShortcut(offer_.password()).value();
+  const grpc::ByteBuffer unknown_method = wire::MakeFrame(Frame("request {}"));
+  const std::jthread flood([&](const std::stop_token& stop) {
+    while (!stop.stop_requested()) shortcut.Send(unknown_method);
+  });
+
+  EXPECT_TRUE(Fails(exchange_.Receive<v1::ExchangeResponse>(), kCancelled, {"shortcut"}));
+  EXPECT_THAT(Weights(), testing::Each(0));
 }
 
 TEST_F(SegmentsTest, StrangersThatSayNothingCannotKeepAWorkerOut) {
