@@ -83,10 +83,10 @@ absl::Status CheckIndices(const Tensor& indices, int64_t rows) {
 }
 
 void RowSum::Add(IndexedSlices slices, double scale, bool lent) {
-  const size_t lent_bytes = lent ? slices.values.byte_size() : 0;
   terms_.push_back({{std::move(slices.indices), std::move(slices.values)}, scale, lent});
-  // With the term's own size, so that empty ones cannot pile up either.
-  bytes_ += sizeof(Term) + BytesOf(terms_.back().rows) - lent_bytes;
+  // With the term's own size, so that empty ones cannot pile up either. Lent rows count too, since
+  // the sum may come to need as much.
+  bytes_ += sizeof(Term) + BytesOf(terms_.back().rows);
 }
 
 void RowSum::StartFrom(Rows sum) {
@@ -97,8 +97,11 @@ void RowSum::StartFrom(Rows sum) {
 }
 
 void RowSum::Settle(Executor& executor) {
+  // A few lent terms wait for the step's one pass.
+  constexpr size_t kMostLentTerms = 8;
+  const bool can_wait = terms_.size() <= kMostLentTerms && std::ranges::all_of(terms_, &Term::lent);
   // Waiting until the size has doubled keeps the total work linear in the number of terms.
-  if (bytes_ > std::max(2 * merged_bytes_, kSmallestMerge) && terms_.size() > 1) {
+  if (!can_wait && bytes_ > std::max(2 * merged_bytes_, kSmallestMerge) && terms_.size() > 1) {
     StartFrom(Finish(executor));
   }
   for (; settled_terms_ < terms_.size(); ++settled_terms_) {

@@ -29,7 +29,7 @@ class RowSum {
   };
 
   // Records a term, which passes CheckRowPerIndex. All terms have one shape of row and one wide
-  // type. Values that are `lent` cost nothing to keep, and so are neither counted nor copied.
+  // type. Values that are `lent` stay until the sum is finished, and so are not copied.
   void Add(IndexedSlices slices, double scale, bool lent = false);
   // Makes the first term what an earlier Finish returned, and keeps its memory.
   void StartFrom(Rows sum);

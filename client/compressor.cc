@@ -117,6 +117,7 @@ void Compressor::Pack(const std::string& name, Tensor values, wire::PayloadWrite
                  payload, message);
   }
   if (weight_ != 1) kernels::Load(DType::kFloat32, values.data(), weight_, rest);
+  if (!kernels::AllFinite(DType::kFloat32, values.data(), rest.size())) std::ranges::fill(rest, 0);
   after_[{shard_, name}] = std::move(values);
 }
 

@@ -1,7 +1,5 @@
 #include "client/line.h"
 
-#include <sys/socket.h>
-
 #include <algorithm>
 #include <utility>
 
@@ -9,6 +7,7 @@
 #include "client/shared_memory.h"
 #include "wire/channel.h"
 #include "wire/frame.h"
+#include "wire/segment_socket.h"
 
 namespace gradpool::client {
 namespace {
@@ -42,7 +41,7 @@ void Line::WriteHeader(v1::ExchangeRequest& header, std::vector<grpc::Slice> pay
   is_on_shortcut_ = is_agreed_ && is_whole && !stream_is_busy_ && wire::Shortcut::Takes(frame);
   if (!is_on_shortcut_) return pipe_.Write(frame, stream);
   // Next then finds it closed.
-  if (!shortcut_->Send(frame)) shutdown(shortcut_->socket().number(), SHUT_RDWR);
+  if (!shortcut_->Send(frame)) wire::HangUp(shortcut_->socket());
 }
 
 void Line::WriteChunk(std::vector<grpc::Slice> payload, size_t stream) {

@@ -39,6 +39,26 @@ void EncodePush(const Handle& handle, int64_t local_step, const PushOptions& opt
   wire::Encode(options.hyperparameters, *push.mutable_hyperparameters());
 }
 
+// Leftovers are better lost than sent twice, so a push whose fate is unknown is taken to count.
+bool MayHaveCounted(const absl::StatusOr<std::vector<Answer>>& answers) {
+  const absl::Status& status = answers.status();
+  if (!status.ok()) {
+    return absl::IsDeadlineExceeded(status) || absl::IsCancelled(status) ||
+           absl::IsUnavailable(status) || absl::IsDataLoss(status);
+  }
+  const v1::AnyResponse& message = answers->front().message;
+  return message.push().accepted() || message.step().push().accepted();
+}
+
+template <typename Fill>
+absl::StatusOr<std::vector<Answer>> SendPush(const Handle& handle, const NamedGradients& gradients,
+                                             const PushOptions& options,
+                                             client::Compressor& compressor, Fill fill) {
+  auto answers = client::Scatter(handle, gradients, options.call, fill);
+  if (MayHaveCounted(answers)) compressor.Accepted();
+  return answers;
+}
+
 template <typename Message>
 void EncodeNames(const std::optional<std::vector<std::string>>& names, Message& message) {
   message.set_as_list(true);
@@ -113,8 +133,7 @@ absl::StatusOr<Verdict> Model::Push(const NamedGradients& gradients, int64_t loc
     EncodePush(*handle_, local_step, options, push);
     compressor.Encode(share, request.payload, push);
   };
-  GP_ASSIGN_OR_RETURN(const auto answers, client::Scatter(*handle_, gradients, options.call, fill));
-  if (answers.front().message.push().accepted()) compressor.Accepted();
+  GP_ASSIGN_OR_RETURN(const auto answers, SendPush(*handle_, gradients, options, compressor, fill));
   return DecodeVerdict(*handle_, answers.front().message.push());
 }
 
@@ -128,9 +147,8 @@ absl::StatusOr<StepResult> Model::Step(const NamedGradients& gradients, int64_t 
     step.set_round_to(RoundTo(*handle_));
     EncodeNames(options.names, step);
   };
-  GP_ASSIGN_OR_RETURN(auto answers, client::Scatter(*handle_, gradients, options.call, fill));
+  GP_ASSIGN_OR_RETURN(auto answers, SendPush(*handle_, gradients, options, compressor, fill));
   Verdict verdict = DecodeVerdict(*handle_, answers.front().message.step().push());
-  if (verdict.accepted) compressor.Accepted();
   GP_ASSIGN_OR_RETURN(Snapshot snapshot, DecodeSnapshot(*handle_, answers));
   return StepResult{std::move(snapshot), verdict.accepted, std::move(verdict.reason)};
 }

@@ -59,6 +59,10 @@ absl::StatusOr<std::shared_ptr<SegmentLink>> SegmentLink::Open(const v1::SharedM
 SegmentLink::SegmentLink(Descriptor socket, const v1::SharedMemoryOffer& offer)
     : socket_(std::move(socket)), socket_name_(offer.socket_name()), password_(offer.password()) {}
 
+SegmentLink::~SegmentLink() {
+  if (wire::CheckNotForked().ok()) wire::HangUp(socket_);
+}
+
 std::shared_ptr<const wire::Shortcut> SegmentLink::OpenShortcut(uint64_t id) {
   std::shared_ptr<int> counted = shortcuts_;
   if (counted.use_count() > 1 + kMostShortcuts) return nullptr;
@@ -93,8 +97,9 @@ std::unique_ptr<SegmentLink::Rental> SegmentLink::TakeIdle(uint64_t bytes) {
 }
 
 std::unique_ptr<SegmentLink::Rental> SegmentLink::NewRental(uint64_t bytes) {
+  ++rentals_;
   Trim();
-  if (++rentals_ <= kMostRentals) {
+  if (rentals_ <= kMostRentals) {
     auto segment = wire::Segment::Create(bytes);
     if (segment.ok() && Attach(**segment)) {
       const uint64_t id = (*segment)->id();
@@ -111,7 +116,7 @@ void SegmentLink::Trim() {
     MutexLock lock(mu_);
     const absl::Time too_old = MonotonicNow() - kLongestIdle;
     while (!idle_.empty() && (idle_.front()->idle_since < too_old ||
-                              rentals_ - std::ssize(unwanted) >= kMostRentals)) {
+                              rentals_ - std::ssize(unwanted) > kMostRentals)) {
       unwanted.push_back(std::move(idle_.front()));
       idle_.erase(idle_.begin());
     }

@@ -37,9 +37,11 @@ class SegmentLink : public std::enable_shared_from_this<SegmentLink> {
   // Waits briefly for the server. Fails, saying why, if it is not on this host.
   static absl::StatusOr<std::shared_ptr<SegmentLink>> Open(const v1::SharedMemoryOffer& offer);
 
+  ~SegmentLink();
+
   // Null if no more can be had.
   std::shared_ptr<Rental> Rent(uint64_t bytes);
-  // Frees the segments that have lain unused for a minute.
+  // Frees the segments that have lain unused for a minute, or whose place is needed.
   void Trim();
 
   // For a segment that is not the pool's. Whether the message could be sent.

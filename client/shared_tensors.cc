@@ -101,12 +101,12 @@ uint64_t SharedBuffer::AttachTo(const std::shared_ptr<SegmentLink>& link) {
   return segment_->id();
 }
 
-void SharedBuffer::Renew() {
+void SharedBuffer::StopSharing() {
   MutexLock lock(mu_);
   DetachFromAll();
   Held& held = TheHeld();
   MutexLock no_fork(held.mu);
-  segment_->Renew();
+  segment_->MakePrivate();
 }
 
 void SharedBuffer::DetachFromAll() {

@@ -26,8 +26,8 @@ class SharedBuffer {
 
   // The id under which the link's server has it, or 0 if it cannot.
   uint64_t AttachTo(const std::shared_ptr<SegmentLink>& link);
-  // Leaves the present contents to a server that may yet read them.
-  void Renew();
+  // Leaves the present contents to a server that may yet read them. It is plain memory from now on.
+  void StopSharing();
 
  private:
   explicit SharedBuffer(std::unique_ptr<wire::Segment> segment) : segment_(std::move(segment)) {}

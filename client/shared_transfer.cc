@@ -56,7 +56,9 @@ SharedTransfer::SharedTransfer(SharedMemory& memory, const wire::PayloadWriter& 
   header.clear_extents();
   header.clear_inbox();
   header.set_wants_shared_memory(wants_offer_);
-  if (link_) call_ = NameOfFrequentCall(header.request());
+  if (!link_) return;
+  link_->Trim();
+  call_ = NameOfFrequentCall(header.request());
   if (call_.empty()) return;
   if (payload.size() >= wire::kLeastSharedBytes) Stage(payload, header);
   const uint64_t expected = memory.ExpectedBytes(call_);
@@ -67,7 +69,7 @@ SharedTransfer::SharedTransfer(SharedMemory& memory, const wire::PayloadWriter& 
 SharedTransfer::~SharedTransfer() {
   if (staging_) staging_->is_spoiled = true;
   if (inbox_) inbox_->is_spoiled = true;
-  for (const auto& buffer : buffers_) buffer->Renew();
+  for (const auto& buffer : buffers_) buffer->StopSharing();
 }
 
 v1::Extent SharedTransfer::FindInBuffers(const wire::PayloadWriter::Piece& piece, uint64_t size) {
@@ -138,8 +140,14 @@ absl::StatusOr<std::shared_ptr<std::byte>> SharedTransfer::OnAnswer(
   if (!frame.has_response()) return nullptr;
   if (!call_.empty()) memory_.NoteBytes(call_, frame.payload_size());
   if (!frame.payload_in_inbox()) return nullptr;
-  if (inbox && frame.payload_size() <= inbox->segment->size()) return HandOver(std::move(inbox));
-  return absl::InternalError("the server's response does not fit in the inbox that it names");
+  const uint64_t size = frame.payload_size();
+  if (!inbox || size > inbox->segment->size())
+    return absl::InternalError("the server's response does not fit in the inbox that it names");
+  if (size >= inbox->segment->size() / 4) return HandOver(std::move(inbox));
+  // Or a few rows would keep a whole model's worth of memory.
+  std::shared_ptr<std::byte> copy = AllocateBuffer(size);
+  std::copy_n(inbox->segment->data(), size, copy.get());
+  return copy;
 }
 
 }  // namespace gradpool::client

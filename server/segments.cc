@@ -66,6 +66,9 @@ Segments::~Segments() {
   if (!watcher_.joinable()) return;
   eventfd_write(stop_.number(), 1);
   watcher_.join();
+  MutexLock lock(reading_);
+  for (const auto& [socket, client] : clients_) wire::HangUp(client.socket);
+  wire::HangUp(listener_);
 }
 
 void Segments::Offer(v1::SharedMemoryOffer& offer) const {
@@ -85,7 +88,7 @@ std::unique_ptr<ShortcutEnd> Segments::TakeShortcut(uint64_t id) {
   MutexLock lock(reading_);
   for (const int socket : strangers_) {
     if (clients_.at(socket).shortcut == id)
-      return std::make_unique<ShortcutEnd>(Drop(socket), *poller_);
+      return std::make_unique<ShortcutEnd>(Forget(socket), *poller_);
   }
   return nullptr;
 }
@@ -102,6 +105,7 @@ void Segments::Watch() {
 }
 
 void Segments::ReadSockets() {
+  decltype(detached_) detached;
   MutexLock lock(reading_);
   std::vector<epoll_event> ready(clients_.size() + 1);
   const int count = epoll_wait(events_.number(), ready.data(), static_cast<int>(ready.size()), 0);
@@ -115,6 +119,7 @@ void Segments::ReadSockets() {
     }
   }
   if (has_newcomers) AcceptClients();
+  detached.swap(detached_);
 }
 
 void Segments::AcceptClients() {
@@ -141,6 +146,7 @@ bool Segments::Admit(Client& client, std::string_view greeting) {
     return true;
   }
   client.is_admitted = true;
+  wire::AllowFiles(client.socket);
   std::erase(strangers_, client.socket.number());
   return greeting.empty() && wire::SendMessage(client.socket, countersign_);
 }
@@ -176,12 +182,13 @@ void Segments::Attach(Client& client, uint64_t id, const Descriptor& file) {
 }
 
 void Segments::Detach(uint64_t id) {
-  decltype(all_)::node_type detached;  // Unmapped after the lock is released.
   MutexLock lock(mu_);
-  detached = all_.extract(id);
+  detached_.push_back(std::move(all_.extract(id).mapped()));
 }
 
-Descriptor Segments::Drop(int socket) {
+void Segments::Drop(int socket) { wire::HangUp(Forget(socket)); }
+
+Descriptor Segments::Forget(int socket) {
   // Closing is not enough while a forked child has a copy of the descriptor.
   epoll_ctl(events_.number(), EPOLL_CTL_DEL, socket, nullptr);
   std::erase(strangers_, socket);

@@ -8,6 +8,7 @@
 #include <set>
 #include <string>
 #include <thread>
+#include <vector>
 
 #include "absl/container/flat_hash_map.h"
 #include "absl/status/statusor.h"
@@ -55,8 +56,9 @@ class Segments {
   bool Admit(Client& client, std::string_view greeting) ABSL_EXCLUSIVE_LOCKS_REQUIRED(reading_);
   bool ReadFrom(Client& client) ABSL_EXCLUSIVE_LOCKS_REQUIRED(reading_);
   void Attach(Client& client, uint64_t id, const Descriptor& file);
-  void Detach(uint64_t id);
-  Descriptor Drop(int socket) ABSL_EXCLUSIVE_LOCKS_REQUIRED(reading_);
+  void Detach(uint64_t id) ABSL_EXCLUSIVE_LOCKS_REQUIRED(reading_);
+  void Drop(int socket) ABSL_EXCLUSIVE_LOCKS_REQUIRED(reading_);
+  Descriptor Forget(int socket) ABSL_EXCLUSIVE_LOCKS_REQUIRED(reading_);
   std::shared_ptr<const wire::Segment> Known(uint64_t id);
 
   const std::string name_;
@@ -71,6 +73,8 @@ class Segments {
   Mutex reading_;  // Before `mu_`.
   std::map<int, Client> clients_ ABSL_GUARDED_BY(reading_);
   std::deque<int> strangers_ ABSL_GUARDED_BY(reading_);  // Not admitted, oldest first.
+  // To be unmapped once the lock is released, since that can take long.
+  std::vector<std::shared_ptr<const wire::Segment>> detached_ ABSL_GUARDED_BY(reading_);
 
   Mutex mu_;
   absl::flat_hash_map<uint64_t, std::shared_ptr<const wire::Segment>> all_ ABSL_GUARDED_BY(mu_);

@@ -4,6 +4,7 @@
 #include <utility>
 
 #include "base/poller.h"
+#include "wire/segment_socket.h"
 #include "wire/shortcut.h"
 
 namespace gradpool::server {
@@ -12,7 +13,10 @@ namespace gradpool::server {
 class ShortcutEnd : public wire::Shortcut {
  public:
   ShortcutEnd(Descriptor socket, Poller& poller) : Shortcut(std::move(socket)), poller_(poller) {}
-  ~ShortcutEnd() { poller_.Forget(socket()); }
+  ~ShortcutEnd() {
+    poller_.Forget(socket());
+    wire::HangUp(socket());
+  }
   ShortcutEnd(const ShortcutEnd&) = delete;
   ShortcutEnd& operator=(const ShortcutEnd&) = delete;
 

@@ -75,36 +75,20 @@ std::unique_ptr<Segment> Segment::Accept(const Descriptor& file) {
   segment->is_writable_ = is_writable;
   madvise(data, segment->size(), MADV_DONTFORK);
 
-  // Mappings that exist can still be written to, but no hole can be punched. From Linux 5.1.
-  fcntl(file.number(), F_ADD_SEALS, kSealFutureWrite);
-  constexpr int kBlockBytes = 512;
-  if (fstat(file.number(), &facts) != 0 || facts.st_blocks * kBlockBytes < facts.st_size)
-    return nullptr;
+  // Mappings that exist can still be written to, but no hole can be punched. Before Linux 5.1 the
+  // seal is unknown.
+  if (fcntl(file.number(), F_ADD_SEALS, kSealFutureWrite) != 0 && errno != EINVAL) return nullptr;
+  if (lseek(file.number(), 0, SEEK_HOLE) < facts.st_size) return nullptr;
   return segment;
 }
 
-Segment::~Segment() {
-  if (data_ != nullptr) munmap(data_, size_);
-}
+Segment::~Segment() { munmap(data_, size_); }
 
 void Segment::MakePrivate() {
   if (std::exchange(id_, 0) == 0) return;
   // It fails only if the process is out of memory, and the caller's tensors would then be gone.
   GP_CHECK(mmap(data_, size_, kReadWrite, MAP_PRIVATE | MAP_FIXED, file_.number(), 0) == data_);
   file_ = Descriptor();
-}
-
-void Segment::Renew() {
-  if (id_ == 0) return;
-  const auto created = Create(size_);
-  if (!created.ok()) return MakePrivate();
-  Segment& fresh = **created;
-  std::memcpy(fresh.data_, data_, size_);
-  if (mremap(fresh.data_, size_, size_, MREMAP_MAYMOVE | MREMAP_FIXED, data_) != data_)
-    return MakePrivate();
-  fresh.data_ = nullptr;
-  id_ = fresh.id_;
-  file_ = std::move(fresh.file_);
 }
 
 }  // namespace gradpool::wire

@@ -34,16 +34,14 @@ class Segment {
   uint64_t id() const { return id_; }
   const Descriptor& file() const { return file_; }
 
-  // Keeps later writes of this process from all others. Safe in a forked child.
+  // Keeps later writes of this process from all others, and loses none that another thread is
+  // making. Safe in a forked child.
   void MakePrivate();
-  // Moves to a new file with a new id, so that a server goes on seeing the present contents. If
-  // there can be no new file, it becomes private.
-  void Renew();
 
  private:
   Segment(void* data, uint64_t size) : data_(static_cast<std::byte*>(data)), size_(size) {}
 
-  std::byte* data_;
+  std::byte* const data_;
   const uint64_t size_;
   bool is_writable_ = true;
   uint64_t id_ = 0;

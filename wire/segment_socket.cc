@@ -12,6 +12,11 @@ namespace {
 
 constexpr size_t kLongestMessage = 64;
 
+void SetTakesFiles(const Descriptor& socket, int takes) {
+  constexpr int kPassRights = 83;  // Older C libraries lack the name SO_PASSRIGHTS.
+  setsockopt(socket.number(), SOL_SOCKET, kPassRights, &takes, sizeof takes);
+}
+
 // Room for one descriptor and no more, so that the kernel drops any others.
 struct Control {
   void AddTo(msghdr& message) {
@@ -39,6 +44,7 @@ absl::StatusOr<Descriptor> OpenSocket(const std::string& name, decltype(&connect
 
 absl::StatusOr<Descriptor> ListenOnHost(const std::string& name) {
   absl::StatusOr<Descriptor> bound = OpenSocket(name, bind);
+  if (bound.ok()) SetTakesFiles(*bound, 0);
   if (!bound.ok() || listen(bound->number(), SOMAXCONN) == 0) return bound;
   return absl::UnavailableError(std::strerror(errno));
 }
@@ -46,6 +52,10 @@ absl::StatusOr<Descriptor> ListenOnHost(const std::string& name) {
 absl::StatusOr<Descriptor> ConnectOnHost(const std::string& name) {
   return OpenSocket(name, connect);
 }
+
+void HangUp(const Descriptor& socket) { shutdown(socket.number(), SHUT_RDWR); }
+
+void AllowFiles(const Descriptor& socket) { SetTakesFiles(socket, 1); }
 
 bool SendMessage(const Descriptor& socket, std::string_view bytes, const Descriptor& file) {
   iovec data = {const_cast<char*>(bytes.data()), bytes.size()};

@@ -25,6 +25,12 @@ inline std::string BytesOfId(uint64_t id) {
   return {reinterpret_cast<const char*>(&id), sizeof id};
 }
 
+// Closing is not enough for the other end to hear of it, while a forked child has a copy.
+void HangUp(const Descriptor& socket);
+// Lets descriptors be sent to a socket that came from ListenOnHost. From Linux 6.16 they cannot be
+// before, which matters because dropping a stranger's descriptor can block.
+void AllowFiles(const Descriptor& socket);
+
 struct SocketMessage {
   std::string bytes;  // Empty if the socket has been closed.
   Descriptor file;

@@ -24,6 +24,8 @@ bool FlattenLike(nb::handle names, nb::handle tree, const nb::dict& flat) {
     if (name == nullptr) return false;
     if (PyDict_CheckExact(name)) {
       if (!FlattenLike(name, value, flat)) return false;
+    } else if (PyDict_CheckExact(value)) {
+      return false;  // A table may have the name of a branch.
     } else if (PyDict_SetItem(flat.ptr(), name, value) != 0) {
       throw nb::python_error();
     }

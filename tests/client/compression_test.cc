@@ -142,6 +142,20 @@ TEST_F(CompressionTest, APushThatDoesNotCountLeavesNothingOverAndLosesNothing) {
   EXPECT_LT(DistanceFromRamp(Weights(model), -1), 1e-6);
 }
 
+TEST_F(CompressionTest, AStepThatIsGivenUpDoesNotSendItsLeftoversTwice) {
+  const Model model = OpenWith("top-k:0.6", VectorModel(kSize, {.quorum = 1}));
+  const NamedGradients zeros = {{"w", Filled(kSize, 0)}};
+  Must(model.Step({{"w", Ramp()}}, 0));
+  Must(model.Reconfigure([](Settings& settings) { settings.quorum = 2; }));
+
+  const auto has_counted = [&] { return Must(model.Info()).num_accumulated == 1; };
+  EXPECT_TRUE(Fails(model.Step(zeros, 1, {.call = {.interrupted = has_counted}}), kCancelled));
+  Must(model.Reconfigure([](Settings& settings) { settings.quorum = 1; }));
+  Must(model.Step(zeros, 2));
+
+  EXPECT_LT(DistanceFromRamp(Weights(model), -1), 1e-6);
+}
+
 TEST_F(CompressionTest, LeftoversDoNotOutliveALoad) {
   const Model model = OpenWith("top-k:0.6", VectorModel(kSize));
   const ModelState zeros = Must(model.StateDict());

@@ -140,6 +140,37 @@ TEST(SharedMemoryTest, AForkKeepsParentAndChildApart) {
   EXPECT_TRUE(IsAll(StepBy(model, buffer, 6), -7));
 }
 
+TEST(SharedMemoryTest, AForkedChildDoesNotHideThatAnEmbeddedServerHasClosed) {
+  LocalServer server({}, 1);
+  const Model model = OpenShared(server.address(), ScalarModel());
+  const pid_t child = fork();
+  if (child == 0) {
+    while (true) pause();
+  }
+
+  server.Close();
+  const absl::Status status = model.Pull({.call = {.timeout = absl::Seconds(1)}}).status();
+
+  kill(child, SIGKILL);
+  waitpid(child, nullptr, 0);
+  // It has given up the shortcut, and tried the port, where the child's copy still listens.
+  EXPECT_FALSE(status.ok());
+  EXPECT_THAT(std::string(status.message()), testing::Not(HasSubstr("has not answered")));
+}
+
+TEST(SharedMemoryTest, ASmallResultDoesNotKeepALargeSegment) {
+  const Daemon daemon;
+  ModelSpec spec = VectorModel(kSize);
+  spec.variables["bias"] = Filled(5000, 3);
+  const Model model = OpenShared(daemon.address(), spec);
+  Must(model.Pull());
+  std::vector<Snapshot> kept(5);
+  for (Snapshot& one : kept) one = Must(model.Pull({.names = {{"bias"}}}));
+
+  EXPECT_EQ(SegmentsOf(daemon.id()), 1);
+  for (const Snapshot& one : kept) EXPECT_TRUE(IsAll(one.variables.at("bias"), 3));
+}
+
 TEST(SharedMemoryTest, GradientBuffersNeedNoOtherSegmentAndMixWithOtherTensors) {
   const Daemon daemon;
   const ModelSpec spec = {.variables = {{"a", Filled(3, 0)},

@@ -279,3 +279,11 @@ def test_gradients_that_are_nested_wrongly_are_refused(client, gradients, messag
     with fails("INVALID_ARGUMENT", message):
         model.step(gradients, 0)
     assert model.step({"a": {"b": np.ones(2, "f")}}, 0).variables["a"]["b"].tolist() == [-1, -1]
+
+
+def test_a_table_may_have_the_name_of_a_branch_of_variables(client):
+    variables = {"user": {"bias": [0.0]}, "mlp": {"w": [0.0]}}
+    tables = {"user": gradpool.Table(dim=2)}
+    model = client.model("m", variables=variables, tables=tables, optimizer=gradpool.SGD(lr=1))
+    now = model.step({"user": {"bias": [1.0]}, "mlp": {"w": [2.0]}}, local_step=0)
+    assert (now.variables["user"]["bias"][0], now.variables["mlp"]["w"][0]) == (-1, -2)

@@ -122,10 +122,13 @@ TEST_F(SegmentsTest, WhatCouldShrinkOrHasNoPagesIsNotTaken) {
   ASSERT_EQ(fallocate(unsealable.number(), 0, 0, kBytes), 0);
   const Descriptor hollow(memfd_create("test", MFD_ALLOW_SEALING));
   ASSERT_EQ(ftruncate(hollow.number(), int64_t{1} << 40), 0);
+  const Descriptor padded(memfd_create("test", MFD_ALLOW_SEALING));
+  ASSERT_EQ(ftruncate(padded.number(), kBytes), 0);
+  ASSERT_EQ(fallocate(padded.number(), FALLOC_FL_KEEP_SIZE, kBytes, kBytes), 0);
   const Descriptor empty(memfd_create("test", MFD_ALLOW_SEALING));
   const Descriptor program(open("/proc/self/exe", O_RDONLY));
   uint64_t id = 1;
-  for (const Descriptor* file : {&unsealable, &hollow, &empty, &program}) {
+  for (const Descriptor* file : {&unsealable, &hollow, &padded, &empty, &program}) {
     Attach(socket_, ++id, *file);
     const v1::ExchangeResponse answer = DenseStep(id);
     EXPECT_TRUE(answer.segment_unknown() && answer.failure().retry()) << id;
