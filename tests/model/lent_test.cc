@@ -142,7 +142,7 @@ TEST(LentTest, GivesTheBitsOfFoldingEachAndKeepsNothing) {
   }
 }
 
-TEST(LentTest, WaitsUncopiedAndUnchargedUntilThereAreMany) {
+TEST(LentTest, WaitsUncopiedUntilThereAreManyAndOnlyRowsAreCharged) {
   const Learner learner(EveryKindOfModel().front());
   Lender dense;
   Lender sparse;
@@ -153,7 +153,7 @@ TEST(LentTest, WaitsUncopiedAndUnchargedUntilThereAreMany) {
     sum.Add(sparse.Lend({"a", {{"table", slices}}}), /*closed=*/false);
     EXPECT_EQ(dense.num_held(), pushes < 8 ? pushes : (pushes - 8) % 7);
     EXPECT_EQ(sparse.num_held(), pushes);
-    EXPECT_LT(sum.byte_size(), pushes * slices.values.byte_size() / 2);
+    EXPECT_EQ(sum.byte_size() / (pushes * slices.values.byte_size()), 1);
   }
 }
 
