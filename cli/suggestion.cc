@@ -53,11 +53,10 @@ std::optional<std::string> NearestWord(const std::string& word,
 std::string Suggest(const std::string& word, const std::vector<std::string>& known) {
   std::optional<std::string> meant = NearestWord(word, known);
   const std::string letters = Letters(word);
+  const bool may_be_a_part = !meant && letters.size() >= kShortestPart;
   for (const std::string& candidate : known) {
-    if (!meant && letters.size() >= kShortestPart &&
-        absl::StrContains(Letters(candidate), letters)) {
-      meant = candidate;
-    }
+    if (!may_be_a_part || !absl::StrContains(Letters(candidate), letters)) continue;
+    if (!meant || candidate.size() < meant->size()) meant = candidate;
   }
   return meant ? "; did you mean " + *meant + "?" : "";
 }

@@ -286,4 +286,4 @@ def test_a_table_may_have_the_name_of_a_branch_of_variables(client):
     tables = {"user": gradpool.Table(dim=2)}
     model = client.model("m", variables=variables, tables=tables, optimizer=gradpool.SGD(lr=1))
     now = model.step({"user": {"bias": [1.0]}, "mlp": {"w": [2.0]}}, local_step=0)
-    assert (now.variables["user"]["bias"][0], now.variables["mlp"]["w"][0]) == (-1, -2)
+    assert (now.variables["user::bias"][0], now.variables["mlp"]["w"][0]) == (-1, -2)
