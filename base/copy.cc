@@ -9,13 +9,12 @@
 
 namespace gradpool {
 
-void CopyPart(std::byte* out, const std::byte* in, size_t size,
-              [[maybe_unused]] size_t whole_size) {
+void CopyBytes(std::byte* out, const std::byte* in, size_t size,
+               [[maybe_unused]] bool past_caches) {
   size_t done = 0;
 #ifdef __SSE2__
-  constexpr size_t kLargerThanOwnCache = size_t{512} << 10;
   constexpr size_t kLine = 64;
-  if (whole_size >= kLargerThanOwnCache && size >= 64 * kLine) {
+  if (past_caches && size >= 64 * kLine) {
     done = -reinterpret_cast<uintptr_t>(out) % kLine;
     std::memcpy(out, in, done);
     for (; done + kLine <= size; done += kLine) {

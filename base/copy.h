@@ -4,8 +4,10 @@
 
 namespace gradpool {
 
-// Copies one part of a transfer of `whole_size` bytes. If the whole is large it writes past the
-// caches, which spares fetching each line, often from another core, only to overwrite it.
-void CopyPart(std::byte* out, const std::byte* in, size_t size, size_t whole_size);
+// A transfer of this size cannot stay in the caches, even if it is about to be read.
+inline constexpr size_t kTooLargeForCaches = size_t{8} << 20;
+
+// Writing `past_caches` spares fetching each line, often from another core, only to overwrite it.
+void CopyBytes(std::byte* out, const std::byte* in, size_t size, bool past_caches);
 
 }  // namespace gradpool

@@ -4,6 +4,7 @@
 #include <utility>
 
 #include "base/buffer.h"
+#include "base/copy.h"
 #include "base/status.h"
 #include "wire/any_request.h"
 #include "wire/limits.h"
@@ -121,7 +122,7 @@ void SharedTransfer::Stage(const wire::PayloadWriter& payload, v1::ExchangeReque
     if (extent.segment() == 0) {
       extent.set_segment(staging_->id);
       payload.CopyTo(begin, begin + extent.size(), staging_->segment->data() + extent.offset(),
-                     InlineExecutor());
+                     InlineExecutor(), /*past_caches=*/staged >= kTooLargeForCaches);
     }
     begin += extent.size();
   }

@@ -76,7 +76,8 @@ class PayloadWriter {
   // These give bytes [begin, end) of the payload, cut at even offsets, unless the loan has been
   // taken back. The slices keep their memory alive.
   std::optional<std::vector<grpc::Slice>> Slices(uint64_t begin, uint64_t end) const;
-  bool CopyTo(uint64_t begin, uint64_t end, std::byte* out, Executor& executor) const;
+  bool CopyTo(uint64_t begin, uint64_t end, std::byte* out, Executor& executor,
+              bool past_caches = false) const;
 
  private:
   // Returns the offset of a tensor that has elements.
@@ -84,8 +85,7 @@ class PayloadWriter {
   bool HasElements(const Tensor& tensor);
   Grip TakeGrip() const { return loan_ ? loan_() : Grip{tensors_, /*lasting=*/true}; }
   std::vector<Piece>::const_iterator FirstPieceAfter(uint64_t offset) const;
-  // `whole_size` is as for CopyPart.
-  void Fill(uint64_t begin, uint64_t end, std::byte* out, uint64_t whole_size) const;
+  void Fill(uint64_t begin, uint64_t end, std::byte* out, bool past_caches = false) const;
 
   Mode mode_;
   absl::Status status_;

@@ -78,7 +78,7 @@ absl::StatusOr<Tensor> DecodeOutline(const v1::Tensor& message) {
 void LentPayload::CopyTo(uint64_t begin, uint64_t end, std::byte* out) const {
   for (auto extent = ExtentAt(*this, begin); begin < end; ++extent) {
     const uint64_t bytes = std::min(end, extent->end) - begin;
-    CopyPart(out, AddressOf(*this, extent, begin), bytes, size());
+    CopyBytes(out, AddressOf(*this, extent, begin), bytes, size() >= kTooLargeForCaches);
     out += bytes;
     begin += bytes;
   }

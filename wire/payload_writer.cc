@@ -119,7 +119,7 @@ auto PayloadWriter::FirstPieceAfter(uint64_t offset) const -> std::vector<Piece>
       pieces_, [&](const Piece& piece) { return piece.offset + piece.size <= offset; });
 }
 
-void PayloadWriter::Fill(uint64_t begin, uint64_t end, std::byte* out, uint64_t whole_size) const {
+void PayloadWriter::Fill(uint64_t begin, uint64_t end, std::byte* out, bool past_caches) const {
   uint64_t at = begin;
   for (auto piece = FirstPieceAfter(begin); at < end; ++piece) {
     for (; at < std::min(piece->offset, end); ++at) out[at - begin] = std::byte{0};
@@ -130,7 +130,7 @@ void PayloadWriter::Fill(uint64_t begin, uint64_t end, std::byte* out, uint64_t 
       const auto* floats = reinterpret_cast<const float*>(piece->data);
       kernels::Store({floats + skipped / 2, size / 2}, *rounding, out + (at - begin));
     } else {
-      CopyPart(out + (at - begin), piece->data + skipped, size, whole_size);
+      CopyBytes(out + (at - begin), piece->data + skipped, size, past_caches);
     }
     at += size;
   }
@@ -146,12 +146,12 @@ std::optional<std::vector<grpc::Slice>> PayloadWriter::Slices(uint64_t begin, ui
   const auto copy_up_to = [&](uint64_t stop) {
     if (stop - at < kBufferAlignment) {
       alignas(double) std::byte few[kBufferAlignment];
-      Fill(at, stop, few, 0);
+      Fill(at, stop, few);
       if (stop > at) slices.emplace_back(few, stop - at);
       return;
     }
     const std::shared_ptr<std::byte> copy = AllocateBuffer(stop - at);
-    Fill(at, stop, copy.get(), 0);
+    Fill(at, stop, copy.get());
     slices.push_back(Lend(copy.get(), stop - at, copy));
   };
   for (auto piece = FirstPieceAfter(begin); piece != pieces_.end() && piece->offset < end;
@@ -167,13 +167,14 @@ std::optional<std::vector<grpc::Slice>> PayloadWriter::Slices(uint64_t begin, ui
   return slices;
 }
 
-bool PayloadWriter::CopyTo(uint64_t begin, uint64_t end, std::byte* out, Executor& executor) const {
+bool PayloadWriter::CopyTo(uint64_t begin, uint64_t end, std::byte* out, Executor& executor,
+                           bool past_caches) const {
   for (uint64_t at = begin; at < end;) {
     const Grip grip = TakeGrip();
     if (!grip.hold) return false;
     const uint64_t size = grip.lasting ? end - at : std::min(end - at, kChunkBytes);
     executor.ParallelFor(size, kChunkBytes, [&](size_t from, size_t to) {
-      Fill(at + from, at + to, out + (at - begin) + from, size_);
+      Fill(at + from, at + to, out + (at - begin) + from, past_caches);
     });
     at += size;
   }
