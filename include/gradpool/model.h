@@ -80,8 +80,8 @@ class Model {
                                                     const PushOptions& options = {}) const;
 
   // Zeros for each variable but the buffers, or for those in `names`. Gradients that are computed
-  // into them reach a server on this host with no copy. They can be used again as soon as a push has
-  // returned. A forked child must leave them alone, since it shares their memory.
+  // into them reach a server on this host with no copy, and may be overwritten once the push has
+  // returned. After a push that was given up they are plain memory, and are copied like any other.
   absl::StatusOr<NamedTensors> GradientBuffers(
       const std::optional<std::vector<std::string>>& names = std::nullopt) const;
 

@@ -28,8 +28,8 @@ struct Compression {
     kTopK,  // Only the elements of greatest magnitude.
   };
 
-  // kBFloat16 or kFloat16: for gradients, for the variables that Step returns, and for the rows of a
-  // Lookup that may create them. A tensor that would overflow float16 travels as it is.
+  // kBFloat16 or kFloat16: for gradients, for the variables that Step returns, and for the rows of
+  // a Lookup that may create them. A tensor that would overflow float16 travels as it is.
   std::optional<DType> round_to;
   // For dense gradients, in place of rounding. What is left out of one push is added to the next.
   Gradients gradients = Gradients::kWhole;
