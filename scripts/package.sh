@@ -20,6 +20,7 @@ package_wheel() {
   # With the same compiler, and a folder as deep as build/, ccache knows what was compiled there.
   export CXX=${CXX:-c++}
   local options=(--config-setting build-dir=build-wheel)
+  temporary+=(build-wheel)
   if command -v ccache >/dev/null; then export CMAKE_CXX_COMPILER_LAUNCHER=ccache; fi
   if [[ ${CI:-} == true ]]; then options+=(--config-setting cmake.define.GRADPOOL_WERROR=ON); fi
   CMAKE_BUILD_PARALLEL_LEVEL=$JOBS "$tools/bin/python" -m build --wheel --outdir "$scratch" "${options[@]}" . >&2
@@ -41,6 +42,7 @@ done
 
 install_packages "${BUILD_PACKAGES[@]}"
 scratch=$(mktemp -d)
-trap 'rm -rf "$scratch" build-wheel' EXIT
+temporary=("$scratch")
+trap 'rm -rf "${temporary[@]}"' EXIT
 mkdir -p dist
 for kind in "${kinds[@]}"; do "package_$kind"; done
