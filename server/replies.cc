@@ -24,7 +24,7 @@ absl::StatusOr<Bundle> DecodeBundle(const v1::PushRequest& request, wire::Payloa
   // Unpacked gradients are the server's own memory, which it must not keep uncounted.
   bundle.is_lent =
       payload.is_lent() && std::ranges::none_of(request.gradients(), [](const auto& entry) {
-        return entry.second.has_top_k() || entry.second.has_int8_blocks();
+        return wire::IsPacked(entry.second);
       });
   return bundle;
 }

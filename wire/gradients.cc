@@ -14,10 +14,6 @@ Shape ShapeOfPacked(const v1::Gradient& message) {
   return {dims.begin(), dims.end()};
 }
 
-bool IsPacked(const v1::Gradient& message) {
-  return message.has_top_k() || message.has_int8_blocks();
-}
-
 // Both packed forms are two tensors.
 template <typename Packed>
 absl::StatusOr<Gradient> Unpacked(Shape shape, const v1::Tensor& first, const v1::Tensor& second,
@@ -45,6 +41,10 @@ absl::StatusOr<Gradient> DecodeGradient(const v1::Gradient& message, PayloadRead
 }
 
 }  // namespace
+
+bool IsPacked(const v1::Gradient& message) {
+  return message.has_top_k() || message.has_int8_blocks();
+}
 
 void Encode(const Int8Blocks& packed, const Shape& shape, PayloadWriter& payload,
             v1::Gradient& message) {

@@ -10,6 +10,9 @@
 
 namespace gradpool::wire {
 
+// Whether it takes more memory once it is decoded.
+bool IsPacked(const v1::Gradient& message);
+
 void Encode(const Int8Blocks& packed, const Shape& shape, PayloadWriter& payload,
             v1::Gradient& message);
 void Encode(const TopK& packed, const Shape& shape, PayloadWriter& payload, v1::Gradient& message);

@@ -24,19 +24,19 @@ constexpr int kSealFutureWrite = 0x10;  // Older C libraries lack its name.
 absl::Status Allocate(const Descriptor& file, uint64_t size) {
   // Past this limit the kernel would not just fail, but end the process with SIGXFSZ.
   rlimit largest = {};
-  int error = getrlimit(RLIMIT_FSIZE, &largest) == 0 && size > largest.rlim_cur ? EFBIG : EINTR;
+  if (getrlimit(RLIMIT_FSIZE, &largest) == 0 && size > largest.rlim_cur)
+    return absl::ResourceExhaustedError(std::strerror(EFBIG));
   // In pieces, since a signal undoes the whole of one.
   constexpr uint64_t kPiece = uint64_t{2} << 20;
-  for (uint64_t done = 0; error == EINTR && done < size;) {
+  for (uint64_t done = 0; done < size;) {
     const uint64_t piece = std::min(kPiece, size - done);
     if (fallocate(file.number(), 0, static_cast<off_t>(done), static_cast<off_t>(piece)) == 0) {
       done += piece;
-    } else {
-      error = errno;
+    } else if (errno != EINTR) {
+      return absl::ResourceExhaustedError(std::strerror(errno));
     }
   }
-  if (error == EINTR) return absl::OkStatus();
-  return absl::ResourceExhaustedError(std::strerror(error));
+  return absl::OkStatus();
 }
 
 }  // namespace
