@@ -90,6 +90,7 @@ void Call::Start(bool payload_has_come) {
   // Parts wait for memory in the order of the shards, or two calls could each hold what the other
   // needs. This one did not wait its turn, and is here already.
   MemoryBudget& budget = host_.runtime.budget;
+  // Only unpacking takes memory that is not in use already.
   if (tensor_bytes_ > arrival_.payload_size) {
     if (const absl::Status status = budget.CheckCouldReserve(tensor_bytes_); !status.ok())
       return End(status);
@@ -101,11 +102,15 @@ void Call::Start(bool payload_has_come) {
 absl::Status Call::CountAsWaiter() {
   is_waiter_ = MayWait(request()) && host_.follower == nullptr;
   // A retry is let through: its first attempt may have counted, and it must be told so.
-  if (!is_waiter_ || ++host_.waiters <= host_.options.max_waiters || id_.attempt > 0)
+  if (!is_waiter_ || ++waiters() <= host_.options.max_waiters || id_.attempt > 0)
     return absl::OkStatus();
   return Failure(absl::StatusCode::kResourceExhausted,
                  "%d calls are waiting, which is the limit (--max-waiters)",
                  host_.options.max_waiters);
+}
+
+std::atomic<int64_t>& Call::waiters() const {
+  return arrival_.access == Access::kFull ? host_.waiters : host_.waiting_readers;
 }
 
 void Call::Proceed() {
@@ -253,7 +258,7 @@ void Call::Abandon() {
   reservation_.Release();
   if (split_.on_end) std::exchange(split_.on_end, nullptr)();
   split_.model = nullptr;
-  if (std::exchange(is_waiter_, false)) --host_.waiters;
+  if (std::exchange(is_waiter_, false)) --waiters();
   if (!OnlyReads(request())) host_.touched = true;
 }
 

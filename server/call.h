@@ -1,12 +1,14 @@
 // One request, from its header to its answer, whichever way it came.
 #pragma once
 
+#include <atomic>
 #include <functional>
 #include <memory>
 #include <optional>
 #include <string>
 
 #include "gradpool/v1/service.pb.h"
+#include "server/auth.h"
 #include "server/host.h"
 #include "wire/payload.h"
 
@@ -57,6 +59,7 @@ class Call : public std::enable_shared_from_this<Call> {
 
   struct Arrival {
     v1::AnyRequest request;  // With a method set.
+    Access access = Access::kFull;
     uint64_t payload_size = 0;
     uint64_t inline_size = 0;  // Of the request itself.
     wire::PayloadWriter::Mode reply_mode = wire::PayloadWriter::Mode::kPayload;
@@ -115,6 +118,7 @@ class Call : public std::enable_shared_from_this<Call> {
  private:
   void RunHandler();
   absl::Status CountAsWaiter();
+  std::atomic<int64_t>& waiters() const;
   void End(absl::StatusOr<std::shared_ptr<Reply>> reply);
   void CheckOnWait();
   // Adds the shards that are down.

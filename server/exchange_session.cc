@@ -31,7 +31,7 @@ class ExchangeSession final : public Session, public Caller {
     auto buffer = wire::PayloadBuffer::Allocate(payload_size_);
     if (!buffer.ok()) return call_->Answer(buffer.status());
     payload_ = *std::move(buffer);
-    last_progress_ = Now();
+    NoteProgress();
     Append(std::exchange(first_chunk_, {}));
     if (!payload_) return;
     ending_ ? DropPayload() : QueueProceed();
@@ -169,6 +169,7 @@ class ExchangeSession final : public Session, public Caller {
                                    wire::kChunkBytes);
     const bool is_whole = chunk.size() >= payload_size_;
     Call::Arrival arrival = {.request = std::move(*header.mutable_request()),
+                             .access = access(),
                              .payload_size = payload_size_,
                              .inline_size = frame.Length() - chunk.size()};
     first_chunk_ = std::move(chunk);
@@ -224,8 +225,14 @@ class ExchangeSession final : public Session, public Caller {
     if (payload_->is_whole()) {
       return call_->Received({std::exchange(payload_, std::nullopt)->Release(), payload_size_});
     }
-    if (chunk.size() > 0) last_progress_ = Now();
+    // A sender could otherwise keep its reservation for days, a byte at a time.
+    if (payload_->filled() - filled_at_last_progress_ >= wire::kSmallestChunkBytes) NoteProgress();
     receive_alarm_.NoLaterThan(last_progress_ + host().options.stall_timeout);
+  }
+
+  void NoteProgress() {
+    last_progress_ = Now();
+    filled_at_last_progress_ = payload_->filled();
   }
 
   void CheckOnPayload() {
@@ -348,6 +355,7 @@ class ExchangeSession final : public Session, public Caller {
   std::optional<wire::PayloadBuffer> payload_;  // While it is arriving.
   SharedPayloads shared_;
   absl::Time last_progress_;
+  uint64_t filled_at_last_progress_ = 0;
   Alarm receive_alarm_;
   std::function<void()> acknowledged_;
 

@@ -45,7 +45,7 @@ class FollowerRole final : public Role {
   void OnNote(int /*shard*/, const v1::Note& note) override {
     if (!note.has_chore()) return host_.follower->Receive(note);
     const v1::Chore& chore = note.chore();
-    if (chore.has_stop()) return host_.request_stop();
+    if (chore.has_stop()) return host_.request_stop([](const absl::Status&) {});
     if (chore.has_restore()) {
       host_.follower->BeginEpoch(note.epoch(),
                                  Retryable(absl::UnavailableError("the cluster is recovering")));

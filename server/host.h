@@ -26,8 +26,9 @@ class Segments;
 struct Host {
   const ServerOptions options;
   const Runtime runtime;
-  // Because a client asked for it, so that waiting calls are not to expect the server back.
-  const std::function<void()> request_stop;
+  // Because a client asked for it, so that waiting calls are not to expect the server back. The
+  // callback hears how the last checkpoint went, while calls can still be answered.
+  const std::function<void(std::function<void(const absl::Status&)>)> request_stop;
   const Shard shard = {options.shard, std::max<int>(1, options.shards.size())};
 
   // A follower's is empty.
@@ -42,7 +43,9 @@ struct Host {
 
   std::atomic<uint64_t> bytes_received = 0;
   std::atomic<uint64_t> bytes_sent = 0;
-  std::atomic<int64_t> waiters = 0;  // Calls in progress that may wait for others.
+  // Calls in progress that may wait for others. Readers count apart, so as not to shut workers out.
+  std::atomic<int64_t> waiters = 0;
+  std::atomic<int64_t> waiting_readers = 0;
   // Whether a call since the last checkpoint may have changed what is stored.
   std::atomic<bool> touched = false;
 };

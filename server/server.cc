@@ -6,6 +6,7 @@
 #include <thread>
 #include <tuple>
 #include <utility>
+#include <vector>
 
 #include "base/buffer.h"
 #include "base/event.h"
@@ -33,11 +34,34 @@ constexpr absl::Duration kHousekeepingEvery = absl::Seconds(11);
 
 // The way from a running server to one that is gone.
 struct Shutdown {
+  using Callback = std::function<void(const absl::Status&)>;
+
+  void WhenSaved(Callback callback) {
+    {
+      MutexLock lock(mu);
+      if (!saved.WaitFor(absl::ZeroDuration())) return callbacks.push_back(std::move(callback));
+    }
+    callback(outcome);
+  }
+
+  void SetSaved(absl::Status status) {
+    outcome = std::move(status);
+    std::vector<Callback> waiting;
+    {
+      MutexLock lock(mu);
+      saved.Set();
+      waiting.swap(callbacks);
+    }
+    for (const Callback& callback : waiting) callback(outcome);
+  }
+
   Event asked;
   std::atomic<bool> for_good = false;
   absl::Status outcome;  // Set before `saved`.
   Event saved;
   Event done;
+  Mutex mu;
+  std::vector<Callback> callbacks ABSL_GUARDED_BY(mu);
 };
 
 // The running parts. The order of the members is the order in which they need each other.
@@ -46,7 +70,8 @@ struct Parts {
       : budget(std::make_shared<MemoryBudget>(
             options.max_memory.value_or(UsableMemory() * kShareOfMemory))),
         pool(std::make_unique<ThreadPool>(std::max(2, UsableCores()))),
-        host{options, {clock, *pool, *budget}, [shutdown] {
+        host{options, {clock, *pool, *budget}, [shutdown](Shutdown::Callback when_saved) {
+               shutdown->WhenSaved(std::move(when_saved));
                shutdown->for_good = true;
                shutdown->asked.Set();
              }} {
@@ -137,8 +162,7 @@ class Server::Impl {
     if (parts->metrics) metrics_address_ = parts->metrics->address();
     keeper_ = std::thread([parts = std::move(parts), shutdown = shutdown_]() mutable {
       shutdown->asked.WaitFor(absl::InfiniteDuration());
-      shutdown->outcome = parts->role->Stop(shutdown->for_good);
-      shutdown->saved.Set();
+      shutdown->SetSaved(parts->role->Stop(shutdown->for_good));
       parts.reset();
       shutdown->done.Set();
     });

@@ -67,11 +67,17 @@ absl::Status Handle(const v1::DeleteRequest& request, const CallPtr& call) {
 }
 
 absl::Status Handle(const v1::StopRequest& /*request*/, const CallPtr& call) {
-  // The answer is queued first, so that it is not overtaken by the shutdown.
-  const absl::Status status =
-      AnswerWith(*call, [](v1::AnyResponse& message) { message.mutable_stop(); });
-  call->host().request_stop();
-  return status;
+  call->Await({[] { return true; },
+               [&host = call->host()] {
+                 return "the server is stopping, but " + host.checkpointer->Explain();
+               }});
+  call->host().request_stop([answer = AnswerEmpty(call)](const absl::Status& saved) {
+    // Whatever the cause, no server will be there for a retry.
+    answer(saved.ok() ? saved
+                      : FailedPrecondition("the server has stopped with no last checkpoint: %s",
+                                           saved.message()));
+  });
+  return absl::OkStatus();
 }
 
 }  // namespace gradpool::server

@@ -46,7 +46,8 @@ class UnarySession final : public Session, public Caller {
 
   absl::Status Start(const grpc::ByteBuffer& message) {
     const absl::Duration left = TimeLeft();
-    Call::Arrival arrival = {.inline_size = message.Length(),
+    Call::Arrival arrival = {.access = access(),
+                             .inline_size = message.Length(),
                              .reply_mode = wire::PayloadWriter::Mode::kInline,
                              .transport_timeout = left - std::min(kTimeToAnswer, left / 4)};
     GP_RETURN_IF_ERROR(wire::ParseMessage(

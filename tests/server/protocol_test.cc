@@ -240,6 +240,18 @@ TEST_F(ProtocolTest, AFrameThatIsCutShortAtAnyByteDoesNoHarm) {
   ExpectUntouched();
 }
 
+TEST_F(ProtocolTest, AUnaryMessagePastItsLimitIsRefused) {
+  auto push = Parse<v1::PushRequest>("name: 'm' worker: 'raw'");
+  (*push.mutable_gradients())["w"].mutable_dense()->mutable_data()->resize(16 << 20);
+  EXPECT_TRUE(Fails(Unary<v1::PushResponse>("Push", push), kResourceExhausted, {"16777216"}));
+  ExpectUntouched();
+
+  const Tensor large = Tensor::Zeros(DType::kFloat32, {(64 << 20) + 1});
+  Must(client_.OpenModel("large", {.variables = {{"w", large}}, .optimizer = Sgd{}}));
+  EXPECT_TRUE(Fails(Unary<v1::PullResponse>("Pull", Parse<v1::PullRequest>("name: 'large'")),
+                    kResourceExhausted, {"256 MiB"}));
+}
+
 class ImpatientProtocolTest : public ProtocolTest {
  protected:
   ImpatientProtocolTest() : ProtocolTest({.stall_timeout = absl::Milliseconds(300)}) {}
@@ -252,6 +264,22 @@ TEST_F(ImpatientProtocolTest, UnblockedASenderThatStallsLosesItsReservation) {
   EXPECT_TRUE(Fails(FailureIn(frame), kDeadlineExceeded, {"stalled", "0 of its 8 bytes"}));
   EXPECT_TRUE(Must(frame).failure().retry());
   ExpectUntouched();
+}
+
+TEST_F(ImpatientProtocolTest, UnblockedASenderThatTricklesLosesItsReservation) {
+  exchange_.Send(Parse<v1::ExchangeRequest>(
+      "payload_size: 4000000 request { apply { name: 'a' gradient { dense { "
+      "dtype: DATA_TYPE_FLOAT32 shape: 1000000 payload_offset: 0 } } } }"));
+  ASSERT_TRUE(Must(exchange_.Receive<v1::ExchangeResponse>()).proceed());
+
+  WaitUntil("the reservation is gone", [&] {
+    exchange_.Send(Parse<v1::ExchangeRequest>("payload: 'x'"));
+    return Must(client_.Info()).memory_in_flight == 0;
+  });
+
+  const auto frame = exchange_.Receive<v1::ExchangeResponse>();
+  EXPECT_TRUE(Fails(FailureIn(frame), kDeadlineExceeded, {"stalled", "of its 4000000 bytes"}));
+  EXPECT_EQ(Must(accumulator_.Info()).num_accumulated, 0);
 }
 
 TEST_F(ProtocolTest, HealthSaysServingUntilTheShutdown) {

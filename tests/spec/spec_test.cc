@@ -54,6 +54,7 @@ TEST(ValidationTest, RefusesEachSenselessSettingByName) {
       {[](S& s) { s.optimizer->schedule = {.decay_steps = 5}; }, "no decay"},
       {[](S& s) { s.optimizer.reset(); }, "no optimizer for \"biases\""},
       {[](S& s) { s.variables[""] = Floats({1}); }, "a variable's name must be 1 to 1024"},
+      {[](S& s) { s.variables[std::string(1025, 'n')] = Floats({1}); }, "must be 1 to 1024"},
       {[](S& s) { s.variables["\xff"] = Floats({1}); }, "UTF-8"},
       {[](S& s) { s.variables["w"] = Floats({kInfinity}); }, "variable \"w\": its initial"},
       {[](S& s) { s.variables["w"] = Ids({1}); }, "variable \"w\": it is int64"},
