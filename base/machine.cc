@@ -1,6 +1,7 @@
 #include "base/machine.h"
 
 #include <sched.h>
+#include <sys/resource.h>
 #include <unistd.h>
 
 #include <algorithm>
@@ -24,16 +25,16 @@ uint64_t LowestLimit(const std::filesystem::path& root, std::filesystem::path gr
 
 }  // namespace
 
-uint64_t UsableMemory() {
+uint64_t UsableMemory(const std::string& root) {
   uint64_t memory = static_cast<uint64_t>(sysconf(_SC_PHYS_PAGES)) * sysconf(_SC_PAGESIZE);
-  std::ifstream groups("/proc/self/cgroup");
+  std::ifstream groups(root + "/proc/self/cgroup");
   for (std::string line; std::getline(groups, line);) {
     const std::string group = line.substr(line.find(':', line.find(':') + 1) + 1);
     if (line.starts_with("0::")) {
-      memory = std::min(memory, LowestLimit("/sys/fs/cgroup", group, "memory.max"));
+      memory = std::min(memory, LowestLimit(root + "/sys/fs/cgroup", group, "memory.max"));
     } else if (line.find(":memory:") != std::string::npos) {
-      memory =
-          std::min(memory, LowestLimit("/sys/fs/cgroup/memory", group, "memory.limit_in_bytes"));
+      memory = std::min(
+          memory, LowestLimit(root + "/sys/fs/cgroup/memory", group, "memory.limit_in_bytes"));
     }
   }
   return memory;
@@ -43,6 +44,13 @@ int UsableCores() {
   cpu_set_t cores;
   if (sched_getaffinity(0, sizeof cores, &cores) == 0) return CPU_COUNT(&cores);
   return std::max(1, static_cast<int>(sysconf(_SC_NPROCESSORS_ONLN)));
+}
+
+void AllowAllDescriptors() {
+  rlimit limit = {};
+  if (getrlimit(RLIMIT_NOFILE, &limit) != 0) return;
+  limit.rlim_cur = limit.rlim_max;
+  setrlimit(RLIMIT_NOFILE, &limit);
 }
 
 }  // namespace gradpool

@@ -33,7 +33,7 @@ SMALLEST_BUDGET = 256 * MIB  # Less than 400 workers' pushes need at once.
 BUDGET_IN_MODELS = 6
 # What docs/architecture.md tells operators to allow beyond --max-memory.
 MARGIN = 96 * MIB
-MARGIN_PER_WORKER = 8 * MIB
+MARGIN_PER_WORKER = 2 * MIB
 
 Rows = Iterator[list[object]]
 

@@ -11,6 +11,7 @@
 
 #include "absl/cleanup/cleanup.h"
 #include "absl/time/clock.h"
+#include "base/machine.h"
 #include "base/status.h"
 #include "cli/commands.h"
 #include "cli/daemon.h"
@@ -127,6 +128,7 @@ absl::StatusOr<int> Run(const RunOptions& options, const std::vector<std::string
   pthread_sigmask(SIG_BLOCK, &handled, nullptr);
   std::signal(SIGCHLD, SIG_DFL);  // If it were ignored, the workers would leave no status.
   std::signal(SIGPIPE, SIG_IGN);
+  AllowAllDescriptors();
   const int signals = signalfd(-1, &handled, SFD_NONBLOCK | SFD_CLOEXEC);
   const absl::Cleanup close_signals = [signals] { close(signals); };
 

@@ -1,5 +1,4 @@
 #include <pthread.h>
-#include <sys/resource.h>
 
 #include <csignal>
 #include <cstdio>
@@ -8,20 +7,14 @@
 #include <thread>
 
 #include "absl/synchronization/mutex.h"
+#include "base/machine.h"
 #include "base/status.h"
 #include "cli/commands.h"
 #include "cli/server_flags.h"
+#include "wire/channel.h"
 
 namespace gradpool::cli {
 namespace {
-
-// A worker takes up to four descriptors, and the usual soft limit is 1024.
-void AllowAllDescriptors() {
-  rlimit limit = {};
-  if (getrlimit(RLIMIT_NOFILE, &limit) != 0) return;
-  limit.rlim_cur = limit.rlim_max;
-  setrlimit(RLIMIT_NOFILE, &limit);
-}
 
 // Runs until SIGTERM, SIGINT or a client's request to stop.
 absl::Status Serve(const ServerOptions& options) {
@@ -34,6 +27,7 @@ absl::Status Serve(const ServerOptions& options) {
   // Whoever started the daemon may close its output.
   std::signal(SIGPIPE, SIG_IGN);
   AllowAllDescriptors();
+  wire::BoundReadBuffers();
   // Debian's Abseil checks the order of gRPC's locks, at a twentieth of a small call's time.
   absl::SetMutexDeadlockDetectionMode(absl::OnDeadlockCycle::kIgnore);
 

@@ -2,11 +2,13 @@
 
 #include <grpcpp/client_context.h>
 #include <grpcpp/create_channel.h>
+#include <grpcpp/grpcpp.h>
 #include <grpcpp/security/credentials.h>
 #include <grpcpp/server_builder.h>
 #include <pthread.h>
 
 #include <atomic>
+#include <cstdlib>
 #include <future>
 #include <mutex>
 #include <string>
@@ -39,6 +41,9 @@ constexpr std::pair<const char*, int> kAtBothEnds[] = {
 // What a probe has found holds for a little longer than it takes the next one to begin.
 constexpr absl::Duration kProbeEvery = absl::Seconds(1);
 constexpr absl::Duration kFindingLasts = absl::Milliseconds(1500);
+
+// A connection keeps one between its reads. Larger ones were no faster.
+constexpr int kLargestReadBuffer = 256 << 10;
 
 std::atomic<bool> forked = false;
 
@@ -131,7 +136,15 @@ void ConfigureServer(grpc::ServerBuilder& builder) {
                              kPingsToleratedEveryMs);
   // Or a second server could bind the same port, and split the workers between the two.
   builder.AddChannelArgument(GRPC_ARG_ALLOW_REUSEPORT, 0);
+  builder.AddChannelArgument(GRPC_ARG_TCP_MAX_READ_CHUNK_SIZE, kLargestReadBuffer);
   builder.SetMaxReceiveMessageSize(kMaxRequestBytes);
+}
+
+void BoundReadBuffers() {
+  // With this experiment, on by default, gRPC ignores kLargestReadBuffer. Others have no such
+  // switch.
+  if (grpc::Version().starts_with("1.51."))
+    setenv("GRPC_EXPERIMENTS", "-tcp_read_chunks", /*replace=*/0);
 }
 
 grpc::Status ToGrpc(const absl::Status& status) {

@@ -41,6 +41,10 @@ std::shared_ptr<Channel> Dial(const Address& address, std::shared_ptr<Credential
 
 void ConfigureServer(grpc::ServerBuilder& builder);
 
+// Keeps each connection's read buffers from growing to the size of its largest push, if this gRPC
+// allows that. It sets a variable, so call it from a program of our own, before any thread starts.
+void BoundReadBuffers();
+
 grpc::Status ToGrpc(const absl::Status& status);
 absl::Status FromGrpc(const grpc::Status& status);
 

@@ -99,12 +99,12 @@ TEST(BoundedTest, EachCountIsRefusedByTheNameOfItsFlagUntilThereIsRoomAgain) {
   Must(client.OpenAccumulator("h"));
 }
 
-// 32 workers push at once to a server that has room for four of their gradients.
+// 32 workers push at once to a server that has room for two of their gradients.
 void Swamp(int64_t bytes, int64_t kept_by_each_connection) {
   constexpr int kWorkers = 32;
-  const int64_t limit = 2 * bytes + 4 * bytes;  // The variable and its sum are stored.
-  // For the allocator, the buffers that are kept for reuse, and gRPC's read buffers, which grow
-  // with the traffic on their connection. With no budget, all 32 gradients would be there at once.
+  const int64_t limit = 2 * bytes + 2 * bytes;  // The variable and its sum are stored.
+  // For the allocator, the buffers that are kept for reuse, and gRPC's read buffers.
+  // With no budget, all 32 gradients would be there at once.
   const int64_t margin = 96 * kMiB + kWorkers * kept_by_each_connection;
   const Daemon daemon(limit);
   const int64_t idle = MemoryOf(daemon.id(), "VmHWM");
@@ -127,7 +127,7 @@ void Swamp(int64_t bytes, int64_t kept_by_each_connection) {
 }
 
 TEST(BoundedTest, FastSendersWaitForRoom) { Swamp(8 * kMiB, kMiB); }
-TEST(FullBoundedTest, FastSendersWaitForRoom) { Swamp(64 * kMiB, 8 * kMiB); }
+TEST(FullBoundedTest, FastSendersWaitForRoom) { Swamp(64 * kMiB, 2 * kMiB); }
 
 TEST(BoundedTest, SendersThroughSharedMemoryWaitForRoomToo) {
   constexpr int kWorkers = 16;
