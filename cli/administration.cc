@@ -1,6 +1,5 @@
 // The subcommands that change a running daemon.
 #include <memory>
-#include <utility>
 
 #include "absl/time/clock.h"
 #include "base/status.h"
@@ -11,15 +10,16 @@
 namespace gradpool::cli {
 namespace {
 
-// A daemon answers until its last checkpoint is written, and whoever stops it may copy that next.
+constexpr absl::Duration kLongestExit = absl::Seconds(10);
+
+// Whoever stops a daemon may start another on its port next.
 void AwaitExit(const Client& client) {
-  for (bool was_stopping = false;; absl::SleepFor(absl::Milliseconds(50))) {
+  const absl::Time deadline = absl::Now() + kLongestExit;
+  for (; absl::Now() < deadline; absl::SleepFor(absl::Milliseconds(50))) {
     const absl::StatusOr<ServerInfo> info = client.Info({.timeout = absl::Milliseconds(100)});
     if (absl::IsDeadlineExceeded(info.status())) continue;
-    if (!info.ok()) return;
-    // If it was stopping and no longer is, a supervisor has started another.
-    const bool is_stopping = !info->warnings.empty();
-    if (std::exchange(was_stopping, is_stopping) && !is_stopping) return;
+    // One with no warning is not stopping, so a supervisor has started another.
+    if (!info.ok() || info->warnings.empty()) return;
   }
 }
 
@@ -46,6 +46,7 @@ Command DeleteCommand() {
 Command StopCommand() {
   const auto daemon = std::make_shared<Daemon>();
   daemon->client.require_all_shards = false;
+  daemon->client.timeout = absl::Hours(1);  // The whole state must reach the disk.
   Command command = {.name = "stop",
                      .summary = "Shut a daemon down, with all its shards, and wait for it",
                      .examples = {"gradpool stop", "gradpool stop trainer --token-file token"},

@@ -88,9 +88,9 @@ absl::Status Inspect(const std::string& folder, int attempts = 100) {
 
 absl::Status ExportModel(const checkpoint::ExportRequest& request) {
   GP_ASSIGN_OR_RETURN(const checkpoint::Exported done, checkpoint::Export(request));
-  absl::PrintF("wrote model %s at step %d from %s to %s: %d tensors, %s\n", Quote(done.model),
+  absl::PrintF("wrote model %s at step %d from %s to %s: %d tensor%s, %s\n", Quote(done.model),
                done.step, QuotePath(done.checkpoint), QuotePath(request.out), done.tensors,
-               FormatBytes(done.bytes));
+               done.tensors == 1 ? "" : "s", FormatBytes(done.bytes));
   return absl::OkStatus();
 }
 

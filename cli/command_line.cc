@@ -18,9 +18,10 @@ std::string Spelling(const Flag& flag) {
   return flag.place == Flag::Place::kFlag ? "--" + flag.name : absl::AsciiStrToUpper(flag.name);
 }
 
-std::string Footer(const std::vector<std::string>& examples) {
+std::string Footer(const std::vector<std::string>& examples, bool has_settings) {
   std::string footer = "Examples:\n";
   for (const std::string& example : examples) footer += "  " + example + "\n";
+  if (!has_settings) return footer;
   return footer +
          "\nA flag such as --max-memory can also be the variable GRADPOOL_MAX_MEMORY, or the key\n"
          "max-memory in the TOML file of --config. A flag beats a variable, which beats the "
@@ -70,7 +71,8 @@ absl::StatusOr<CommandLine> ParseCommandLine(const Command& command,
   std::ranges::reverse(words);  // CLI11 takes them from the back.
 
   CLI::App app(command.summary, "gradpool " + command.name);
-  app.allow_extras()->footer(Footer(command.examples));
+  app.allow_extras()->footer(
+      Footer(command.examples, std::ranges::any_of(command.flags, &Flag::is_setting)));
   app.get_formatter()->column_width(kHelpColumn);
   for (const Flag& flag : command.flags) Add(flag, app);
   try {
@@ -87,6 +89,8 @@ absl::StatusOr<CommandLine> ParseCommandLine(const Command& command,
     if (flag.place == Flag::Place::kFlag && texts.back().starts_with("--")) {
       return InvalidArgument("%s lacks its %s", Spelling(flag), flag.value_name);
     }
+    // Most likely a shell variable that is not set, and to go on would drop a token or a folder.
+    if (texts.back().empty()) return InvalidArgument("%s is empty", Spelling(flag));
     line.given[flag.name] = {texts.back(), Spelling(flag)};
   }
   GP_RETURN_IF_ERROR(CheckNothingIsLeft(command, app.remaining()));
@@ -104,7 +108,7 @@ std::string Overview(const std::vector<Command>& commands) {
     app.add_subcommand(command.name, command.summary);
     if (!command.examples.empty()) examples.push_back(command.examples.front());
   }
-  return app.footer(Footer(examples))->help();
+  return app.footer(Footer(examples, /*has_settings=*/true))->help();
 }
 
 }  // namespace gradpool::cli

@@ -2,9 +2,10 @@
 
 #include <sys/stat.h>
 
-#include <cerrno>
-
 #include <algorithm>
+#include <cerrno>
+#include <cstring>
+#include <filesystem>
 #include <utility>
 
 #include "absl/strings/ascii.h"
@@ -104,10 +105,12 @@ Paths PlainFiles(const Sources& sources) {
 }  // namespace
 
 absl::StatusOr<std::string> ReadToken(const std::string& path) {
-  if (struct stat found = {};
-      stat(path.c_str(), &found) != 0 && errno == ENOENT && !path.starts_with('/')) {
+  if (struct stat found = {}; stat(path.c_str(), &found) != 0) {
+    const std::string cause = std::strerror(errno);
+    const std::string folder = std::filesystem::path(path).parent_path();
     return FailedPrecondition(
-        "there is no such token file. Its name is not shown, as it may be the token itself");
+        "cannot read a token file%s: %s. Its name is not shown, as it may be the token itself",
+        stat(folder.c_str(), &found) == 0 ? " in " + Printable(folder) : "", cause);
   }
   GP_ASSIGN_OR_RETURN(std::string text, ReadTextFile(path));
   return ParseToken(std::move(text), "the token file " + Printable(path));

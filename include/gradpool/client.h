@@ -95,7 +95,7 @@ class Client {
   absl::StatusOr<CheckpointInfo> Checkpoint(const std::string& tag = "",
                                             const CallOptions& options = {}) const;
 
-  // Asks the server to shut down, with all its shards.
+  // Shuts the server down, with all its shards. Waits for its last checkpoint, and fails with it.
   absl::Status StopServer(const CallOptions& options = {}) const;
 
   // Gives up this worker's leases. Calls in progress fail with Cancelled, and so do later ones.

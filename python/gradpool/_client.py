@@ -304,7 +304,7 @@ class Client(_Endpoint):
         return Future(lambda: self.checkpoint(tag, timeout=timeout))
 
     def stop_server(self, *, timeout: float | None = None) -> None:
-        """Asks the server to shut down."""
+        """Shuts the server down. Waits for its last checkpoint, and raises if that fails."""
         self._native.stop_server(_check.timeout(timeout))
 
     def close(self) -> None:

@@ -244,6 +244,20 @@ TEST_P(DurableFolderKeeping, AFullDiskFailsThatCheckpointLoudlyAndHarmsNothingEl
   EXPECT_TRUE(IsAll(Must(model.Pull()).variables.at("w"), -3));
 }
 
+TEST_P(DurableFolderKeeping, StopFailsIfTheLastCheckpointDoes) {
+  const SmallDisk disk(folder_.path());
+  Daemons daemons = Launch();
+  StepOnce(Open(daemons, "a", VectorAndTable(100'000)));
+  disk.SetFull(daemons, true);
+
+  const Outcome stopped = RunGradpool({"stop", daemons.address()});
+
+  EXPECT_EQ(stopped.status, 1);
+  EXPECT_THAT(stopped.text, HasSubstr("stopped with no last checkpoint"));
+  EXPECT_THAT(stopped.text, HasSubstr(disk.complaint()));
+  EXPECT_EQ(daemons.Wait().front(), 1);
+}
+
 TEST_P(DurableFolderKeeping, InspectTakesNoWritingOrPruningForDamage) {
   const Daemons daemons = Launch({{"--checkpoint-every", "1ms"}, {"--keep-checkpoints", "1"}});
   StepAndSave(daemons);

@@ -82,6 +82,12 @@ TEST_P(ShutdownTest, AnswersTheWaitersAndExitsWithZero) {
 
 INSTANTIATE_TEST_SUITE_P(Ways, ShutdownTest, testing::Values(SIGTERM, SIGINT, 0));
 
+TEST(CommandTest, RunStartsMoreWorkersThanTheSoftLimitOnDescriptorsAllows) {
+  const Outcome outcome = RunToEnd(Words{"sh", "-c", R"(ulimit -S -n 64 && exec "$@")", "sh"} +
+                                   Gradpool({"run", "-n", "64", "--", "true"}));
+  EXPECT_EQ(outcome.status, 0) << outcome.text;
+}
+
 TEST(CommandTest, AWrongCommandLineNamesItsFault) {
   const struct {
     Words arguments;
@@ -97,6 +103,10 @@ TEST(CommandTest, AWrongCommandLineNamesItsFault) {
       {{"serve", "--\x1b[2J"}, 2, "--\\x1b[2J"},
       {{"serve", "7411"}, 2, "no use for \"7411\""},
       {{"serve", "--data-dir", "--insecure"}, 2, "--data-dir lacks its DIR"},
+      {{"serve", "--listen", ":0", "--token-file", ""}, 2, "--token-file is empty"},
+      {{"serve", "--listen", ":0", "--token-file=", "--insecure"}, 2, "--token-file"},
+      {{"status", "--config", ""}, 2, "--config is empty"},
+      {{"status", ""}, 2, "ADDRESS is empty"},
       {{"serve", "--log-level", "warn"}, 2, "did you mean warning?"},
       {{"serve", "--keep-checkpoints", "0"}, 2, "at least 1"},
       {{"serve", "--checkpoint-every", "0"}, 2, "or never"},

@@ -4,6 +4,7 @@
 
 #include "absl/strings/str_split.h"
 #include "base/log_options.h"
+#include "base/machine.h"
 #include "base/text_file.h"
 #include "cli/commands.h"
 #include "cli/config_file.h"
@@ -29,6 +30,24 @@ TEST(ConfigurationTest, AFlagBeatsAVariableWhichBeatsTheFile) {
   EXPECT_EQ(MebibytesOf(Served({}, {config, "GRADPOOL_MAX_MEMORY="})), 16U);
   EXPECT_EQ(MebibytesOf(Served({}, {config, "GRADPOOL_MAX_MEMORY=32m\r\n"})), 32U);
   EXPECT_EQ(MebibytesOf(Served({"--max-memory=48M"}, {config, "GRADPOOL_MAX_MEMORY=32m"})), 48U);
+}
+
+TEST(ConfigurationTest, TheDefaultMemoryIsAShareOfTheLowestCgroupLimit) {
+  const Scratch root;
+  for (const char* folder : {"proc/self", "sys/fs/cgroup/pod/job", "sys/fs/cgroup/memory/old"})
+    std::filesystem::create_directories(root / folder);
+  root.Write("sys/fs/cgroup/pod/memory.max", "3000\n");
+  root.Write("sys/fs/cgroup/pod/job/memory.max", "max\n");
+  root.Write("sys/fs/cgroup/memory/old/memory.limit_in_bytes", "2000\n");
+  const auto usable_in = [&](const std::string& groups) {
+    root.Write("proc/self/cgroup", groups);
+    return UsableMemory(root.path());
+  };
+
+  EXPECT_EQ(usable_in("0::/pod/job\n"), 3000U);
+  EXPECT_EQ(usable_in("5:cpu:/pod\n4:memory:/old\n"), 2000U);
+  EXPECT_GT(usable_in("0::/\n"), 1U << 28);
+  EXPECT_NEAR(MebibytesOf(Served()), 0.8 * (UsableMemory() >> 20), 2);
 }
 
 TEST(ConfigurationTest, EachKeyReachesItsOption) {
@@ -174,6 +193,25 @@ TEST(LogTest, SaysThatTheClientsTokenDoesNotLockTheDaemon) {
   EXPECT_THAT(log, testing::Not(HasSubstr("s3cret")));
   EXPECT_THAT(Served({"--token-file", scratch.Write("token", "s3cret")}, variable).log(),
               testing::Not(HasSubstr("GRADPOOL_TOKEN")));
+}
+
+TEST(LogTest, ReportsTheFirstRefusedCallAndShowsNoToken) {
+  const Scratch scratch;
+  const Served served({"--token-file", scratch.Write("token", "right-s3cret"), "--log-level=info"});
+  for (int i = 0; i < 3; ++i) EXPECT_FALSE(Connect(served.address, {.token = "wrong-s3cret"}).ok());
+  Must(Connect(served.address, {.token = "right-s3cret"}));
+
+  const Words parts = absl::StrSplit(served.log(), "refused a call");
+  ASSERT_EQ(parts.size(), 2U) << served.log();
+  EXPECT_THAT(parts[1], HasSubstr("the token is wrong"));
+  EXPECT_THAT(served.log(), Not(HasSubstr("s3cret")));
+}
+
+TEST(LogTest, ShowsNoTokenThatWasGivenAsTheNameOfItsFile) {
+  const Scratch scratch;
+  const std::string file = scratch.Write("a.toml", "token-file = 's3cret'");
+  EXPECT_THAT(RunToEnd(Gradpool({"serve", "--listen", ":0", "--config", file})).text,
+              AllOf(HasSubstr("a token file in " + scratch.path()), Not(HasSubstr("s3cret"))));
 }
 
 TEST(LogTest, EveryLineIsJsonAndSoAreThoseOfGrpc) {

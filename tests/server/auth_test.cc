@@ -68,7 +68,8 @@ TEST_F(AuthTest, OptionsThatWouldNotProtectAreRefusedAtStart) {
       {{.tls_client_ca = cert}, "--tls-client-ca needs"},
       {{.tls_ca = cert}, "--tls-ca needs"},
       {{.insecure = true, .read_token_file = token}, "needs --token-file"},
-      {{.token_file = keys_ / "absent"}, "cannot read " + keys_ / "absent"},
+      {{.token_file = keys_ / "s3cret"}, "No such file"},
+      {{.token_file = "/s3cret/s3cret"}, "cannot read a token file: No such file"},
       {{.token_file = "s3cret"}, "Its name is not shown"},
       {{.token_file = keys_ / "empty"}, "is empty"},
       {{.token_file = keys_ / "lines"}, "one word"},
@@ -85,7 +86,8 @@ TEST_F(AuthTest, OptionsThatWouldNotProtectAreRefusedAtStart) {
   for (const auto& c : kCases) {
     const std::string message(Server::Start(c.options).status().message());
     EXPECT_THAT(message, HasSubstr(c.message));
-    EXPECT_THAT(message, Not(testing::AnyOf(HasSubstr(kToken), HasSubstr("PRIVATE"))));
+    EXPECT_THAT(message,
+                Not(testing::AnyOf(HasSubstr(kToken), HasSubstr("PRIVATE"), HasSubstr("s3cret"))));
   }
 }
 
@@ -158,6 +160,22 @@ TEST_F(AuthTest, AnEvaluatorReadsWithTheReadOnlyTokenAndChangesNothing) {
     EXPECT_EQ(Must(model.Info()).workers.size(), 1);
     EXPECT_EQ(Must(client.Info()).models.size(), 1);
   }
+}
+
+TEST_F(AuthTest, WaitingReadersCannotShutAWorkerOut) {
+  ServerOptions options = keys_.ForServer();
+  options.max_waiters = 1;
+  const auto servers = StartShards(options, 1);
+  const Model model =
+      Must(Must(Connect(address(), keys_.ForClient())).OpenModel("m", ScalarModel({.quorum = 1})));
+  const Model reader = Must(Must(Connect(address(), keys_.ForClient(kReadToken))).JoinModel("m"));
+  auto waiting = reader.PullAsync({.min_step = 1});
+  AwaitWaiters(model, 1);
+
+  EXPECT_TRUE(Fails(reader.Pull({.min_step = 1}), kResourceExhausted, {"--max-waiters"}));
+  EXPECT_TRUE(Must(model.Step(ScalarGradient(1), 0)).accepted);
+
+  EXPECT_EQ(W(Must(waiting.get())), -1);
 }
 
 // A client that waited out its timeout would fail with Unavailable.
