@@ -6,4 +6,6 @@ gradpool_library(autodiff gradpool::tensor)
 target_link_libraries(gradpool_autodiff PRIVATE
   gradpool::graph_proto absl::flat_hash_map $<BUILD_INTERFACE:Eigen3::Eigen> PkgConfig::OpenBLAS)
 # Loops with a square root or a comparison vectorise only with these. Neither changes a result.
-target_compile_options(gradpool_autodiff PRIVATE -fno-math-errno -fno-trapping-math)
+if(NOT GRADPOOL_SANITIZER)
+  target_compile_options(gradpool_autodiff PRIVATE -fno-math-errno -fno-trapping-math)
+endif()
