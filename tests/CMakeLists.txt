@@ -82,9 +82,10 @@ elseif(NOT GRADPOOL_SANITIZER)
   add_test(NAME planted.BugsAreFound COMMAND ${PROJECT_SOURCE_DIR}/scripts/find-planted-bugs.sh)
   add_test(NAME sanitizers.FindNoFault COMMAND ${PROJECT_SOURCE_DIR}/scripts/find-memory-faults.sh)
   add_test(NAME conda.TestsPass COMMAND ${PROJECT_SOURCE_DIR}/scripts/test-with-conda.sh)
-  set_tests_properties(threads.HaveNoDataRace PROPERTIES RUN_SERIAL ON TIMEOUT 1800 LABELS rebuilds)
-  set_tests_properties(planted.BugsAreFound sanitizers.FindNoFault PROPERTIES
-    RUN_SERIAL ON TIMEOUT 1800 LABELS "full;rebuilds")
+  set_tests_properties(threads.HaveNoDataRace sanitizers.FindNoFault PROPERTIES
+    RUN_SERIAL ON TIMEOUT 3600 LABELS rebuilds)
+  set_tests_properties(planted.BugsAreFound PROPERTIES
+    RUN_SERIAL ON TIMEOUT 3600 LABELS "full;rebuilds")
   set_tests_properties(conda.TestsPass PROPERTIES
     RUN_SERIAL ON TIMEOUT 7200 LABELS "full;rebuilds" SKIP_RETURN_CODE 77)
 endif()

@@ -101,9 +101,10 @@ grpc::ByteBuffer MakeFrame(const google::protobuf::MessageLite& header,
   grpc_slice bytes = grpc_slice_malloc(header.ByteSizeLong() + prefix_size);
   uint8_t* at = header.SerializeWithCachedSizesToArray(GRPC_SLICE_START_PTR(bytes));
   if (!payload.empty()) {
-    CodedOutputStream::WriteVarint64ToArray(payload_size,
-                                            CodedOutputStream::WriteTagToArray(kPayloadTag, at));
+    at = CodedOutputStream::WriteTagToArray(kPayloadTag, at);
+    at = CodedOutputStream::WriteVarint64ToArray(payload_size, at);
   }
+  GP_CHECK(at == GRPC_SLICE_END_PTR(bytes));
   payload.emplace(payload.begin(), bytes, grpc::Slice::STEAL_REF);
   return {payload.data(), payload.size()};
 }

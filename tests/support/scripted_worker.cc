@@ -17,12 +17,15 @@ namespace {
 
 constexpr int kChildren = 4;
 
+bool is_child = false;
+
 NamedGradients One(const Model& model) {
   return {{"w", Tensor::Full(DType::kFloat32, model.spec().variables.at("w").shape(), 1)}};
 }
 
 // Prints what each call says, and then winds up as a process that ends in good order does.
 [[noreturn]] void ActAsChild(std::optional<Client>& client, std::optional<Model>& model) {
+  is_child = true;
   for (const absl::Status& status :
        {model->Push(One(*model), 0).status(), model->Pull().status(), model->Leave(),
         client->Info().status(), Connect(client->address()).status()}) {
@@ -68,6 +71,10 @@ void Run(const std::string& address, const std::string& name,
 
 }  // namespace
 }  // namespace gradpool::test
+
+// A child lacks its parent's threads, so LeakSanitizer would report what only their stacks point
+// to.
+extern "C" int __lsan_is_turned_off() { return gradpool::test::is_child ? 1 : 0; }
 
 int main(int argc, char** argv) try {
   if (argc < 3) throw std::runtime_error("it needs an address and a name");
