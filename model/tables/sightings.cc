@@ -11,6 +11,12 @@ namespace {
 // An id, a count and the hash table's control byte.
 constexpr size_t kBytesPerSlot = 17;
 
+// A newer Abseil reports a capacity of 1 for a table that has allocated nothing.
+template <typename Table>
+uint64_t BytesOf(const Table& table) {
+  return table.capacity() > 1 ? table.capacity() * kBytesPerSlot : 0;
+}
+
 }  // namespace
 
 int64_t Sightings::CountOf(int64_t id) const {
@@ -32,7 +38,7 @@ void Sightings::Forget(int64_t id) {
 }
 
 uint64_t Sightings::byte_size() const {
-  return (generations_[0].capacity() + generations_[1].capacity()) * kBytesPerSlot;
+  return BytesOf(generations_[0]) + BytesOf(generations_[1]);
 }
 
 uint64_t Sightings::BytesAfter(size_t more) const {
@@ -40,9 +46,8 @@ uint64_t Sightings::BytesAfter(size_t more) const {
   // The hash table doubles when it is seven eighths full.
   const auto bytes = [](size_t ids) { return std::bit_ceil(ids + ids / 7 + 1) * kBytesPerSlot; };
   const size_t young = generations_[0].size() + more;
-  const uint64_t needed = young > kGeneration
-                              ? 2 * bytes(kGeneration)
-                              : bytes(young) + generations_[1].capacity() * kBytesPerSlot;
+  const uint64_t needed =
+      young > kGeneration ? 2 * bytes(kGeneration) : bytes(young) + BytesOf(generations_[1]);
   return std::max(needed, byte_size());
 }
 

@@ -29,7 +29,8 @@ NamedGradients One(const Model& model) {
   for (const absl::Status& status :
        {model->Push(One(*model), 0).status(), model->Pull().status(), model->Leave(),
         client->Info().status(), Connect(client->address()).status()}) {
-    std::cout << status << '\n' << std::flush;
+    // A whole status takes several lines with a newer Abseil.
+    std::cout << status.code() << ": " << status.message() << '\n' << std::flush;
   }
   client->Close();
   client.reset();
