@@ -52,9 +52,10 @@ Command StopCommand() {
                      .examples = {"gradpool stop", "gradpool stop trainer --token-file token"},
                      .run = [daemon]() -> absl::Status {
                        GP_ASSIGN_OR_RETURN(const Client client, ConnectBriefly(*daemon));
-                       GP_RETURN_IF_ERROR(client.StopServer());
-                       AwaitExit(client);
-                       return absl::OkStatus();
+                       absl::Status stopped = client.StopServer();
+                       // It goes even if its last checkpoint has failed.
+                       if (stopped.ok() || absl::IsFailedPrecondition(stopped)) AwaitExit(client);
+                       return stopped;
                      }};
   AddDaemonFlags(command, *daemon);
   return command;

@@ -42,7 +42,8 @@ void AddServerFlags(Command& command, ServerOptions& server, LogOptions& log) {
       CountFlag("max-objects", server.max_objects, 1, "Models and accumulators"),
       CountFlag("max-waiters", server.max_waiters, 1, "Calls that wait"),
       CountFlag("max-workers", server.max_workers, 1, "Workers of one model"),
-      DurationFlag("stall-timeout", server.stall_timeout, "Cut off a transfer that stands still"),
+      DurationFlag("stall-timeout", server.stall_timeout,
+                   "Cut off a transfer that all but stands still"),
       DurationFlag("notice-every", server.notice_every, "Tell a waiting call what it waits for"),
 
       TextFlag("metrics", "HOST:PORT", server.metrics, "Serve Prometheus metrics there"),

@@ -67,7 +67,7 @@ absl::Status LoadTokens(const Sources& sources, const Paths& plain, Secrets& sec
   }
   secrets.token = std::move(token);
   secrets.read_token = std::move(read_token);
-  return full.ok() ? read.status() : full.status();
+  return full.ok() ? WithContext(read.status(), "--read-token-file") : full.status();
 }
 
 absl::Status LoadIdentity(const Sources& sources, const Paths& plain, Pems& pems) {

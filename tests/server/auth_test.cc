@@ -70,6 +70,7 @@ TEST_F(AuthTest, OptionsThatWouldNotProtectAreRefusedAtStart) {
       {{.insecure = true, .read_token_file = token}, "needs --token-file"},
       {{.token_file = keys_ / "s3cret"}, "No such file"},
       {{.token_file = "/s3cret/s3cret"}, "cannot read a token file: No such file"},
+      {{.token_file = token, .read_token_file = "s3cret"}, "--read-token-file: cannot read"},
       {{.token_file = "s3cret"}, "Its name is not shown"},
       {{.token_file = keys_ / "empty"}, "is empty"},
       {{.token_file = keys_ / "lines"}, "one word"},
