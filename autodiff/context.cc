@@ -23,7 +23,7 @@ decltype(auto) InCall(const OpCall& call, Step&& step) {
 
 Types Infer(const Op& op, const OpCall& call) {
   for (size_t i = 0; i < call.inputs.size(); ++i) {
-    if (!call.inputs[i]) Fail("input %d is absent", i);
+    if (call.inputs[i].is_absent()) Fail("input %d is absent", i);
   }
   Types types = op.infer(call);
   for (const Type& type : types) CheckType(type);
@@ -86,7 +86,7 @@ Context* ContextOf(std::string_view op, ValueSpan inputs) {
   Context* eager = nullptr;
   bool mixed = false;
   for (const Value& input : inputs) {
-    if (!input) continue;
+    if (input.is_absent()) continue;
     if (input.is_symbolic()) return &input.context();
     Context* context = input.impl().context();
     if (context == nullptr) continue;

@@ -39,7 +39,7 @@ class Recording::BackwardPass {
 
   // An absent `gradient` stands for ones.
   void Seed(const Value& target, const Value& gradient) {
-    if (gradient && !Compatible(gradient.type(), target.type())) {
+    if (!gradient.is_absent() && !Compatible(gradient.type(), target.type())) {
       Fail("the upstream gradient is %s, but its target is %s", ToString(gradient.type()),
            ToString(target.type()));
     }
@@ -106,7 +106,7 @@ class Recording::BackwardPass {
            needed.size());
     }
     for (size_t i = 0; i < needed.size(); ++i) {
-      if (!needed[i] || !gradients[i]) continue;
+      if (!needed[i] || gradients[i].is_absent()) continue;
       const Type& input = tape_.types_[entry.inputs[i]];
       if (!Compatible(gradients[i].type(), input)) {
         Fail("the gradient of op %s gave %s for input %d, which is %s", Quote(op),
@@ -146,7 +146,7 @@ int Recording::SlotOf(const Value& value) const {
 size_t Recording::EntriesUpTo(ValueSpan targets) const {
   int last = kNoSlot;
   for (const Value& target : targets) {
-    if (target) last = std::max(last, SlotOf(target));
+    if (!target.is_absent()) last = std::max(last, SlotOf(target));
   }
   return std::ranges::upper_bound(entries_, last, {}, &Entry::first_output) - entries_.begin();
 }
@@ -212,7 +212,7 @@ Values Recording::Gradients(Context& context, ValueSpan targets, ValueSpan sourc
   for (size_t i = 0; i < targets.size(); ++i) {
     if (upstream.empty()) {
       pass.Seed(targets[i], {});
-    } else if (upstream[i]) {
+    } else if (!upstream[i].is_absent()) {
       pass.Seed(targets[i], upstream[i]);
     }
   }

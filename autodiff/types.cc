@@ -72,7 +72,8 @@ Types TypesOf(ValueSpan values) {
 }
 
 std::string Describe(ValueSpan values) {
-  return JoinFirstFew(values, [](const Value& v) { return v ? ToString(v.type()) : "absent"; });
+  return JoinFirstFew(values,
+                      [](const Value& v) { return v.is_absent() ? "absent" : ToString(v.type()); });
 }
 
 std::string Describe(const Types& types) {

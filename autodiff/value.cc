@@ -58,6 +58,20 @@ const Value::Impl& Value::impl() const {
   return *impl_;
 }
 
+Value::operator bool() const {
+  if (is_absent()) return false;
+  if (dtype() != DType::kBool) return true;
+  if (is_symbolic()) {
+    Fail("this %s is being traced, so C++ cannot test it; use If, While or Select",
+         ToString(type()));
+  }
+  if (NumElements(shape().dims()) != 1) {
+    Fail("only a bool of one element is true or false, but this is %s; reduce it, or use Select",
+         ToString(type()));
+  }
+  return item() != 0;
+}
+
 const Type& Value::type() const { return impl().type; }
 
 bool Value::is_symbolic() const { return std::holds_alternative<Endpoint>(impl().payload); }

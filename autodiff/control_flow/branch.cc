@@ -134,10 +134,10 @@ class BranchTracer {
   void FillWithZeros(size_t output, const Value& like) {
     if (CountGiving(output) == 0) return;
     const bool sparse = std::ranges::any_of(results_, [&](const Values& results) {
-      return results[output] && results[output].is_sparse();
+      return !results[output].is_absent() && results[output].is_sparse();
     });
     for (size_t b = 0; b < results_.size(); ++b) {
-      if (results_[b][output]) continue;
+      if (!results_[b][output].is_absent()) continue;
       results_[b][output] = traces_[b].Run([&]() -> Values {
         const Value outline = traces_[b].context().Import(OutlineOf(like));
         return {sparse ? EmptySlicesLike(outline) : ZerosLike(outline)};
@@ -174,7 +174,7 @@ class BranchTracer {
 
  private:
   size_t CountGiving(size_t output) const {
-    return std::ranges::count_if(results_, [&](const Values& all) { return bool{all[output]}; });
+    return std::ranges::count_if(results_, [&](const Values& all) { return !all[output].is_absent(); });
   }
 
   // The op checks this too, but it does not count the absent outputs, and so would misnumber it.

@@ -31,7 +31,7 @@ void CheckNext(size_t index, const Type& next, const Type& variable) {
 void CheckNext(ValueSpan next, ValueSpan variables) {
   CheckCount(next.size(), variables.size());
   for (size_t i = 0; i < next.size(); ++i) {
-    if (!next[i]) Fail("the body of While gives an absent value for variable %d", i);
+    if (next[i].is_absent()) Fail("the body of While gives an absent value for variable %d", i);
     CheckNext(i, next[i].type(), variables[i].type());
   }
 }

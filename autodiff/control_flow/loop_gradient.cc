@@ -49,7 +49,7 @@ class BackwardLoop {
     Value history_gradient;  // Only a gradient of a gradient gives one.
     int step_result = -1;    // Where its gradient is among the step's results, if it has one.
 
-    bool changes() const { return bool{history}; }
+    bool changes() const { return !history.is_absent(); }
   };
 
   const Type& TypeOf(size_t variable) const { return b_.kept_inputs[variable].type(); }
@@ -127,8 +127,8 @@ class BackwardLoop {
     Values arguments;
     for (size_t i = 0; i < variables_.size(); ++i) {
       const Value& history = variables_[i].history;
-      arguments.push_back(history ? Recall(history, iteration, TypeOf(i).layout)
-                                  : b_.kept_inputs[i]);
+      arguments.push_back(history.is_absent() ? b_.kept_inputs[i]
+                                              : Recall(history, iteration, TypeOf(i).layout));
     }
     for (size_t k = 0; k < carried_.size(); ++k) {
       if (IsReplaced(carried_[k])) arguments.push_back(state[k + 1]);

@@ -29,7 +29,7 @@ Values NestedTrace::Run(absl::FunctionRef<Values()> body) {
   const absl::Cleanup leave = [&] { context_.outer_->nested_ = nullptr; };
   Values results = body();
   for (Value& result : results) {
-    if (result) result = context_.Adopt(result);
+    if (!result.is_absent()) result = context_.Adopt(result);
   }
   return results;
 }

@@ -135,7 +135,7 @@ Function Trace(const std::string& name, const Types& parameters,
   }
   std::vector<std::string> outputs;
   for (const Value& result : body(context, arguments)) {
-    if (!result) Fail("result %d of function %s is absent", outputs.size(), Quote(name));
+    if (result.is_absent()) Fail("result %d of function %s is absent", outputs.size(), Quote(name));
     outputs.push_back(context.NameOf(result));
   }
   return OrThrow(context.graph().ToFunction(name, inputs, outputs));

@@ -57,12 +57,12 @@ inline Values RunEagerly(const Program& program, const std::vector<Tensor>& inpu
 inline Values Fetch(TracingContext& context, Values values, const NamedGradients& feeds = {}) {
   std::vector<std::string> fetches;
   for (const Value& value : values) {
-    if (value) fetches.push_back(context.NameOf(value));
+    if (!value.is_absent()) fetches.push_back(context.NameOf(value));
   }
   const std::vector<Gradient> results = OrThrow(context.graph().Run(feeds, fetches));
   auto next = results.begin();
   for (Value& value : values) {
-    if (value) value = AsValue(*next++);
+    if (!value.is_absent()) value = AsValue(*next++);
   }
   return values;
 }

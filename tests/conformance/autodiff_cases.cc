@@ -163,13 +163,14 @@ Values RunTraced(const json& one_case, PartialShape (*declare)(const Shape&)) {
   Values results = Compute(context, one_case, scope);
   std::vector<std::string> fetches;
   for (const Value& result : results) {
-    if (result) fetches.push_back(context.NameOf(result));
+    if (!result.is_absent()) fetches.push_back(context.NameOf(result));
   }
   const ad::Graph graph = ad::OrThrow(ad::Graph::Parse(ad::OrThrow(context.graph().Serialize())));
   const std::vector<Gradient> fetched = ad::OrThrow(graph.Run(feeds, fetches));
   auto next = fetched.begin();
   for (Value& result : results) {
-    if (result) result = std::visit([](const auto& content) { return Value(content); }, *next++);
+    if (!result.is_absent())
+      result = std::visit([](const auto& content) { return Value(content); }, *next++);
   }
   return results;
 }

@@ -53,7 +53,11 @@ class Value {
   Value(IndexedSlices slices);
   explicit Value(std::shared_ptr<const Impl> impl) : impl_(std::move(impl)) {}
 
-  explicit operator bool() const { return impl_ != nullptr; }
+  bool is_absent() const { return impl_ == nullptr; }
+
+  // For a bool, such as `loss < 0.01`, its element. Throws if it is being traced or has not exactly
+  // one. For any other value, whether it is there: a gradient of zero is true, and absent is false.
+  explicit operator bool() const;
 
   const Type& type() const;
   DType dtype() const { return type().dtype; }
