@@ -33,6 +33,13 @@ Differentiated DifferentiateLoss(const Weights& weights, absl::FunctionRef<Value
     if (*gradient) result.gradients.emplace(name, *gradient);
     ++gradient;
   }
+  if (result.gradients.empty()) {
+    Fail(
+        "the loss depends on none of the weights (%s), so nothing would be trained. Compute it "
+        "from the Weights that the callback is given, not from the tensors that they were made "
+        "of. No gradient passes through tensor(), item(), StopGradient or an integer",
+        QuoteKeys(weights.values()));
+  }
   return result;
 }
 

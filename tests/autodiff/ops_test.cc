@@ -291,6 +291,32 @@ TEST_F(TrainingTest, MistakesComeBackAsStatuses) {
   EXPECT_TRUE(Throws([] { Dense{"d", -1, 2}.Initialize(0); }, {"layer \"d\"", "negative"}));
 }
 
+TEST_F(TrainingTest, ALossThatReachesNoWeightIsAnError) {
+  using Formula = std::function<Value(const Weights&)>;
+  const std::pair<const char*, Formula> kCases[] = {
+      {"reads the tensors", [&](const Weights&) { return Sum(weights_.at("words")); }},
+      {"has weights of its own",
+       [&](const Weights& w) { return Loss(Weights(w.context(), weights_), Ids({1})); }},
+      {"stops the gradient", [](const Weights& w) { return StopGradient(Sum(w["words"])); }},
+      {"only compares",
+       [](const Weights& w) { return Mean(Cast(w["words"] > 0, DType::kFloat32)); }},
+  };
+  for (const auto& [name, formula] : kCases) {
+    SCOPED_TRACE(name);
+    const TracedLoss::Loss loss = [&](const Weights& w, ValueSpan) { return formula(w); };
+    for (const absl::Status& status : {ValueAndGradients(weights_, formula).status(),
+                                       TracedLoss::Create(TypesOf(weights_), {}, loss).status()}) {
+      EXPECT_TRUE(Fails(status, kInvalid, {"none of the weights", "that the callback is given"}));
+    }
+  }
+}
+
+TEST_F(TrainingTest, AGradientOfZeroIsNoError) {
+  const LossAndGradients result =
+      Must(ValueAndGradients(weights_, [](const Weights& w) { return 0 * Sum(w["output/bias"]); }));
+  EXPECT_THAT(Elements(AsValue(result.gradients.at("output/bias"))), ElementsAre(0, 0, 0, 0));
+}
+
 TEST(LayersTest, InitialWeightsDependOnTheSeedAndTheName) {
   const auto kernel = [](const std::string& name, uint64_t seed) {
     return Dense{name, 2, 2}.Initialize(seed).at(name + "/kernel").ToDoubles();

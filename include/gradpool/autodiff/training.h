@@ -37,12 +37,12 @@ class Weights {
 
 struct LossAndGradients {
   double loss = 0;
-  // Leaves out the weights that the loss does not depend on.
+  // Leaves out the weights that the loss does not depend on. Never empty.
   NamedGradients gradients;
 };
 
 // Runs `loss` eagerly and differentiates its result, a float of one element. Whatever it throws
-// comes back as a status.
+// comes back as a status. InvalidArgument if no gradient reaches any of the weights.
 //
 //   auto result = ValueAndGradients(now.variables, [&](const Weights& w) {
 //     return Mean(Square(MatMul(inputs, w["slope"]) - targets));
@@ -63,6 +63,7 @@ class TracedLoss {
  public:
   using Loss = std::function<Value(const Weights&, ValueSpan inputs)>;
 
+  // InvalidArgument if no gradient reaches any of the weights.
   static absl::StatusOr<TracedLoss> Create(const NamedTypes& weights, const Types& inputs,
                                            const Loss& loss, GradientOptions options = {});
 
