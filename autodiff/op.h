@@ -14,6 +14,10 @@ namespace gradpool::autodiff {
 // Built-in ops can do more than an OpDefinition says. Each has a `kernel`, a `forward` or `expand`.
 struct Op {
   std::string name;
+  // Those that a user may give. The library's own calls can have more, such as "history".
+  std::vector<AttributeDefinition> attributes;
+  // Set for a user's op that lists none.
+  bool takes_any_attribute = false;
   decltype(OpDefinition::infer) infer;
   decltype(OpDefinition::kernel) kernel;
   // Gives the one output itself, so that it can share an input's elements or not be dense.
@@ -39,6 +43,9 @@ const Op& FindOp(std::string_view name);
 
 // Null if the op has no gradient.
 const GradientFactory* FindGradient(const Op& op);
+
+// `given`, and the op's defaults for what it lacks.
+Attributes WithDefaults(const Op& op, Attributes given);
 
 // Runs an op in the context of its inputs.
 Values ApplyForAll(std::string_view op, ValueSpan inputs, const Attributes& attributes = {});

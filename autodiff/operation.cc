@@ -3,6 +3,7 @@
 #include <algorithm>
 
 #include "absl/strings/ascii.h"
+#include "absl/strings/str_join.h"
 #include "autodiff/fail.h"
 #include "autodiff/op.h"
 #include "base/text.h"
@@ -13,6 +14,17 @@ namespace {
 bool IsCpu(std::string_view device) {
   constexpr std::string_view kSpellings[] = {"", "cpu", "cpu:0", "/cpu:0", "/device:cpu:0"};
   return std::ranges::count(kSpellings, absl::AsciiStrToLower(std::string(device))) > 0;
+}
+
+void RequireKnown(const Op& op, const Attributes& given) {
+  if (op.takes_any_attribute) return;
+  for (const auto& [name, value] : given.entries()) {
+    if (std::ranges::count(op.attributes, name, &AttributeDefinition::name) > 0) continue;
+    const std::string known = absl::StrJoin(
+        op.attributes, ", ", [](std::string* out, const auto& one) { *out += Quote(one.name); });
+    Fail("op %s has no attribute %s; it takes %s", Quote(op.name), Quote(name),
+         known.empty() ? "none" : known);
+  }
 }
 
 }  // namespace
@@ -49,7 +61,8 @@ Operation& Operation::SetNodeName(std::string name) {
 
 Values Operation::Execute() const {
   if (op_ == nullptr) Fail("this operation has no op; call Reset first");
-  return context_->current().Execute(*op_, inputs_, attributes_, node_name_);
+  RequireKnown(*op_, attributes_);
+  return context_->current().Execute(*op_, inputs_, WithDefaults(*op_, attributes_), node_name_);
 }
 
 }  // namespace gradpool::autodiff

@@ -89,11 +89,24 @@ const Op& FindOp(std::string_view name) {
 
 const GradientFactory* FindGradient(const Op& op) { return TheRegistry().FindGradient(op); }
 
+Attributes WithDefaults(const Op& op, Attributes given) {
+  for (const auto& [name, default_value] : op.attributes) {
+    if (default_value && given.Find(name) == nullptr) given.Set(name, *default_value);
+  }
+  return given;
+}
+
 absl::Status RegisterOp(OpDefinition definition) {
   const Op op{.name = std::move(definition.name),
+              .attributes = definition.attributes,
+              .takes_any_attribute = definition.attributes.empty(),
               .infer = std::move(definition.infer),
               .kernel = std::move(definition.kernel)};
-  GP_RETURN_IF_ERROR(Try([&] { CheckName("op", op.name); }));
+  GP_RETURN_IF_ERROR(Try([&] {
+    CheckName("op", op.name);
+    for (const AttributeDefinition& attribute : op.attributes)
+      CheckName("attribute", attribute.name);
+  }));
   if (!op.infer || !op.kernel) {
     return InvalidArgument("op %s needs an infer function and a kernel", Quote(op.name));
   }

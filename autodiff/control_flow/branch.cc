@@ -37,6 +37,11 @@ struct Switch {
     return is_if ? (branch == 0 ? "then_branch" : "else_branch") : absl::StrCat("branch_", branch);
   }
 
+  std::vector<AttributeDefinition> AttributeDefinitions() const {
+    if (!is_if) return {{"branches"}};
+    return {{Label(0)}, {Label(1)}};
+  }
+
   std::vector<Function> Branches(const Attributes& attributes) const {
     if (!is_if) return attributes.Get<std::vector<Function>>("branches");
     return {attributes.Get<Function>(Label(0)), attributes.Get<Function>(Label(1))};
@@ -174,7 +179,8 @@ class BranchTracer {
 
  private:
   size_t CountGiving(size_t output) const {
-    return std::ranges::count_if(results_, [&](const Values& all) { return !all[output].is_absent(); });
+    return std::ranges::count_if(results_,
+                                 [&](const Values& all) { return !all[output].is_absent(); });
   }
 
   // The op checks this too, but it does not count the absent outputs, and so would misnumber it.
@@ -216,6 +222,7 @@ Values SwitchGradient(const Backward& b) {
 template <const Switch& kSwitch>
 Op SwitchOp() {
   return {.name = kSwitch.op(),
+          .attributes = kSwitch.AttributeDefinitions(),
           .infer = Infer<kSwitch>,
           .expand = Expand<kSwitch>,
           .takes_any_layout = true,

@@ -48,6 +48,7 @@ Values CallGradient(const Backward& b) {
 
 OpList CallOps() {
   return {{.name = "Call",
+           .attributes = {{"function"}},
            .infer = InferCall,
            .expand = ExpandCall,
            .is_opaque = HasAttachedGradient,

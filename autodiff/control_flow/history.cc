@@ -70,6 +70,7 @@ OpList HistoryOps() {
            .takes_any_layout = true,
            .gradient = Rule(kKeepNothing, RememberGradient)},
           {.name = "Recall",
+           .attributes = {{"sparse"}},
            .infer = InferRecall,
            .forward = RecallForward,
            .takes_any_layout = true,

@@ -138,6 +138,7 @@ Ints ChangingVariables(const Function& body) {
 
 OpList LoopOps() {
   return {{.name = "While",
+           .attributes = {{"cond"}, {"body"}},
            .infer = InferLoop,
            .expand = ExpandLoop,
            .takes_any_layout = true,

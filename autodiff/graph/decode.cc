@@ -128,7 +128,9 @@ void AddNode(TracingContext& context, const v1::GraphNode& node) {
     CheckName("attribute", attribute.name());
     attributes.Set(attribute.name(), ReadAttribute(attribute));
   }
-  context.Execute(FindOp(node.op()), inputs, attributes, node.name());
+  // Format 1 allows attributes that the op does not read, so stored graphs may have them.
+  const Op& op = FindOp(node.op());
+  context.Execute(op, inputs, WithDefaults(op, std::move(attributes)), node.name());
   RequireNewestIsNamed(context, node.name());
 }
 

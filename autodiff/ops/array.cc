@@ -203,6 +203,7 @@ View BlockStart(const OpCall& call, const Tensor& whole) {
 
 Op SliceOp() {
   return {.name = "Slice",
+          .attributes = {{"begin"}, {"size"}},
           .infer = [](const OpCall& call) -> Types {
             return {{ExpectInputs(call, 1, Accept::kAnything), BlockOf(call, 0)}};
           },
@@ -219,6 +220,7 @@ Op SliceOp() {
 // Puts input 0 where Slice would find it in zeros shaped as input 1.
 Op PadLike() {
   return {.name = "PadLike",
+          .attributes = {{"begin"}, {"size"}},
           .infer = [](const OpCall& call) -> Types {
             const DType dtype = ExpectInputs(call, 2, Accept::kAnything);
             Unify(call.inputs[0].shape(), BlockOf(call, 1), "the shapes of the block");
@@ -241,6 +243,7 @@ Op PadLike() {
 OpList ArrayOps() {
   return {
       {.name = "Reshape",
+       .attributes = {{"shape"}},
        .infer = InferReshape,
        .forward = ReshapeForward,
        .gradient = Rule(kKeepInputShapes, ReshapeGradient)},
@@ -250,18 +253,22 @@ OpList ArrayOps() {
        .first_outline = 1,
        .gradient = Rule(kKeepInputShapes, ReshapeGradient)},
       {.name = "Transpose",
+       .attributes = {{"perm"}},
        .infer = InferTranspose,
        .kernel = TransposeKernel,
        .gradient = Rule(kKeepNothing, TransposeGradient)},
       {.name = "Concat",
+       .attributes = {{"axis"}},
        .infer = InferConcat,
        .kernel = ConcatKernel,
        .gradient = Rule(kKeepInputShapes, ConcatGradient)},
       {.name = "Split",
+       .attributes = {{"axis"}, {"num_split"}},
        .infer = InferSplit,
        .kernel = SplitKernel,
        .gradient = Rule(kKeepOutputShapes, SplitGradient)},
       {.name = "SplitLike",
+       .attributes = {{"axis"}},
        .infer = InferSplitLike,
        .kernel = SplitKernel,
        .first_outline = 1,

@@ -191,15 +191,18 @@ Values ForFilterGradient(const Backward& b) {
 OpList ConvolutionOps() {
   return {
       {.name = "Conv2D",
+       .attributes = {{"strides"}, {"padding"}},
        .infer = InferForward,
        .forward = Convolve,
        .gradient = Rule(kKeepInputs, ForwardGradient)},
       {.name = "Conv2DImagesGrad",
+       .attributes = {{"strides"}, {"padding"}},
        .infer = InferSolved<kForImages>,
        .forward = SolveForImages,
        .first_outline = 2,
        .gradient = Rule(kKeepInputs, ForImagesGradient)},
       {.name = "Conv2DFilterGrad",
+       .attributes = {{"strides"}, {"padding"}},
        .infer = InferSolved<kForFilter>,
        .forward = SolveForFilter,
        .first_outline = 2,

@@ -103,10 +103,12 @@ Values ProductGradient(const Backward& back) {
 
 template <const Flavor& kFlavor>
 Op ProductOp() {
-  return {.name = kFlavor.op,
-          .infer = Infer<kFlavor>,
-          .kernel = Kernel<kFlavor>,
-          .gradient = Rule(kKeepInputs, ProductGradient<kFlavor>)};
+  return {
+      .name = kFlavor.op,
+      .attributes = {{kFlavor.transpose_a, Transposed().a}, {kFlavor.transpose_b, Transposed().b}},
+      .infer = Infer<kFlavor>,
+      .kernel = Kernel<kFlavor>,
+      .gradient = Rule(kKeepInputs, ProductGradient<kFlavor>)};
 }
 
 }  // namespace

@@ -10,6 +10,8 @@
 namespace gradpool::autodiff {
 namespace {
 
+std::vector<AttributeDefinition> ReductionAttributes() { return {{"axes"}, {"keep_dims", false}}; }
+
 // `dims` after the reduction that the attributes describe. With no "axes" it is over all of them.
 Shape Reduced(const Shape& dims, const Attributes& attributes, bool keep_dims) {
   const bool all = attributes.Find("axes") == nullptr;
@@ -144,12 +146,14 @@ void AddReductionPair(OpList& ops) {
   static constexpr const char* kReduce = kMean ? "Mean" : "Sum";
   static constexpr const char* kSpread = kMean ? "SpreadMean" : "Spread";
   ops.push_back({.name = kReduce,
+                 .attributes = ReductionAttributes(),
                  .infer = InferReduction<(kMean ? Accept::kFloats : Accept::kNumbers)>,
                  .forward = SumForward<kMean>,
                  .gradient = Rule(kKeepInputShapes, [](const Backward& b) -> Values {
                    return {Apply(kSpread, {b.dy(), b.like()}, b.attributes)};
                  })});
   ops.push_back({.name = kSpread,
+                 .attributes = ReductionAttributes(),
                  .infer = InferSpread,
                  .forward = SpreadForward<kMean>,
                  .first_outline = 1,
@@ -184,6 +188,7 @@ Value Reduce(const char* op, const Value& x, const Ints& axes, bool keep_dims) {
 OpList ReductionOps() {
   OpList ops = {
       {.name = "Max",
+       .attributes = ReductionAttributes(),
        .infer = InferReduction<Accept::kNumbers>,
        .forward = MaxForward,
        .gradient = Rule(kKeepInputs | kKeepOutputs, MaxGradient)},

@@ -18,6 +18,7 @@ Types InferDeclared(const OpCall& call) {
 
 Op Placeholder() {
   return {.name = "Placeholder",
+          .attributes = {{"dtype"}, {"shape"}, {"sparse"}},
           .infer = InferDeclared,
           .forward = [](const OpCall&, const Type&) -> Payload {
             Fail("a placeholder needs a tracing context");
@@ -27,6 +28,7 @@ Op Placeholder() {
 // What OutlineOf becomes in a graph.
 Op Outline() {
   return {.name = "Outline",
+          .attributes = {{"dtype"}, {"shape"}},
           .infer = InferDeclared,
           .forward = [](const OpCall&, const Type& type) -> Payload {
             if (!IsFullyKnown(type.shape) || type.layout != Layout::kDense) {
@@ -38,6 +40,7 @@ Op Outline() {
 
 Op Const() {
   return {.name = "Const",
+          .attributes = {{"value"}},
           .infer = [](const OpCall& call) -> Types {
             ExpectInputs(call, 0);
             const auto& value = call.attributes.Get<Tensor>("value");
@@ -62,6 +65,7 @@ Op PassThrough(const char* name, GradientFactory gradient) {
 
 Op CastOp() {
   return {.name = "Cast",
+          .attributes = {{"to"}},
           .infer = [](const OpCall& call) -> Types {
             ExpectInputs(call, 1);
             return {{call.attributes.Get<DType>("to"), call.inputs[0].shape()}};
@@ -87,6 +91,7 @@ Op Filled(const char* name) {
 Op DimensionOp() {
   return {
       .name = "Dimension",
+      .attributes = {{"axis"}},
       .infer = [](const OpCall& call) -> Types {
         ExpectInputs(call, 1);
         const auto axis = call.attributes.Get<int64_t>("axis");

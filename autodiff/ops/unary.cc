@@ -96,6 +96,7 @@ Values GeluGradient(const Backward& b) {
 
 Op GeluOp() {
   return {.name = "Gelu",
+          .attributes = {{"approximate", false}},
           .infer =
               [](const OpCall& call) {
                 call.attributes.Get<bool>("approximate");

@@ -343,6 +343,23 @@ static void each_setter_gives_its_kind_of_attribute(void) {
   gp_operation_delete(sum);
 }
 
+static void attributes_have_defaults_and_a_misspelt_one_is_refused(void) {
+  const int64_t axis = 0;
+  double number = 3;
+  gp_graph* graph = new_graph();
+  add_placeholder(graph, "x", GP_FLOAT64);
+  gp_operation* misspelt = start(graph, "Sum", "y", "x", NULL);
+  OK(gp_operation_set_int_list(misspelt, "axis", &axis, 1));
+  INVALID(gp_operation_execute(misspelt, NULL), "no attribute \"axis\"");
+  CHECK(mentions("\"axes\", \"keep_dims\""));
+  gp_operation_delete(misspelt);
+
+  finish(start(graph, "Sum", "y", "x", NULL));
+  run(graph, GP_FLOAT64, &number, sizeof number, "y");
+  CHECK(number == 3);
+  gp_graph_delete(graph);
+}
+
 static void bad_arguments_are_errors(void) {
   const int64_t negative = -2;
   const gp_shape bad_shape = {1, &negative};
@@ -377,6 +394,7 @@ int main(void) {
   a_while_squares_until_it_reaches_a_hundred();
   slices_go_in_and_come_out();
   each_setter_gives_its_kind_of_attribute();
+  attributes_have_defaults_and_a_misspelt_one_is_refused();
   bad_arguments_are_errors();
   return EXIT_SUCCESS;
 }

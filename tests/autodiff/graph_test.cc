@@ -188,6 +188,7 @@ TEST(LibraryTest, AFailedAdditionLeavesTheGraphAsItWas) {
 }
 
 TEST(GraphTest, FailingToAddANodeOrGradientsLeavesTheGraphAsItWas) {
+  const std::string own_op = RegisterOpWithNoGradient();
   TracingContext context;
   const Value x = context.Placeholder("x", NumberType());
   const Value slices = context.Placeholder("s", {DType::kFloat64, {2}, Layout::kSparse});
@@ -204,8 +205,10 @@ TEST(GraphTest, FailingToAddANodeOrGradientsLeavesTheGraphAsItWas) {
     return Operation(context, "Add").AddInput(first).AddInput(second);
   };
   EXPECT_TRUE(Throws([&] { add(slices, x).SetNodeName("a:b").Execute(); }, {"\"a:b\""}));
-  EXPECT_TRUE(Throws([&] { add(slices, x).SetAttribute("f", Scale("f", 3)).Execute(); },
-                     {"different function"}));
+  EXPECT_TRUE(Throws([&] { add(slices, x).SetAttribute("f", 1).Execute(); }, {"no attribute"}));
+  Operation clashing(context, own_op);
+  clashing.AddInput(slices).SetAttribute("f", Scale("f", 3));
+  EXPECT_TRUE(Throws([&] { clashing.Execute(); }, {"different function"}));
   EXPECT_TRUE(Throws([&] { add(slices, history).Execute(); }, {"expected slices"}));
   EXPECT_TRUE(Throws([&] { add(slices, foreign).Execute(); }, {"another trace"}));
   EXPECT_TRUE(Throws([&] { add(Number(1), foreign).Execute(); }, {"another trace"}));
@@ -272,6 +275,19 @@ TEST(SerializationTest, OpensAGraphThatWasStoredInFormat1) {
   std::ifstream file(STORED_GRAPHS "/graph_v1.pb", std::ios::binary);
   ExpectItRunsAndDifferentiates(
       Must(Graph::Parse(std::string(std::istreambuf_iterator<char>(file), {}))));
+}
+
+TEST(SerializationTest, OpensAGraphWithAnAttributeThatItsOpDoesNotRead) {
+  const Graph graph = Must(ParseText(
+      "nodes {name: 'x' op: 'Placeholder' attributes {name: 'dtype' type: DATA_TYPE_FLOAT64}} "
+      "nodes {name: 'y' op: 'Sum' inputs: 'x' attributes {name: 'axis' ints {values: 0}} "
+      "attributes {name: 'keep_dims' bool_value: false}}"));
+  TracingContext context(Must(Graph::Parse(Must(graph.Serialize()))));
+  const Value y = context.Find("y");
+  const Values results = Fetch(context, {y, context.AddGradients(y, {context.Find("x")})[0]},
+                               {{"x", Numbers({1, 2, 3, 4}).Reshape({2, 2})}});
+  EXPECT_EQ(results[0].item(), 10);
+  EXPECT_THAT(Elements(results[1]), ElementsAre(1, 1, 1, 1));
 }
 
 TEST(SerializationTest, AMalformedGraphIsAClearError) {

@@ -1,6 +1,7 @@
 // What the conformance cases leave out: bad input, float32 at its edges, large shapes, and layers.
 #include <limits>
 
+#include "autodiff/op.h"
 #include "tests/autodiff/support.h"
 
 namespace gradpool::autodiff {
@@ -125,7 +126,10 @@ TEST(OpsTest, AnyOpSurvivesAnyInputs) {
   for (const std::string& op : RegisteredOps()) {
     EagerContext context;
     Operation blank(context, op);
-    for (const auto& [name, value] : attributes.entries()) blank.SetAttribute(name, value);
+    for (const AttributeDefinition& taken : FindOp(op).attributes) {
+      if (const Attribute* value = attributes.Find(taken.name))
+        blank.SetAttribute(taken.name, *value);
+    }
     for (const Values& inputs : input_lists) {
       const absl::Status status = Try([&] { Operation(blank).AddInputList(inputs).Execute(); });
       succeeded += status.ok();

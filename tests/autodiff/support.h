@@ -43,6 +43,20 @@ inline int64_t CountOps(const Graph& graph, const std::string& op) {
   return std::ranges::count(graph.nodes(), op, &Graph::NodeSummary::op);
 }
 
+// Registers an op whose output is its input, and gives its name, which is new each time.
+inline std::string RegisterOpWithNoGradient(std::vector<AttributeDefinition> attributes = {}) {
+  std::string name = "TestCopy" + std::to_string(RegisteredOps().size());
+  const auto infer = [](const OpCall& call) -> Types {
+    if (call.inputs.size() != 1) throw Error(absl::InvalidArgumentError("expected one input"));
+    return {{call.inputs[0].dtype(), call.inputs[0].shape()}};
+  };
+  const auto copy = [](const OpCall& call, absl::Span<Tensor> out) {
+    out[0] = call.inputs[0].tensor();
+  };
+  Must(RegisterOp({name, infer, copy, std::move(attributes)}));
+  return name;
+}
+
 // Some code of the inputs. Its results may be absent.
 using Program = std::function<Values(Context&, ValueSpan)>;
 

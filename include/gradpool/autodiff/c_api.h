@@ -133,7 +133,8 @@ gp_code gp_operation_set_function_list(gp_operation* operation, const char* name
                                        const gp_function* const* values, size_t count);
 
 /* Adds the node. Unless `node_name` is null it gets the node's name, which has a suffix if the one
- * asked for was taken. */
+ * asked for was taken. An attribute that was not set has its default in ops.h. One that the op does
+ * not take is GP_INVALID_ARGUMENT here, and the message lists those that it takes. */
 gp_code gp_operation_execute(const gp_operation* operation, char** node_name);
 
 /* ---- Functions ---- */

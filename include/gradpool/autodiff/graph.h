@@ -50,6 +50,7 @@ class Graph {
   // A gradpool.v1.Graph message. Equal graphs give equal bytes.
   absl::StatusOr<std::string> Serialize() const;
   // Checks all of it: InvalidArgument for a cycle, an unknown op, types that do not fit and so on.
+  // An attribute that its op does not take is kept, and has no effect.
   static absl::StatusOr<Graph> Parse(std::string_view bytes);
 
   // For the library's own use.

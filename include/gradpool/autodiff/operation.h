@@ -30,7 +30,8 @@ class Operation {
   // What a tracing context calls the node. It adds a suffix if the name is taken.
   Operation& SetNodeName(std::string name);
 
-  // Runs the op, and records it on each of the context's tapes that watches an input.
+  // Runs the op, and records it on each of the context's tapes that watches an input. An
+  // attribute that was not set has its default in ops.h. Throws for one that the op does not take.
   Values Execute() const;
 
  private:

@@ -3,6 +3,7 @@
 
 #include <functional>
 #include <memory>
+#include <optional>
 #include <string>
 #include <string_view>
 #include <vector>
@@ -23,6 +24,12 @@ struct OpCall {
   const Attributes& attributes;
 };
 
+struct AttributeDefinition {
+  std::string name;
+  // What the op sees if the attribute is not given. With none it is then missing.
+  std::optional<Attribute> default_value = std::nullopt;
+};
+
 // An Error thrown by either function reaches the caller with the op's name and the types of its
 // inputs in front.
 struct OpDefinition {
@@ -33,6 +40,8 @@ struct OpDefinition {
   std::function<Types(const OpCall&)> infer;
   // Fills `outputs`, which are allocated as `infer` said. Every input is a dense tensor.
   std::function<void(const OpCall&, absl::Span<Tensor> outputs)> kernel;
+  // If any are listed, Operation and the C API refuse all others. Otherwise they pass on any.
+  std::vector<AttributeDefinition> attributes = {};
 };
 
 // AlreadyExists if the name is taken.
