@@ -1,13 +1,41 @@
 #include "gradpool/autodiff/function.h"
 
+#include <algorithm>
 #include <set>
 
 #include "autodiff/fail.h"
 #include "autodiff/graph/encode.h"
 #include "autodiff/graph/function_body.h"
 #include "autodiff/names.h"
+#include "autodiff/types.h"
 
 namespace gradpool::autodiff {
+namespace {
+
+void CheckGradientSignature(const Function& function, const Function& gradient) {
+  const Types& arguments = function.parameters();
+  Types takes = arguments;
+  takes.insert(takes.end(), function.results().begin(), function.results().end());
+  const auto fits = [](const Type& a, const Type& b) { return Compatible(a, b); };
+  if (!std::ranges::equal(gradient.parameters(), takes, fits)) {
+    Fail(
+        "%s cannot be the gradient of %s: it takes (%s), expected (%s), which are the arguments "
+        "and then a gradient for each result",
+        Quote(gradient.name()), Quote(function.name()), Describe(gradient.parameters()),
+        Describe(takes));
+  }
+  // Only floats get gradients, so what it gives for the other arguments is never read.
+  const auto serves = [](const Type& given, const Type& argument) {
+    return !IsFloat(argument.dtype) || Compatible(given, argument);
+  };
+  if (!std::ranges::equal(gradient.results(), arguments, serves)) {
+    Fail("%s cannot be the gradient of %s: it gives (%s), expected (%s), one for each argument",
+         Quote(gradient.name()), Quote(function.name()), Describe(gradient.results()),
+         Describe(arguments));
+  }
+}
+
+}  // namespace
 
 // Shared between copies of a library, and so never changed once an editor has finished with it.
 struct FunctionLibrary::Contents {
@@ -80,7 +108,11 @@ absl::Status FunctionLibrary::Add(const Function& function, const Function& grad
   GP_RETURN_IF_ERROR(changed.Add(function));
   GP_RETURN_IF_ERROR(
       WithContext(changed.Add(gradient), "the gradient of " + Quote(function.name_)));
-  GP_RETURN_IF_ERROR(Try([&] { LibraryEditor(changed).Link(function.name_, gradient.name_); }));
+  GP_RETURN_IF_ERROR(Try([&] {
+    LibraryEditor(changed).Link(function.name_, gradient.name_);
+    // Not in Link: a stored graph may hold a pair that does not fit, and must still open.
+    CheckGradientSignature(function, gradient);
+  }));
   *this = std::move(changed);
   return absl::OkStatus();
 }

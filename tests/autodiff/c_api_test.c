@@ -175,6 +175,7 @@ static void gradients_are_shared_and_linked_but_never_replaced(void) {
           "a different function is already named \"f\"");
   INVALID(gp_graph_add_function(host, f, second), "\"f\"");
   CHECK(mentions("\"first\"") && mentions("\"second\""));
+  INVALID(gp_graph_add_function(host, second, g), "\"g\" cannot be the gradient of \"second\"");
   OK(gp_graph_serialize(host, &after, &size_after));
   CHECK(size_before == size_after && memcmp(before, after, size_before) == 0);
 

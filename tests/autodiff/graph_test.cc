@@ -111,8 +111,67 @@ TEST(FunctionTest, ACallIsCheckedAgainstTheParameters) {
   }
 }
 
-TEST(FunctionTest, AnAttachedGradientOfTheWrongSignatureIsAnErrorWhenItIsUsed) {
-  const Program program = Calling(Scale("f", 2).WithGradient(Scale("g", 3)));
+// A function that gives the arguments at `results`.
+Function Picking(const std::string& name, const Types& parameters, const Ints& results) {
+  return Trace(name, parameters, [&](Context&, ValueSpan x) {
+    Values picked;
+    for (const int64_t i : results) picked.push_back(x[i]);
+    return picked;
+  });
+}
+
+TEST(FunctionTest, AGradientIsAttachedOnlyIfItsSignatureFits) {
+  const Type pair{DType::kFloat64, {2}};
+  const Type any{DType::kFloat64};
+  const Type index{DType::kInt64, Shape{}};
+  const Type number = NumberType();
+  const Function f =
+      Trace("f", {pair, index}, [](Context&, ValueSpan x) { return Values{Gather(x[0], x[1])}; });
+  const struct {
+    Types takes;
+    Ints gives;
+    const char* message;
+  } kMisfits[] = {
+      {{pair, index},
+       {0, 1},
+       "takes (float64[2], int64[]), expected (float64[2], int64[], float64[])"},
+      {{pair, index, number, number}, {0, 1}, "it takes"},
+      {{number, pair, index}, {1, 2}, "it takes"},
+      {{pair, index, pair}, {0, 1}, "it takes"},
+      {{pair, index, {DType::kFloat32, Shape{}}}, {0, 1}, "it takes"},
+      {{pair, index, number}, {0}, "gives (float64[2]), expected (float64[2], int64[])"},
+      {{pair, index, number}, {0, 1, 2}, "it gives"},
+      {{pair, index, number}, {2, 1}, "it gives"},
+      {{any, index, number}, {1, 1}, "it gives"},
+  };
+  for (const auto& c : kMisfits) {
+    const Function g = Picking("g", c.takes, c.gives);
+    FunctionLibrary library;
+    EXPECT_TRUE(Fails(library.Add(f, g), kInvalid, {"\"g\"", "gradient of \"f\"", c.message}));
+    EXPECT_TRUE(library.empty());
+    EXPECT_TRUE(Throws([&] { f.WithGradient(g); }, {c.message}));
+  }
+
+  // Shapes may be unknown, and nothing reads what is given for the index.
+  const Function fitting = f.WithGradient(Picking("g", {any, index, any}, {0, 2}));
+  const Values results = RunEagerly(WithGradients(Calling(fitting)), {Numbers({3, 4}), Index(1)});
+  EXPECT_THAT(Elements(results[1]), ElementsAre(3, 4));
+}
+
+// "f", whose gradient "g" lacks a parameter. Only a stored graph can hold such a pair.
+Function StoredWithAWrongGradient() {
+  Graph graph;
+  Must(graph.functions().Add(Scale("f", 2)));
+  Must(graph.functions().Add(Scale("g", 3)));
+  v1::Graph link;
+  link.add_gradients()->set_function("f");
+  link.mutable_gradients(0)->set_gradient("g");
+  const Graph loaded = Must(Graph::Parse(Must(graph.Serialize()) + link.SerializeAsString()));
+  return loaded.functions().Find("f").value();
+}
+
+TEST(FunctionTest, AStoredGradientOfTheWrongSignatureIsAnErrorWhenItIsUsed) {
+  const Program program = Calling(StoredWithAWrongGradient());
   for (const auto run : {RunEagerly, RunTraced}) {
     EXPECT_EQ(run(program, {Number(1)})[0].item(), 2);
     EXPECT_TRUE(Throws([&] { run(WithGradients(program), {Number(1)}); },
@@ -195,7 +254,7 @@ TEST(GraphTest, FailingToAddANodeOrGradientsLeavesTheGraphAsItWas) {
   const Value history = context.Placeholder("h", {DType::kFloat64, {2}, Layout::kHistory});
   TracingContext other;
   const Value foreign = other.Placeholder("p", NumberType());
-  const Value y = Exp(Call(context, Scale("f", 2).WithGradient(Scale("g", 3)), {x})[0]);
+  const Value y = Exp(Call(context, StoredWithAWrongGradient(), {x})[0]);
   const std::string before = Must(context.graph().Serialize());
   EXPECT_TRUE(Throws([&] { context.AddGradients(y, {x}); }, {"the gradient of \"f\""}));
   EXPECT_TRUE(Throws([&] { Call(context, Scale("f", 3), {Number(1)}); }, {"different function"}));

@@ -151,7 +151,9 @@ gp_code gp_function_rename(gp_function* function, const char* name);
 
 /* Copies `function` into the graph, with `gradient` attached unless that is null. Adding what is
  * there already changes nothing, so two functions that were added apart can be linked later.
- * GP_INVALID_ARGUMENT for a different function under a name in use, and for a second gradient. */
+ * The gradient takes the function's arguments and then a gradient for each result, and gives one
+ * for each argument. GP_INVALID_ARGUMENT if it has another signature, for a different function
+ * under a name in use, and for a second gradient. */
 gp_code gp_graph_add_function(gp_graph* graph, const gp_function* function,
                               const gp_function* gradient);
 

@@ -27,6 +27,8 @@ class FunctionLibrary {
   absl::Status Add(const Function& function);
   // Also attaches `gradient`, which then replaces the true gradient in every call. It takes the
   // function's arguments and then a gradient for each result, and gives one for each argument.
+  // InvalidArgument if their number, dtypes or shapes do not fit. What it gives for an argument
+  // that is not a float may be of any type.
   absl::Status Add(const Function& function, const Function& gradient);
 
   std::optional<Function> Find(std::string_view name) const;
