@@ -18,6 +18,7 @@
 #include "base/status.h"
 #include "base/text.h"
 #include "wire/credentials.h"
+#include "wire/inherited_sockets.h"
 #include "wire/limits.h"
 #include "wire/probe.h"
 
@@ -32,7 +33,6 @@ constexpr int kPingsToleratedEveryMs = 1'000;
 
 constexpr std::pair<const char*, int> kAtBothEnds[] = {
     {GRPC_ARG_KEEPALIVE_TIME_MS, kPingEveryMs},
-    {GRPC_ARG_KEEPALIVE_TIMEOUT_MS, kPingTimeoutMs},
     {GRPC_ARG_KEEPALIVE_PERMIT_WITHOUT_CALLS, 1},
     {GRPC_ARG_HTTP2_MAX_PINGS_WITHOUT_DATA, 0},
     {GRPC_ARG_ENABLE_CHANNELZ, 0},
@@ -51,6 +51,7 @@ std::shared_ptr<grpc::Channel> NewGrpcChannel(const Address& address, bool uses_
                                               const Pems& pems) {
   grpc::ChannelArguments arguments;
   for (const auto& [name, value] : kAtBothEnds) arguments.SetInt(name, value);
+  arguments.SetInt(GRPC_ARG_KEEPALIVE_TIMEOUT_MS, kMarkingTimeoutMs);
   arguments.SetMaxReceiveMessageSize(static_cast<int>(kMaxUnaryResponseBytes));
   arguments.SetInt(GRPC_ARG_ENABLE_HTTP_PROXY, 0);
   arguments.SetInt(GRPC_ARG_USE_LOCAL_SUBCHANNEL_POOL, 1);
@@ -132,6 +133,7 @@ std::shared_ptr<Channel> Dial(const Address& address, std::shared_ptr<Credential
 
 void ConfigureServer(grpc::ServerBuilder& builder) {
   for (const auto& [name, value] : kAtBothEnds) builder.AddChannelArgument(name, value);
+  builder.AddChannelArgument(GRPC_ARG_KEEPALIVE_TIMEOUT_MS, kPingTimeoutMs);
   builder.AddChannelArgument(GRPC_ARG_HTTP2_MIN_RECV_PING_INTERVAL_WITHOUT_DATA_MS,
                              kPingsToleratedEveryMs);
   // Or a second server could bind the same port, and split the workers between the two.
@@ -159,7 +161,10 @@ absl::Status FromGrpc(const grpc::Status& status) {
 absl::Status CheckNotForked() {
   static std::once_flag first_use;
   std::call_once(first_use, [] {
-    pthread_atfork(nullptr, nullptr, [] { forked = true; });
+    pthread_atfork(nullptr, nullptr, [] {
+      forked = true;
+      ReleaseInheritedConnections();
+    });
     // Never undone: shutting gRPC down when its last object goes is slow, and races with exit.
     grpc_init();
   });

@@ -49,7 +49,8 @@ grpc::Status ToGrpc(const absl::Status& status);
 absl::Status FromGrpc(const grpc::Status& status);
 
 // gRPC does not survive a fork. Call this before any use of it: it fails in a child of a process
-// that has called it. Such a child must not even destroy what it inherited.
+// that has called it. Such a child must not even destroy what it inherited. It keeps none of
+// its parent's connections to servers open.
 absl::Status CheckNotForked();
 
 }  // namespace gradpool::wire

@@ -7,6 +7,8 @@
 #include <cstddef>
 #include <cstring>
 
+#include "wire/inherited_sockets.h"
+
 namespace gradpool::wire {
 namespace {
 
@@ -50,7 +52,9 @@ absl::StatusOr<Descriptor> ListenOnHost(const std::string& name) {
 }
 
 absl::StatusOr<Descriptor> ConnectOnHost(const std::string& name) {
-  return OpenSocket(name, connect);
+  absl::StatusOr<Descriptor> connected = OpenSocket(name, connect);
+  if (connected.ok()) MarkAsConnection(*connected);
+  return connected;
 }
 
 void HangUp(const Descriptor& socket) { shutdown(socket.number(), SHUT_RDWR); }

@@ -41,6 +41,21 @@ TEST_F(WorkerProcessTest, AKilledWorkerIsNoticedAtOnce) {
   EXPECT_FALSE(WorkerOf(a, "b").holds_lease);
 }
 
+TEST_F(WorkerProcessTest, AKilledWorkerLosesItsLeaseThoughItsChildLivesOn) {
+  const Model a = Open(server, "a", pair);
+  Process b = Start("b", {"step", "fork-survivor", "idle"});
+  Must(a.Step(ScalarGradient(1), 0));
+  EXPECT_THAT((std::vector{b.ReadLine(), b.ReadLine(), b.ReadLine()}),
+              testing::UnorderedElementsAre("step", "fork-survivor", "survivor"));
+  EXPECT_TRUE(WorkerOf(a, "b").holds_lease);
+
+  b.Signal(SIGKILL);
+
+  // With more patience than this, the server's unanswered pings would end the lease too.
+  EXPECT_EQ(Must(a.Step(ScalarGradient(1), 1, {.call = {.timeout = absl::Seconds(15)}})).count, 1);
+  EXPECT_FALSE(WorkerOf(a, "b").holds_lease);
+}
+
 TEST_F(WorkerProcessTest, AWorkerComesBackUnderItsOldName) {
   const Model a = Open(server, "a", pair);
   StartPartner(a).Signal(SIGKILL);

@@ -1,5 +1,6 @@
 // A worker for tests to kill, freeze and fork: scripted_worker ADDRESS NAME ACTION...
 // It joins the model "m", whose variable is "w", and prints each action once it is done.
+#include <poll.h>
 #include <sys/wait.h>
 #include <unistd.h>
 
@@ -48,6 +49,15 @@ void Fork(std::optional<Client>& client, std::optional<Model>& model) {
   }
 }
 
+// The child outlives its parent, as a DataLoader's may, and ends when nothing reads its output.
+void ForkSurvivor() {
+  if (fork() != 0) return;
+  std::cout << "survivor\n" << std::flush;
+  pollfd output = {STDOUT_FILENO};
+  poll(&output, 1, /*timeout=*/-1);
+  _exit(0);
+}
+
 void Run(const std::string& address, const std::string& name,
          const std::vector<std::string>& actions) {
   std::optional<Client> client = Connect(address, {.worker = name}).value();
@@ -61,6 +71,8 @@ void Run(const std::string& address, const std::string& name,
       model->ClaimPart("files", 2).value();
     } else if (action == "fork") {
       Fork(client, model);
+    } else if (action == "fork-survivor") {
+      ForkSurvivor();
     } else if (action == "idle") {
       while (true) pause();
     } else {
