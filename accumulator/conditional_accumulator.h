@@ -88,6 +88,12 @@ class ConditionalAccumulator {
     return JudgeLocked(stamp, offer);
   }
 
+  // Whether a valid gradient would be admitted now.
+  bool IsFresh(Stamp stamp) const {
+    MutexLock lock(mu_);
+    return IsOfThisIncarnation(stamp) && !IsTooOld(stamp);
+  }
+
   // Adds the gradient and serves the takes that it satisfies, or returns false if it is stale. Only
   // on true does anything change, and only then is the offer moved from.
   absl::StatusOr<bool> Apply(Stamp stamp, Offer& offer) {
@@ -226,15 +232,21 @@ class ConditionalAccumulator {
     Taker taker;
   };
 
-  absl::StatusOr<bool> JudgeLocked(Stamp stamp, const Offer& offer) const
-      ABSL_EXCLUSIVE_LOCKS_REQUIRED(mu_) {
-    if (stamp.incarnation != 0 && stamp.incarnation != incarnation_) return false;
-    GP_RETURN_IF_ERROR(offer.type);
+  bool IsOfThisIncarnation(Stamp stamp) const ABSL_EXCLUSIVE_LOCKS_REQUIRED(mu_) {
+    return stamp.incarnation == 0 || stamp.incarnation == incarnation_;
+  }
+
+  bool IsTooOld(Stamp stamp) const ABSL_EXCLUSIVE_LOCKS_REQUIRED(mu_) {
     // Unsigned, because the distance between two steps may not fit in an int64.
     const uint64_t age = static_cast<uint64_t>(step_) - static_cast<uint64_t>(stamp.local_step);
-    if (stamp.local_step < step_ && max_staleness_ && std::cmp_greater(age, *max_staleness_)) {
-      return false;
-    }
+    return stamp.local_step < step_ && max_staleness_ && std::cmp_greater(age, *max_staleness_);
+  }
+
+  absl::StatusOr<bool> JudgeLocked(Stamp stamp, const Offer& offer) const
+      ABSL_EXCLUSIVE_LOCKS_REQUIRED(mu_) {
+    if (!IsOfThisIncarnation(stamp)) return false;
+    GP_RETURN_IF_ERROR(offer.type);
+    if (IsTooOld(stamp)) return false;
     GP_RETURN_IF_ERROR(offer.shape.status());
     if (count_ > 0 && *offer.shape != round_->shape) {
       return InvalidArgument("this gradient has shape %s where those summed in step %d have %s",

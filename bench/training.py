@@ -160,6 +160,23 @@ def kill(data: Data, arguments: argparse.Namespace) -> None:
         print(f"{name:<24} {spread(gaps, 0)}, target under 1000: {verdict(max(gaps) < 1000)}")
 
 
+def ledger(data: Data, arguments: argparse.Namespace) -> None:
+    loaders, runs = ("DataLoader", "ElasticLoader"), 3 * arguments.runs
+    print("A DataLoader with a DistributedSampler, against an ElasticLoader and its ledger.")
+    print(f"In ms a step: the median of {runs} pairs of runs, and their range.")
+    print(f"{'':<24} {loaders[0]:<21} {loaders[1]:<21} time over the DataLoader's")
+    for system in ("grpc", "shm"):
+        paces: dict[str, list[float]] = {loader: [] for loader in loaders}
+        for seed in range(runs):
+            for loader in loaders[:: 1 if seed % 2 else -1]:
+                times = perform(Run(system, seed, loader=loader), data).times
+                paces[loader].append(1e3 * times[max(times)] / max(times))
+        ratios = [ours / theirs for theirs, ours in zip(*paces.values(), strict=True)]
+        figures = " ".join(f"{spread(paces[loader], 2):<21}" for loader in loaders)
+        judged = f"{spread(ratios, 3)}, target 1.03: {verdict(statistics.median(ratios) <= 1.03)}"
+        print(f"{SYSTEMS[system]:<24} {figures} {judged}")
+
+
 def demo_accuracy(compression: str) -> float:
     """In percent. It uses gRPC, since compression is for links between hosts."""
     settings = {**os.environ, "GRADPOOL_COMPRESSION": compression, "GRADPOOL_TRANSPORT": "grpc"}
@@ -182,7 +199,7 @@ def compression(_: Data, arguments: argparse.Namespace) -> None:
         print(f"{kind:<24} {spread(accuracies, 2):<21} {'' if kind == 'none' else judged}".rstrip())
 
 
-CASES = {case.__name__: case for case in (steady, stall, kill, compression)}
+CASES = {case.__name__: case for case in (steady, stall, kill, ledger, compression)}
 
 
 def parse_arguments() -> argparse.Namespace:

@@ -1,5 +1,6 @@
 """The PyTorch script that training.py times, the same under DDP and under gradpool."""
 
+import itertools
 import os
 import random
 import signal
@@ -8,12 +9,13 @@ import time
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Literal
+from typing import Any, Literal
 
 import numpy as np
 import torch
 import torch.distributed as dist
 from torch import nn
+from torch.utils.data import DataLoader, DistributedSampler
 
 import gradpool.torch
 
@@ -38,6 +40,8 @@ class Run:
     fault: Literal["none", "stall", "kill"] = "none"  # It is the last worker's.
     backups: int = 0
     steps: int = STEPS
+    # What gives out the batches: the script itself, by rank, or a loader with or without the ledger.
+    loader: Literal["script", "DataLoader", "ElasticLoader"] = "script"
 
 
 @dataclass
@@ -64,6 +68,28 @@ class Data:
             share = torch.randperm(len(self.labels), generator=generator)[rank::WORKERS]
             for indices in share.split(BATCH)[: len(share) // BATCH]:
                 yield self.images.index_select(0, indices), self.labels[indices]
+
+    def __len__(self) -> int:
+        return len(self.labels)
+
+    def __getitem__(self, index: int) -> tuple[torch.Tensor, torch.Tensor]:
+        return self.images[index], self.labels[index]
+
+    def __getitems__(self, indices: list[int]) -> tuple[torch.Tensor, torch.Tensor]:
+        """A whole batch at once, so that reading samples does not hide what a loader costs."""
+        chosen = torch.tensor(indices)
+        return self.images.index_select(0, chosen), self.labels[chosen]
+
+    def loaded(self, run: Run, rank: int) -> Iterator[tuple[torch.Tensor, torch.Tensor]]:
+        options: dict[str, Any] = {"batch_size": BATCH, "drop_last": True, "collate_fn": tuple}
+        if run.loader == "ElasticLoader":
+            loader = shuffler = gradpool.torch.ElasticLoader(self, seed=run.seed, **options)
+        else:
+            shuffler = DistributedSampler(self, WORKERS, rank, seed=run.seed)
+            loader = DataLoader(self, sampler=shuffler, **options)
+        for epoch in itertools.count():
+            shuffler.set_epoch(epoch)
+            yield from loader
 
     @torch.no_grad()
     def accuracy(self, weights: list[np.ndarray]) -> float:
@@ -116,6 +142,8 @@ class Worker:
         # DDP rebuilds its buckets in the second pass.
         for _ in range(2):
             self.compute_gradients()
+        if run.loader != "script":
+            self.batches = data.loaded(run, rank)
 
     def compute_gradients(self) -> None:
         images, labels = next(self.batches)

@@ -7,6 +7,9 @@
 #include "checkpoint/checksum.h"
 #include "checkpoint/file.h"
 #include "checkpoint/json_fields.h"
+#include "checkpoint/migration.h"
+#include "model/ledger/ledger.h"
+#include "spec/forms.h"
 #include "spec/placement.h"
 #include "spec/validation.h"
 
@@ -55,6 +58,8 @@ void RequireOk(const absl::Status& status, const std::string& name) {
 void CheckModel(const std::string& name, const ModelEntry& model) {
   RequireOk(ValidateName(name, "a model's name"), name);
   RequireOk(Validate(model.spec), name);
+  RequireOk(Ledger::Validate(model.data), name);
+  RequireOk(ValidateExtras(model.extras), name);
   Require(model.step >= 0 && model.step <= kMaxStep, "a step that a model can reach");
   for (const int64_t count : {model.accepted, model.stale}) {
     Require(count >= 0 && count <= kMaxCount, "a number of pushes");
@@ -89,14 +94,18 @@ absl::StatusOr<std::string> ToText(const Receipt& receipt) {
 }
 
 absl::StatusOr<std::string> ToText(const Part& part) {
-  return Written([&] { return json::Write(part).dump(1) + "\n"; });
+  return Written([&] {
+    Json document = json::Write(part);
+    document["version"] = kFormatVersion;
+    return document.dump(1) + "\n";
+  });
 }
 
 absl::StatusOr<std::string> ToText(const Header& header) {
   return Written([&] {
     Json document = {{kMetadataKey, json::Write(header.metadata)}};
     for (const auto& [key, entry] : header.tensors) {
-      (document[key] = json::Write(entry.outline))["data_offsets"] = {
+      (document[key] = json::Write(entry.form.value_or(FormOf(entry.outline))))["data_offsets"] = {
           entry.begin, entry.begin + entry.outline.byte_size()};
     }
     return document.dump();
@@ -119,7 +128,7 @@ absl::StatusOr<Manifest> ParseManifest(std::string_view text, const std::string&
     }
     Manifest manifest;
     json::Read(document, manifest);
-    Require(version == kFormatVersion, "a version of at least 1");
+    Require(version >= 1, "a version of at least 1");
     Require(!manifest.parts.empty() && manifest.parts.size() <= kMaxShards,
             "a part for each shard");
     return manifest;
@@ -137,7 +146,7 @@ absl::StatusOr<Receipt> ParseReceipt(std::string_view text) {
 absl::StatusOr<Part> ParsePart(std::string_view text, const std::string& path) {
   return Parsed<Part>(text, path, [](const Json& document) {
     Part part;
-    json::Read(document, part);
+    json::Read(document.contains("version") ? document : FromFormat1(document), part);
     for (const auto& [name, model] : part.models) CheckModel(name, model);
     for (const auto& [name, accumulator] : part.accumulators) {
       RequireOk(ValidateName(name, "an accumulator's name"), name);

@@ -7,7 +7,6 @@
 #include <cstdint>
 #include <map>
 #include <optional>
-#include <set>
 #include <string>
 #include <string_view>
 #include <vector>
@@ -19,7 +18,7 @@
 
 namespace gradpool::checkpoint {
 
-inline constexpr int64_t kFormatVersion = 1;
+inline constexpr int64_t kFormatVersion = 2;
 
 using Steps = std::map<std::string, int64_t>;
 
@@ -75,8 +74,12 @@ struct ModelEntry {
   int64_t accepted = 0;
   int64_t stale = 0;
   std::vector<std::string> lease_holders;
-  std::set<std::string> claimed;
+  Claims::Claimed claimed;
   std::map<std::string, Claims::Work> work;
+  std::map<std::string, DataState> data;
+  Extras extras;
+  HyperparametersByGroup starting_hyperparameters;
+  HyperparametersByGroup set_at;
 };
 
 struct AccumulatorEntry {
@@ -99,7 +102,8 @@ struct Part {
 struct Header {
   struct Entry {
     Tensor outline;
-    uint64_t begin = 0;  // Of its bytes, counted from the header's end.
+    uint64_t begin = 0;        // Of its bytes, counted from the header's end.
+    std::optional<Form> form;  // In an export: what to call the outline's bytes.
   };
 
   std::map<std::string, Entry> tensors;  // None is named kMetadataKey.

@@ -1,6 +1,7 @@
 #include "checkpoint/export.h"
 
 #include <algorithm>
+#include <bit>
 #include <map>
 #include <span>
 #include <utility>
@@ -15,6 +16,7 @@
 #include "checkpoint/reader.h"
 #include "checkpoint/survey.h"
 #include "model/layout.h"
+#include "spec/forms.h"
 
 namespace gradpool::checkpoint {
 namespace {
@@ -49,21 +51,40 @@ absl::StatusOr<std::string> ChooseModel(const Surveyed& checkpoint, const std::s
                          QuotePath(checkpoint.path), QuoteKeys(models));
 }
 
-// The names in the file of each variable.
-std::map<std::string, std::vector<std::string>> NamesOf(const ModelEntry& model) {
-  std::map<std::string, std::vector<std::string>> names;
-  for (const auto& [name, outline] : model.spec.variables) names[name] = {name};
-  for (const std::string& key : model.claimed) {
-    if (!key.starts_with(kAliasClaim)) continue;
-    const std::string both = key.substr(sizeof kAliasClaim - 1);
-    for (size_t at = both.find('='); at != std::string::npos; at = both.find('=', at + 1)) {
-      const auto variable = names.find(both.substr(at + 1));
-      if (variable == names.end() || names.contains(both.substr(0, at))) continue;
-      variable->second.push_back(both.substr(0, at));
-      break;
-    }
+using FormsByKey = std::map<std::string, Form>;
+
+// The keys under which each variable is written. An extra takes the place of a key of its name.
+std::map<std::string, FormsByKey> KeysOf(const ModelEntry& model) {
+  std::map<std::string, FormsByKey> keys;
+  for (const auto& [key, wanted] : model.spec.exports) {
+    keys[wanted.variable][key] =
+        wanted.form.value_or(FormOf(model.spec.variables.at(wanted.variable)));
   }
-  return names;
+  for (const auto& [name, outline] : model.spec.variables) {
+    FormsByKey& forms = keys.try_emplace(name, FormsByKey{{name, FormOf(outline)}}).first->second;
+    std::erase_if(forms, [&](const auto& entry) { return model.extras.contains(entry.first); });
+  }
+  return keys;
+}
+
+// A tensor that takes the room of a valid form, and has its alignment.
+Tensor RoomFor(const Form& form) {
+  constexpr DType kBySize[] = {DType::kBool, DType::kFloat16, DType::kInt32, DType::kInt64};
+  return Tensor::Outline(kBySize[std::countr_zero(ElementBytes(form))], form.shape);
+}
+
+// The bytes of `form`, as ExportedKey describes them. `narrowed` holds them if `variable` cannot.
+std::span<const std::byte> BytesOf(const Tensor& variable, const Form& form,
+                                   std::vector<std::byte>& narrowed) {
+  const Tensor room = RoomFor(form);
+  if (room.size() != variable.size() || room.byte_size() == variable.byte_size()) {
+    return {variable.data(), room.byte_size()};
+  }
+  for (int64_t i = 0; i < variable.size(); ++i) {
+    const std::byte* element = variable.data() + i * SizeOf(variable.dtype());
+    narrowed.insert(narrowed.end(), element, element + SizeOf(room.dtype()));
+  }
+  return narrowed;
 }
 
 std::string IdsKey(const std::string& table) { return absl::StrCat(table, ".", kIdsKey); }
@@ -72,13 +93,16 @@ std::string ValuesKey(const std::string& table) { return absl::StrCat(table, "."
 class Exporter {
  public:
   Exporter(const Reader& reader, const std::string& model, bool skip_tables)
-      : reader_(reader), name_(model), model_(reader.EntryOf(model)), names_(NamesOf(model_)) {
+      : reader_(reader), name_(model), model_(reader.EntryOf(model)), keys_(KeysOf(model_)) {
     if (!skip_tables) tables_ = model_.spec.tables;
   }
 
   absl::Status WriteTo(const File& file, Exported& result) {
-    GP_ASSIGN_OR_RETURN(const NamedTensors outlines, Outlines());
+    GP_ASSIGN_OR_RETURN(const FormsByKey forms, Forms());
+    NamedTensors outlines;
+    for (const auto& [key, form] : forms) outlines[key] = RoomFor(form);
     header_ = LayOut(outlines);
+    for (const auto& [key, form] : forms) header_.tensors.at(key).form = form;
     // Hugging Face's loaders ask for the format.
     header_.metadata = {{"format", "pt"}, {"model", name_}, {"step", absl::StrCat(model_.step)}};
     GP_ASSIGN_OR_RETURN(const std::string preamble, Preamble(header_));
@@ -89,6 +113,9 @@ class Exporter {
     result.step = model_.step;
 
     GP_RETURN_IF_ERROR(WriteVariables(file));
+    for (const auto& [key, extra] : model_.extras) {
+      if (extra.form) GP_RETURN_IF_ERROR(Append(file, key, std::as_bytes(std::span(extra.data))));
+    }
     for (const auto& [name, table] : tables_) {
       GP_RETURN_IF_ERROR(WithContext(WriteTable(file, name, table), "table " + Quote(name)));
     }
@@ -96,34 +123,36 @@ class Exporter {
   }
 
  private:
-  absl::StatusOr<NamedTensors> Outlines() const {
-    NamedTensors outlines;
-    const auto add = [&](const std::string& key, DType dtype, const Shape& shape) {
-      GP_RETURN_IF_ERROR(ByteSize(dtype, shape).status());
-      if (key != kMetadataKey && outlines.emplace(key, Tensor::Outline(dtype, shape)).second) {
-        return absl::OkStatus();
-      }
+  absl::StatusOr<FormsByKey> Forms() const {
+    FormsByKey all;
+    const auto add = [&](const std::string& key, const Form& form) {
+      GP_RETURN_IF_ERROR(ByteSize(form).status());
+      if (key != kMetadataKey && all.emplace(key, form).second) return absl::OkStatus();
       return InvalidArgument("model %s cannot be exported, for the name %s would have two meanings",
                              Quote(name_), Quote(key));
     };
-    for (const auto& [variable, outline] : model_.spec.variables) {
-      for (const std::string& key : names_.at(variable)) {
-        GP_RETURN_IF_ERROR(add(key, outline.dtype(), outline.shape()));
-      }
+    for (const auto& [variable, forms] : keys_) {
+      for (const auto& [key, form] : forms) GP_RETURN_IF_ERROR(add(key, form));
+    }
+    for (const auto& [key, extra] : model_.extras) {
+      if (extra.form) GP_RETURN_IF_ERROR(add(key, *extra.form));
     }
     for (const auto& [name, table] : tables_) {
       GP_ASSIGN_OR_RETURN(const int64_t rows, reader_.CountRows(name_, name));
-      GP_RETURN_IF_ERROR(add(IdsKey(name), DType::kInt64, {rows}));
-      GP_RETURN_IF_ERROR(add(ValuesKey(name), table.dtype, {rows, table.dim}));
+      const std::string dtype = FormOf(Tensor::Outline(table.dtype, {})).dtype;
+      GP_RETURN_IF_ERROR(add(IdsKey(name), {"I64", {rows}}));
+      GP_RETURN_IF_ERROR(add(ValuesKey(name), {dtype, {rows, table.dim}}));
     }
-    return outlines;
+    return all;
   }
 
   // Writes after what has been written of `key`.
-  absl::Status Append(const File& file, const std::string& key, const Tensor& tensor) {
+  absl::Status Append(const File& file, const std::string& key, std::span<const std::byte> bytes) {
     uint64_t& next = header_.tensors.at(key).begin;
-    const uint64_t at = start_ + std::exchange(next, next + tensor.byte_size());
-    return file.Write(at, std::span(tensor.data(), tensor.byte_size()));
+    return file.Write(start_ + std::exchange(next, next + bytes.size()), bytes);
+  }
+  absl::Status Append(const File& file, const std::string& key, const Tensor& tensor) {
+    return Append(file, key, std::span(tensor.data(), tensor.byte_size()));
   }
 
   absl::Status WriteVariables(const File& file) {
@@ -131,8 +160,9 @@ class Exporter {
     for (const auto& [variable, outline] : model_.spec.variables) {
       GP_ASSIGN_OR_RETURN(const NamedTensors whole, ReadPiece(variable, outline, saved[variable],
                                                               std::nullopt, /*with_state=*/false));
-      for (const std::string& key : names_.at(variable)) {
-        GP_RETURN_IF_ERROR(Append(file, key, whole.at(kValueRole)));
+      for (const auto& [key, form] : keys_.at(variable)) {
+        std::vector<std::byte> narrowed;
+        GP_RETURN_IF_ERROR(Append(file, key, BytesOf(whole.at(kValueRole), form, narrowed)));
       }
     }
     return absl::OkStatus();
@@ -153,7 +183,7 @@ class Exporter {
   const Reader& reader_;
   const std::string& name_;
   const ModelEntry& model_;
-  const std::map<std::string, std::vector<std::string>> names_;
+  const std::map<std::string, FormsByKey> keys_;
   std::map<std::string, Table> tables_;
   Header header_;
   uint64_t start_ = 0;  // Of the tensors' bytes.

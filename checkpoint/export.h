@@ -9,10 +9,6 @@
 
 namespace gradpool::checkpoint {
 
-// A claim of this, a second name, "=" and a variable's name says that the variable has both, as
-// tied weights do. gradpool.torch makes such claims.
-inline constexpr char kAliasClaim[] = "gradpool.alias ";
-
 struct ExportRequest {
   std::string folder;  // A data folder, or one checkpoint's.
   std::string out;
@@ -31,9 +27,9 @@ struct Exported {
   uint64_t bytes = 0;
 };
 
-// Each variable is written whole under each of its names, and a table as "NAME.ids" and
-// "NAME.values". It needs the memory of the largest variable. `out` is replaced at once, or on a
-// failure not at all.
+// Each variable is written whole, as the spec's `exports` say, each extra under its name, and a
+// table as "NAME.ids" and "NAME.values". It needs the memory of the largest variable. `out` is
+// replaced at once, or on a failure not at all.
 absl::StatusOr<Exported> Export(const ExportRequest& request);
 
 }  // namespace gradpool::checkpoint

@@ -8,6 +8,7 @@
 #include <utility>
 #include <vector>
 
+#include "absl/strings/escaping.h"
 #include "absl/strings/numbers.h"
 #include "checkpoint/documents.h"
 #include "checkpoint/json.h"
@@ -58,11 +59,6 @@ struct Names<Optimizer::Kind> {
       {kAdagrad, "Adagrad"}, {kRmsProp, "RMSprop"}, {kFtrl, "FTRL"}};
 };
 
-struct Form {
-  DType dtype = DType::kFloat32;
-  Shape shape;
-};
-
 template <>
 struct Fields<Form> {
   static void Visit(auto& value, auto field) {
@@ -71,13 +67,45 @@ struct Fields<Form> {
   }
 };
 
+struct Outline {
+  DType dtype = DType::kFloat32;
+  Shape shape;
+};
+
+template <>
+struct Fields<Outline> : Fields<Form> {};
+
 template <>
 struct StandIn<Tensor> {
-  using Stand = Form;
-  static Form From(const Tensor& tensor) { return {tensor.dtype(), tensor.shape()}; }
-  static Tensor To(Form form) {
-    Require(ByteSize(form.dtype, form.shape).ok(), "a shape that a tensor can have");
-    return Tensor::Outline(form.dtype, std::move(form.shape));
+  using Stand = Outline;
+  static Outline From(const Tensor& tensor) { return {tensor.dtype(), tensor.shape()}; }
+  static Tensor To(Outline outline) {
+    Require(ByteSize(outline.dtype, outline.shape).ok(), "a shape that a tensor can have");
+    return Tensor::Outline(outline.dtype, std::move(outline.shape));
+  }
+};
+
+struct Base64Extra : Extra {};
+
+template <>
+struct Fields<Base64Extra> {
+  static void Visit(auto& value, auto field) {
+    field("form", value.form);
+    field("kind", value.kind);
+    field("data", value.data);
+  }
+};
+
+template <>
+struct StandIn<Extra> {
+  using Stand = Base64Extra;
+  static Stand From(const Extra& extra) {
+    return {{extra.form, extra.kind, absl::Base64Escape(extra.data)}};
+  }
+  static Extra To(const Stand& stand) {
+    Extra extra = {stand.form, stand.kind};
+    Require(absl::Base64Unescape(stand.data, &extra.data), "base64");
+    return extra;
   }
 };
 
@@ -182,6 +210,14 @@ struct Fields<Group> {
 };
 
 template <>
+struct Fields<ExportedKey> {
+  static void Visit(auto& value, auto field) {
+    field("variable", value.variable);
+    field("form", value.form);
+  }
+};
+
+template <>
 struct Fields<ModelSpec> {
   static void Visit(auto& value, auto field) {
     field("variables", value.variables);
@@ -192,6 +228,7 @@ struct Fields<ModelSpec> {
     field("reduction", value.reduction);
     field("deterministic", value.deterministic);
     field("settings", value.settings);
+    field("exports", value.exports);
   }
 };
 
@@ -210,6 +247,45 @@ struct Fields<Claims::Work> {
     field("parts", value.parts);
     field("given_out", value.given_out);
     field("unfinished", value.unfinished);
+  }
+};
+
+template <>
+struct Fields<Dataset> {
+  static void Visit(auto& value, auto field) {
+    field("size", value.size);
+    field("batch_size", value.batch_size);
+    field("shuffle", value.shuffle);
+    field("seed", value.seed);
+    field("drop_last", value.drop_last);
+    field("is_stream", value.is_stream);
+  }
+};
+
+template <>
+struct Fields<Interval> {
+  static void Visit(auto& value, auto field) {
+    field("begin", value.begin);
+    field("end", value.end);
+  }
+};
+
+template <>
+struct Fields<Span> {
+  static void Visit(auto& value, auto field) {
+    field("epoch", value.epoch);
+    field("begin", value.begin);
+    field("end", value.end);
+  }
+};
+
+template <>
+struct Fields<DataState> {
+  static void Visit(auto& value, auto field) {
+    field("dataset", value.dataset);
+    field("epochs", value.epochs);
+    field("lacking", value.lacking);
+    field("finished_at", value.finished_at);
   }
 };
 
@@ -276,6 +352,10 @@ struct Fields<ModelEntry> {
     field("lease_holders", value.lease_holders);
     field("claimed", value.claimed);
     field("work", value.work);
+    field("data", value.data);
+    field("extras", value.extras);
+    field("starting_hyperparameters", value.starting_hyperparameters);
+    field("set_at", value.set_at);
   }
 };
 

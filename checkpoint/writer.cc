@@ -30,7 +30,11 @@ class Writer {
                         .stale = model.records.stale,
                         .lease_holders = model.records.lease_holders,
                         .claimed = model.records.claims.claimed(),
-                        .work = model.records.claims.work()};
+                        .work = model.records.claims.work(),
+                        .data = model.records.data,
+                        .extras = model.records.extras,
+                        .starting_hyperparameters = model.records.starting_hyperparameters,
+                        .set_at = model.records.set_at};
     NamedTensors tensors;
     for (const auto& [name, range] : entry.pieces) {
       const Tensor& whole = entry.spec.variables.at(name);

@@ -17,7 +17,10 @@ namespace {
 
 constexpr int kWorkers = 4;
 constexpr int kSteps = 1500;
+constexpr char kModelName[] = "spirals";
 constexpr int kBatch = 32;
+// Three workers divide an epoch as evenly as four.
+constexpr int kTrainingPoints = 300 * kBatch;
 constexpr int kTestPoints = 2000;
 constexpr int kInputs = 3;  // x, y and a constant 1.
 constexpr int kHidden = 64;
@@ -94,26 +97,39 @@ class Network {
 
 absl::StatusOr<Model> Open(const std::string& address) {
   GP_ASSIGN_OR_RETURN(const Client client, Connect(address));
-  return client.OpenModel("spirals", {.variables = Network::InitialWeights(),
-                                      .optimizer = Adam{.lr = 0.03},
-                                      .settings = {.start_quorum = kWorkers}});
+  return client.OpenModel(kModelName, {.variables = Network::InitialWeights(),
+                                       .optimizer = Adam{.lr = 0.03},
+                                       .settings = {.start_quorum = kWorkers}});
 }
 
 absl::Status Train(const std::string& address, int rank) {
   GP_ASSIGN_OR_RETURN(const Model model, Open(address));
   GP_ASSIGN_OR_RETURN(Snapshot now, model.Pull());
-  std::mt19937 random(rank + 1);
-  const bool quits = rank == kWorkers - 1;
-  while (now.step < (quits ? kSteps / 2 : kSteps)) {
-    const Network network(now.variables);
-    NamedTensors gradients = Network::Zeros();
-    double loss = 0;
-    for (int i = 0; i < kBatch; ++i) {
-      loss += network.AddGradient(DrawPoint(random), 1.0F / kBatch, gradients);
+  GP_ASSIGN_OR_RETURN(const Loader loader,
+                      model.OpenLoader({.size = kTrainingPoints, .batch_size = kBatch}));
+  std::mt19937 random(1);
+  std::vector<Point> points(kTrainingPoints);
+  for (Point& point : points) point = DrawPoint(random);
+
+  const int64_t last_step = rank == kWorkers - 1 ? kSteps / 2 : kSteps;
+  int64_t reports = 0;
+  while (now.step < last_step) {
+    GP_ASSIGN_OR_RETURN(const std::optional<Batch> batch, loader.Next());
+    if (!batch || batch->step > now.step) {
+      GP_ASSIGN_OR_RETURN(now, model.Pull());
     }
-    GP_ASSIGN_OR_RETURN(now, model.Step({gradients.begin(), gradients.end()}, now.step,
-                                        {.metrics = {{"loss", loss}}}));
-    if (rank == 0 && now.step % (kSteps / 10) == 0) {
+    if (batch && now.step < last_step) {
+      const Network network(now.variables);
+      NamedTensors gradients = Network::Zeros();
+      double loss = 0;
+      for (const int64_t index : batch->indices) {
+        loss += network.AddGradient(points[index], 1.0F / kBatch, gradients);
+      }
+      GP_ASSIGN_OR_RETURN(now, model.Step({gradients.begin(), gradients.end()}, now.step,
+                                          {.metrics = {{"loss", loss}}}));
+    }
+    const int64_t due = now.step / (kSteps / 10);
+    if (rank == 0 && std::exchange(reports, due) < due) {
       absl::PrintF("step %4d  loss %.3f  from %d workers\n", now.step, now.metrics["loss"],
                    now.count);
     }
@@ -133,7 +149,8 @@ absl::Status Demo() {
   }
   for (std::future<absl::Status>& worker : workers) GP_RETURN_IF_ERROR(worker.get());
 
-  GP_ASSIGN_OR_RETURN(const Model model, Open(server.address()));
+  GP_ASSIGN_OR_RETURN(const Client client, Connect(server.address()));
+  GP_ASSIGN_OR_RETURN(const Model model, client.JoinModel(kModelName));
   GP_ASSIGN_OR_RETURN(const Snapshot trained, model.Pull());
   const Network network(trained.variables);
   std::mt19937 random(kWorkers + 1);

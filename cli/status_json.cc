@@ -33,6 +33,10 @@ Json ToJson(const WorkerInfo& worker) {
 
 Json ToJson(const ModelInfo& model) {
   const auto& optimizer = model.spec.optimizer;
+  Json epochs = Json::object();
+  for (const auto& [name, count] : model.epochs) {
+    epochs[name] = {{"finished", count.finished}, {"unfinished", count.unfinished}};
+  }
   return {{"name", model.name},
           {"optimizer", optimizer ? Json(std::string(OptimizerName(optimizer->kind))) : Json()},
           {"step", model.step},
@@ -43,6 +47,7 @@ Json ToJson(const ModelInfo& model) {
           {"accepted", model.accepted},
           {"stale", model.stale},
           {"memory", model.memory},
+          {"epochs", epochs},
           {"table_rows", model.table_rows},
           {"warnings", model.warnings},
           {"workers", ToJson(model.workers)}};

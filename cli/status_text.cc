@@ -129,6 +129,10 @@ void AddDetails(const ModelInfo& model, size_t most_workers, Lines& lines) {
   for (const auto& [name, rows] : model.table_rows) {
     lines.push_back(absl::StrFormat("  table %s has %d rows", Name(name), rows));
   }
+  for (const auto& [name, epochs] : model.epochs) {
+    lines.push_back(absl::StrFormat("  data %s has %d epochs finished and %d in progress",
+                                    Name(name), epochs.finished, epochs.unfinished));
+  }
   AddWorkers(model.workers, most_workers, lines);
 }
 

@@ -69,6 +69,8 @@ absl::StatusOr<std::shared_ptr<Handle>> OpenOrJoinModel(
     v1::OpenModelRequest& open = *request.message.mutable_open_model();
     open.set_name(name);
     open.set_must_create(options.if_exists == IfExists::kError);
+    open.set_update(options.if_exists == IfExists::kUpdate);
+    open.set_worker(connection->options().worker);
     if (spec != nullptr)
       wire::Encode(*spec, shares ? nullptr : &request.payload, *open.mutable_spec());
     request.payload.Put(pieces, *open.mutable_pieces());
@@ -79,6 +81,10 @@ absl::StatusOr<std::shared_ptr<Handle>> OpenOrJoinModel(
   GP_ASSIGN_OR_RETURN(ModelSpec stored, wire::Decode(opened.spec(), nullptr));
   for (const std::string& warning : opened.warnings()) {
     connection->options().on_warning(absl::StrFormat("%s: %s", subject, warning));
+  }
+  if (spec != nullptr && opened.step() > 0) {
+    connection->options().on_notice(
+        absl::StrFormat("%s exists, so this worker resumes it at step %d", subject, opened.step()));
   }
   connection->Attend(name);
   auto splitter = shards > 1 ? std::make_shared<const client::Splitter>(stored, shards) : nullptr;
@@ -96,6 +102,7 @@ absl::StatusOr<Client> Connect(const std::string& address, const ClientOptions& 
   ClientOptions complete = options;
   if (complete.worker.empty()) complete.worker = UniqueWorkerName();
   if (!complete.on_warning) complete.on_warning = WarnOnStderr;
+  if (!complete.on_notice) complete.on_notice = WarnOnStderr;
   GP_RETURN_IF_ERROR(ValidateName(complete.worker, "a worker's name"));
 
   const absl::Duration timeout = call.timeout.value_or(std::min(options.timeout, kConnectTimeout));

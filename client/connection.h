@@ -79,6 +79,7 @@ class Connection {
   std::shared_ptr<Presence> presence_ ABSL_GUARDED_BY(mu_);  // From the first model on.
 };
 
+class Feed;
 class Splitter;
 
 // An accumulator or a model, as one client knows it.
@@ -89,11 +90,18 @@ struct Handle {
   std::atomic<uint64_t> incarnation;
   const ModelSpec spec;
   const std::shared_ptr<const Splitter> splitter;  // Null but for a model on a cluster.
+  mutable Mutex mu;
+  Bookmark seen ABSL_GUARDED_BY(mu);  // Its last result.
+  std::map<std::string, std::shared_ptr<Feed>> feeds ABSL_GUARDED_BY(mu);
   // Which gradient it took last.
-  Mutex mu;
   std::optional<int64_t> taken_step ABSL_GUARDED_BY(mu);
   uint64_t taken_under ABSL_GUARDED_BY(mu) = 0;
   Leftovers leftovers;
+
+  Bookmark last_result() const {
+    MutexLock lock(mu);
+    return seen;
+  }
 };
 
 }  // namespace gradpool::client

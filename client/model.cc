@@ -7,7 +7,10 @@
 
 #include "base/status.h"
 #include "base/text.h"
+#include "client/digest.h"
+#include "client/feed.h"
 #include "client/split_call.h"
+#include "spec/forms.h"
 #include "wire/messages.h"
 
 namespace gradpool {
@@ -17,26 +20,24 @@ using client::Answer;
 using client::Handle;
 using client::Request;
 
-client::Compressor CompressorFor(Handle& handle, const PushOptions& options) {
-  return {handle.connection->compression(), handle.spec, handle.leftovers, handle.incarnation,
-          options.weight};
-}
-
 v1::DataType RoundTo(const Handle& handle) {
   const wire::Rounding rounding = handle.connection->compression().round_to;
   return rounding ? wire::Encode(*rounding) : v1::DATA_TYPE_UNSPECIFIED;
 }
 
-// All but the gradients.
-void EncodePush(const Handle& handle, int64_t local_step, const PushOptions& options,
-                v1::PushRequest& push) {
-  push.set_name(handle.name);
-  push.set_worker(handle.connection->options().worker);
-  push.set_incarnation(handle.incarnation);
-  push.set_local_step(local_step);
-  push.set_weight(options.weight);
-  wire::Encode(options.metrics, *push.mutable_metrics());
+// What only shard 0 reads.
+void EncodeRiders(const PushOptions& options, const client::Hand& hand, v1::PushRequest& push) {
   wire::Encode(options.hyperparameters, *push.mutable_hyperparameters());
+  wire::Encode(options.scheduled, *push.mutable_scheduled());
+  wire::EncodeEach(options.extras, *push.mutable_extras());
+  for (const auto& [feed, request] : hand.requests) {
+    wire::Encode(request, (*push.mutable_batches())[feed->name()]);
+  }
+}
+
+const v1::PushResponse& VerdictIn(const std::vector<Answer>& answers) {
+  const v1::AnyResponse& message = answers.front().message;
+  return message.has_step() ? message.step().push() : message.push();
 }
 
 // Leftovers are better lost than sent twice, so a push whose fate is unknown is taken to count.
@@ -46,16 +47,40 @@ bool MayHaveCounted(const absl::StatusOr<std::vector<Answer>>& answers) {
     return absl::IsDeadlineExceeded(status) || absl::IsCancelled(status) ||
            absl::IsUnavailable(status) || absl::IsDataLoss(status);
   }
-  const v1::AnyResponse& message = answers->front().message;
-  return message.push().accepted() || message.step().push().accepted();
+  return VerdictIn(*answers).accepted();
 }
 
-template <typename Fill>
-absl::StatusOr<std::vector<Answer>> SendPush(const Handle& handle, const NamedGradients& gradients,
-                                             const PushOptions& options,
-                                             client::Compressor& compressor, Fill fill) {
+// `begin(v1::AnyRequest&)` chooses the method, and returns the push within it.
+template <typename Begin>
+absl::StatusOr<std::vector<Answer>> SendPush(const Model& model, Handle& handle,
+                                             const NamedGradients& given, int64_t local_step,
+                                             const PushOptions& options, Begin begin) {
+  const std::shared_ptr<client::Hand> hand = options.hand ? options.hand : model.TakeHand();
+  // A batch with nothing to learn from has a loss of 0 / 0.
+  const NamedGradients none;
+  const NamedGradients& gradients = options.weight == 0 ? none : given;
+  const uint64_t incarnation =
+      options.since ? options.since->incarnation : handle.incarnation.load();
+  client::Compressor compressor(handle.connection->compression(), handle.spec, handle.leftovers,
+                                incarnation, options.weight);
+  bool is_first_share = true;
+  const auto fill = [&](const NamedGradients& share, Request& request) {
+    v1::PushRequest& push = begin(request.message);
+    push.set_name(handle.name);
+    push.set_worker(handle.connection->options().worker);
+    push.set_incarnation(incarnation);
+    push.set_local_step(local_step);
+    push.set_weight(options.weight);
+    if (options.weight != 0) wire::Encode(options.metrics, *push.mutable_metrics());
+    compressor.Encode(share, request.payload, push);
+    if (!std::exchange(is_first_share, false)) return;
+    EncodeRiders(options, *hand, push);
+    push.set_digest(client::DigestOf(gradients, local_step));
+  };
+  GP_RETURN_IF_ERROR(ValidateExtras(options.extras));
   auto answers = client::Scatter(handle, gradients, options.call, fill);
   if (MayHaveCounted(answers)) compressor.Accepted();
+  hand->End(answers.ok() ? wire::DecodeEach(VerdictIn(*answers).batches()) : BatchGrants());
   return answers;
 }
 
@@ -67,10 +92,13 @@ void EncodeNames(const std::optional<std::vector<std::string>>& names, Message& 
 }
 
 Verdict DecodeVerdict(Handle& handle, const v1::PushResponse& response) {
+  const ClientOptions& options = handle.connection->options();
+  if (!response.warning().empty()) {
+    options.on_warning(absl::StrFormat("model %s: %s", Quote(handle.name), response.warning()));
+  }
   if (response.accepted()) return {.accepted = true, .step = response.step()};
   if (handle.spec.variables.empty()) handle.incarnation = response.incarnation();
   if (response.stale_streak() == kStaleStreakWarning) {
-    const ClientOptions& options = handle.connection->options();
     options.on_warning(absl::StrFormat(
         "model %s: the last %d pushes of worker %s were all stale, so its data is not being "
         "learned. Pull before each batch, give it smaller batches, or raise grace or max_staleness",
@@ -103,7 +131,11 @@ absl::StatusOr<Snapshot> DecodeSnapshot(Handle& handle, std::vector<Answer>& ans
                       client::Gather<NamedTensors>(handle, answers, decode));
   const v1::PullResponse& first = pull(answers.front().message);
   handle.incarnation = first.incarnation();
-  return Snapshot{DecodeSummary(answers, pull), first.step(), std::move(variables)};
+  Snapshot snapshot = {DecodeSummary(answers, pull), first.step(), std::move(variables),
+                       first.incarnation(), wire::Decode(first.news())};
+  MutexLock lock(handle.mu);
+  handle.seen = snapshot.bookmark();
+  return snapshot;
 }
 
 }  // namespace
@@ -121,34 +153,31 @@ absl::StatusOr<Snapshot> Model::Pull(const PullOptions& options) const {
   pull.set_worker(handle_->connection->options().worker);
   pull.set_min_step(options.min_step.value_or(0));
   EncodeNames(options.names, pull);
+  wire::Encode(options.since.value_or(handle_->last_result()), *pull.mutable_since());
   GP_ASSIGN_OR_RETURN(auto answers, client::SendToAll(*handle_, std::move(request), options.call));
   return DecodeSnapshot(*handle_, answers);
 }
 
 absl::StatusOr<Verdict> Model::Push(const NamedGradients& gradients, int64_t local_step,
                                     const PushOptions& options) const {
-  client::Compressor compressor = CompressorFor(*handle_, options);
-  const auto fill = [&](const NamedGradients& share, Request& request) {
-    v1::PushRequest& push = *request.message.mutable_push();
-    EncodePush(*handle_, local_step, options, push);
-    compressor.Encode(share, request.payload, push);
-  };
-  GP_ASSIGN_OR_RETURN(const auto answers, SendPush(*handle_, gradients, options, compressor, fill));
-  return DecodeVerdict(*handle_, answers.front().message.push());
+  const auto begin = [](v1::AnyRequest& message) -> auto& { return *message.mutable_push(); };
+  GP_ASSIGN_OR_RETURN(const auto answers,
+                      SendPush(*this, *handle_, gradients, local_step, options, begin));
+  return DecodeVerdict(*handle_, VerdictIn(answers));
 }
 
 absl::StatusOr<StepResult> Model::Step(const NamedGradients& gradients, int64_t local_step,
                                        const PushOptions& options) const {
-  client::Compressor compressor = CompressorFor(*handle_, options);
-  const auto fill = [&](const NamedGradients& share, Request& request) {
-    v1::StepRequest& step = *request.message.mutable_step();
-    EncodePush(*handle_, local_step, options, *step.mutable_push());
-    compressor.Encode(share, request.payload, *step.mutable_push());
+  const auto begin = [&](v1::AnyRequest& message) -> auto& {
+    v1::StepRequest& step = *message.mutable_step();
     step.set_round_to(RoundTo(*handle_));
     EncodeNames(options.names, step);
+    wire::Encode(options.since.value_or(handle_->last_result()), *step.mutable_since());
+    return *step.mutable_push();
   };
-  GP_ASSIGN_OR_RETURN(auto answers, SendPush(*handle_, gradients, options, compressor, fill));
-  Verdict verdict = DecodeVerdict(*handle_, answers.front().message.step().push());
+  GP_ASSIGN_OR_RETURN(auto answers,
+                      SendPush(*this, *handle_, gradients, local_step, options, begin));
+  Verdict verdict = DecodeVerdict(*handle_, VerdictIn(answers));
   GP_ASSIGN_OR_RETURN(Snapshot snapshot, DecodeSnapshot(*handle_, answers));
   return StepResult{std::move(snapshot), verdict.accepted, std::move(verdict.reason)};
 }
@@ -180,7 +209,13 @@ absl::StatusOr<LookupResult> Model::Lookup(const NamedTensors& ids,
   const auto join = [&](const auto& rows) { return client::Splitter::JoinLookup(*split, rows); };
   GP_ASSIGN_OR_RETURN(NamedTensors rows,
                       client::Gather<NamedTensors>(*handle_, answers, decode, join));
-  return LookupResult{answers.front().message.lookup().step(), std::move(rows)};
+  const v1::LookupResponse& first = answers.front().message.lookup();
+  if (spec().variables.empty()) {
+    // With nothing to pull, these are the weights that the worker holds.
+    MutexLock lock(handle_->mu);
+    handle_->seen = {handle_->incarnation, first.step(), handle_->seen.revision};
+  }
+  return LookupResult{first.step(), std::move(rows), first.incarnation()};
 }
 
 absl::StatusOr<StepGradient> Model::Take(const CallOptions& options) const {
@@ -225,7 +260,10 @@ std::future<absl::StatusOr<Snapshot>> Model::PullAsync(const PullOptions& option
 std::future<absl::StatusOr<StepResult>> Model::StepAsync(const NamedGradients& gradients,
                                                          int64_t local_step,
                                                          const PushOptions& options) const {
-  return std::async(std::launch::async, &Model::Step, *this, gradients, local_step, options);
+  PushOptions with_hand = options;
+  if (!with_hand.hand) with_hand.hand = TakeHand();
+  return std::async(std::launch::async, &Model::Step, *this, gradients, local_step,
+                    std::move(with_hand));
 }
 
 std::future<absl::StatusOr<LookupResult>> Model::LookupAsync(const NamedTensors& ids,

@@ -6,6 +6,7 @@
 #include "client/split_call.h"
 #include "gradpool/model.h"
 #include "spec/comparison.h"
+#include "spec/forms.h"
 #include "wire/messages.h"
 
 namespace gradpool {
@@ -26,7 +27,58 @@ Request PartRequest(const client::Handle& handle, const std::string& key, int64_
   return request;
 }
 
+absl::StatusOr<TaskClaim> SendTask(const client::Handle& handle, const std::string& key,
+                                   v1::TaskAction action, const TaskOptions& options) {
+  Request request;
+  v1::TaskRequest& task = *request.message.mutable_task();
+  task.set_name(handle.name);
+  task.set_worker(handle.connection->options().worker);
+  task.set_key(key);
+  task.set_action(action);
+  task.set_wait(options.wait && action == v1::TASK_ACTION_UNSPECIFIED);
+  wire::Encode(options.since.value_or(handle.last_result()), *task.mutable_since());
+  GP_ASSIGN_OR_RETURN(const Answer answer,
+                      handle.connection->Call(std::move(request), options.call));
+  return TaskClaim{answer.message.task().won(), wire::Decode(answer.message.task().job())};
+}
+
 }  // namespace
+
+absl::StatusOr<bool> Model::Edit(const NamedTensors& variables, const EditOptions& options) const {
+  GP_RETURN_IF_ERROR(ValidateExtras(options.extras));
+  const client::Splitter* splitter = handle_->splitter.get();
+  const auto masks = splitter != nullptr ? splitter->Split(options.masks) : std::nullopt;
+  const auto shares = masks ? splitter->Split(variables) : std::nullopt;
+  size_t shard = 0;
+  const auto fill = [&](const NamedTensors& share, Request& request) {
+    v1::EditRequest& edit = *request.message.mutable_edit();
+    edit.set_name(name());
+    request.payload.Put(share, *edit.mutable_variables());
+    request.payload.Put(shares ? (*masks)[shard] : options.masks, *edit.mutable_masks());
+    if (shard++ > 0) return;
+    wire::EncodeEach(options.extras, *edit.mutable_extras());
+    if (options.only_at) wire::Encode(*options.only_at, *edit.mutable_only_at());
+    for (const auto& [variable, value] : variables) {
+      if (!share.contains(variable)) edit.add_elsewhere(variable);
+    }
+  };
+  GP_ASSIGN_OR_RETURN(const auto answers, client::SendShares(*handle_->connection, variables,
+                                                             shares, options.call, fill));
+  return answers.front().message.edit().applied();
+}
+
+absl::StatusOr<TaskClaim> Model::BeginTask(const std::string& key,
+                                           const TaskOptions& options) const {
+  return SendTask(*handle_, key, v1::TASK_ACTION_UNSPECIFIED, options);
+}
+
+absl::Status Model::FinishTask(const std::string& key, const TaskOptions& options) const {
+  return SendTask(*handle_, key, v1::TASK_ACTION_FINISH, options).status();
+}
+
+absl::Status Model::AbandonTask(const std::string& key, const CallOptions& options) const {
+  return SendTask(*handle_, key, v1::TASK_ACTION_ABANDON, {.call = options}).status();
+}
 
 absl::Status Model::Leave(const CallOptions& options) const {
   Request request;
@@ -117,6 +169,7 @@ absl::Status Model::Reconfigure(const std::function<void(Settings&)>& edit,
 absl::StatusOr<ModelState> Model::StateDict(const CallOptions& options) const {
   Request request;
   request.message.mutable_get_state()->set_name(name());
+  request.message.mutable_get_state()->set_worker(handle_->connection->options().worker);
   GP_ASSIGN_OR_RETURN(auto answers, client::SendToAll(*handle_, std::move(request), options));
   return client::Gather<ModelState>(*handle_, answers, [](Answer& answer) {
     return wire::Decode(answer.message.get_state().state(), answer.payload);

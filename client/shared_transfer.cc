@@ -35,6 +35,8 @@ std::string NameOfFrequentCall(const v1::AnyRequest& request) {
       return named(request.take_gradient().name());
     case Any::kAssign:
       return named(request.assign().name());
+    case Any::kEdit:
+      return named(request.edit().name());
     default:
       return "";
   }

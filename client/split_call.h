@@ -12,8 +12,9 @@
 
 namespace gradpool::client {
 
-// Sends what `fill(const T&, Request&)` writes for each of the shares. With none it sends the whole
-// to one server: a lone one, or shard 0, which then says why the whole does not fit the model.
+// Sends what `fill(const T&, Request&)` writes for each of the shares, in their order. With none it
+// sends the whole to one server: a lone one, or shard 0, which then says why the whole does not fit
+// the model.
 template <typename T, typename Fill>
 absl::StatusOr<std::vector<Answer>> SendShares(Connection& connection, const T& whole,
                                                const Splitter::Shares<T>& shares,

@@ -111,6 +111,14 @@ std::optional<NamedTensors> JoinOptimizerState(const Cut& cut,
   return state;
 }
 
+// What shard 0 alone has of a state.
+void CopyWhatIsWhole(const ModelState& from, ModelState& to) {
+  to.hyperparameters = from.hyperparameters;
+  to.data = from.data;
+  to.claims = from.claims;
+  to.extras = from.extras;
+}
+
 }  // namespace
 
 Splitter::Splitter(const ModelSpec& spec, int shards)
@@ -175,7 +183,7 @@ Splitter::Shares<ModelState> Splitter::Split(const ModelState& state) const {
   std::vector<ModelState> shares(shards());
   for (int shard = 0; shard < shards(); ++shard)
     shares[shard] = {state.step, std::move((*variables)[shard])};
-  shares.front().hyperparameters = state.hyperparameters;
+  CopyWhatIsWhole(state, shares.front());
 
   for (const auto& [name, slots] : state.optimizer_state) {
     const Cut* cut = CutOf(name);
@@ -289,9 +297,8 @@ std::optional<ModelState> Splitter::Join(const std::vector<ModelState>& shares) 
   }
   std::optional<NamedTensors> values = Join(variables);
   if (!values) return std::nullopt;
-  ModelState state = {.step = shares.front().step,
-                      .variables = *std::move(values),
-                      .hyperparameters = shares.front().hyperparameters};
+  ModelState state = {.step = shares.front().step, .variables = *std::move(values)};
+  CopyWhatIsWhole(shares.front(), state);
   for (const auto& [name, cut] : placement_.cuts()) {
     const std::vector<NamedTensors> taken = PiecesOf(name, cut, optimizer_states);
     if (taken.empty()) continue;

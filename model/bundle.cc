@@ -231,7 +231,7 @@ absl::Status BundleKind::CheckType(const Bundle& bundle) const {
   }
   for (const auto& [name, value] : bundle.metrics) {
     GP_RETURN_IF_ERROR(ValidateName(name, "a metric's name"));
-    if (!std::isfinite(value)) {
+    if (!std::isfinite(value) && bundle.weight != 0) {
       return InvalidArgument("metric %s is %g, and must be finite", Quote(name), value);
     }
   }
@@ -246,7 +246,7 @@ absl::StatusOr<Shape> BundleKind::Validate(const Bundle& bundle) const {
   parts.reserve(bundle.gradients.size());
   const auto check_and_note = [&](const Layout::Entry& entry, const auto& gradient) {
     const Tensor& values = ValuesOf(gradient);
-    if (!values.is_outline()) blocks.Add(parts.size(), values.size());
+    if (!values.is_outline() && bundle.weight != 0) blocks.Add(parts.size(), values.size());
     parts.emplace_back(&entry, &values);
     return CheckShape(entry, gradient);
   };

@@ -20,7 +20,7 @@ namespace gradpool {
 struct Bundle {
   std::string worker;
   NamedGradients gradients;
-  double weight = 1;    // With 0 it adds nothing, and names no variable.
+  double weight = 1;    // With 0 it adds nothing, names no variable, and may hold NaN.
   double discount = 1;  // For staleness. It scales the gradients, and not the step's whole weight.
   Metrics metrics;
   bool is_rounded = false;  // Gradients of float32 variables and tables may be in 16 bits.

@@ -57,6 +57,18 @@ absl::Status ModelChecks::CheckAssign(const NamedTensors& values) const {
   return absl::OkStatus();
 }
 
+absl::Status ModelChecks::CheckEdit(const VariableEdit& edit) const {
+  GP_RETURN_IF_ERROR(CheckAssign(edit.values));
+  for (const auto& [name, mask] : edit.masks) {
+    const auto value = edit.values.find(name);
+    if (value == edit.values.end())
+      return InvalidArgument("%s has a mask and no value", Quote(name));
+    GP_RETURN_IF_ERROR(
+        CheckForm(mask, DType::kBool, value->second.shape(), "the mask of " + Quote(name)));
+  }
+  return absl::OkStatus();
+}
+
 absl::StatusOr<uint64_t> ModelChecks::CheckLookup(const NamedTensors& ids) const {
   uint64_t total = 0;
   for (const auto& [name, wanted] : ids) {

@@ -13,6 +13,11 @@
 
 namespace gradpool {
 
+struct VariableEdit {
+  NamedTensors values;
+  NamedTensors masks;  // For some of the values: which elements are to be replaced.
+};
+
 // The checks accept outlines, of which they check all but the elements. Immutable.
 class ModelChecks {
  public:
@@ -23,6 +28,7 @@ class ModelChecks {
   const Rule* FirstRuleOf(const Layout::Entry& entry) const { return RuleOf(entry, first_rules_); }
 
   absl::Status CheckAssign(const NamedTensors& values) const;
+  absl::Status CheckEdit(const VariableEdit& edit) const;
   // Returns the bytes of the rows that a lookup would give.
   absl::StatusOr<uint64_t> CheckLookup(const NamedTensors& ids) const;
   absl::Status CheckImport(const std::string& table, const TableRows& rows) const;

@@ -31,8 +31,7 @@ void PutBack(Claims::Work& work, const std::string& worker) {
 
 }  // namespace
 
-absl::StatusOr<Claims> Claims::From(std::set<std::string> claimed,
-                                    std::map<std::string, Work> work) {
+absl::StatusOr<Claims> Claims::From(Claimed claimed, std::map<std::string, Work> work) {
   for (const auto& [key, one] : work) {
     const auto& held = one.unfinished;
     if (one.given_out < 0 || one.given_out > one.parts ||
@@ -46,7 +45,7 @@ absl::StatusOr<Claims> Claims::From(std::set<std::string> claimed,
     for (const auto& [part, holder] : one.unfinished) claims.restored_holders_.emplace(key, holder);
   }
   claims.bytes_ = BytesOf(work);
-  for (const std::string& key : claimed) claims.bytes_ += BytesOf(key);
+  for (const auto& [key, step] : claimed) claims.bytes_ += BytesOf(key);
   claims.claimed_ = std::move(claimed);
   claims.work_ = std::move(work);
   return claims;
@@ -59,12 +58,60 @@ absl::Status Claims::CheckRoom(const std::string& key, size_t bytes) const {
                  Quote(key), FormatBytes(kMaxClaimBytes));
 }
 
-absl::StatusOr<bool> Claims::Claim(const std::string& key) {
-  if (claimed_.contains(key)) return false;
-  GP_RETURN_IF_ERROR(ValidateName(key, "a claim's key"));
-  GP_RETURN_IF_ERROR(CheckRoom(key, BytesOf(key)));
-  bytes_ += BytesOf(key);
-  return claimed_.insert(key).second;
+absl::StatusOr<bool> Claims::Claim(const std::string& key, int64_t step) {
+  if (claimed_.contains(key) || tasks_.contains(key)) return false;
+  const Claimed claim = {{key, step}};
+  GP_RETURN_IF_ERROR(CheckAdd(claim));
+  Add(claim);
+  return true;
+}
+
+absl::Status Claims::CheckAdd(const Claimed& claimed) const {
+  size_t bytes = 0;
+  for (const auto& [key, step] : claimed) {
+    GP_RETURN_IF_ERROR(ValidateName(key, "a claim's key"));
+    if (!claimed_.contains(key)) GP_RETURN_IF_ERROR(CheckRoom(key, bytes += BytesOf(key)));
+  }
+  return absl::OkStatus();
+}
+
+void Claims::Add(const Claimed& claimed) {
+  for (const auto& claim : claimed) {
+    if (claimed_.insert(claim).second) bytes_ += BytesOf(claim.first);
+  }
+}
+
+absl::StatusOr<std::string> Claims::BeginTask(
+    const std::string& key, const std::string& worker,
+    absl::FunctionRef<bool(const std::string&)> is_present) {
+  if (claimed_.contains(key)) return "";
+  if (const auto task = tasks_.find(key); task != tasks_.end()) {
+    return is_present(task->second) ? task->second : task->second = worker;
+  }
+  GP_RETURN_IF_ERROR(ValidateName(key, "a task's key"));
+  GP_RETURN_IF_ERROR(CheckRoom(key, BytesOf(key) + kPartBytes));
+  bytes_ += BytesOf(key) + kPartBytes;
+  return tasks_[key] = worker;
+}
+
+absl::Status Claims::FinishTask(const std::string& key, int64_t step) {
+  if (const auto task = tasks_.find(key); task != tasks_.end()) AbandonTask(key, task->second);
+  return Claim(key, step).status();
+}
+
+void Claims::AbandonTask(const std::string& key, const std::string& worker) {
+  const auto task = tasks_.find(key);
+  if (task == tasks_.end() || task->second != worker) return;
+  bytes_ -= BytesOf(key) + kPartBytes;
+  tasks_.erase(task);
+}
+
+Claims::Claimed Claims::ClaimedAfter(const std::string& worker, int64_t step) const {
+  Claimed claimed = claimed_;
+  for (const auto& [key, holder] : tasks_) {
+    if (holder == worker) claimed.emplace(key, step);
+  }
+  return claimed;
 }
 
 absl::StatusOr<PartClaim> Claims::ClaimPart(
@@ -118,7 +165,11 @@ absl::StatusOr<PartClaim> Claims::ClaimPart(
   return claim;
 }
 
-void Claims::ForgetWork() {
+void Claims::RollBack(int64_t step) {
+  std::erase_if(claimed_, [&](const auto& claim) {
+    if (claim.second >= step) bytes_ -= BytesOf(claim.first);
+    return claim.second >= step;
+  });
   bytes_ -= BytesOf(work_);
   work_.clear();
   restored_holders_.clear();
@@ -126,6 +177,7 @@ void Claims::ForgetWork() {
 
 void Claims::Release(const std::string& worker) {
   for (auto& [key, work] : work_) PutBack(work, worker);
+  for (auto next = tasks_.begin(); next != tasks_.end();) AbandonTask((next++)->first, worker);
 }
 
 }  // namespace gradpool

@@ -14,7 +14,7 @@
 
 namespace gradpool {
 
-// Of one model's keys and unfinished parts. Keys are kept for the life of the model, or a second
+// Of one model's keys and unfinished parts. Keys are kept until a rollback undoes them, or a second
 // caller could win one.
 inline constexpr size_t kMaxClaimBytes = size_t{128} << 20;
 
@@ -28,6 +28,9 @@ struct PartRequest {
 // Not thread-safe. A call that fails changes nothing.
 class Claims {
  public:
+  // The step at which each key was claimed, or its task was finished.
+  using Claimed = std::map<std::string, int64_t>;
+
   struct Work {
     int64_t parts = 0;
     int64_t given_out = 0;
@@ -40,29 +43,42 @@ class Claims {
   //
   // A part keeps its holder until that worker's next ClaimPart for the key, which puts it back
   // unless it reports it. The worker may have reported it since the save, and would never again.
-  static absl::StatusOr<Claims> From(std::set<std::string> claimed,
-                                     std::map<std::string, Work> work);
-  const std::set<std::string>& claimed() const { return claimed_; }
+  static absl::StatusOr<Claims> From(Claimed claimed, std::map<std::string, Work> work);
+  const Claimed& claimed() const { return claimed_; }
   const std::map<std::string, Work>& work() const { return work_; }
 
   // Whether this is the first claim of `key`.
-  absl::StatusOr<bool> Claim(const std::string& key);
+  absl::StatusOr<bool> Claim(const std::string& key, int64_t step);
+
+  // Returns who has the task, which is `worker` unless another that is present has, or "" if the
+  // key has been claimed.
+  absl::StatusOr<std::string> BeginTask(const std::string& key, const std::string& worker,
+                                        absl::FunctionRef<bool(const std::string&)> is_present);
+  absl::Status FinishTask(const std::string& key, int64_t step);
+  // Does nothing unless `worker` has it.
+  void AbandonTask(const std::string& key, const std::string& worker);
+  // claimed(), as it would be if `worker` finished its tasks at `step`.
+  Claimed ClaimedAfter(const std::string& worker, int64_t step) const;
 
   // Gives out the parts of absent workers first, and then new ones in order.
   absl::StatusOr<PartClaim> ClaimPart(const std::string& worker, const PartRequest& request,
                                       absl::FunctionRef<bool(const std::string&)> is_present);
 
-  // Puts a worker's parts back, for it may return under the same name without them.
+  // Puts a worker's parts and tasks back, for it may return under the same name without them.
   void Release(const std::string& worker);
 
-  // For a model that goes back in time: what was done since has been undone.
-  void ForgetWork();
+  // For a model that goes back to `step`: forgets the work, and the claims from that step on.
+  void RollBack(int64_t step);
+  // Whether Add would take these.
+  absl::Status CheckAdd(const Claimed& claimed) const;
+  void Add(const Claimed& claimed);
 
  private:
   absl::Status CheckRoom(const std::string& key, size_t bytes) const;
 
   size_t bytes_ = 0;
-  std::set<std::string> claimed_;
+  Claimed claimed_;
+  std::map<std::string, std::string> tasks_;  // Who has each. They are not saved.
   std::map<std::string, Work> work_;
   std::set<std::pair<std::string, std::string>> restored_holders_;  // A key and a worker.
 };

@@ -18,6 +18,7 @@ struct Decision {
     kDrop,    // It does not.
     kFlush,   // The step ends with `count` pushes, by `update`.
     kAssign,  // The call's values are assigned.
+    kEdit,    // The call's edit is made.
     kLoad,    // The call's state is loaded.
     kServe,   // The call reads, or imports rows, here.
     kSave,    // The next checkpoint has the model as it is here.

@@ -150,6 +150,14 @@ void Engine::Assign(std::shared_ptr<Charged<NamedTensors>> values) {
       variable_bytes_);
 }
 
+void Engine::Edit(std::shared_ptr<Charged<VariableEdit>> edit) {
+  WithStore(
+      [edit = std::move(edit)](const absl::StatusOr<Store*>& store) {
+        if (store.ok()) (*store)->Edit(std::move(edit->value));
+      },
+      variable_bytes_);
+}
+
 void Engine::Load(std::shared_ptr<Parameters::Loadable> state, int64_t step, uint64_t incarnation) {
   most_growth_ = 0;
   core_.Reincarnate(incarnation, step);

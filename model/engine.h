@@ -72,6 +72,8 @@ class Engine : public std::enable_shared_from_this<Engine> {
   void Flush(int64_t count, Parameters::Update update);
   // `values` have passed CheckAssign.
   void Assign(std::shared_ptr<Charged<NamedTensors>> values);
+  // `edit` has passed CheckEdit.
+  void Edit(std::shared_ptr<Charged<VariableEdit>> edit);
   // Drops the step in progress.
   void Load(std::shared_ptr<Parameters::Loadable> state, int64_t step, uint64_t incarnation);
   void WithStore(Task task, size_t bytes = 0);

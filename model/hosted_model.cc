@@ -45,21 +45,29 @@ HostedModel::HostedModel(std::shared_ptr<Engine> engine, Runtime runtime, const 
       runtime_(runtime),
       announce_(sharding.announce),
       settings_(spec_->settings),
-      hyperparameters_(HyperparametersOf(*spec_)),
-      round_{.is_first = true, .began = runtime.clock.Now()},
+      starting_hyperparameters_(HyperparametersOf(*spec_)),
+      bulletin_(*spec_),
+      round_{
+          .is_first = true, .began = runtime.clock.Now(), .start_quorum = settings_.start_quorum},
       alarm_(runtime.clock),
       verdicts_(round_.began),
       assignments_(round_.began),
       claimed_(round_.began),
+      edits_(round_.began),
       parts_(round_.began),
       changes_(round_.began) {
   core_.SetMaxStaleness(settings_.max_staleness);
 }
 
 absl::StatusOr<std::optional<PushVerdict>> HostedModel::Push(PushRequest push) {
+  const std::string worker = push.bundle.worker;
   Core::Offer offer = core_.Check(std::move(push.bundle), std::move(push.reservation));
   StrandLock lock(mu_, strand_);
-  return Decide(push, offer, runtime_.clock.Now());
+  const absl::Time now = runtime_.clock.Now();
+  GP_ASSIGN_OR_RETURN(std::optional<PushVerdict> verdict, Decide(push, offer, now));
+  if (verdict) verdict->batches = DealAfterPush(worker, push.batches, now);
+  WakeIdlers(now);
+  return verdict;
 }
 
 absl::StatusOr<std::optional<WaitId>> HostedModel::Step(PushRequest push,
@@ -73,17 +81,22 @@ absl::StatusOr<std::optional<WaitId>> HostedModel::Step(PushRequest push,
   if (!offer.gradient.gradients.empty()) strand_.Queue([dropped = std::move(offer.gradient)] {});
   if (!verdict) return std::nullopt;
 
-  auto answer = [verdict = *verdict, done = std::move(done)](absl::StatusOr<Store*> store) {
+  auto answer = [verdict = *verdict, done = std::move(done)](absl::StatusOr<Store*> store,
+                                                             News news, BatchGrants batches) {
     if (!store.ok()) return done(store.status());
     StepReply reply = {verdict, (*store)->Read()};
     reply.verdict.accepted &= reply.reading.version->incarnation == verdict.incarnation;
+    reply.verdict.batches = std::move(batches);
+    reply.reading.news = std::move(news);
     done(std::move(reply));
   };
   // A retry may find that the step it was waiting for has been dropped by a load.
   const int64_t min_step = verdict->incarnation == incarnation() ? verdict->next_step : 0;
-  return Park({Waiter::For::kStepOrNewIncarnation, min_step, std::move(worker), std::move(answer),
-               push.call},
-              now);
+  const WaitId wait = Park({Waiter::For::kStepOrNewIncarnation, min_step, std::move(worker),
+                            std::move(answer), push.call, push.since, std::move(push.batches)},
+                           now);
+  WakeIdlers(now);
+  return wait;
 }
 
 absl::StatusOr<std::optional<PushVerdict>> HostedModel::Decide(PushRequest& push,
@@ -101,6 +114,8 @@ absl::StatusOr<std::optional<PushVerdict>> HostedModel::Decide(PushRequest& push
   auto verdict = Admit(push, offer, now);
   if (!verdict.ok()) {
     verdicts_.Remember(push.call, verdict.status(), now);
+    ledger_.Free(offer.gradient.worker, push.batches);
+    WakeIdlers(now);
   } else if (*verdict) {
     verdicts_.Remember(push.call, **verdict, now);
     if (!(*verdict)->accepted) drop_parts();
@@ -114,17 +129,21 @@ absl::StatusOr<std::optional<PushVerdict>> HostedModel::Admit(PushRequest& push,
   const int64_t local_step = push.stamp.local_step;
   GP_RETURN_IF_ERROR(ValidateName(worker, "a worker's name"));
   GP_RETURN_IF_ERROR(CheckRoomFor(worker, now));
-  GP_ASSIGN_OR_RETURN(const bool fresh, core_.Judge(push.stamp, offer));
+  GP_ASSIGN_OR_RETURN(bool fresh, core_.Judge(push.stamp, offer));
+  if (fresh) {
+    for (const auto& [data, request] : push.batches)
+      GP_RETURN_IF_ERROR(ledger_.Check(data, request));
+    fresh = ledger_.MayCount(worker, push.batches, [&](const std::string& other) {
+      mu_.AssertHeld();
+      return awaited_.contains(other);
+    });
+  }
   PushVerdict verdict = {.accepted = fresh};
 
   if (fresh) {
     GP_RETURN_IF_ERROR(push.refusal);
     GP_RETURN_IF_ERROR(CheckTurn(worker, local_step));
-    std::optional<HyperparametersByGroup> riding;
-    if (!push.hyperparameters.empty()) {
-      GP_ASSIGN_OR_RETURN(riding,
-                          ChangeHyperparameters(*spec_, hyperparameters_, push.hyperparameters));
-    }
+    GP_RETURN_IF_ERROR(bulletin_.Check(push.riders, local_step));
     GP_RETURN_IF_ERROR(engine_->CheckGrowth(offer.gradient.gradients));
     if (push.is_preview) return std::nullopt;
 
@@ -134,8 +153,16 @@ absl::StatusOr<std::optional<PushVerdict>> HostedModel::Admit(PushRequest& push,
     Announce({Decision::Kind::kAdd, push.call, offer.gradient.discount});
     engine_->Add(push.stamp, offer);
     if (round_.count++ == 0) round_.first_gradient = now;
-    if (riding && !std::exchange(hyperparameters_rode_, true))
-      hyperparameters_ = *std::move(riding);
+    bulletin_.Ride(std::move(push.riders), local_step, round_.step);
+    ledger_.Count(push.batches, round_.step);
+    if (twins_.Hear(worker, push.digest)) verdict.warning = twins_.warning();
+  } else {
+    ledger_.Free(worker, push.batches);
+  }
+  // One that has read ahead has more of its tail to come.
+  if (std::ranges::all_of(push.batches,
+                          [](const auto& entry) { return entry.second.kept.empty(); })) {
+    awaited_.erase(worker);
   }
   // While an Assign is awaited, a gradient for the published variables would only be stale again.
   verdict.next_step = settings_.repeat_pushes ? published_ : round_.step + (fresh ? 1 : 0);
@@ -180,17 +207,30 @@ void HostedModel::Advance(absl::Time now) {
   const absl::Time waiting_since =
       can_flush ? std::max(round_.first_gradient, round_.began) : absl::InfiniteFuture();
   alarm_.NoLaterThan(roster_.Expire(settings_, waiting_since, now));
+  if (round_.is_first) round_.start_quorum = StartQuorum(settings_, round_, roster_, now);
+  WakeIdlers(now);
   if (!can_flush) return;
+  if (round_.is_first && settings_.start_wait) {
+    // From then on, a worker that falls silent lowers the quorum.
+    const absl::Time waited = round_.first_gradient + *settings_.start_wait;
+    alarm_.NoLaterThan(now < waited ? waited : now + settings_.lease);
+  }
 
   round_.quorum_met = HasQuorum(settings_, round_, roster_) ? std::min(round_.quorum_met, now)
                                                             : absl::InfiniteFuture();
+  if (AwaitsATail()) return;
   const absl::Time due = FlushTime(settings_, round_, roster_);
   if (due <= now) return Flush(now);
   alarm_.NoLaterThan(due);
 }
 
+void HostedModel::Publish(int64_t step) {
+  published_ = step;
+  ledger_.Publish(step);
+}
+
 void HostedModel::Flush(absl::Time now) {
-  Parameters::Update update = {round_.step, hyperparameters_, settings_.max_norm};
+  Parameters::Update update = {round_.step, bulletin_.hyperparameters(), settings_.max_norm};
   Announce({.kind = Decision::Kind::kFlush, .count = round_.count, .update = &update});
   engine_->Flush(round_.count, std::move(update));
   pace_.Stepped(now);
@@ -198,26 +238,32 @@ void HostedModel::Flush(absl::Time now) {
     observer_->OnStep(round_.step, round_.count, round_.began, round_.first_gradient, now);
   round_.is_first = false;
   BeginRound(round_.step + 1, now);
-  if (spec_->optimizer) published_ = round_.step;
+  bulletin_.EndStep();
+  if (spec_->optimizer) Publish(round_.step);
   AnswerThoseReady(now);
 }
 
 void HostedModel::BeginRound(int64_t step, absl::Time now) {
   // A job that only loads or assigns its weights has yet to gather its workers.
-  round_ = {.step = step, .is_first = round_.is_first, .began = now};
-  hyperparameters_rode_ = false;
+  round_ = {
+      .step = step, .is_first = round_.is_first, .began = now, .start_quorum = round_.start_quorum};
+  twins_.EndStep();
   roster_.BeginStep();
 }
 
 WaitId HostedModel::Pull(const std::string& worker, int64_t min_step, Callback<Reading> done,
-                         const CallId& call) {
+                         const CallId& call, const Bookmark& since) {
   StrandLock lock(mu_, strand_);
   const absl::Time now = runtime_.clock.Now();
   Hear(worker, now);
-  auto answer = [done = std::move(done)](absl::StatusOr<Store*> store) {
-    store.ok() ? done((*store)->Read()) : done(store.status());
+  auto answer = [done = std::move(done)](absl::StatusOr<Store*> store, News news,
+                                         const BatchGrants&) {
+    if (!store.ok()) return done(store.status());
+    Reading reading = (*store)->Read();
+    reading.news = std::move(news);
+    done(std::move(reading));
   };
-  return Park({Waiter::For::kStep, min_step, worker, std::move(answer), call}, now);
+  return Park({Waiter::For::kStep, min_step, worker, std::move(answer), call, since}, now);
 }
 
 WaitId HostedModel::TakeGradient(Callback<TakenGradient> done, const CallId& call) {
@@ -227,7 +273,8 @@ WaitId HostedModel::TakeGradient(Callback<TakenGradient> done, const CallId& cal
     return 0;
   }
   StrandLock lock(mu_, strand_);
-  auto answer = [done = std::move(done)](absl::StatusOr<Store*> store) {
+  auto answer = [done = std::move(done)](absl::StatusOr<Store*> store, const News&,
+                                         const BatchGrants&) {
     store.ok() ? done((*store)->gradient()) : done(store.status());
   };
   return Park({Waiter::For::kGradient, 0, "", std::move(answer), call}, runtime_.clock.Now());
@@ -266,7 +313,8 @@ absl::StatusOr<int64_t> HostedModel::Assign(const CallId& call, std::optional<in
     }
     Announce({Decision::Kind::kAssign, call});
     engine_->Assign(held);
-    const int64_t assigned = published_ = round_.step;
+    const int64_t assigned = round_.step;
+    Publish(assigned);
     round_.began = now;
     AnswerThoseReady(now);
     Advance(now);
@@ -292,7 +340,14 @@ bool HostedModel::IsReady(const Waiter& waiter) const {
 void HostedModel::Answer(Waiter waiter, absl::Time now) {
   verdicts_.Unpin(waiter.call, now);
   roster_.Told(waiter.worker, published_, now);
-  Serve(waiter.call, std::move(waiter.answer));
+  const bool knows_history = waiter.since.incarnation == incarnation();
+  News news = bulletin_.Since(knows_history ? std::optional(waiter.since.revision) : std::nullopt);
+  BatchGrants batches = DealAfterPush(waiter.worker, waiter.batches, now);
+  news.epochs = ledger_.counts();
+  Serve(waiter.call, [answer = std::move(waiter.answer), news = std::move(news),
+                      batches = std::move(batches)](absl::StatusOr<Store*> store) mutable {
+    answer(std::move(store), std::move(news), std::move(batches));
+  });
 }
 
 void HostedModel::AnswerThoseReady(absl::Time now) {
@@ -300,6 +355,7 @@ void HostedModel::AnswerThoseReady(absl::Time now) {
     const auto waiter = entry++;
     if (IsReady(waiter->second)) Answer(std::move(waiters_.extract(waiter).mapped()), now);
   }
+  WakeIdlers(now);
 }
 
 void HostedModel::Serve(const CallId& call, Engine::Task task, size_t bytes) {
@@ -312,7 +368,13 @@ void HostedModel::Serve(const CallId& call, Engine::Task task, size_t bytes) {
 
 bool HostedModel::Cancel(WaitId wait) {
   decltype(waiters_)::node_type cancelled;  // Destroyed after the lock is released.
+  decltype(idlers_)::node_type idler;
   MutexLock lock(mu_);
+  if (idler = idlers_.extract(wait); !idler.empty()) {
+    roster_.EndWait(idler.mapped().worker, published_, runtime_.clock.Now());
+    alarm_.NoLaterThan(runtime_.clock.Now());
+    return true;
+  }
   cancelled = waiters_.extract(wait);
   if (cancelled.empty()) return false;
   verdicts_.Unpin(cancelled.mapped().call, runtime_.clock.Now());

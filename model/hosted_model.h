@@ -13,12 +13,15 @@
 #include "accumulator/conditional_accumulator.h"
 #include "accumulator/reply_cache.h"
 #include "base/runtime.h"
+#include "model/bulletin.h"
 #include "model/claims.h"
 #include "model/engine.h"
+#include "model/ledger/ledger.h"
 #include "model/observer.h"
 #include "model/pace.h"
 #include "model/quorum.h"
 #include "model/roster.h"
+#include "model/twins.h"
 
 namespace gradpool {
 
@@ -26,7 +29,10 @@ struct PushRequest {
   CallId call;
   Stamp stamp;
   Bundle bundle;
-  HyperparametersByGroup hyperparameters;
+  Bulletin::Riders riders;
+  BatchRequests batches;
+  uint64_t digest = 0;  // Of the gradients, or 0.
+  Bookmark since;       // For a Step's news.
   Charge reservation;
   bool is_preview = false;  // The gradients are outlines.
   absl::Status refusal;     // Another shard's, of its part.
@@ -38,11 +44,42 @@ struct PushVerdict {
   int64_t next_step = 0;  // The step whose variables its sender should go on with.
   uint64_t incarnation = 0;
   int64_t stale_streak = 0;
+  std::string warning;
+  BatchGrants batches;  // As of the answer, and not remembered.
 };
 
 struct StepReply {
   PushVerdict verdict;
   Reading reading;
+};
+
+// As the wire's TakeBatchesRequest and TakeBatchesResponse.
+struct BatchesRequest {
+  std::string worker;
+  std::string data;
+  BatchRequest batches;
+  std::optional<Bookmark> unpushed;
+  bool wait = true;
+};
+
+struct TakenBatches {
+  BatchOutcome outcome;
+  BatchGrant grant;
+  Bookmark job;
+};
+
+struct TaskRequest {
+  std::string worker;
+  std::string key;
+  Bookmark since;
+};
+
+struct EditRequest {
+  VariableEdit variables;
+  std::vector<std::string> names;  // Of the variables, of which this shard may lack some.
+  Extras extras;
+  std::optional<Bookmark> only_at;
+  Charge reservation;
 };
 
 // A conditional accumulator over bundles, whose taker is the optimizer.
@@ -79,7 +116,9 @@ class HostedModel : public std::enable_shared_from_this<HostedModel> {
   absl::StatusOr<std::optional<WaitId>> Step(PushRequest push, Callback<StepReply> done);
   // `worker` may be empty.
   WaitId Pull(const std::string& worker, int64_t min_step, Callback<Reading> done,
-              const CallId& call = {});
+              const CallId& call = {}, const Bookmark& since = {});
+  // Returns whether `only_at` allowed it.
+  absl::StatusOr<bool> Edit(const CallId& call, EditRequest edit);
 
   // For a model with no optimizer. The gradient must not be modified. `step`, if given, is the one
   // that the caller means to end, and `taken_under` its incarnation. Assign returns the new step.
@@ -92,14 +131,25 @@ class HostedModel : public std::enable_shared_from_this<HostedModel> {
   bool Cancel(WaitId wait);
   // What the current step lacks.
   std::string Explain();
+  // The same, after what a waiting TakeBatches or BeginTask waits for.
+  std::string ExplainIdler(WaitId wait);
 
   // Membership. A worker's later connections have higher numbers. Heartbeat returns the lease.
   absl::Duration Heartbeat(const std::string& worker, uint64_t connection);
+  // For a worker, whose name may be empty, that opens the model with a definition. Returns warnings
+  // of how that differs. With `update`, other starting hyperparameters replace the model's.
+  absl::StatusOr<std::vector<std::string>> Join(const std::string& worker, const ModelSpec& wanted,
+                                                bool update);
   void Disconnect(const std::string& worker, uint64_t connection);
   absl::Status Leave(const CallId& call, const std::string& worker);
   absl::StatusOr<bool> Claim(const CallId& call, const std::string& key);
   absl::StatusOr<PartClaim> ClaimPart(const CallId& call, const std::string& worker,
                                       const PartRequest& request);
+
+  // These two may be repeated. While one waits, its worker is idle.
+  WaitId TakeBatches(BatchesRequest request, Callback<TakenBatches> done);
+  WaitId BeginTask(TaskRequest request, bool wait, Callback<TaskClaim> done);
+  absl::Status EndTask(const CallId& call, const TaskRequest& request, bool is_finished);
 
   absl::Status SetHyperparameters(const CallId& call, const HyperparametersByGroup& changes);
   absl::Status Reconfigure(const CallId& call, const Settings& values,
@@ -116,7 +166,9 @@ class HostedModel : public std::enable_shared_from_this<HostedModel> {
   // `room` is what the caller has reserved for the copy.
   void ExportRows(Parameters::Export rows, Callback<Charged<TableRows>> done, Charge room = {},
                   const CallId& call = {});
-  void State(Callback<Charged<ModelState>> done, Charge room = {}, const CallId& call = {});
+  // The tasks that `worker` is doing count as finished in it.
+  void State(Callback<Charged<ModelState>> done, Charge room = {}, const CallId& call = {},
+             const std::string& worker = "");
   // Drops the step in progress, and ends the Steps that wait for it as not accepted. `refusal` is
   // as in PushRequest.
   absl::Status Load(const CallId& call, ModelState state, uint64_t new_incarnation,
@@ -129,6 +181,10 @@ class HostedModel : public std::enable_shared_from_this<HostedModel> {
 
   // Its first incarnation, by which the other shards know it.
   uint64_t identity() const { return identity_; }
+  int64_t step() const {
+    MutexLock lock(mu_);
+    return published_;
+  }
   uint64_t incarnation() const { return core_.state().incarnation; }
   const NamedTensors& variables() const { return spec_->variables; }  // Outlines of the whole.
   // With today's settings and hyperparameters, and outlines for variables.
@@ -148,8 +204,17 @@ class HostedModel : public std::enable_shared_from_this<HostedModel> {
     For what;
     int64_t min_step;
     std::string worker;
-    Engine::Task answer;
+    std::function<void(absl::StatusOr<Store*>, News, BatchGrants)> answer;
     CallId call;  // A Step's verdict is pinned while it waits.
+    Bookmark since;
+    BatchRequests batches;
+  };
+
+  // A call that waits for a batch or a task.
+  struct Idler {
+    std::string worker;
+    std::string what;
+    std::function<bool(absl::Time now)> settle;  // Answers it, if it can. Runs under the mutex.
   };
 
   HostedModel(std::shared_ptr<Engine> engine, Runtime runtime, const Sharding& sharding);
@@ -163,8 +228,10 @@ class HostedModel : public std::enable_shared_from_this<HostedModel> {
   absl::Status CheckTurn(const std::string& worker, int64_t local_step) const
       ABSL_EXCLUSIVE_LOCKS_REQUIRED(mu_);
 
-  // Ends leases, flushes if that is due, and sets the alarm. Every change is followed by this.
+  // Ends leases, answers idlers, flushes if that is due, and sets the alarm. Every change is
+  // followed by this.
   void Advance(absl::Time now) ABSL_EXCLUSIVE_LOCKS_REQUIRED(mu_);
+  void Publish(int64_t step) ABSL_EXCLUSIVE_LOCKS_REQUIRED(mu_);
   void Flush(absl::Time now) ABSL_EXCLUSIVE_LOCKS_REQUIRED(mu_);
   void BeginRound(int64_t step, absl::Time now) ABSL_EXCLUSIVE_LOCKS_REQUIRED(mu_);
   bool AwaitsAssign() const ABSL_EXCLUSIVE_LOCKS_REQUIRED(mu_) { return round_.step > published_; }
@@ -177,6 +244,28 @@ class HostedModel : public std::enable_shared_from_this<HostedModel> {
   void Announce(const Decision& decision) const ABSL_EXCLUSIVE_LOCKS_REQUIRED(mu_) {
     if (announce_) announce_(decision);
   }
+
+  Bookmark bookmark() const ABSL_EXCLUSIVE_LOCKS_REQUIRED(mu_);
+  bool WasUndone(const Bookmark& weights) const ABSL_EXCLUSIVE_LOCKS_REQUIRED(mu_);
+  bool AreOthersTraining(const std::string& worker, absl::Time now) const
+      ABSL_EXCLUSIVE_LOCKS_REQUIRED(mu_);
+
+  BatchGrant Deal(const std::string& worker, const std::string& data, const BatchRequest& request,
+                  bool is_out, absl::Time now) ABSL_EXCLUSIVE_LOCKS_REQUIRED(mu_);
+  BatchGrants DealAfterPush(const std::string& worker, const BatchRequests& requests,
+                            absl::Time now) ABSL_EXCLUSIVE_LOCKS_REQUIRED(mu_);
+  // No value means that the call must wait.
+  absl::StatusOr<std::optional<TakenBatches>> TryBatches(const BatchesRequest& request,
+                                                         absl::Time now)
+      ABSL_EXCLUSIVE_LOCKS_REQUIRED(mu_);
+  // Frees the batches of those who are gone or have stopped. Returns when the next may be.
+  absl::Time ExpireReaders(absl::Time now) ABSL_EXCLUSIVE_LOCKS_REQUIRED(mu_);
+  // Whether the step lacks the push of a worker that was told it would wait.
+  bool AwaitsATail() ABSL_EXCLUSIVE_LOCKS_REQUIRED(mu_);
+  // Repeats `attempt(now)`, which returns a StatusOr<optional<T>>, until it gives an answer.
+  template <typename T, typename Attempt>
+  WaitId AwaitIdly(const std::string& worker, std::string what, Callback<T> done, Attempt attempt);
+  void WakeIdlers(absl::Time now) ABSL_EXCLUSIVE_LOCKS_REQUIRED(mu_);
 
   WaitId Park(Waiter waiter, absl::Time now) ABSL_EXCLUSIVE_LOCKS_REQUIRED(mu_);
   bool IsReady(const Waiter& waiter) const ABSL_EXCLUSIVE_LOCKS_REQUIRED(mu_);
@@ -198,8 +287,8 @@ class HostedModel : public std::enable_shared_from_this<HostedModel> {
   absl::Status closed_ ABSL_GUARDED_BY(mu_);
   bool is_gone_ ABSL_GUARDED_BY(mu_) = false;
   Settings settings_ ABSL_GUARDED_BY(mu_);
-  HyperparametersByGroup hyperparameters_ ABSL_GUARDED_BY(mu_);
-  bool hyperparameters_rode_ ABSL_GUARDED_BY(mu_) = false;  // With a push of this round.
+  HyperparametersByGroup starting_hyperparameters_ ABSL_GUARDED_BY(mu_);  // Empty if not known.
+  Bulletin bulletin_ ABSL_GUARDED_BY(mu_);
   Round round_ ABSL_GUARDED_BY(mu_);
   // The step that a task queued now would find in the store. It is one behind the round's from a
   // flush until the caller's Assign.
@@ -211,7 +300,11 @@ class HostedModel : public std::enable_shared_from_this<HostedModel> {
   Pace pace_ ABSL_GUARDED_BY(mu_);
   std::shared_ptr<ModelObserver> observer_ ABSL_GUARDED_BY(mu_);  // Mostly null.
   Claims claims_ ABSL_GUARDED_BY(mu_);
+  Ledger ledger_ ABSL_GUARDED_BY(mu_);
+  std::set<std::string> awaited_ ABSL_GUARDED_BY(mu_);  // Their passes ended on unpushed batches.
+  Twins twins_ ABSL_GUARDED_BY(mu_);
   std::map<WaitId, Waiter> waiters_ ABSL_GUARDED_BY(mu_);
+  std::map<WaitId, Idler> idlers_ ABSL_GUARDED_BY(mu_);
   WaitId last_wait_ ABSL_GUARDED_BY(mu_) = 0;
   Alarm alarm_ ABSL_GUARDED_BY(mu_);
   int64_t accepted_ ABSL_GUARDED_BY(mu_) = 0;
@@ -220,6 +313,7 @@ class HostedModel : public std::enable_shared_from_this<HostedModel> {
   ReplyCache<absl::StatusOr<PushVerdict>> verdicts_ ABSL_GUARDED_BY(mu_);
   ReplyCache<absl::StatusOr<int64_t>> assignments_ ABSL_GUARDED_BY(mu_);
   ReplyCache<absl::StatusOr<bool>> claimed_ ABSL_GUARDED_BY(mu_);
+  ReplyCache<absl::StatusOr<bool>> edits_ ABSL_GUARDED_BY(mu_);
   ReplyCache<absl::StatusOr<PartClaim>> parts_ ABSL_GUARDED_BY(mu_);
   ReplyCache<absl::Status> changes_ ABSL_GUARDED_BY(mu_);
 };

@@ -18,6 +18,10 @@ absl::StatusOr<std::shared_ptr<HostedModel>> HostedModel::Restore(SavedModel sav
   model->accepted_ = records.accepted;
   model->stale_ = records.stale;
   model->claims_ = std::move(records.claims);
+  model->ledger_ = Ledger(records.data, saved.step);
+  model->starting_hyperparameters_ = std::move(records.starting_hyperparameters);
+  model->bulletin_.Reset(model->bulletin_.hyperparameters(), std::move(records.set_at),
+                         std::move(records.extras));
   model->restored_holders_ = {records.lease_holders.begin(), records.lease_holders.end()};
   return model;
 }
@@ -44,8 +48,14 @@ void HostedModel::ExpireRestoredLeases(absl::Time now) {
 bool HostedModel::Freeze(Engine::OnFrozen done) {
   StrandLock lock(mu_, strand_);
   if (is_gone_) return false;
-  ModelRecords records = {
-      .has_stepped = !round_.is_first, .accepted = accepted_, .stale = stale_, .claims = claims_};
+  ModelRecords records = {.has_stepped = !round_.is_first,
+                          .accepted = accepted_,
+                          .stale = stale_,
+                          .claims = claims_,
+                          .data = ledger_.state(),
+                          .extras = bulletin_.extras(),
+                          .starting_hyperparameters = starting_hyperparameters_,
+                          .set_at = bulletin_.set_at()};
   for (const auto& [name, worker] : roster_.workers()) {
     if (worker.holds_lease) records.lease_holders.push_back(name);
   }

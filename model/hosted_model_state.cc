@@ -3,6 +3,7 @@
 
 #include "model/hosted_model.h"
 #include "spec/comparison.h"
+#include "spec/forms.h"
 #include "spec/hyperparameters.h"
 
 namespace gradpool {
@@ -19,8 +20,27 @@ absl::Status HostedModel::SetHyperparameters(const CallId& call,
   GP_RETURN_IF_ERROR(closed_);
   return changes_.Once(call, runtime_.clock.Now(), [&]() -> absl::Status {
     mu_.AssertHeld();
-    GP_ASSIGN_OR_RETURN(hyperparameters_, ChangeHyperparameters(*spec_, hyperparameters_, changes));
-    return absl::OkStatus();
+    return bulletin_.SetHyperparameters(changes, round_.step);
+  });
+}
+
+absl::StatusOr<bool> HostedModel::Edit(const CallId& call, EditRequest edit) {
+  GP_RETURN_IF_ERROR(checks().CheckEdit(edit.variables));
+  const auto held = std::make_shared<Charged<VariableEdit>>(std::move(edit.variables),
+                                                            std::move(edit.reservation));
+  StrandLock lock(mu_, strand_);
+  GP_RETURN_IF_ERROR(closed_);
+  return edits_.Once(call, runtime_.clock.Now(), [&]() -> absl::StatusOr<bool> {
+    mu_.AssertHeld();
+    GP_RETURN_IF_ERROR(ValidateExtras(edit.extras, bulletin_.extras()));
+    if (edit.only_at &&
+        (edit.only_at->incarnation != incarnation() || edit.only_at->step != published_)) {
+      return false;
+    }
+    Announce({Decision::Kind::kEdit, call});
+    engine_->Edit(held);
+    bulletin_.Edit(edit.names, std::move(edit.extras));
+    return true;
   });
 }
 
@@ -94,16 +114,24 @@ void HostedModel::ExportRows(Parameters::Export rows, Callback<Charged<TableRows
       Engine::kMuchWork);
 }
 
-void HostedModel::State(Callback<Charged<ModelState>> done, Charge room, const CallId& call) {
+void HostedModel::State(Callback<Charged<ModelState>> done, Charge room, const CallId& call,
+                        const std::string& worker) {
   const auto held = std::make_shared<Charge>(std::move(room));
   StrandLock lock(mu_, strand_);
+  ModelState decided = {.hyperparameters = bulletin_.hyperparameters(),
+                        .data = ledger_.state(),
+                        .claims = claims_.ClaimedAfter(worker, published_),
+                        .extras = bulletin_.extras()};
   Serve(
       call,
-      [held, hyperparameters = hyperparameters_,
-       done = std::move(done)](absl::StatusOr<Store*> store) {
+      [held, decided = std::move(decided),
+       done = std::move(done)](absl::StatusOr<Store*> store) mutable {
         if (!store.ok()) return done(store.status());
         Charged<ModelState> state = (*store)->State(std::move(*held));
-        state.value.hyperparameters = hyperparameters;
+        state.value.hyperparameters = std::move(decided.hyperparameters);
+        state.value.data = std::move(decided.data);
+        state.value.claims = std::move(decided.claims);
+        state.value.extras = std::move(decided.extras);
         done(std::move(state));
       },
       Engine::kMuchWork);
@@ -115,8 +143,11 @@ absl::Status HostedModel::Load(const CallId& call, ModelState state, uint64_t ne
   if (step < 0 || step > kMaxLoadedStep) {
     return InvalidArgument("the state's step is %d; it must be from 0 to 2^62", step);
   }
-  const HyperparametersByGroup changes = std::move(state.hyperparameters);
-  state.hyperparameters = {};
+  const HyperparametersByGroup changes = std::exchange(state.hyperparameters, {});
+  const Ledger::State data = std::exchange(state.data, {});
+  const Claims::Claimed claimed = std::exchange(state.claims, {});
+  Extras extras = std::exchange(state.extras, {});
+  GP_RETURN_IF_ERROR(Ledger::Validate(data));
   // A retry may find no room for a second copy, and must still hear that the first was loaded.
   const auto prepared = checks().Prepare(std::move(state));
 
@@ -127,11 +158,20 @@ absl::Status HostedModel::Load(const CallId& call, ModelState state, uint64_t ne
     mu_.AssertHeld();
     GP_ASSIGN_OR_RETURN(const auto loadable, prepared);
     GP_RETURN_IF_ERROR(refusal);
-    GP_ASSIGN_OR_RETURN(hyperparameters_, ChangeHyperparameters(*spec_, hyperparameters_, changes));
+    const bool goes_back = step < published_;
+    if (!goes_back) extras.insert(bulletin_.extras().begin(), bulletin_.extras().end());
+    GP_RETURN_IF_ERROR(ValidateExtras(extras));
+    GP_RETURN_IF_ERROR(claims_.CheckAdd(claimed));
+    GP_ASSIGN_OR_RETURN(HyperparametersByGroup hyperparameters,
+                        ChangeHyperparameters(*spec_, bulletin_.hyperparameters(), changes));
     Announce({Decision::Kind::kLoad, call});
     engine_->Load(loadable, step, new_incarnation);
     BeginRound(step, now);
-    if (step < published_) claims_.ForgetWork();
+    bulletin_.Reset(std::move(hyperparameters), {}, std::move(extras));
+    ledger_ = Ledger(data.empty() && !goes_back ? ledger_.state() : data, step);
+    awaited_.clear();
+    if (goes_back) claims_.RollBack(step);
+    claims_.Add(claimed);
     published_ = step;
     roster_.ForgetProgress();
     for (auto& [id, waiter] : waiters_) {

@@ -79,6 +79,9 @@ class Parameters : public ModelChecks {
   StepGradient Reduce(Ending& ending, std::optional<double> norm = std::nullopt);
   void Assign(NamedTensors values);
 
+  // For an edit that has passed CheckEdit.
+  void Edit(VariableEdit edit);
+
   // ResourceExhausted if new rows do not fit.
   absl::StatusOr<NamedTensors> Lookup(const NamedTensors& ids, bool create, int64_t step);
   // Any thread. Room for rows that have passed CheckImport, as if their ids were all new. Release

@@ -1,4 +1,4 @@
-// The calls of Parameters that take no step: rows of tables, and the saved state.
+// The calls of Parameters that take no step: edits, rows of tables, and the saved state.
 #include <utility>
 
 #include "base/status.h"
@@ -36,6 +36,17 @@ std::unique_ptr<EmbeddingTable> Parameters::NewTable(const Layout::Entry& entry)
 
 EmbeddingTable& Parameters::TableNamed(const std::string& name) const {
   return *tables_[layout_.NumberOf(name) - variables_.size()];
+}
+
+void Parameters::Edit(VariableEdit edit) {
+  uint64_t other_bytes = BytesOf(edit.masks);
+  for (const auto& [name, mask] : edit.masks) {
+    const Tensor value = std::move(edit.values.extract(name).mapped());
+    variables_[layout_.NumberOf(name)].Edit(value, mask);
+    other_bytes += value.byte_size();
+  }
+  Detach(edit.values, other_bytes);
+  Overwrite(std::move(edit.values));
 }
 
 std::map<std::string, int64_t> Parameters::TableSizes() const {

@@ -17,15 +17,26 @@ constexpr double kSlowestCovered = 1.5;
 constexpr absl::Duration kGraceSlack = absl::Milliseconds(2);
 constexpr size_t kWorkersNamed = 4;
 
-bool IsMissing(const Worker& worker) { return worker.holds_lease && !worker.pushed; }
+bool IsMissing(const Worker& worker) {
+  return worker.holds_lease && !worker.pushed && worker.waits == 0;
+}
+
+// An idle worker has nothing to push, and counts as if it had skipped.
+int64_t LessTheIdle(const Roster& roster, int64_t workers) {
+  return std::max<int64_t>(1, workers - roster.num_idle());
+}
 
 int64_t Needed(const Settings& settings, const Round& round, const Roster& roster) {
-  if (settings.quorum) return *settings.quorum;
+  // Nobody is left who could make up the number.
+  if (settings.repeat_pushes && roster.num_busy_holders() == 0 && roster.num_holders() > 0)
+    return 1;
+  if (settings.quorum) return LessTheIdle(roster, *settings.quorum);
   // The gradient of a worker that has since left still counts, but stands in for nobody.
   const int64_t all =
-      settings.repeat_pushes ? roster.num_holders() : round.count + roster.num_missing();
-  return std::max({all - settings.backups, settings.min_quorum,
-                   round.is_first ? settings.start_quorum : int64_t{1}});
+      settings.repeat_pushes ? roster.num_busy_holders() : round.count + roster.num_missing();
+  return std::max(
+      all - settings.backups,
+      LessTheIdle(roster, std::max(settings.min_quorum, round.is_first ? round.start_quorum : 1)));
 }
 
 // Until when a missing worker is worth waiting for. Without this, a worker that is always a little
@@ -75,7 +86,8 @@ void NameTheMissing(const Settings& settings, const Roster& roster, absl::Time n
   });
   for (size_t i = 0; i < std::min(missing.size(), kWorkersNamed); ++i) {
     const auto& [name, worker] = missing[i];
-    const char* state = worker->holds_lease                            ? "has not pushed"
+    const char* state = worker->waits > 0                              ? "is idle"
+                        : worker->holds_lease                          ? "has not pushed"
                         : roster.IsPresent(*name, settings.lease, now) ? "has no lease"
                                                                        : "is gone";
     absl::StrAppendFormat(&text, "; %s %s, last heard %s ago", Quote(*name), state,
@@ -88,6 +100,24 @@ void NameTheMissing(const Settings& settings, const Roster& roster, absl::Time n
 
 }  // namespace
 
+int64_t StartQuorum(const Settings& settings, const Round& round, const Roster& roster,
+                    absl::Time now) {
+  if (settings.start_quorum == 1) return 1;
+  int64_t members = 0;
+  int64_t deserters = 0;
+  for (const auto& [name, worker] : roster.workers()) {
+    if (worker.pushed || (worker.is_member && roster.IsPresent(name, settings.lease, now))) {
+      ++members;
+    } else if (worker.has_deserted) {
+      ++deserters;
+    }
+  }
+  const bool has_waited = settings.start_wait && now >= round.first_gradient + *settings.start_wait;
+  const int64_t expected = has_waited ? members - settings.backups
+                                      : std::max(settings.start_quorum - deserters, members);
+  return std::clamp<int64_t>(expected, 1, settings.start_quorum);
+}
+
 bool HasQuorum(const Settings& settings, const Round& round, const Roster& roster) {
   return round.count >= Needed(settings, round, roster);
 }
@@ -95,7 +125,7 @@ bool HasQuorum(const Settings& settings, const Round& round, const Roster& roste
 absl::Time FlushTime(const Settings& settings, const Round& round, const Roster& roster) {
   absl::Time when = absl::InfiniteFuture();
   if (round.quorum_met != absl::InfiniteFuture()) when = EndOfGrace(settings, round, roster);
-  if (settings.deadline && round.count >= settings.min_quorum) {
+  if (settings.deadline && round.count >= LessTheIdle(roster, settings.min_quorum)) {
     when = std::min(when, round.first_gradient + *settings.deadline);
   }
   return when;
@@ -117,7 +147,7 @@ std::string ExplainRound(const Settings& settings, const Round& round, const Ros
                           "\"live\" would go on with those who are there",
                           needed, holders);
   } else {
-    const bool starting = round.is_first && settings.start_quorum >= settings.min_quorum;
+    const bool starting = round.is_first && round.start_quorum >= settings.min_quorum;
     absl::StrAppendFormat(&text, ". %s is %d and the lease holders number %d",
                           starting ? "start_quorum" : "min_quorum", needed, holders);
   }

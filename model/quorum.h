@@ -18,7 +18,12 @@ struct Round {
   absl::Time began;
   absl::Time first_gradient = absl::InfiniteFuture();
   absl::Time quorum_met = absl::InfiniteFuture();
+  int64_t start_quorum = 1;  // For the first step, as StartQuorum last gave it.
 };
+
+// The setting, less the workers that the first step cannot expect any more.
+int64_t StartQuorum(const Settings& settings, const Round& round, const Roster& roster,
+                    absl::Time now);
 
 // Whether the count and the lease holders satisfy the quorum, with no regard to time.
 bool HasQuorum(const Settings& settings, const Round& round, const Roster& roster);

@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <functional>
+#include <utility>
 
 namespace gradpool {
 namespace {
@@ -20,21 +21,51 @@ bool IsActive(const Worker& worker, absl::Duration lease, absl::Time now) {
 
 absl::Time Roster::Limits::EndOfLease(const Worker& worker) const {
   const absl::Time silent = worker.last_heard + lease;
-  if (worker.pushed) return silent;
-  return std::min(silent, std::max(waiting_since, worker.last_push) + max_idle);
+  if (worker.pushed || worker.waits > 0) return silent;
+  return std::min(silent, std::max({waiting_since, worker.last_push, worker.last_idle}) + max_idle);
 }
 
-void Roster::Set(Worker& worker, bool holds_lease, bool pushed) {
-  const bool is_new_holder = holds_lease && !worker.holds_lease;
+void Roster::Set(Worker& worker, bool holds_lease, bool pushed, int64_t waits) {
   const auto count = [&](int64_t change) {
+    const bool is_busy_holder = worker.holds_lease && worker.waits == 0;
     if (worker.holds_lease) holders_ += change;
-    if (worker.holds_lease && !worker.pushed) missing_ += change;
+    if (is_busy_holder) busy_holders_ += change;
+    if (is_busy_holder && !worker.pushed) missing_ += change;
+    if (worker.waits > 0 && !worker.pushed) idle_ += change;
   };
   count(-1);
   worker.holds_lease = holds_lease;
   worker.pushed = pushed;
+  worker.waits = waits;
   count(1);
-  if (is_new_holder) next_expiry_ = std::min(next_expiry_, limits_.EndOfLease(worker));
+  if (holds_lease) next_expiry_ = std::min(next_expiry_, limits_.EndOfLease(worker));
+}
+
+void Roster::BeginWait(const std::string& name) {
+  Worker& worker = workers_.at(name);
+  Set(worker, worker.holds_lease, worker.pushed, worker.waits + 1);
+}
+
+void Roster::EndWait(const std::string& name, int64_t step, absl::Time now) {
+  Worker& worker = workers_.at(name);
+  worker.last_idle = worker.started = now;
+  worker.working_on = step;
+  Set(worker, worker.holds_lease, worker.pushed, worker.waits - 1);
+}
+
+void Roster::Enlist(const std::string& name) {
+  Worker& worker = workers_.at(name);
+  worker.is_member = true;
+  worker.has_deserted = false;
+}
+
+void Roster::Discharge(const std::string& name, absl::Duration lease, absl::Time now) {
+  Worker& worker = workers_.at(name);
+  if (!std::exchange(worker.is_member, false)) return;
+  // One that came and went alone has only set the model up.
+  worker.has_deserted = std::ranges::any_of(workers_, [&](const auto& entry) {
+    return entry.second.is_member && IsActive(entry.second, lease, now);
+  });
 }
 
 Worker& Roster::Heard(const std::string& name, absl::Time now) {
@@ -86,7 +117,7 @@ const Worker& Roster::Pushed(const std::string& name, int64_t local_step, bool a
         (*late - worker.lateness) / std::min(++worker.timed_pushes, kPushesInLateness);
   }
   worker.last_push = now;
-  Set(worker, now >= worker.gone_until, worker.pushed || accepted);
+  Set(worker, now >= worker.gone_until, worker.pushed || accepted, worker.waits);
   ++(accepted ? worker.accepted : worker.stale);
   worker.stale_streak = accepted ? 0 : worker.stale_streak + 1;
   return worker;
@@ -106,8 +137,7 @@ std::optional<absl::Duration> Roster::Lateness(const Worker& worker, int64_t loc
 }
 
 void Roster::BeginStep() {
-  for (auto& [name, worker] : workers_) worker.pushed = false;
-  missing_ = holders_;
+  for (auto& [name, worker] : workers_) Set(worker, worker.holds_lease, false, worker.waits);
   next_expiry_ = absl::InfinitePast();
 }
 
@@ -139,6 +169,11 @@ bool Roster::IsPresent(const std::string& name, absl::Duration lease, absl::Time
   return worker != nullptr && IsActive(*worker, lease, now);
 }
 
+absl::Time Roster::PresentUntil(const std::string& name, absl::Duration lease,
+                                absl::Time now) const {
+  return IsPresent(name, lease, now) ? Find(name)->last_heard + lease : now;
+}
+
 std::vector<WorkerInfo> Roster::Info(absl::Time now) const {
   std::vector<WorkerInfo> info;
   for (const auto& [name, worker] : workers_) {
@@ -154,7 +189,8 @@ void Roster::Prune(absl::Duration lease, absl::Time now) {
   std::multimap<absl::Time, decltype(workers_)::iterator, std::greater<>> departed;
   for (auto entry = workers_.begin(); entry != workers_.end(); ++entry) {
     const Worker& worker = entry->second;
-    if (worker.holds_lease || worker.pushed || IsActive(worker, lease, now)) continue;
+    if (worker.holds_lease || worker.pushed || worker.waits > 0) continue;
+    if (IsActive(worker, lease, now)) continue;
     departed.emplace(worker.last_heard, entry);
   }
   size_t seen = 0;

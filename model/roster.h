@@ -16,9 +16,13 @@ namespace gradpool {
 
 struct Worker {
   bool holds_lease = false;
-  bool pushed = false;  // Into the current step.
+  bool pushed = false;        // Into the current step.
+  int64_t waits = 0;          // Its calls that wait for a batch or a task. With any, it is idle.
+  bool is_member = false;     // It has opened the model to train it, and not given that up.
+  bool has_deserted = false;  // It gave that up while other members were there.
   absl::Time last_heard = absl::InfinitePast();
   absl::Time last_push = absl::InfinitePast();
+  absl::Time last_idle = absl::InfinitePast();
 
   uint64_t connection = 0;  // The latest on which it has sent a heartbeat.
   // Its connection has closed. A push that was still under way must not take a lease after that.
@@ -45,6 +49,12 @@ class Roster {
   // Both require that the worker has been heard from.
   void GiveLease(const std::string& name) { SetLease(workers_.at(name), true); }
   void EndLease(const std::string& name) { SetLease(workers_.at(name), false); }
+  // No step waits for an idle worker. Require that the worker has been heard from.
+  void BeginWait(const std::string& name);
+  void EndWait(const std::string& name, int64_t step, absl::Time now);
+  // The worker has opened the model, or has left it. Require that it has been heard from.
+  void Enlist(const std::string& name);
+  void Discharge(const std::string& name, absl::Duration lease, absl::Time now);
   const Worker* Find(const std::string& name) const;
 
   void Heartbeat(const std::string& name, uint64_t connection, absl::Time now);
@@ -66,10 +76,15 @@ class Roster {
   absl::Time Expire(const Settings& settings, absl::Time waiting_since, absl::Time now);
 
   bool IsPresent(const std::string& name, absl::Duration lease, absl::Time now) const;
+  // When it will be absent unless it is heard from, which may have come.
+  absl::Time PresentUntil(const std::string& name, absl::Duration lease, absl::Time now) const;
 
   int64_t num_holders() const { return holders_; }
-  // The holders who have not pushed into the current step.
+  int64_t num_busy_holders() const { return busy_holders_; }
+  // The holders who are not idle, and have not pushed into the current step.
   int64_t num_missing() const { return missing_; }
+  // Those who are idle, and have not pushed into the current step.
+  int64_t num_idle() const { return idle_; }
   const std::map<std::string, Worker>& workers() const { return workers_; }
   std::vector<WorkerInfo> Info(absl::Time now) const;
 
@@ -92,16 +107,18 @@ class Roster {
   };
 
   Worker& Heard(const std::string& name, absl::Time now);
-  // The only way in which these two fields change within a step.
-  void Set(Worker& worker, bool holds_lease, bool pushed);
-  void SetLease(Worker& worker, bool holds) { Set(worker, holds, worker.pushed); }
+  // The only way in which these three fields change.
+  void Set(Worker& worker, bool holds_lease, bool pushed, int64_t waits);
+  void SetLease(Worker& worker, bool holds) { Set(worker, holds, worker.pushed, worker.waits); }
   // How long ago the first gradient for the step came, if that is known.
   std::optional<absl::Duration> Lateness(const Worker& worker, int64_t local_step,
                                          absl::Time now) const;
 
   std::map<std::string, Worker> workers_;
   int64_t holders_ = 0;
+  int64_t busy_holders_ = 0;
   int64_t missing_ = 0;
+  int64_t idle_ = 0;
   Limits limits_;                                  // As Expire last had them.
   absl::Time next_expiry_ = absl::InfinitePast();  // Under those, no lease ends before this.
   size_t prune_at_ = 0;

@@ -25,6 +25,10 @@ struct ModelRecords {
   int64_t stale = 0;
   std::vector<std::string> lease_holders;
   Claims claims;
+  std::map<std::string, DataState> data;  // These two are valid.
+  Extras extras;
+  HyperparametersByGroup starting_hyperparameters;  // Empty if they are not known.
+  HyperparametersByGroup set_at;                    // As in News.
 };
 
 // One shard's share of a model, at one step.

@@ -41,6 +41,12 @@ void Store::Assign(NamedTensors values) {
   Publish(std::exchange(gradient_, {}));
 }
 
+void Store::Edit(VariableEdit edit) {
+  versions_->Withdraw();
+  parameters_.Edit(std::move(edit));
+  Publish(summary_);
+}
+
 void Store::Load(Parameters::Loadable& state, int64_t step, uint64_t incarnation) {
   versions_->Withdraw();
   parameters_.Load(state);
@@ -61,7 +67,7 @@ absl::StatusOr<LookupResult> Store::Lookup(const CallId& call, const NamedTensor
     table_calls_.Remember(call, absl::OkStatus(), now);
     NoteUsage();
   }
-  return LookupResult{step_, std::move(rows)};
+  return LookupResult{step_, std::move(rows), incarnation_};
 }
 
 absl::Status Store::Import(const CallId& call, const std::string& table, const TableRows& rows) {
@@ -103,7 +109,8 @@ void Store::NoteUsage() {
 }
 
 void Store::Publish(StepSummary summary) {
-  versions_->Publish({{{std::move(summary)}, step_}, incarnation_}, parameters_.variables());
+  summary_ = std::move(summary);
+  versions_->Publish({summary_, step_, {}, incarnation_}, parameters_.variables());
   NoteUsage();
 }
 

@@ -50,6 +50,7 @@ class Store {
   void Flush(Parameters::Ending& ending, int64_t count, std::optional<double> norm);
   TakenGradient gradient() const { return {gradient_, incarnation_}; }
   void Assign(NamedTensors values);
+  void Edit(VariableEdit edit);
 
   void Load(Parameters::Loadable& state, int64_t step, uint64_t incarnation);
 
@@ -74,6 +75,7 @@ class Store {
   const std::shared_ptr<Versions> versions_;
   int64_t step_ = 0;
   uint64_t incarnation_;
+  StepSummary summary_;  // Of the step that is published.
   StepGradient gradient_;
   ReplyCache<absl::Status> table_calls_;
 

@@ -1,5 +1,6 @@
 #include "model/variable.h"
 
+#include <cstring>
 #include <utility>
 
 #include "model/optimizers/state.h"
@@ -26,6 +27,20 @@ Variable::State Variable::State::From(const NamedTensors& named, const Rule& rul
 void Variable::Assign(Tensor value) {
   *value_ = std::move(value);
   state_.master.reset();
+}
+
+void Variable::Edit(const Tensor& value, const Tensor& mask) {
+  const auto replace = [&](Tensor& target) {
+    MakeExclusive(target);
+    const Tensor source = value.Cast(target.dtype());
+    const size_t bytes = SizeOf(target.dtype());
+    for (size_t i = 0; i < mask.byte_size(); ++i) {
+      if (mask.data()[i] == std::byte{0}) continue;
+      std::memcpy(target.mutable_data() + i * bytes, source.data() + i * bytes, bytes);
+    }
+  };
+  replace(*value_);
+  if (state_.master) replace(*state_.master);
 }
 
 void Variable::BeginUpdate(const RuleAtStep& rule, const Tensor* indices, Executor& /*executor*/) {

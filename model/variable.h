@@ -33,6 +33,8 @@ class Variable final : public Trainable {
   const Tensor& value() const { return *value_; }
   // Keeps the state, except for the master.
   void Assign(Tensor value);
+  // Replaces the elements where `mask` is true, in the master too.
+  void Edit(const Tensor& value, const Tensor& mask);
 
   void BeginUpdate(const RuleAtStep& rule, const Tensor* indices, Executor& executor) override;
   void Update(size_t begin, size_t count, const std::byte* gradient) override;

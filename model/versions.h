@@ -11,7 +11,9 @@
 
 namespace gradpool {
 
-struct Version : Snapshot {
+struct Version : StepSummary {
+  int64_t step = 0;
+  NamedTensors variables;
   uint64_t incarnation = 0;
 };
 
@@ -20,6 +22,7 @@ struct Version : Snapshot {
 struct Reading {
   std::shared_ptr<const Version> version;
   Loan loan;
+  News news;  // Only shard 0 has any.
 };
 
 // Lets a step go ahead without waiting for readers, and yet keeps at most one older version.

@@ -6,7 +6,7 @@ if(GRADPOOL_BUILD_AUTODIFF)
 endif()
 
 gradpool_proto(service_proto
-  gradpool/v1/spec.proto gradpool/v1/calls.proto gradpool/v1/service.proto)
+  gradpool/v1/data.proto gradpool/v1/spec.proto gradpool/v1/calls.proto gradpool/v1/service.proto)
 target_link_libraries(gradpool_service_proto PUBLIC gradpool::tensor_proto)
 gradpool_optimize_lightly(gradpool_service_proto)
 

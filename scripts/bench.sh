@@ -4,7 +4,7 @@
 # shellcheck source=scripts/python.sh
 source scripts/python.sh
 
-BENCHMARKS=(rounds scaling kernels training shards tables autodiff)
+BENCHMARKS=(rounds scaling kernels training ledger shards tables autodiff)
 
 # TensorFlow has an environment of its own, since its gRPC and protobuf clash with others.
 install_tensorflow() {
@@ -58,6 +58,7 @@ for name in "${names[@]}"; do
       install_packages dataset-fashion-mnist
       run_with_python bench/training.py fashion_mnist_demo
       ;;
+    ledger) run_with_python bench/ledger.py ;;
     kernels | tables)
       build "bench_$name"
       "build/bin/bench_$name" "${options[@]}"

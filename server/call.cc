@@ -50,6 +50,8 @@ const std::string* ModelToSplit(const v1::AnyRequest& request) {
       return &request.take_gradient().name();
     case Any::kAssign:
       return &request.assign().name();
+    case Any::kEdit:
+      return &request.edit().name();
     case Any::kGetState:
       return &request.get_state().name();
     case Any::kLoadState:

@@ -149,6 +149,13 @@ absl::Status Ready(const v1::AssignRequest& request, const CallPtr& call, Part& 
   return absl::OkStatus();
 }
 
+absl::Status Ready(const v1::EditRequest& request, const CallPtr& call, Part& part) {
+  GP_ASSIGN_OR_RETURN(VariableEdit edit, DecodeEdit(request, call->payload()));
+  GP_RETURN_IF_ERROR(part.share.engine->checks().CheckEdit(edit));
+  part.edit = std::make_shared<Charged<VariableEdit>>(std::move(edit), call->TakeReservation());
+  return absl::OkStatus();
+}
+
 absl::Status Ready(const v1::LoadStateRequest& request, const CallPtr& call, Part& part) {
   GP_ASSIGN_OR_RETURN(ModelState state, wire::Decode(request.state(), call->payload()));
   part.state_step = state.step;
@@ -178,6 +185,8 @@ absl::Status ReadyForModel(const CallPtr& call, Part& part) {
       return Ready(request.take_gradient(), call, part);
     case Any::kAssign:
       return Ready(request.assign(), call, part);
+    case Any::kEdit:
+      return Ready(request.edit(), call, part);
     default:
       return Ready(request.load_state(), call, part);
   }

@@ -36,6 +36,12 @@ absl::Status Dispatch(const CallPtr& call) {
       return Handle(request.claim(), call);
     case Any::kClaimPart:
       return Handle(request.claim_part(), call);
+    case Any::kTask:
+      return Handle(request.task(), call);
+    case Any::kTakeBatches:
+      return Handle(request.take_batches(), call);
+    case Any::kEdit:
+      return Handle(request.edit(), call);
     case Any::kSetHyperparameters:
       return Handle(request.set_hyperparameters(), call);
     case Any::kReconfigure:
@@ -70,7 +76,8 @@ bool MayBlock(const v1::AnyRequest& request) {
 
 bool MayWait(const v1::AnyRequest& request) {
   return request.has_step() || request.pull().min_step() > 0 || request.has_take() ||
-         request.has_take_gradient() || request.has_checkpoint();
+         request.has_take_gradient() || request.has_checkpoint() || request.task().wait() ||
+         request.take_batches().wait();
 }
 
 bool OnlyReads(const v1::AnyRequest& request) {

@@ -27,11 +27,15 @@ absl::Status Handle(const v1::StepRequest& request, const CallPtr& call);
 absl::Status Handle(const v1::LookupRequest& request, const CallPtr& call);
 absl::Status Handle(const v1::TakeGradientRequest& request, const CallPtr& call);
 absl::Status Handle(const v1::AssignRequest& request, const CallPtr& call);
+absl::Status Handle(const v1::EditRequest& request, const CallPtr& call);
+
+absl::Status Handle(const v1::ClaimRequest& request, const CallPtr& call);
+absl::Status Handle(const v1::ClaimPartRequest& request, const CallPtr& call);
+absl::Status Handle(const v1::TaskRequest& request, const CallPtr& call);
+absl::Status Handle(const v1::TakeBatchesRequest& request, const CallPtr& call);
 
 absl::Status Handle(const v1::OpenModelRequest& request, const CallPtr& call);
 absl::Status Handle(const v1::LeaveRequest& request, const CallPtr& call);
-absl::Status Handle(const v1::ClaimRequest& request, const CallPtr& call);
-absl::Status Handle(const v1::ClaimPartRequest& request, const CallPtr& call);
 absl::Status Handle(const v1::SetHyperparametersRequest& request, const CallPtr& call);
 absl::Status Handle(const v1::ReconfigureRequest& request, const CallPtr& call);
 absl::Status Handle(const v1::ImportRowsRequest& request, const CallPtr& call);

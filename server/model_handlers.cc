@@ -7,7 +7,6 @@
 #include "server/cluster/leader.h"
 #include "server/handlers.h"
 #include "server/replies.h"
-#include "spec/comparison.h"
 #include "spec/validation.h"
 #include "wire/messages.h"
 
@@ -40,6 +39,7 @@ absl::Status AnswerOpened(Call& call, const HostedModel& model, bool created,
     v1::OpenModelResponse& response = *message.mutable_open_model();
     response.set_created(created);
     response.set_incarnation(model.incarnation());
+    response.set_step(model.step());
     wire::Encode(model.spec(), nullptr, *response.mutable_spec());
     response.mutable_warnings()->Assign(warnings.begin(), warnings.end());
   });
@@ -80,12 +80,9 @@ absl::Status Handle(const v1::OpenModelRequest& request, const CallPtr& call) {
   GP_RETURN_IF_ERROR(CheckCreated(*opened, request.must_create()));
 
   GP_ASSIGN_OR_RETURN(const auto model, AsModel(opened->hosted));
-  std::vector<std::string> warnings;
-  if (opened->created) {
-    call->host().checkpointer->Soon();
-  } else {
-    GP_ASSIGN_OR_RETURN(warnings, CheckJoin(model->spec(), spec));
-  }
+  if (opened->created) call->host().checkpointer->Soon();
+  GP_ASSIGN_OR_RETURN(const std::vector<std::string> warnings,
+                      model->Join(request.worker(), spec, request.update()));
   return AnswerOpened(*call, *model, opened->created, warnings);
 }
 
@@ -93,27 +90,6 @@ absl::Status Handle(const v1::LeaveRequest& request, const CallPtr& call) {
   GP_ASSIGN_OR_RETURN(const auto model, FindModel(request.name(), *call));
   GP_RETURN_IF_ERROR(model->Leave(call->id(), request.worker()));
   return AnswerWith(*call, [](v1::AnyResponse& message) { message.mutable_leave(); });
-}
-
-absl::Status Handle(const v1::ClaimRequest& request, const CallPtr& call) {
-  GP_ASSIGN_OR_RETURN(const auto model, FindModel(request.name(), *call));
-  GP_ASSIGN_OR_RETURN(const bool won, model->Claim(call->id(), request.key()));
-  return AnswerWith(*call,
-                    [&](v1::AnyResponse& message) { message.mutable_claim()->set_won(won); });
-}
-
-absl::Status Handle(const v1::ClaimPartRequest& request, const CallPtr& call) {
-  GP_ASSIGN_OR_RETURN(const auto model, FindModel(request.name(), *call));
-  const PartRequest wanted = {.key = request.key(),
-                              .parts = request.parts(),
-                              .finished = {request.finished().begin(), request.finished().end()},
-                              .wants_another = !request.only_finish()};
-  GP_ASSIGN_OR_RETURN(const PartClaim claim,
-                      model->ClaimPart(call->id(), request.worker(), wanted));
-  return AnswerWith(*call, [&](v1::AnyResponse& message) {
-    message.mutable_claim_part()->set_unfinished(claim.unfinished);
-    if (claim.part) message.mutable_claim_part()->set_part(*claim.part);
-  });
 }
 
 absl::Status Handle(const v1::SetHyperparametersRequest& request, const CallPtr& call) {
@@ -159,8 +135,9 @@ absl::Status Handle(const v1::ExportRowsRequest& request, const CallPtr& call) {
 
 absl::Status Handle(const v1::GetStateRequest& request, const CallPtr& call) {
   GP_ASSIGN_OR_RETURN(const auto model, FindModel(request.name(), *call));
-  return WithRoomToCopy(call, *model, std::nullopt, [=](Charge room) {
-    model->State(AnswerLater<Charged<ModelState>>(call, FillState), std::move(room), call->id());
+  return WithRoomToCopy(call, *model, std::nullopt, [=, worker = request.worker()](Charge room) {
+    model->State(AnswerLater<Charged<ModelState>>(call, FillState), std::move(room), call->id(),
+                 worker);
   });
 }
 

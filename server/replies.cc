@@ -29,6 +29,14 @@ absl::StatusOr<Bundle> DecodeBundle(const v1::PushRequest& request, wire::Payloa
   return bundle;
 }
 
+absl::StatusOr<VariableEdit> DecodeEdit(const v1::EditRequest& request,
+                                        wire::PayloadReader& payload) {
+  VariableEdit edit;
+  GP_ASSIGN_OR_RETURN(edit.values, payload.Get(request.variables()));
+  GP_ASSIGN_OR_RETURN(edit.masks, payload.Get(request.masks()));
+  return edit;
+}
+
 absl::StatusOr<Parameters::Export> DecodeExport(const v1::ExportRowsRequest& request,
                                                 const ModelChecks& checks) {
   const int64_t parts = request.has_parts() ? request.parts() : 1;
@@ -43,6 +51,7 @@ void FillPull(Reading& reading, const Wanted& wanted, wire::PayloadWriter& paylo
   response.set_step(version.step);
   response.set_incarnation(version.incarnation);
   wire::Encode(version, *response.mutable_summary());
+  wire::Encode(reading.news, *response.mutable_news());
   payload.Borrow(std::move(reading.loan));
   const bool as_list = wanted.as_list && payload.mode() == wire::PayloadWriter::Mode::kPayload;
   for (const auto& [name, tensor] : version.variables) {
@@ -56,6 +65,7 @@ void FillPull(Reading& reading, const Wanted& wanted, wire::PayloadWriter& paylo
 void FillLookup(const LookupResult& result, wire::Rounding rounding, Reply& reply) {
   v1::LookupResponse& response = *reply.message.mutable_lookup();
   response.set_step(result.step);
+  response.set_incarnation(result.incarnation);
   for (const auto& [name, rows] : result.rows)
     reply.payload.Put(rows, (*response.mutable_rows())[name], rounding);
 }

@@ -34,6 +34,8 @@ struct Wanted {
 };
 
 absl::StatusOr<Bundle> DecodeBundle(const v1::PushRequest& request, wire::PayloadReader& payload);
+absl::StatusOr<VariableEdit> DecodeEdit(const v1::EditRequest& request,
+                                        wire::PayloadReader& payload);
 absl::StatusOr<Parameters::Export> DecodeExport(const v1::ExportRowsRequest& request,
                                                 const ModelChecks& checks);
 

@@ -10,12 +10,16 @@ namespace gradpool::server {
 namespace {
 
 absl::StatusOr<PushRequest> DecodePush(const v1::PushRequest& request, Call& call) {
-  PushRequest push = {.call = call.id(),
-                      .stamp = {request.incarnation(), request.local_step()},
-                      .hyperparameters = wire::Decode(request.hyperparameters()),
-                      .reservation = call.TakeReservation(),
-                      .is_preview = call.is_preview(),
-                      .refusal = call.split().refusal};
+  PushRequest push = {
+      .call = call.id(),
+      .stamp = {request.incarnation(), request.local_step()},
+      .riders = {wire::Decode(request.hyperparameters()), wire::Decode(request.scheduled()),
+                 wire::DecodeEach(request.extras())},
+      .batches = wire::DecodeEach(request.batches()),
+      .digest = request.digest(),
+      .reservation = call.TakeReservation(),
+      .is_preview = call.is_preview(),
+      .refusal = call.split().refusal};
   GP_ASSIGN_OR_RETURN(push.bundle, DecodeBundle(request, call.payload()));
   return push;
 }
@@ -25,6 +29,8 @@ void Encode(const PushVerdict& verdict, v1::PushResponse& response) {
   response.set_step(verdict.step);
   response.set_incarnation(verdict.incarnation);
   response.set_stale_streak(verdict.stale_streak);
+  response.set_warning(verdict.warning);
+  wire::EncodeEach(verdict.batches, *response.mutable_batches());
 }
 
 template <typename Request>
@@ -59,6 +65,7 @@ absl::Status Handle(const v1::PushRequest& request, const CallPtr& call) {
 absl::Status Handle(const v1::StepRequest& request, const CallPtr& call) {
   GP_ASSIGN_OR_RETURN(const auto model, FindModel(request.push().name(), *call));
   GP_ASSIGN_OR_RETURN(PushRequest push, DecodePush(request.push(), *call));
+  push.since = wire::Decode(request.since());
   GP_ASSIGN_OR_RETURN(Wanted wanted, WantedOf(request, *model));
   if (call->is_split() && call->is_preview()) {
     // The other shards have no part to read into yet, so all that can be given is the verdict.
@@ -86,8 +93,9 @@ absl::Status Handle(const v1::PullRequest& request, const CallPtr& call) {
   const auto fill = [wanted = std::move(wanted)](Reading& reading, Reply& reply) {
     FillPull(reading, wanted, reply.payload, *reply.message.mutable_pull());
   };
-  const WaitId wait = model->Pull(request.worker(), request.min_step(),
-                                  AnswerLater<Reading>(call, fill), call->id());
+  const WaitId wait =
+      model->Pull(request.worker(), request.min_step(), AnswerLater<Reading>(call, fill),
+                  call->id(), wire::Decode(request.since()));
   return Await(*call, model, wait, absl::StrFormat("step %d is wanted, but ", request.min_step()));
 }
 
@@ -131,6 +139,25 @@ absl::Status Handle(const v1::AssignRequest& request, const CallPtr& call) {
                                     request.incarnation()));
   return AnswerWith(*call,
                     [&](v1::AnyResponse& message) { message.mutable_assign()->set_step(step); });
+}
+
+absl::Status Handle(const v1::EditRequest& request, const CallPtr& call) {
+  GP_ASSIGN_OR_RETURN(const auto model, FindModel(request.name(), *call));
+  EditRequest edit = {.extras = wire::DecodeEach(request.extras())};
+  GP_ASSIGN_OR_RETURN(edit.variables, DecodeEdit(request, call->payload()));
+  if (call->is_preview()) {
+    GP_RETURN_IF_ERROR(model->checks().CheckEdit(edit.variables));
+    return Proceed(*call);
+  }
+  for (const auto& [name, value] : edit.variables.values) edit.names.push_back(name);
+  for (const std::string& name : request.elsewhere()) {
+    if (model->variables().contains(name)) edit.names.push_back(name);
+  }
+  if (request.has_only_at()) edit.only_at = wire::Decode(request.only_at());
+  edit.reservation = call->TakeReservation();
+  GP_ASSIGN_OR_RETURN(const bool applied, model->Edit(call->id(), std::move(edit)));
+  return AnswerWith(
+      *call, [&](v1::AnyResponse& message) { message.mutable_edit()->set_applied(applied); });
 }
 
 }  // namespace gradpool::server

@@ -32,6 +32,10 @@ absl::Status CheckAgainstWhole(const std::shared_ptr<const ModelSpec>& spec, Cal
     GP_ASSIGN_OR_RETURN(const NamedTensors values, payload.Get(request.assign().variables()));
     return checks.CheckAssign(values);
   }
+  if (request.has_edit()) {
+    GP_ASSIGN_OR_RETURN(const VariableEdit edit, DecodeEdit(request.edit(), payload));
+    return checks.CheckEdit(edit);
+  }
   if (request.has_import_rows()) {
     GP_ASSIGN_OR_RETURN(const TableRows rows, wire::Decode(request.import_rows().rows(), payload));
     return checks.CheckImport(request.import_rows().table(), rows);

@@ -85,6 +85,16 @@ void AddTableOptions(const std::string& subject, const Table& table, Facts& fact
   if (table.optimizer) facts["the schedule of " + subject] = Show(table.optimizer->schedule);
 }
 
+Facts HyperparameterFacts(const ModelSpec& spec, const HyperparametersByGroup& hyperparameters) {
+  Facts facts;
+  for (const auto& [owner, values] : hyperparameters) {
+    const char* noun = spec.groups.contains(owner) ? " of group" : " of table";
+    const std::string whose = owner.empty() ? "" : Subject(noun, owner);
+    for (const auto& [name, value] : values) facts[name + whose] = Show(value);
+  }
+  return facts;
+}
+
 Facts Options(const ModelSpec& spec) {
   Facts facts = {{"reduction", Show(spec.reduction)}, {"deterministic", Show(spec.deterministic)}};
   ForEachSetting([&](const char* name, auto field) { facts[name] = Show(spec.settings.*field); });
@@ -93,11 +103,7 @@ Facts Options(const ModelSpec& spec) {
   for (const auto& [name, table] : spec.tables) {
     AddTableOptions(Subject("table", name), table, facts);
   }
-  for (const auto& [owner, values] : HyperparametersOf(spec)) {
-    const char* noun = spec.groups.contains(owner) ? " of group" : " of table";
-    const std::string whose = owner.empty() ? "" : Subject(noun, owner);
-    for (const auto& [name, value] : values) facts[name + whose] = Show(value);
-  }
+  facts.merge(HyperparameterFacts(spec, HyperparametersOf(spec)));
   return facts;
 }
 
@@ -144,6 +150,12 @@ absl::StatusOr<std::vector<std::string>> CheckJoin(const ModelSpec& stored,
   std::vector<std::string> warnings = Differences(Options(stored), Options(wanted));
   for (std::string& warning : warnings) warning += "; the server's value stays";
   return warnings;
+}
+
+std::vector<std::string> CompareHyperparameters(const ModelSpec& spec,
+                                                const HyperparametersByGroup& stored,
+                                                const HyperparametersByGroup& wanted) {
+  return Differences(HyperparameterFacts(spec, stored), HyperparameterFacts(spec, wanted));
 }
 
 std::vector<std::string> ChangedSettings(const Settings& before, const Settings& after) {

@@ -17,6 +17,11 @@ absl::Status CheckJoin(const AccumulatorSpec& stored, const AccumulatorSpec& wan
 absl::StatusOr<std::vector<std::string>> CheckJoin(const ModelSpec& stored,
                                                    const ModelSpec& wanted);
 
+// Each difference in words, with both values. The groups and tables are those of `spec`.
+std::vector<std::string> CompareHyperparameters(const ModelSpec& spec,
+                                                const HyperparametersByGroup& stored,
+                                                const HyperparametersByGroup& wanted);
+
 // The names of the fields that differ.
 std::vector<std::string> ChangedSettings(const Settings& before, const Settings& after);
 

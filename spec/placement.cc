@@ -108,6 +108,7 @@ Placement::Placement(const ModelSpec& spec, int shards) : shards_(shards) {
 
 ModelSpec Placement::ShareOf(const ModelSpec& spec, int shard) const {
   ModelSpec share = spec;
+  share.exports.clear();
   for (const auto& [name, cut] : cuts_) {
     const auto piece = std::ranges::find(cut.pieces, shard, &Piece::shard);
     if (piece != cut.pieces.end()) {

@@ -19,6 +19,7 @@ void ForEachSetting(Visit visit) {
   visit("lease", &Settings::lease);
   visit("max_idle", &Settings::max_idle);
   visit("max_norm", &Settings::max_norm);
+  visit("start_wait", &Settings::start_wait);
 }
 
 }  // namespace gradpool

@@ -7,6 +7,7 @@
 
 #include "base/status.h"
 #include "base/text.h"
+#include "spec/forms.h"
 #include "spec/hyperparameters.h"
 #include "tensor/kernels.h"
 
@@ -189,6 +190,7 @@ absl::Status Validate(const AccumulatorSpec& spec) {
 absl::Status Validate(const Settings& settings) {
   GP_RETURN_IF_ERROR(ValidateQuorum(settings));
   GP_RETURN_IF_ERROR(AtLeast("deadline", settings.deadline, absl::ZeroDuration()));
+  GP_RETURN_IF_ERROR(AtLeast("start_wait", settings.start_wait, absl::ZeroDuration()));
   GP_RETURN_IF_ERROR(AtLeast("grace", settings.grace, absl::ZeroDuration()));
   GP_RETURN_IF_ERROR(AtLeast("lease", settings.lease, absl::Milliseconds(1)));
   GP_RETURN_IF_ERROR(AtLeast("max_idle", settings.max_idle, absl::Milliseconds(1)));
@@ -210,6 +212,7 @@ absl::Status Validate(const ModelSpec& spec) {
   GP_RETURN_IF_ERROR(ValidateVariables(spec));
   GP_RETURN_IF_ERROR(ValidateTables(spec));
   GP_RETURN_IF_ERROR(ValidateGroups(spec));
+  GP_RETURN_IF_ERROR(ValidateExports(spec));
   GP_RETURN_IF_ERROR(ValidateOptimizers(spec));
   GP_RETURN_IF_ERROR(ValidateReduction(spec.reduction));
   return Validate(spec.settings);

@@ -9,6 +9,7 @@
 #include "gradpool/results.h"
 #include "gradpool/spec.h"
 #include "gradpool/v1/spec.pb.h"
+#include "spec/dataset.h"
 #include "wire/payload.h"
 
 namespace gradpool::wire {
@@ -35,6 +36,43 @@ absl::StatusOr<Settings> Decode(const v1::Settings& message);
 // With no payload, the variables are outlines.
 void Encode(const ModelSpec& spec, PayloadWriter* payload, v1::ModelSpec& message);
 absl::StatusOr<ModelSpec> Decode(const v1::ModelSpec& message, PayloadReader* payload);
+
+void Encode(const Form& form, v1::Form& message);
+Form Decode(const v1::Form& message);
+
+void Encode(const Extra& extra, v1::Extra& message);
+Extra Decode(const v1::Extra& message);
+
+void Encode(const Bookmark& bookmark, v1::Bookmark& message);
+Bookmark Decode(const v1::Bookmark& message);
+
+void Encode(const News& news, v1::News& message);
+News Decode(const v1::News& message);
+
+void Encode(const DataState& state, v1::DataState& message);
+DataState Decode(const v1::DataState& message);
+
+void Encode(const EpochCount& count, v1::EpochCount& message);
+EpochCount Decode(const v1::EpochCount& message);
+
+void Encode(const BatchRequest& request, v1::BatchRequest& message);
+BatchRequest Decode(const v1::BatchRequest& message);
+
+void Encode(const BatchGrant& grant, v1::BatchGrant& message);
+BatchGrant Decode(const v1::BatchGrant& message);
+
+// For maps of any of the above.
+template <typename Value, typename Message>
+void EncodeEach(const std::map<std::string, Value>& values, MessageMap<Message>& message) {
+  for (const auto& [name, value] : values) Encode(value, message[name]);
+}
+
+template <typename Message>
+auto DecodeEach(const MessageMap<Message>& message) {
+  std::map<std::string, decltype(Decode(std::declval<const Message&>()))> values;
+  for (const auto& [name, value] : message) values.emplace(name, Decode(value));
+  return values;
+}
 
 void Encode(const StepSummary& summary, v1::StepSummary& message);
 StepSummary Decode(const v1::StepSummary& message);

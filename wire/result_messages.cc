@@ -14,6 +14,42 @@ StepSummary Decode(const v1::StepSummary& message) {
   return {message.count(), message.weight(), message.grad_norm(), Decode(message.metrics())};
 }
 
+void Encode(const Extra& extra, v1::Extra& message) {
+  if (extra.form) Encode(*extra.form, *message.mutable_form());
+  message.set_kind(extra.kind);
+  message.set_data(extra.data);
+}
+
+Extra Decode(const v1::Extra& message) {
+  return {message.has_form() ? std::optional(Decode(message.form())) : std::nullopt, message.kind(),
+          message.data()};
+}
+
+void Encode(const Bookmark& bookmark, v1::Bookmark& message) {
+  message.set_incarnation(bookmark.incarnation);
+  message.set_step(bookmark.step);
+  message.set_revision(bookmark.revision);
+}
+
+Bookmark Decode(const v1::Bookmark& message) {
+  return {message.incarnation(), message.step(), message.revision()};
+}
+
+void Encode(const News& news, v1::News& message) {
+  message.set_revision(news.revision);
+  Encode(news.hyperparameters, *message.mutable_hyperparameters());
+  Encode(news.set_at, *message.mutable_set_at());
+  message.mutable_edited()->Assign(news.edited.begin(), news.edited.end());
+  EncodeEach(news.extras, *message.mutable_extras());
+  EncodeEach(news.epochs, *message.mutable_epochs());
+}
+
+News Decode(const v1::News& message) {
+  return {message.revision(),           Decode(message.hyperparameters()),
+          Decode(message.set_at()),     {message.edited().begin(), message.edited().end()},
+          DecodeEach(message.extras()), DecodeEach(message.epochs())};
+}
+
 void Encode(const TableRows& rows, PayloadWriter& payload, v1::TableRows& message) {
   payload.Put(rows.ids, *message.mutable_ids());
   payload.Put(rows.values, *message.mutable_values());
@@ -38,10 +74,17 @@ void Encode(const ModelState& state, PayloadWriter& payload, v1::ModelState& mes
     Encode(rows, payload, (*message.mutable_tables())[name]);
   }
   Encode(state.hyperparameters, *message.mutable_hyperparameters());
+  EncodeEach(state.data, *message.mutable_data());
+  Encode(state.claims, *message.mutable_claims());
+  EncodeEach(state.extras, *message.mutable_extras());
 }
 
 absl::StatusOr<ModelState> Decode(const v1::ModelState& message, PayloadReader& payload) {
-  ModelState state = {.step = message.step(), .hyperparameters = Decode(message.hyperparameters())};
+  ModelState state = {.step = message.step(),
+                      .hyperparameters = Decode(message.hyperparameters()),
+                      .data = DecodeEach(message.data()),
+                      .claims = Decode(message.claims()),
+                      .extras = DecodeEach(message.extras())};
   GP_ASSIGN_OR_RETURN(state.variables, payload.Get(message.variables()));
   for (const auto& [name, own] : message.optimizer_state()) {
     GP_ASSIGN_OR_RETURN(state.optimizer_state[name], payload.Get(own.tensors()));
@@ -97,6 +140,7 @@ void Encode(const ModelInfo& info, v1::ModelInfo& message) {
   Encode(info.table_rows, *message.mutable_table_rows());
   message.set_steps_per_second(info.steps_per_second);
   message.set_memory(info.memory);
+  EncodeEach(info.epochs, *message.mutable_epochs());
 }
 
 absl::StatusOr<ModelInfo> Decode(const v1::ModelInfo& message) {
@@ -110,7 +154,8 @@ absl::StatusOr<ModelInfo> Decode(const v1::ModelInfo& message) {
                     .warnings = {message.warnings().begin(), message.warnings().end()},
                     .table_rows = Decode(message.table_rows()),
                     .steps_per_second = message.steps_per_second(),
-                    .memory = message.memory()};
+                    .memory = message.memory(),
+                    .epochs = DecodeEach(message.epochs())};
   GP_ASSIGN_OR_RETURN(info.spec, Decode(message.spec(), nullptr));
   for (const v1::WorkerInfo& worker : message.workers()) {
     info.workers.push_back({worker.name(), worker.holds_lease(), worker.pushed(), worker.accepted(),

@@ -128,6 +128,8 @@ void Encode(const Settings& settings, v1::Settings& message) {
   message.set_lease_seconds(absl::ToDoubleSeconds(settings.lease));
   message.set_max_idle_seconds(absl::ToDoubleSeconds(settings.max_idle));
   if (settings.max_norm) message.set_max_norm(*settings.max_norm);
+  if (settings.start_wait)
+    message.set_start_wait_seconds(absl::ToDoubleSeconds(*settings.start_wait));
 }
 
 absl::StatusOr<Settings> Decode(const v1::Settings& message) {
@@ -148,7 +150,18 @@ absl::StatusOr<Settings> Decode(const v1::Settings& message) {
       DecodeSeconds("lease", message.has_lease_seconds(), message.lease_seconds(), settings.lease));
   GP_RETURN_IF_ERROR(DecodeSeconds("max_idle", message.has_max_idle_seconds(),
                                    message.max_idle_seconds(), settings.max_idle));
+  GP_RETURN_IF_ERROR(DecodeSeconds("start_wait", message.has_start_wait_seconds(),
+                                   message.start_wait_seconds(), settings.start_wait));
   return settings;
+}
+
+void Encode(const Form& form, v1::Form& message) {
+  message.set_dtype(form.dtype);
+  message.mutable_shape()->Assign(form.shape.begin(), form.shape.end());
+}
+
+Form Decode(const v1::Form& message) {
+  return {message.dtype(), Shape(message.shape().begin(), message.shape().end())};
 }
 
 void Encode(const ModelSpec& spec, PayloadWriter* payload, v1::ModelSpec& message) {
@@ -171,6 +184,11 @@ void Encode(const ModelSpec& spec, PayloadWriter* payload, v1::ModelSpec& messag
   message.set_reduction(EncodeReduction(spec.reduction));
   message.set_deterministic(spec.deterministic);
   Encode(spec.settings, *message.mutable_settings());
+  for (const auto& [key, wanted] : spec.exports) {
+    v1::ExportedKey& encoded = (*message.mutable_exports())[key];
+    encoded.set_variable(wanted.variable);
+    if (wanted.form) Encode(*wanted.form, *encoded.mutable_form());
+  }
 }
 
 absl::StatusOr<ModelSpec> Decode(const v1::ModelSpec& message, PayloadReader* payload) {
@@ -201,6 +219,10 @@ absl::StatusOr<ModelSpec> Decode(const v1::ModelSpec& message, PayloadReader* pa
   }
   GP_ASSIGN_OR_RETURN(spec.reduction, DecodeReduction(message.reduction()));
   GP_ASSIGN_OR_RETURN(spec.settings, Decode(message.settings()));
+  for (const auto& [key, wanted] : message.exports()) {
+    spec.exports[key] = {wanted.variable(),
+                         wanted.has_form() ? std::optional(Decode(wanted.form())) : std::nullopt};
+  }
   return spec;
 }
 

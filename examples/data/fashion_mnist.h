@@ -32,6 +32,8 @@ class FashionMnist {
 
   int64_t size() const { return std::ssize(labels_); }
 
+  // Requires indices below size().
+  ImageBatch Pick(std::span<const int64_t> indices) const;
   // `count` images, drawn with replacement.
   ImageBatch Sample(int64_t count, std::mt19937_64& random) const;
   // Those of the images [begin, end) that exist.
@@ -40,7 +42,6 @@ class FashionMnist {
 
  private:
   FashionMnist() = default;
-  ImageBatch Pick(std::span<const int64_t> indices) const;
 
   std::vector<uint8_t> pixels_;
   std::vector<uint8_t> labels_;

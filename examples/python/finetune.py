@@ -13,7 +13,6 @@ from pathlib import Path
 
 import torch
 import transformers
-from torch.utils.data import DataLoader
 
 import gradpool.torch
 
@@ -40,7 +39,7 @@ def main():
     optimizer = torch.optim.AdamW(net.parameters(), lr=3e-4)
     optimizer = gradpool.torch.DistributedOptimizer(optimizer, net, name="finetune", max_norm=1.0)
     optimizer.attach(transformers.get_linear_schedule_with_warmup(optimizer, 10, arguments.steps))
-    loader = DataLoader(data, batch_size=16, sampler=gradpool.torch.ElasticSampler(data))
+    loader = gradpool.torch.ElasticLoader(data, batch_size=16)
 
     for texts, labels in itertools.chain.from_iterable(itertools.repeat(loader)):
         if optimizer.global_step >= arguments.steps:

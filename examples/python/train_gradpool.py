@@ -9,7 +9,7 @@ from pathlib import Path
 import fashion_mnist
 import torch
 from torch import nn
-from torch.utils.data import DataLoader, TensorDataset
+from torch.utils.data import TensorDataset
 
 import gradpool.torch
 
@@ -20,8 +20,7 @@ checkpoint = Path("checkpoint.pt")
 
 data = TensorDataset(*map(torch.from_numpy, fashion_mnist.load("train", 4000)))
 test_images, test_labels = map(torch.from_numpy, fashion_mnist.load("t10k", 2000))
-sampler = gradpool.torch.ElasticSampler(data)
-loader = DataLoader(data, batch_size=32, sampler=sampler)
+loader = gradpool.torch.ElasticLoader(data, batch_size=32)
 
 net = nn.Sequential(
     nn.Unflatten(1, (1, 28, 28)),
@@ -45,7 +44,7 @@ if checkpoint.exists():
     first_epoch = saved["epoch"] + 1
 
 for epoch in range(first_epoch, epochs):
-    sampler.set_epoch(epoch)
+    loader.set_epoch(epoch)
     net.train()
     for images, labels in loader:
         optimizer.zero_grad()
@@ -53,7 +52,9 @@ for epoch in range(first_epoch, epochs):
         optimizer.step(weight=len(labels))
         scheduler.step()
 
-    if optimizer.claim(f"end of epoch {epoch}"):
+    with optimizer.task(f"end of epoch {epoch}") as mine:
+        if not mine:
+            continue
         net.eval()
         with torch.no_grad():
             accuracy = (net(test_images).argmax(1) == test_labels).float().mean()

@@ -61,12 +61,12 @@ Batch WholeBatch(std::span<const Gloss> glosses) {
   return batch.Build();
 }
 
-Batch SampleBatch(std::span<const Gloss> glosses, int size, std::mt19937_64& random) {
-  std::uniform_int_distribution<size_t> pick(0, glosses.size() - 1);
+Batch TrainingBatch(std::span<const Gloss> glosses, std::span<const int64_t> indices,
+                    std::mt19937_64& random) {
   std::bernoulli_distribution keep(kShareKept);
   BatchBuilder batch;
-  for (int i = 0; i < size; ++i) {
-    batch.Add(glosses[pick(random)], kShareKept, [&] { return keep(random); });
+  for (const int64_t index : indices) {
+    batch.Add(glosses[index], kShareKept, [&] { return keep(random); });
   }
   return batch.Build();
 }

@@ -26,9 +26,9 @@ struct Batch {
 
 // For testing: every feature of every gloss.
 Batch WholeBatch(std::span<const gradpool::examples::Gloss> glosses);
-// For training: `size` random glosses, each without some of its features, against overfitting.
-Batch SampleBatch(std::span<const gradpool::examples::Gloss> glosses, int size,
-                  std::mt19937_64& random);
+// For training: the glosses at `indices`, each without some of its features, against overfitting.
+Batch TrainingBatch(std::span<const gradpool::examples::Gloss> glosses,
+                    std::span<const int64_t> indices, std::mt19937_64& random);
 
 // The dense variables.
 gradpool::NamedTensors InitialVariables();

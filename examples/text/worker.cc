@@ -24,9 +24,15 @@ int main() try {
       .optimizer = gradpool::Adam{.lr = 2e-3, .schedule = cosine}};
   const gradpool::Client client = gradpool::Connect().value();
   const gradpool::Model model = client.OpenModel(text::kModelName, spec).value();
+  const gradpool::Loader loader =
+      model.OpenLoader({.size = std::ssize(glosses), .batch_size = 256}).value();
 
   for (gradpool::Snapshot now = model.Pull().value(); now.step < text::kSteps;) {
-    const text::Batch batch = text::SampleBatch(glosses, 256, random);
+    const std::optional<gradpool::Batch> next = loader.Next().value();
+    // The others have gone on while this worker waited for the epoch to end.
+    if (!next || next->step > now.step) now = model.Pull().value();
+    if (!next || now.step >= text::kSteps) continue;
+    const text::Batch batch = text::TrainingBatch(glosses, next->indices, random);
     now.variables.merge(model.Lookup({{text::kTable, batch.ids}}).value().rows);
     const auto loss = [&](const ad::Weights& w) {
       return Mean(SparseSoftmaxCrossEntropyWithLogits(text::Logits(w, batch), batch.labels));

@@ -51,9 +51,16 @@ struct ClientOptions {
   std::optional<Transport> transport;
   // By default $GRADPOOL_COMPRESSION, or none.
   std::optional<Compression> compression;
+
+  // Hears at which step OpenModel resumes a model that has been trained. By default stderr does.
+  std::function<void(const std::string&)> on_notice;
 };
 
-enum class IfExists { kJoin, kError };
+enum class IfExists {
+  kJoin,
+  kError,
+  kUpdate,  // Joins, and gives the model those hyperparameters that differ from its starting ones.
+};
 
 struct OpenOptions {
   IfExists if_exists = IfExists::kJoin;
@@ -71,7 +78,8 @@ class Client {
 
   // These create the named thing or join it. Joining changes nothing that is stored. It fails with
   // InvalidArgument if the names, shapes, dtypes or kind of optimizer differ, and warns if
-  // hyperparameters or settings do.
+  // settings do. Other hyperparameters than a model started with are a warning while others train
+  // it, and otherwise FailedPrecondition, for that is a second experiment under a used name.
   absl::StatusOr<Accumulator> OpenAccumulator(const std::string& name,
                                               const AccumulatorSpec& spec = {},
                                               const OpenOptions& options = {}) const;

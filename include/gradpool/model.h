@@ -11,27 +11,52 @@
 
 #include "absl/status/statusor.h"
 #include "gradpool/call_options.h"
+#include "gradpool/loader.h"
 #include "gradpool/results.h"
 
 namespace gradpool {
 
-namespace client {
-struct Handle;
-}
-
 struct PushOptions {
   double weight = 1;  // Usually the size of the batch.
   Metrics metrics;
-  // Set for this step and later ones, if no earlier push of the step carried any.
+  // Each is set for this step and later ones, unless an earlier push of the step carried it.
   HyperparametersByGroup hyperparameters;
   std::optional<std::vector<std::string>>
       names;  // The variables that Step returns; by default all.
   CallOptions call;
+  // What a schedule gives for `local_step`. Each is set, unless it has been set for that step or a
+  // later one already.
+  HyperparametersByGroup scheduled;
+  Extras extras;  // As `hyperparameters`, when the step ends.
+  // The result that the gradients go with, and that the news is relative to. By default this
+  // handle's last.
+  std::optional<Bookmark> since;
+  // From Model::TakeHand. By default the push names the batches that are in hand when it is made.
+  std::shared_ptr<client::Hand> hand;
 };
 
 struct PullOptions {
   std::optional<std::vector<std::string>> names;  // By default all the variables.
   std::optional<int64_t> min_step;                // Waits until the model has reached it.
+  CallOptions call;
+  std::optional<Bookmark> since;  // What the news is relative to. By default the last result.
+};
+
+struct EditOptions {
+  // For some of the variables, bools of the same shape: only the true elements are replaced.
+  NamedTensors masks;
+  Extras extras;
+  std::optional<Bookmark> only_at;  // Edits only while the model has this incarnation and step.
+  CallOptions call;
+};
+
+struct TaskOptions {
+  // While another worker has the task, waits to take over should that one fail, for `max_idle` at
+  // most. No step waits for this worker meanwhile.
+  bool wait = true;
+  // The weights that the work is on, by default this handle's last. If a rollback has undone them,
+  // the task is neither won nor finished.
+  std::optional<Bookmark> since;
   CallOptions call;
 };
 
@@ -67,7 +92,9 @@ class Model {
 
   // Offers gradients that were computed at `local_step`: slices for tables, and either kind for
   // variables. They count together or not at all. Being stale is a verdict and not an error.
-  // The first push takes a lease, which the client then keeps up.
+  // The first push takes a lease, which the client then keeps up. A push names the batches that
+  // this handle's loaders have handed out since the last one. At a weight of 0 the gradients and
+  // metrics are not sent, and the batches count as trained.
   absl::StatusOr<Verdict> Push(const NamedGradients& gradients, int64_t local_step,
                                const PushOptions& options = {}) const;
 
@@ -78,6 +105,15 @@ class Model {
   std::future<absl::StatusOr<StepResult>> StepAsync(const NamedGradients& gradients,
                                                     int64_t local_step,
                                                     const PushOptions& options = {}) const;
+
+  // Shares out a dataset among the workers. Loaders of one name on one handle are the same loader.
+  absl::StatusOr<Loader> OpenLoader(const Dataset& dataset, const std::string& name = "data") const;
+  // Takes the batches that are in hand, for a push that another thread will make.
+  std::shared_ptr<client::Hand> TakeHand() const;
+
+  // Replaces the named variables between two steps. The step, the optimizer's state and the pushes
+  // that wait all stay. False if `only_at` ruled it out.
+  absl::StatusOr<bool> Edit(const NamedTensors& variables, const EditOptions& options = {}) const;
 
   // Zeros for each variable but the buffers, or for those in `names`. Gradients that are computed
   // into them reach a server on this host with no copy, and may be overwritten once the push has
@@ -104,8 +140,14 @@ class Model {
   absl::StatusOr<TableRows> ExportRows(const std::string& table,
                                        const ExportOptions& options = {}) const;
 
-  // True for the first caller with this key, and for no other.
+  // True for the first caller with this key, and for no other until a rollback undoes that.
   absl::StatusOr<bool> Claim(const std::string& key, const CallOptions& options = {}) const;
+
+  // As Claim, but the winner must call FinishTask. If it dies or abandons the task, another wins.
+  absl::StatusOr<TaskClaim> BeginTask(const std::string& key,
+                                      const TaskOptions& options = {}) const;
+  absl::Status FinishTask(const std::string& key, const TaskOptions& options = {}) const;
+  absl::Status AbandonTask(const std::string& key, const CallOptions& options = {}) const;
 
   // Shares out the work named `key`, which has `parts` parts. Reports those in `finished` as done,
   // and asks for another. The unfinished parts of a worker that dies or closes are given out again.
@@ -137,7 +179,8 @@ class Model {
   absl::StatusOr<ModelState> StateDict(const CallOptions& options = {}) const;
   // Needs every variable. Optimizer state that is left out starts afresh; tables and
   // hyperparameters that are left out stay. Every handle's pushes are then stale until it pulls.
-  // Going back to an earlier step starts all of ClaimPart's work afresh.
+  // Going back to an earlier step leaves only the state's ledger and extras, undoes the claims from
+  // that step on that the state lacks, and starts all of ClaimPart's work afresh.
   absl::Status LoadStateDict(const ModelState& state, const CallOptions& options = {}) const;
 
   // As Client::Checkpoint. Returns the step of this model that has been saved.

@@ -8,6 +8,7 @@
 #include <vector>
 
 #include "absl/time/time.h"
+#include "gradpool/data.h"
 #include "gradpool/spec.h"
 #include "gradpool/tensor.h"
 
@@ -34,10 +35,48 @@ struct StepSummary {
   Metrics metrics;       // Each a weighted mean over the pushes that had it.
 };
 
+// A value that the server only keeps, passes on and exports, and whose form may change: what a
+// module saves besides tensors of a fixed shape. It is exported in place of a variable of its name.
+struct Extra {
+  std::optional<Form> form;  // No value if it has been removed.
+  std::string kind;          // Tells a client what the bytes stand for.
+  std::string data;
+
+  bool operator==(const Extra&) const = default;
+};
+using Extras = std::map<std::string, Extra>;
+
+// Of all of one model's extras. They travel in the headers of calls.
+inline constexpr size_t kMaxExtrasBytes = size_t{8} << 20;
+
+// Which result a worker holds. Steps can be compared only within an incarnation.
+struct Bookmark {
+  uint64_t incarnation = 0;  // 0 if it holds none.
+  int64_t step = 0;
+  uint64_t revision = 0;
+
+  bool operator==(const Bookmark&) const = default;
+};
+
+// What has changed since an earlier result, other than by gradients.
+struct News {
+  uint64_t revision = 0;
+  HyperparametersByGroup hyperparameters;  // All of them if any has changed, and otherwise none.
+  HyperparametersByGroup set_at;  // With those: the step for which each was last set, if known.
+  // The variables that Edit has changed. Under another incarnation, any may have changed.
+  std::vector<std::string> edited;
+  Extras extras;                             // Those that have changed.
+  std::map<std::string, EpochCount> epochs;  // Always, by the name of a dataset.
+};
+
 // The variables at one step, and the summary of the step that led there.
 struct Snapshot : StepSummary {
   int64_t step = 0;
   NamedTensors variables;
+  uint64_t incarnation = 0;  // New with each creation, load and restore.
+  News news;
+
+  Bookmark bookmark() const { return {incarnation, step, news.revision}; }
 };
 
 // A push's verdict, and the variables to go on with.
@@ -49,6 +88,7 @@ struct StepResult : Snapshot {
 struct LookupResult {
   int64_t step = 0;
   NamedTensors rows;  // For each table, the shape of its ids and then its dim.
+  uint64_t incarnation = 0;
 };
 
 // A step's gradient, reduced and clipped, for a caller that is the optimizer.
@@ -74,6 +114,15 @@ struct ModelState {
   std::map<std::string, NamedTensors> optimizer_state;
   std::map<std::string, TableRows> tables;
   HyperparametersByGroup hyperparameters;
+  std::map<std::string, DataState> data;  // The ledger, by the name of a dataset.
+  std::map<std::string, int64_t> claims;  // The step at which each was won, or its task finished.
+  Extras extras;
+};
+
+// The answer to a request for a task.
+struct TaskClaim {
+  bool won = false;
+  Bookmark job;  // What a pull would give, which may have changed during a wait.
 };
 
 // The answer to a request for a part of some shared work.
@@ -116,8 +165,9 @@ struct ModelInfo {
   std::vector<std::string> warnings;
   std::vector<WorkerInfo> workers;  // Those that have pushed and were heard from lately.
   std::map<std::string, int64_t> table_rows;
-  double steps_per_second = 0;  // Lately.
-  uint64_t memory = 0;          // Bytes of stored state, on all shards.
+  double steps_per_second = 0;               // Lately.
+  uint64_t memory = 0;                       // Bytes of stored state, on all shards.
+  std::map<std::string, EpochCount> epochs;  // By the name of a dataset.
 };
 
 struct CheckpointInfo {

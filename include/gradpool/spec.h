@@ -55,6 +55,10 @@ struct Settings {
   // Clips the step's gradient to this norm, taken over all variables and tables.
   std::optional<double> max_norm;
 
+  // This long after the first gradient, `start_quorum` counts only the workers that have connected,
+  // less `backups`. By default it waits on for those that have never come.
+  std::optional<absl::Duration> start_wait;
+
   bool operator==(const Settings&) const = default;
 };
 
@@ -97,6 +101,24 @@ enum class BufferRule {
   kAssign,   // The value from the first of them. The only rule for integers and bools.
 };
 
+// The type and shape under which `gradpool export` writes some bytes.
+struct Form {
+  std::string dtype;  // As safetensors spells it, such as "U8" or "C64".
+  Shape shape;
+
+  bool operator==(const Form&) const = default;
+};
+
+// One key of an export: a further name of a variable, or a type that the server lacks.
+struct ExportedKey {
+  std::string variable;
+  // With as many elements as the variable, each is the low bytes of one of the variable's.
+  // Otherwise they are the variable's first bytes. By default the variable is written as it is.
+  std::optional<Form> form;
+
+  bool operator==(const ExportedKey&) const = default;
+};
+
 struct ModelSpec {
   NamedTensors variables;  // Their initial values.
   std::map<std::string, Table> tables;
@@ -108,6 +130,8 @@ struct ModelSpec {
   // Sums in the order of the workers' names, and so keeps every push of a step until its end.
   bool deterministic = false;
   Settings settings;
+  // By key. A variable that none of them names is exported under its own name.
+  std::map<std::string, ExportedKey> exports;
 };
 
 }  // namespace gradpool

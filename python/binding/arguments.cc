@@ -19,6 +19,11 @@ void Read(nb::handle value, Optimizer& out);
 void Read(nb::handle value, Table& out);
 void Read(nb::handle value, Group& out);
 void Read(nb::handle value, TableRows& out);
+void Read(nb::handle value, Form& out);
+void Read(nb::handle value, ExportedKey& out);
+void Read(nb::handle value, Extra& out);
+void Read(nb::handle value, Dataset& out);
+void Read(nb::handle value, DataState& out);
 
 template <typename T>
 void Read(nb::handle value, T& out) {
@@ -106,6 +111,48 @@ void Read(nb::handle value, TableRows& out) {
   field("state", out.state);
 }
 
+void Read(nb::handle value, Form& out) {
+  std::tie(out.dtype, out.shape) = nb::cast<std::tuple<std::string, Shape>>(value);
+}
+
+void Read(nb::handle value, ExportedKey& out) {
+  const Fields field(value);
+  field("variable", out.variable);
+  field("form", out.form);
+}
+
+void Read(nb::handle value, Extra& out) {
+  const Fields field(value);
+  field("form", out.form);
+  field("kind", out.kind);
+  const auto data = nb::cast<nb::bytes>(value["data"]);
+  out.data.assign(data.c_str(), data.size());
+}
+
+void Read(nb::handle value, Dataset& out) {
+  const Fields field(value);
+  field("size", out.size);
+  field("batch_size", out.batch_size);
+  field("shuffle", out.shuffle);
+  field("seed", out.seed);
+  field("drop_last", out.drop_last);
+  field("is_stream", out.is_stream);
+}
+
+void Read(nb::handle value, DataState& out) {
+  const Fields field(value);
+  field("dataset", out.dataset);
+  field("finished_at", out.finished_at);
+  for (const auto& [begin, end] :
+       nb::cast<std::vector<std::tuple<int64_t, int64_t>>>(value["epochs"])) {
+    out.epochs.push_back({begin, end});
+  }
+  for (const auto& [epoch, begin, end] :
+       nb::cast<std::vector<std::tuple<int64_t, int64_t, int64_t>>>(value["lacking"])) {
+    out.lacking.push_back({epoch, begin, end});
+  }
+}
+
 template <typename T>
 T ReadNew(nb::handle value) {
   T out;
@@ -119,6 +166,8 @@ Gradient ReadGradient(nb::handle gradient) { return ReadNew<Gradient>(gradient);
 NamedTensors ReadTensors(nb::handle arrays) { return ReadNew<NamedTensors>(arrays); }
 NamedGradients ReadGradients(nb::handle gradients) { return ReadNew<NamedGradients>(gradients); }
 TableRows ReadRows(nb::handle rows) { return ReadNew<TableRows>(rows); }
+Extras ReadExtras(nb::handle extras) { return ReadNew<Extras>(extras); }
+Dataset ReadDataset(nb::handle fields) { return ReadNew<Dataset>(fields); }
 
 ModelState ReadState(nb::handle state) {
   ModelState out;
@@ -128,6 +177,9 @@ ModelState ReadState(nb::handle state) {
   field("optimizer_state", out.optimizer_state);
   field("tables", out.tables);
   field("hyperparameters", out.hyperparameters);
+  field("data", out.data);
+  field("claims", out.claims);
+  field("extras", out.extras);
   return out;
 }
 
@@ -165,6 +217,7 @@ void ReadSpec(nb::handle fields, ModelSpec& spec) {
   field("reduction", spec.reduction);
   field("deterministic", spec.deterministic);
   field("settings", spec.settings);
+  field("exports", spec.exports);
 }
 
 }  // namespace gradpool::python

@@ -18,6 +18,8 @@ NamedTensors ReadTensors(nanobind::handle arrays);
 NamedGradients ReadGradients(nanobind::handle gradients);
 TableRows ReadRows(nanobind::handle rows);
 ModelState ReadState(nanobind::handle state);
+Extras ReadExtras(nanobind::handle extras);
+Dataset ReadDataset(nanobind::handle fields);
 AccumulatorSpec ReadAccumulatorSpec(nanobind::handle fields);
 
 // These two change only the fields that the dict names. The edit runs without the GIL.

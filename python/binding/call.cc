@@ -22,6 +22,7 @@ thread_local std::shared_ptr<std::atomic<bool>> interruption;
 // Set once, at import.
 unsigned long main_thread = 0;
 PyObject* warn_function = nullptr;
+PyObject* notify_function = nullptr;
 
 // While the interpreter exits, CPython ends a daemon thread that asks for the GIL by unwinding its
 // stack, which would abort the process at the first noexcept frame. The thread sleeps instead.
@@ -32,6 +33,11 @@ void SleepIfUnwound(Body body) {
   } catch (...) {
     for (;;) pause();
   }
+}
+
+void Tell(PyObject* function, const std::string& message) {
+  if (current_scope != nullptr) return current_scope->Tell(function, message);
+  std::fprintf(stderr, "gradpool: %s\n", message.c_str());
 }
 
 }  // namespace
@@ -64,21 +70,19 @@ bool Unlocked::Interrupted() {
   return raised_;
 }
 
-void Unlocked::Warn(const std::string& message) {
+void Unlocked::Tell(PyObject* function, const std::string& message) {
   if (raised_) return;
   Lock();
   SleepIfUnwound([&] {
-    PyObject* result = PyObject_CallFunction(warn_function, "s", message.c_str());
+    PyObject* result = PyObject_CallFunction(function, "s", message.c_str());
     raised_ = result == nullptr;  // A filter made the warning an error.
     Py_XDECREF(result);
   });
   Unlock();
 }
 
-void Warn(const std::string& message) {
-  if (current_scope != nullptr) return current_scope->Warn(message);
-  std::fprintf(stderr, "gradpool: %s\n", message.c_str());
-}
+void Warn(const std::string& message) { Tell(warn_function, message); }
+void Notify(const std::string& message) { Tell(notify_function, message); }
 
 void Raise(const absl::Status& status) {
   const nb::bytes message(status.message().data(), status.message().size());
@@ -92,7 +96,9 @@ void Raise(const absl::Status& status) {
 void BindInterrupter(nb::module_& module) {
   main_thread = nb::cast<unsigned long>(
       nb::module_::import_("threading").attr("main_thread")().attr("ident"));
-  warn_function = nb::getattr(nb::module_::import_("gradpool._errors"), "warn").release().ptr();
+  const nb::module_ errors = nb::module_::import_("gradpool._errors");
+  warn_function = nb::getattr(errors, "warn").release().ptr();
+  notify_function = nb::getattr(errors, "notify").release().ptr();
 
   nb::class_<Interrupter>(module, "Interrupter")
       .def(nb::init<>())

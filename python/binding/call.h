@@ -30,7 +30,8 @@ class Unlocked {
 
   // Runs signal handlers. True once one has raised, or this thread's Interrupter has fired.
   bool Interrupted();
-  void Warn(const std::string& message);
+  // Calls a Python function with the message.
+  void Tell(PyObject* function, const std::string& message);
 
  private:
   void Lock();
@@ -40,8 +41,9 @@ class Unlocked {
   bool raised_ = false;  // A Python exception is pending on this thread.
 };
 
-// For ClientOptions::on_warning. Any thread.
+// For ClientOptions::on_warning and on_notice. Any thread.
 void Warn(const std::string& message);
+void Notify(const std::string& message);
 
 // Raises the gradpool.Error that fits `status`. Requires the GIL.
 [[noreturn]] void Raise(const absl::Status& status);

@@ -15,12 +15,27 @@ namespace {
 using Self = Owned<Model>;
 using Names = std::optional<std::vector<std::string>>;
 using Parts = std::vector<int64_t>;
+using Since = std::optional<Bookmark>;
+
+struct HandOfBatches {
+  std::shared_ptr<client::Hand> hand;
+};
+
+// The options that few pushes have.
+void ReadRiders(const nb::dict& fields, PushOptions& options) {
+  if (fields.contains("scheduled"))
+    options.scheduled = nb::cast<HyperparametersByGroup>(fields["scheduled"]);
+  if (fields.contains("extras")) options.extras = ReadExtras(fields["extras"]);
+  if (fields.contains("since")) options.since = nb::cast<Bookmark>(fields["since"]);
+  if (fields.contains("hand")) options.hand = nb::cast<HandOfBatches&>(fields["hand"]).hand;
+}
 
 void BindTraining(nb::class_<Self>& model) {
   model.def("pull", [](Self& self, const Nesting& nesting, Names names,
-                       std::optional<int64_t> min_step, Timeout timeout) {
-    return ToPython(CallWith(PullOptions{std::move(names), min_step}, timeout, self, &Model::Pull),
-                    nesting);
+                       std::optional<int64_t> min_step, Timeout timeout, Since since) {
+    return ToPython(
+        CallWith(PullOptions{std::move(names), min_step, {}, since}, timeout, self, &Model::Pull),
+        nesting);
   });
   model.def("push", [](Self& self, nb::handle gradients, int64_t local_step, double weight,
                        Metrics metrics, HyperparametersByGroup values, Timeout timeout) {
@@ -29,11 +44,21 @@ void BindTraining(nb::class_<Self>& model) {
   });
   model.def("step", [](Self& self, const Nesting& nesting, nb::handle gradients, int64_t local_step,
                        double weight, Metrics metrics, HyperparametersByGroup values, Names names,
-                       Timeout timeout) {
+                       Timeout timeout, const std::optional<nb::dict>& riders) {
     PushOptions options = {weight, std::move(metrics), std::move(values), std::move(names)};
+    if (riders) ReadRiders(*riders, options);
     return ToPython(CallWith(std::move(options), timeout, self, &Model::Step,
                              ReadGradients(gradients), local_step),
                     nesting);
+  });
+  model.def("take_hand", [](Self& self) { return HandOfBatches{self->TakeHand()}; });
+  model.def("loader", [](Self& self, nb::handle dataset, const std::string& name) {
+    return Owned(Unwrap(self->OpenLoader(ReadDataset(dataset), name)));
+  });
+  model.def("edit", [](Self& self, nb::handle variables, nb::handle masks, nb::handle extras,
+                       Since only_at, Timeout timeout) {
+    return CallWith(EditOptions{ReadTensors(masks), ReadExtras(extras), only_at}, timeout, self,
+                    &Model::Edit, ReadTensors(variables));
   });
   model.def("gradient_buffers", [](Self& self, const Nesting& nesting, const Names& names) {
     return nesting.Nest(
@@ -71,6 +96,18 @@ void BindCoordination(nb::class_<Self>& model) {
   model.def("claim", [](Self& self, const std::string& key, Timeout timeout) {
     return Call(timeout, self, &Model::Claim, key);
   });
+  model.def("begin_task",
+            [](Self& self, const std::string& key, bool wait, Since since, Timeout timeout) {
+              const TaskClaim claim =
+                  CallWith(TaskOptions{wait, since}, timeout, self, &Model::BeginTask, key);
+              return nb::make_tuple(claim.won, claim.job);
+            });
+  model.def("finish_task", [](Self& self, const std::string& key, Since since, Timeout timeout) {
+    CallWith(TaskOptions{.since = since}, timeout, self, &Model::FinishTask, key);
+  });
+  model.def("abandon_task", [](Self& self, const std::string& key, Timeout timeout) {
+    Call(timeout, self, &Model::AbandonTask, key);
+  });
   model.def("claim_part", [](Self& self, const std::string& key, int64_t parts,
                              const Parts& finished, Timeout timeout) {
     return ToPython(Call(timeout, self, &Model::ClaimPart, key, parts, finished));
@@ -106,6 +143,7 @@ void BindState(nb::class_<Self>& model) {
 }  // namespace
 
 void BindModel(nb::module_& module) {
+  const nb::class_<HandOfBatches> hand(module, "Hand");
   nb::class_<Self> model(module, "Model");
   model.def_prop_ro("name", [](Self& self) { return self->name(); });
   model.def_prop_ro("created", [](Self& self) { return self->created(); });

@@ -13,6 +13,7 @@
 #include "python/binding/arrays.h"
 #include "python/binding/call.h"
 #include "python/binding/casters.h"
+#include "python/binding/loader.h"
 #include "python/binding/model.h"
 #include "python/binding/nesting.h"
 #include "python/binding/results.h"
@@ -121,7 +122,8 @@ void BindClient(nb::module_& module) {
                              .token = token,
                              .ca_file = PathOf(paths, "ca_file"),
                              .cert_file = PathOf(paths, "cert_file"),
-                             .key_file = PathOf(paths, "key_file")};
+                             .key_file = PathOf(paths, "key_file"),
+                             .on_notice = Notify};
     if (transport) options.transport = Unwrap(ParseTransport(*transport));
     if (compression) options.compression = Unwrap(ParseCompression(*compression));
     options.timeout = default_timeout.value_or(options.timeout);
@@ -187,6 +189,7 @@ NB_MODULE(_native, module) {
   python::BindNesting(module);
   python::BindAccumulator<gradpool::Tensor>(module, "Accumulator");
   python::BindAccumulator<gradpool::IndexedSlices>(module, "SparseAccumulator");
+  python::BindLoader(module);
   python::BindModel(module);
   python::BindClient(module);
   python::BindServer(module);

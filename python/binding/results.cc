@@ -8,6 +8,7 @@
 #include "python/binding/arrays.h"
 #include "python/binding/call.h"
 #include "python/binding/casters.h"
+#include "spec/forms.h"
 #include "spec/hyperparameters.h"
 #include "spec/settings_fields.h"
 
@@ -55,6 +56,40 @@ nb::dict ToPython(const ShardInfo& shard) {
   return fields;
 }
 
+nb::dict ToPython(const Extra& extra) {
+  nb::dict fields;
+  fields["form"] = nb::none();
+  if (extra.form) fields["form"] = nb::make_tuple(extra.form->dtype, extra.form->shape);
+  fields["kind"] = extra.kind;
+  fields["data"] = nb::bytes(extra.data.data(), extra.data.size());
+  return fields;
+}
+
+nb::tuple ToPython(const EpochCount& count) {
+  return nb::make_tuple(count.finished, count.step, count.unfinished);
+}
+
+nb::dict ToPython(const DataState& state) {
+  nb::dict dataset;
+  dataset["size"] = state.dataset.size;
+  dataset["batch_size"] = state.dataset.batch_size;
+  dataset["shuffle"] = state.dataset.shuffle;
+  dataset["seed"] = state.dataset.seed;
+  dataset["drop_last"] = state.dataset.drop_last;
+  dataset["is_stream"] = state.dataset.is_stream;
+  nb::list epochs;
+  for (const Interval& some : state.epochs) epochs.append(nb::make_tuple(some.begin, some.end));
+  nb::list lacking;
+  for (const Span& span : state.lacking)
+    lacking.append(nb::make_tuple(span.epoch, span.begin, span.end));
+  nb::dict fields;
+  fields["dataset"] = dataset;
+  fields["epochs"] = epochs;
+  fields["lacking"] = lacking;
+  fields["finished_at"] = state.finished_at;
+  return fields;
+}
+
 using python::ToPython;
 
 template <typename T>
@@ -90,6 +125,17 @@ nb::dict ToPython(const Verdict& verdict) {
 nb::dict ToPython(Snapshot snapshot, const Nesting& nesting) {
   nb::dict fields = Summary(snapshot, snapshot.step);
   fields["variables"] = nesting.Nest(std::move(snapshot.variables));
+  fields["incarnation"] = snapshot.incarnation;
+  // The class has defaults for the rest, which most steps lack.
+  const News& news = snapshot.news;
+  if (news.revision != 0) fields["_revision"] = news.revision;
+  if (!news.hyperparameters.empty()) {
+    fields["hyperparameters"] = news.hyperparameters;
+    fields["_set_at"] = news.set_at;
+  }
+  if (!news.edited.empty()) fields["edited"] = news.edited;
+  if (!news.extras.empty()) fields["_extras"] = ToPython(news.extras);
+  if (!news.epochs.empty()) fields["_epochs"] = ToPython(news.epochs);
   return fields;
 }
 
@@ -104,6 +150,7 @@ nb::dict ToPython(const LookupResult& result) {
   nb::dict fields;
   fields["step"] = result.step;
   fields["rows"] = ToPython(result.rows);
+  fields["incarnation"] = result.incarnation;
   return fields;
 }
 
@@ -128,6 +175,9 @@ nb::dict ToPython(const ModelState& state) {
   fields["optimizer_state"] = ToPython(state.optimizer_state);
   fields["tables"] = ToPython(state.tables);
   fields["hyperparameters"] = state.hyperparameters;
+  if (!state.data.empty()) fields["data"] = ToPython(state.data);
+  if (!state.claims.empty()) fields["claims"] = state.claims;
+  if (!state.extras.empty()) fields["extras"] = ToPython(state.extras);
   return fields;
 }
 
@@ -166,6 +216,7 @@ nb::dict ToPython(const ModelInfo& info) {
   fields["table_rows"] = info.table_rows;
   fields["steps_per_second"] = info.steps_per_second;
   fields["memory"] = info.memory;
+  fields["epochs"] = ToPython(info.epochs);
   return fields;
 }
 
@@ -200,6 +251,13 @@ nb::dict LayoutOf(const ModelSpec& spec) {
   for (const auto& [name, tensor] : spec.variables) {
     variables[nb::cast(name)] = nb::make_tuple(DTypeName(tensor.dtype()), tensor.shape());
   }
+  nb::dict buffers;
+  for (const auto& [name, rule] : spec.buffers) {
+    const auto exported = spec.exports.find(name);
+    const Form own = FormOf(spec.variables.at(name));
+    const Form form = exported == spec.exports.end() ? own : exported->second.form.value_or(own);
+    buffers[nb::cast(name)] = nb::make_tuple(form.dtype, form.shape);
+  }
   nb::dict tables;
   for (const auto& [name, table] : spec.tables) {
     tables[nb::cast(name)] = nb::make_tuple(DTypeName(table.dtype), Shape{0, table.dim});
@@ -207,6 +265,7 @@ nb::dict LayoutOf(const ModelSpec& spec) {
   nb::dict fields;
   fields["variables"] = variables;
   fields["tables"] = tables;
+  fields["buffers"] = buffers;
   return fields;
 }
 

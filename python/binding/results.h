@@ -25,7 +25,8 @@ nanobind::dict ToPython(const ModelInfo& info);
 nanobind::dict ToPython(const CheckpointInfo& info);
 nanobind::dict ToPython(const ServerInfo& info);
 
-// The dtype and shape of each variable, and of a row of each table.
+// The dtype and shape of each variable, and of a row of each table; and each buffer's exported
+// form.
 nanobind::dict LayoutOf(const ModelSpec& spec);
 
 }  // namespace gradpool::python

@@ -27,6 +27,7 @@ from gradpool._errors import (
     UnavailableError,
 )
 from gradpool._future import Future
+from gradpool._loader import Batch, Loader, Stream
 from gradpool._model import Model
 from gradpool._optimizers import (
     FTRL,
@@ -42,6 +43,7 @@ from gradpool._optimizers import (
 from gradpool._results import (
     AccumulatorInfo,
     CheckpointInfo,
+    EpochCount,
     LookupResult,
     ModelInfo,
     PartClaim,
@@ -66,15 +68,18 @@ __all__ = [
     "Adagrad",
     "Adam",
     "AdamW",
+    "Batch",
     "CheckpointInfo",
     "Client",
     "DeadlineExceededError",
+    "EpochCount",
     "Error",
     "Future",
     "GradpoolWarning",
     "Group",
     "IndexedSlices",
     "InvalidArgumentError",
+    "Loader",
     "LookupResult",
     "Model",
     "ModelInfo",
@@ -92,6 +97,7 @@ __all__ = [
     "SparseAdam",
     "StepGradient",
     "StepResult",
+    "Stream",
     "Table",
     "TableRows",
     "UnavailableError",

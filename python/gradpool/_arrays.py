@@ -127,6 +127,27 @@ def as_array(name: str, value: Any, dtype: DType | None = None, copy: bool = Fal
     return array if array.dtype is dtype else array.view(dtype)
 
 
+def as_ids(name: str, value: Any, copy: bool = False) -> Array:
+    """As int64. An id is its 64 bits, so an unsigned hash names the same row however it is typed."""
+    if isinstance(value, list | tuple | int):
+        # NumPy would make floats of a list that has such hashes beside other numbers.
+        value = _signed_ids(value)
+    array = _read(name, value)
+    if array.dtype.kind == "u" and array.itemsize == INT64.itemsize:
+        array = array.astype(np.uint64, copy=False).view(INT64)
+    return as_array(name, array, INT64, copy)
+
+
+def _signed_ids(value: Any) -> Any:
+    return [*map(_signed_ids, value)] if isinstance(value, list | tuple) else signed_id(value)
+
+
+def signed_id(number: Any) -> Any:
+    if isinstance(number, np.uint64):
+        number = int(number)
+    return number - 2**64 if type(number) is int and 2**63 <= number < 2**64 else number
+
+
 def is_slices(value: object) -> bool:
     """Whether it is ours, TensorFlow's IndexedSlices or a sparse PyTorch tensor."""
     return hasattr(value, "dense_shape") or (_is_torch_tensor(value) and value.is_sparse)  # type: ignore[attr-defined]
@@ -142,7 +163,7 @@ def as_slices(
         if value.sparse_dim() != 1:
             value = value.to_dense().to_sparse(1)
         value = IndexedSlices(value._indices()[0], value._values(), value.shape)
-    indices = as_array(f"the indices of {name}", value.indices, INT64, copy)
+    indices = as_ids(f"the indices of {name}", value.indices, copy)
     values = as_array(f"the values of {name}", value.values, dtype, copy)
     if values.shape == (0,):
         values = values.reshape(0, *row)

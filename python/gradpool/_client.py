@@ -20,7 +20,7 @@ from gradpool._results import CheckpointInfo, ServerInfo, server_info
 from gradpool._spec import Group, Settings, Table, encode_reduction, encode_settings
 
 Reduction: TypeAlias = Literal["mean", "sum"]
-IfExists: TypeAlias = Literal["join", "error"]
+IfExists: TypeAlias = Literal["join", "error", "update"]
 Transport: TypeAlias = Literal["auto", "grpc", "shm"]
 Path: TypeAlias = str | os.PathLike[str]
 
@@ -148,7 +148,7 @@ class Server(_Endpoint):
 
 
 def _encode_if_exists(if_exists: object) -> int:
-    return _check.choice("if_exists", if_exists, ("join", "error"))
+    return _check.choice("if_exists", if_exists, ("join", "error", "update"))
 
 
 def _dimension(name: str, value: Any) -> int:
@@ -163,11 +163,13 @@ class Client(_Endpoint):
     """One worker's connection. See gradpool.connect. Thread-safe.
 
     Naming a thing creates it, or joins it without changing what is stored. Other names, shapes,
-    dtypes or kind of optimizer are then an error; other hyperparameters or settings, a warning.
+    dtypes or kind of optimizer are then an error, and other settings a warning. So are other
+    hyperparameters than a model started with, while others train it; otherwise they are an error.
     """
 
     def __init__(self, native: Any, compression: str) -> None:
         super().__init__(native)
+        self._is_closed = False
         rounding = _native.rounding_of(compression)
         # The dtype to which `step` rounds the float32 variables that it returns, if any.
         self._rounding = None if rounding is None else dtype_named(rounding)
@@ -240,6 +242,7 @@ class Client(_Endpoint):
         deterministic: bool | None = None,
         if_exists: IfExists = "join",
         timeout: float | None = None,
+        _exports: Mapping[str, Any] | None = None,
         **settings: Unpack[Settings],
     ) -> Model:
         """Creates or joins a model. With no variables and no tables it only joins.
@@ -251,9 +254,11 @@ class Client(_Endpoint):
             variable's new value, and the step takes their weighted mean or the first.
         reduction: "mean", the default, divides by the step's whole weight; "sum" does not.
         deterministic: Sums in the order of the workers' names, so that a job repeats bit for bit.
+        if_exists: "error" forbids joining. "update" joins, and gives the model the hyperparameters
+            that differ from those it started with.
         settings: The quorum rule and its like: see gradpool.Settings.
         """
-        spec: dict[str, Any] = {"settings": encode_settings(settings)}
+        spec: dict[str, Any] = {"settings": encode_settings(settings), "exports": _exports or {}}
         if optimizer is not None:
             spec["optimizer"] = encode_optimizer("optimizer", optimizer)
         if groups is not None:
@@ -274,8 +279,8 @@ class Client(_Endpoint):
         if variables is None and tables is None:
             if policy != _encode_if_exists("join"):
                 raise InvalidArgumentError(
-                    f'model {name!r}: if_exists="error" forbids joining, and with no variables '
-                    "or tables there is nothing to create"
+                    f'model {name!r}: if_exists="{if_exists}" needs the variables or tables; with none '
+                    "there is nothing to create, and it can only join"
                 )
             native = self._native.join_model(name, spec, _check.timeout(timeout))
         else:
@@ -309,6 +314,7 @@ class Client(_Endpoint):
 
     def close(self) -> None:
         """Gives up this worker's leases. Calls in progress, and later ones, fail with CANCELLED."""
+        self._is_closed = True
         super().close()
 
     def __repr__(self) -> str:

@@ -1,5 +1,6 @@
 """What gradpool raises and warns."""
 
+import logging
 import sys
 import warnings
 from types import FrameType
@@ -56,6 +57,9 @@ _KINDS = {
 }
 
 
+_NOT_THE_USERS = ("gradpool", "torch", "contextlib")
+
+
 def error_for(code: str, message: str) -> Error:
     error = _KINDS.get(code, Error)(message)
     error.code = code
@@ -66,7 +70,12 @@ def warn(message: str) -> None:
     """Warns in the name of the user's line, however deep in gradpool or PyTorch the cause is."""
     frame: FrameType | None = sys._getframe()
     level = 1
-    while frame and frame.f_globals.get("__name__", "").partition(".")[0] in ("gradpool", "torch"):
+    while frame and frame.f_globals.get("__name__", "").partition(".")[0] in _NOT_THE_USERS:
         frame = frame.f_back
         level += 1
     warnings.warn(message, GradpoolWarning, stacklevel=level)
+
+
+def notify(message: str) -> None:
+    """Says what is no fault. It has the lowest level that logging shows by default."""
+    logging.getLogger("gradpool").warning("gradpool: %s", message)

@@ -12,6 +12,7 @@ from gradpool._arrays import (
     DType,
     Slices,
     as_array,
+    as_ids,
     as_slices,
     dtype_named,
     is_ready,
@@ -128,12 +129,12 @@ class Layout:
     def ids(self, ids: Any, copy: bool) -> dict[str, Array]:
         if not copy and _native.are_ready(ids, self._id_dtypes):
             return ids  # type: ignore[no-any-return]
-        return _check.by_name("ids", ids, lambda name, value: as_array(name, value, INT64, copy))
+        return _check.by_name("ids", ids, lambda name, value: as_ids(name, value, copy))
 
     def rows(self, table: str, ids: Any, values: Any, state: Any) -> dict[str, Any]:
         array = as_array(f"the values for table {table!r}", values, self.dtypes.get(table))
         return {
-            "ids": as_array(f"the ids for table {table!r}", ids, INT64),
+            "ids": as_ids(f"the ids for table {table!r}", ids),
             "values": array.reshape(0, *self._rows.get(table, ())) if array.size == 0 else array,
             "state": _check.by_name("state", {} if state is None else state, as_array),
         }

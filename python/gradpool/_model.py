@@ -1,18 +1,22 @@
 """A handle to a model on a server."""
 
-from collections.abc import Iterable, Mapping
+import contextlib
+from collections.abc import Iterable, Iterator, Mapping, Sized
 from functools import partial
 from typing import Any, Unpack
 
+import numpy as np
+
 from gradpool import _check
 from gradpool._arrays import as_array, to_slices
-from gradpool._errors import InvalidArgumentError
 from gradpool._future import Future
 from gradpool._handle import Handle, Native
-from gradpool._layout import Layout, Name, Tree
+from gradpool._layout import Layout, Name, Tree, flatten
+from gradpool._loader import Loader, Stream, describe_dataset
 from gradpool._native import are_ready
-from gradpool._optimizers import encode_hyperparameters
+from gradpool._optimizers import encode_by_group, encode_hyperparameters
 from gradpool._results import (
+    Bookmark,
     LookupResult,
     ModelInfo,
     PartClaim,
@@ -25,15 +29,8 @@ from gradpool._results import (
     model_info,
 )
 from gradpool._spec import Settings, encode_settings
-
-_STATE_KEYS = ("step", "variables", "optimizer_state", "tables", "hyperparameters")
-
-
-def _encode_by_group(values: Any) -> dict[str, dict[str, float]]:
-    """Takes {"lr": 0.1} for the model's own values, or {"group": {"lr": 0.1}}."""
-    if isinstance(values, Mapping) and all(isinstance(v, Mapping) for v in values.values()):
-        return _check.by_name("hyperparameters", values, encode_hyperparameters)
-    return {"": encode_hyperparameters("hyperparameters", values)}
+from gradpool._state import encode_state
+from gradpool._task import Task
 
 
 class Model(Handle):
@@ -45,6 +42,7 @@ class Model(Handle):
     def __init__(self, native: Any, client: Native, given: Mapping[Any, Any] | None) -> None:
         super().__init__(native, client)
         self._layout = Layout(native.layout(), given)
+        self._row_writes = 0  # Rises when this handle replaces rows other than by a step.
 
     def pull(
         self,
@@ -54,11 +52,21 @@ class Model(Handle):
         timeout: float | None = None,
     ) -> Snapshot:
         """The variables of exactly one step: all, or those in `names`. Waits for `min_step`."""
+        return self._pull(names, None, min_step, timeout)
+
+    def _pull(
+        self,
+        names: Iterable[Name] | None,
+        since: Bookmark | None,
+        min_step: int | None = None,
+        timeout: float | None = None,
+    ) -> Snapshot:
         fields = self._native.pull(
             self._layout.nesting,
             self._layout.select(names),
             _check.optional(_check.integer)("min_step", min_step),
             _check.timeout(timeout),
+            since,
         )
         return from_fields(Snapshot, fields)
 
@@ -81,7 +89,7 @@ class Model(Handle):
             _check.integer("local_step", local_step),
             _check.number("weight", weight),
             {} if metrics is None else _check.numbers("metrics", metrics),
-            {} if values is None else _encode_by_group(values),
+            {} if values is None else encode_by_group(values),
         )
 
     def push(
@@ -96,14 +104,16 @@ class Model(Handle):
     ) -> Verdict:
         """Offers gradients that were computed at `local_step`. They count together or not at all.
 
-        Being stale is a verdict and not an error. The first push takes a lease.
+        Being stale is a verdict and not an error. The first push takes a lease. A push names the
+        batches that this handle's loaders have handed out since the last one.
 
         gradients: IndexedSlices for tables, and those or arrays for variables. A variable that no
             push of the step names is left alone.
-        weight: This push's share of the mean, usually the size of its batch.
+        weight: This push's share of the mean, usually the size of its batch. At 0 the gradients
+            and metrics are not sent, and may be NaN.
         metrics: Numbers, such as the loss, to be averaged over the step.
-        hyperparameters: {"lr": 0.1} or {"group": {"lr": 0.1}}, set from this step on if no earlier
-            push of the step carried any.
+        hyperparameters: {"lr": 0.1} or {"group": {"lr": 0.1}}, each set from this step on unless
+            an earlier push of the step carried it.
         """
         push = self._encode_push(gradients, local_step, weight, metrics, hyperparameters, False)
         return from_fields(Verdict, self._native.push(*push, _check.timeout(timeout)))
@@ -139,11 +149,27 @@ class Model(Handle):
             and are_ready(gradients, layout.dtypes)
         ):
             fields = self._native.step(
-                layout.nesting, gradients, local_step, weight, {}, {}, None, None
+                layout.nesting, gradients, local_step, weight, {}, {}, None, None, None
             )
             return from_fields(StepResult, fields)
+        return self._step_with(
+            gradients, local_step, weight, metrics, hyperparameters, names, timeout, None
+        )
+
+    def _step_with(
+        self,
+        gradients: Mapping[str, Any],
+        local_step: int,
+        weight: float,
+        metrics: Mapping[str, Any] | None,
+        hyperparameters: Mapping[str, Any] | None,
+        names: Iterable[Name] | None,
+        timeout: float | None,
+        riders: dict[str, Any] | None,
+    ) -> StepResult:
+        """`riders` may have the "since", "scheduled" and "extras" of the C++ PushOptions."""
         push = self._encode_push(gradients, local_step, weight, metrics, hyperparameters, False)
-        return self._step(*push, self._layout.select(names), _check.timeout(timeout))
+        return self._step(*push, self._layout.select(names), _check.timeout(timeout), riders)
 
     def step_async(
         self,
@@ -158,9 +184,54 @@ class Model(Handle):
     ) -> Future[StepResult]:
         """`step` in the background. It copies the gradients, so they may be reused at once."""
         push = self._encode_push(gradients, local_step, weight, metrics, hyperparameters, True)
-        return Future(
-            partial(self._step, *push, self._layout.select(names), _check.timeout(timeout))
-        )
+        options = self._layout.select(names), _check.timeout(timeout)
+        return Future(partial(self._step, *push, *options, {"hand": self._native.take_hand()}))
+
+    def loader(
+        self,
+        data: int | Sized | Stream,
+        batch_size: int = 1,
+        *,
+        shuffle: bool = True,
+        seed: int = 0,
+        drop_last: bool = False,
+        name: str = "data",
+    ) -> Loader:
+        """Shares out data among the workers, so that each batch of an epoch is in exactly one step.
+
+        data: The number of samples, anything that has that length, or a gradpool.Stream.
+        name: Tells a job's datasets apart. The other arguments must be the same on every worker.
+        """
+        dataset = describe_dataset(data, batch_size, shuffle, seed, drop_last)
+        return Loader(self._native.loader(dataset, _check.text("name", name)), self, data, dataset)
+
+    def edit(
+        self,
+        variables: Mapping[str, Any],
+        *,
+        masks: Mapping[str, Any] | None = None,
+        timeout: float | None = None,
+    ) -> None:
+        """Replaces these variables between two steps, and changes nothing else.
+
+        masks: For some of them, bools of the same shape. Only the true elements are replaced.
+        """
+        self._edit(variables, masks or {}, {}, None, timeout)
+
+    def _edit(
+        self,
+        variables: Mapping[str, Any],
+        masks: Mapping[str, Any],
+        extras: Mapping[str, Any],
+        only_at: Bookmark | None,
+        timeout: float | None = None,
+    ) -> bool:
+        bools = {
+            name: as_array(f"the mask of {name!r}", mask, np.dtype(bool))
+            for name, mask in flatten("masks", masks).items()
+        }
+        values = self._layout.variables(variables)
+        return bool(self._native.edit(values, bools, extras, only_at, _check.timeout(timeout)))
 
     def gradient_buffers(self, names: Iterable[Name] | None = None) -> Tree:
         """New arrays of zeros, for each variable but the buffers, or for those in `names`.
@@ -216,6 +287,7 @@ class Model(Handle):
     ) -> None:
         """Creates or overwrites rows, with the optimizer's `state` as `export_rows` gives it."""
         rows = self._layout.rows(_check.text("table", table), ids, values, state)
+        self._row_writes += 1
         self._native.import_rows(table, rows, _check.timeout(timeout))
 
     def export_rows(
@@ -238,8 +310,20 @@ class Model(Handle):
         return TableRows(**fields)
 
     def claim(self, key: str, *, timeout: float | None = None) -> bool:
-        """True for the first caller with this key and for no other: what "rank 0" was for."""
+        """True for the first caller with this key, and for no other until a rollback undoes it."""
         return bool(self._native.claim(_check.text("key", key), _check.timeout(timeout)))
+
+    @contextlib.contextmanager
+    def task(self, key: str, *, wait: bool = True, timeout: float | None = None) -> Iterator[bool]:
+        """`with model.task("eval 3") as mine:` gives True to one worker: what "rank 0" was for.
+
+        The task is done when that worker's block ends. If it dies or raises, another gets True.
+
+        wait: While another has the task, waits to take over, for `max_idle` at most. No step waits
+            for this worker meanwhile.
+        """
+        with Task(self, key, wait, timeout, lambda: None) as task:
+            yield task.is_won
 
     def claim_part(
         self, key: str, parts: int, finished: Iterable[int] = (), *, timeout: float | None = None
@@ -294,7 +378,8 @@ class Model(Handle):
         """All that the model has learned, as plain dicts, numbers and arrays.
 
         The keys are "step", "variables", "optimizer_state" (by variable, under PyTorch's names),
-        "tables" (the "ids", "values" and "state" of each) and "hyperparameters".
+        "tables" (the "ids", "values" and "state" of each) and "hyperparameters", and if it has any,
+        "data" (the ledger), "claims" and "extras".
         """
         state: dict[str, Any] = self._native.state_dict(_check.timeout(timeout))
         state["variables"] = self._layout.nesting.nest(state["variables"])
@@ -304,28 +389,11 @@ class Model(Handle):
         """Replaces what the model has learned. Every worker's pushes are stale until it pulls.
 
         It needs every variable. Optimizer state that is left out starts afresh, and the step at
-        0; tables and hyperparameters that are left out stay.
+        0; tables and hyperparameters that are left out stay. So do the ledger and the claims,
+        unless the step goes back.
         """
-        if not isinstance(state, Mapping):
-            raise _check.wrong_type("state", state, "a dict such as state_dict() returns")
-        _check.keywords("a key of a model's state", state, _STATE_KEYS)
-        tables = {}
-        for table, rows in _check.by_name("tables", state.get("tables", {}), _fields).items():
-            if not {"ids", "values"} <= rows.keys():
-                raise InvalidArgumentError(f'tables[{table!r}] needs "ids" and "values"')
-            tables[table] = self._layout.rows(table, rows["ids"], rows["values"], rows.get("state"))
-        values = state.get("hyperparameters")
-        encoded = {
-            "step": _check.integer("step", state.get("step", 0)),
-            "variables": self._layout.variables(state.get("variables", {})),
-            "optimizer_state": _check.by_name(
-                "optimizer_state",
-                state.get("optimizer_state", {}),
-                lambda name, slots: _check.by_name(name, slots, as_array),
-            ),
-            "tables": tables,
-            "hyperparameters": {} if values is None else _encode_by_group(values),
-        }
+        encoded = encode_state(state, self._layout)
+        self._row_writes += 1
         self._native.load_state_dict(encoded, _check.timeout(timeout))
 
     def checkpoint(self, tag: str | None = None, *, timeout: float | None = None) -> int:
@@ -341,10 +409,6 @@ class Model(Handle):
     def info(self, *, timeout: float | None = None) -> ModelInfo:
         """Its step, settings and workers, and what the current step is waiting for."""
         return model_info(self._native.info(_check.timeout(timeout)))
-
-
-def _fields(name: str, value: Any) -> dict[str, Any]:
-    return _check.by_name(name, value, lambda _, field: field)
 
 
 def _encode_parts(key: Any, parts: Any, finished: Any, timeout: Any) -> tuple[object, ...]:

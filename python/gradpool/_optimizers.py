@@ -174,3 +174,10 @@ def encode_optimizer(name: str, optimizer: Any) -> dict[str, Any] | None:
         kinds = "gradpool.SGD, Adam, AdamW, SparseAdam, Adagrad, RMSprop or FTRL"
         raise _check.wrong_type(name, optimizer, f"None or an instance of {kinds}")
     return optimizer._encode()
+
+
+def encode_by_group(values: Any) -> dict[str, dict[str, float]]:
+    """Takes {"lr": 0.1} for the model's own values, or {"group": {"lr": 0.1}}."""
+    if isinstance(values, Mapping) and all(isinstance(v, Mapping) for v in values.values()):
+        return _check.by_name("hyperparameters", values, encode_hyperparameters)
+    return {"": encode_hyperparameters("hyperparameters", values)}

@@ -1,13 +1,26 @@
 """What calls return. The arrays in them are the caller's own."""
 
-from dataclasses import dataclass
-from typing import Any, TypeVar
+from collections.abc import Sequence
+from dataclasses import KW_ONLY, dataclass, field
+from typing import Any, NamedTuple, TypeAlias, TypeVar
 
 from gradpool._arrays import Array
 from gradpool._layout import Tree
 from gradpool._spec import Settings
 
 T = TypeVar("T")
+# Which result a worker holds: its incarnation, step and revision.
+Bookmark: TypeAlias = tuple[int, int, int]
+# Values by group or table, where "" is the model's own.
+ByGroup: TypeAlias = dict[str, dict[str, float]]
+
+
+class EpochCount(NamedTuple):
+    """How far a model has got with one dataset."""
+
+    finished: int  # Epochs that have been begun and lack nothing.
+    step: int  # At which the latest was finished.
+    unfinished: int  # Epochs that have been begun and lack something.
 
 
 @dataclass(frozen=True)
@@ -36,6 +49,15 @@ class Snapshot(_StepSummary):
     """The variables at `step`, and a summary of the step that led there."""
 
     variables: Tree
+    _: KW_ONLY
+    incarnation: int = 0  # New with each creation, load and restore.
+    # These two are relative to the handle's result before this one.
+    hyperparameters: ByGroup | None = None  # All of them, if any has changed.
+    edited: Sequence[str] = ()  # The variables that `edit` has changed.
+    _revision: int = field(default=0, repr=False)
+    _set_at: ByGroup | None = field(default=None, repr=False)
+    _extras: dict[str, Any] | None = field(default=None, repr=False)
+    _epochs: dict[str, tuple[int, int, int]] | None = field(default=None, repr=False)
 
 
 @dataclass(frozen=True, eq=False)
@@ -59,6 +81,7 @@ class LookupResult:
 
     step: int
     rows: dict[str, Array]  # For each table, the shape of its ids and then its dim.
+    incarnation: int = 0
 
 
 @dataclass(frozen=True, eq=False)
@@ -111,7 +134,7 @@ class ModelInfo:
     name: str
     step: int
     settings: Settings
-    hyperparameters: dict[str, dict[str, float]]  # By group or table; "" is the model's own.
+    hyperparameters: ByGroup
     num_accumulated: int
     num_waiting: int
     accepted: int  # Pushes since its creation.
@@ -122,6 +145,7 @@ class ModelInfo:
     table_rows: dict[str, int]
     steps_per_second: float  # Lately.
     memory: int  # Bytes of stored state, on all shards.
+    epochs: dict[str, EpochCount]  # By the name of a dataset.
 
 
 @dataclass(frozen=True)
@@ -173,6 +197,7 @@ def from_fields(kind: type[T], fields: dict[str, Any]) -> T:
 
 def model_info(fields: dict[str, Any]) -> ModelInfo:
     fields["workers"] = [WorkerInfo(**worker) for worker in fields["workers"]]
+    fields["epochs"] = {name: EpochCount(*count) for name, count in fields["epochs"].items()}
     return ModelInfo(**fields)
 
 

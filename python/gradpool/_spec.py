@@ -16,6 +16,8 @@ class Settings(TypedDict, total=False):
 
     quorum: How many workers a step waits for. The default, "live", is every lease holder but
         `backups` (0), at least `min_quorum` (1), and for the first step `start_quorum` (1).
+    start_wait: This long after the first gradient, `start_quorum` counts only the workers that
+        have connected, less `backups`. By default it waits on for those that have never come.
     deadline: This long after a step's first gradient, `min_quorum` is enough. By default never.
     grace: How long a step that has its quorum still waits for other holders. By default a model
         with backups waits for those that are only a little slower than the rest.
@@ -31,6 +33,7 @@ class Settings(TypedDict, total=False):
     backups: int
     min_quorum: int
     start_quorum: int
+    start_wait: float | None
     deadline: float | None
     grace: float | None
     max_staleness: int | None
@@ -54,6 +57,7 @@ _SETTINGS: dict[str, Callable[[str, Any], object]] = {
     "backups": _check.integer,
     "min_quorum": _check.integer,
     "start_quorum": _check.integer,
+    "start_wait": _check.optional(_check.seconds),
     "deadline": _check.optional(_check.seconds),
     "grace": _check.optional(_check.seconds),
     "max_staleness": _check.optional(_check.integer),

@@ -170,6 +170,7 @@ void Follower::UsePart(const v1::Note& note, Part& part) {
     engine.Add({}, *part.push);
   }
   if (note.has_assign() && part.assignment) engine.Assign(std::move(part.assignment));
+  if (note.has_edit() && part.edit) engine.Edit(std::move(part.edit));
   if (note.has_load() && part.state)
     engine.Load(std::move(part.state), part.state_step, note.model());
   if (note.has_serve() && part.serve) engine.WithStore(std::move(part.serve), part.bytes);

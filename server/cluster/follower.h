@@ -38,6 +38,7 @@ struct Part {
   std::optional<Creation> creation;
   std::optional<Engine::Core::Offer> push;
   std::shared_ptr<Charged<NamedTensors>> assignment;
+  std::shared_ptr<Charged<VariableEdit>> edit;
   std::shared_ptr<Parameters::Loadable> state;
   int64_t state_step = 0;
 

@@ -242,6 +242,9 @@ void Leader::Announce(uint64_t model, const Decision& decision) {
     case kAssign:
       note.set_assign(true);
       break;
+    case kEdit:
+      note.set_edit(true);
+      break;
     case kLoad:
       note.set_load(true);
       break;

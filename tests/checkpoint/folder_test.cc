@@ -97,7 +97,7 @@ struct Sample {
         12,
         3,
         {"a", kAwkward},
-        Must(Claims::From({"eval", kAwkward}, {{"epoch", {9, 3, {{0, ""}, {2, "a"}}}}}))};
+        Must(Claims::From({{"eval", 2}, {kAwkward, 7}}, {{"epoch", {9, 3, {{0, ""}, {2, "a"}}}}}))};
     contents.accumulators["dense"] = {.step = -5, .count = 2, .sum = Floats({1, 2}), .accepted = 7};
     contents.accumulators["empty"] = {.spec = {.shape = Shape{}}, .stale = 1};
     contents.accumulators["sparse"] = {
@@ -294,9 +294,9 @@ TEST_F(DurableFolder, APartThatIsSealedButWrongIsRefusedOrHarmless) {
 
 TEST_F(DurableFolder, ANewerFormatIsNeitherReadNorPruned) {
   Save();
-  Edit(scratch_ / kFirst + "/manifest.json", "\"version\": 1", "\"version\": 2");
+  Edit(scratch_ / kFirst + "/manifest.json", "\"version\": 2", "\"version\": 3");
   Folder folder = Open();
-  EXPECT_TRUE(Fails(ReadNewest(folder), kFailedPrecondition, {"version 2", "newer"}));
+  EXPECT_TRUE(Fails(ReadNewest(folder), kFailedPrecondition, {"version 3", "newer"}));
   Must(folder.Prune({}, 9));
   EXPECT_THAT(FoldersIn(scratch_.path()), ElementsAre(kFirst));
 }

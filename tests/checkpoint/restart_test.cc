@@ -244,8 +244,9 @@ TEST(DurableLayout, ACheckpointOfTwoShardsRestoresOntoThreeAndThenOntoOne) {
 }
 
 // tests/checkpoint/data/README.md says what they hold. They are never to be made anew.
-TEST_P(DurableRestart, CheckpointsOfFormatOneStillOpen) {
-  for (const char* name : {"format-1-from-1-shard", "format-1-from-2-shards"}) {
+TEST_P(DurableRestart, CheckpointsOfEveryFormatStillOpen) {
+  for (const char* name :
+       {"format-1-from-1-shard", "format-1-from-2-shards", "format-2-from-2-shards"}) {
     SCOPED_TRACE(name);
     CopyInto(std::string(GRADPOOL_CHECKPOINT_SAMPLES "/") + name, folder_ / name);
     const Daemons daemons(folder_ / name, GetParam());
@@ -285,6 +286,27 @@ TEST_P(DurableRestart, CheckpointsOfFormatOneStillOpen) {
     EXPECT_THAT(mean.indices.ToDoubles(), ElementsAre(0, 1, 2));
     EXPECT_THAT(mean.values.ToDoubles(), ElementsAre(3, 2, 6));
   }
+}
+
+TEST_P(DurableRestart, ALedgerOfFormatTwoGoesOnWhereItWas) {
+  CopyInto(GRADPOOL_CHECKPOINT_SAMPLES "/format-2-from-2-shards", folder_ / "sample");
+  const Daemons daemons(folder_ / "sample", GetParam());
+  const Model model = Must(daemons.Connect().JoinModel("counts"));
+  Snapshot now = Must(model.Pull());
+  EXPECT_EQ(now.news.epochs["data"], (EpochCount{.finished = 1, .step = 3, .unfinished = 1}));
+  EXPECT_EQ(now.news.extras["_extra_state"], (Extra{Form{"I8", {2}}, "int8", {'\0', '\xff'}}));
+  EXPECT_EQ(now.news.set_at[""]["lr"], 4);
+  EXPECT_EQ(model.spec().settings.start_wait, absl::Seconds(3));
+  EXPECT_EQ(model.spec().exports.at("bytes"), (ExportedKey{"bytes", Form{"U8", {2}}}));
+
+  std::vector<double> counts = now.variables["w"].ToDoubles();
+  const Loader loader = Must(model.OpenLoader({.size = 5, .batch_size = 2, .seed = 7}));
+  Must(loader.SetEpoch(1));
+  while (const std::optional<Batch> batch = Must(loader.Next())) {
+    for (const int64_t index : batch->indices) ++counts[index];
+    now = Must(model.Step({}, now.step));
+  }
+  EXPECT_THAT(counts, testing::Each(2));
 }
 
 TEST(FullDurable, AVariableOfMoreThanTwoGibibytesComesBack) {

@@ -17,11 +17,11 @@ std::string LongKey(int64_t number) {
 
 TEST(BoundedClaims, KeysStopAtTheLimitAlsoAfterARestore) {
   Claims claims;
-  for (int64_t i = 0; i < kMostLongKeys; ++i) Must(claims.Claim(LongKey(i)));
+  for (int64_t i = 0; i < kMostLongKeys; ++i) Must(claims.Claim(LongKey(i), 0));
 
-  EXPECT_TRUE(Fails(claims.Claim(LongKey(-1)), kFull, {"128 MiB"}));
-  EXPECT_FALSE(Must(claims.Claim(LongKey(0))));
-  EXPECT_TRUE(Fails(Must(Claims::From(claims.claimed(), {})).Claim(LongKey(-1)), kFull));
+  EXPECT_TRUE(Fails(claims.Claim(LongKey(-1), 0), kFull, {"128 MiB"}));
+  EXPECT_FALSE(Must(claims.Claim(LongKey(0), 0)));
+  EXPECT_TRUE(Fails(Must(Claims::From(claims.claimed(), {})).Claim(LongKey(-1), 0), kFull));
 }
 
 TEST(BoundedClaims, PartsCountUntilTheyAreFinishedOrForgotten) {
@@ -35,11 +35,11 @@ TEST(BoundedClaims, PartsCountUntilTheyAreFinishedOrForgotten) {
 
   EXPECT_EQ(Must(claim("nobody")).part, work.given_out);
   EXPECT_TRUE(Fails(claim("nobody"), kFull, {"128 MiB"}));
-  EXPECT_TRUE(Fails(claims.Claim(LongKey(1)), kFull));
+  EXPECT_TRUE(Fails(claims.Claim(LongKey(1), 0), kFull));
   EXPECT_EQ(Must(claim("nobody", {work.given_out})).part, work.given_out + 1);
   EXPECT_EQ(Must(claim("a")).part, 0);
-  claims.ForgetWork();
-  EXPECT_TRUE(Must(claims.Claim(LongKey(1))));
+  claims.RollBack(0);
+  EXPECT_TRUE(Must(claims.Claim(LongKey(1), 0)));
 }
 
 }  // namespace

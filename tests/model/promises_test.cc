@@ -95,7 +95,7 @@ TEST_F(Whole, APushThatIsRefusedOrCutChangesNothing) {
   EXPECT_TRUE(Fails(Push(std::move(unknown)), kInvalidArgument, {"\"x\""}));
   PushRequest header = Request("a");
   header.bundle.gradients["w"] = Tensor::Outline(DType::kFloat64, {});
-  header.hyperparameters[""]["lr"] = 9;
+  header.riders.hyperparameters[""]["lr"] = 9;
   header.is_preview = true;
   EXPECT_EQ(Must(model_->Push(std::move(header))), std::nullopt);
 

@@ -114,7 +114,7 @@ TEST_F(Quorum, AStepUsesTheHyperparametersOfItsFirstAcceptedPush) {
   const auto push = [&](const std::string& worker, int64_t local_step, double lr) {
     PushRequest request = Request(worker);
     request.stamp.local_step = local_step;
-    request.hyperparameters[""]["lr"] = lr;
+    request.riders.hyperparameters[""]["lr"] = lr;
     return Push(std::move(request));
   };
   EXPECT_FALSE(Must(push("stale", -1, 9)).accepted);

@@ -70,7 +70,10 @@ class Job {
     Bundle bundle = {.worker = std::to_string(call.lane)};
     for (auto& [name, gradient] : Variables(-1)) bundle.gradients[name] = std::move(gradient);
     bundle.gradients["t"] = IndexedSlices{Tensor::Vector<int64_t>({7}), Filled({1, 2}, -1)};
-    return {call, stamp, std::move(bundle), {}, real_.budget().Hold(1)};
+    return {.call = call,
+            .stamp = stamp,
+            .bundle = std::move(bundle),
+            .reservation = real_.budget().Hold(1)};
   }
 
   // Pushes, and then retries the same call as a Step. Ends when the model is closed.

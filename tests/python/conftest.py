@@ -51,3 +51,14 @@ def spawn() -> Iterator[Callable[..., subprocess.Popen[str]]]:
     for process in processes:
         with process:
             process.kill()
+
+
+@pytest.fixture(params=[1, 2], ids=["alone", "sharded"])
+def cluster(request, tmp_path, monkeypatch):
+    from cluster import Cluster  # It needs PyTorch, which most tests do without.
+
+    cluster = Cluster(tmp_path / "data", request.param)
+    monkeypatch.setenv("GRADPOOL_ADDRESS", cluster.addresses[0])
+    monkeypatch.delenv("WORLD_SIZE", raising=False)
+    yield cluster
+    cluster.close()

@@ -13,59 +13,10 @@ import torch
 from torch import nn
 
 import gradpool
-from gradpool.torch import DistributedOptimizer, ElasticSampler, Embedding
+from gradpool.torch import DistributedOptimizer, Embedding
 
 from support import GRADPOOL, PATIENCE, fails, run
 from torch_support import SCHEDULERS, Job, assert_same_weights, train
-
-
-class Cluster:
-    """Servers in this process, which come back at the same addresses."""
-
-    def __init__(self, folder, shards):
-        self.folder = folder
-        # Bound but not listening, these keep the ports from anyone else.
-        self._ports = [socket.socket() for _ in range(shards)]
-        for port in self._ports:
-            port.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
-            port.bind(("127.0.0.1", 0))
-        self.addresses = [f"127.0.0.1:{port.getsockname()[1]}" for port in self._ports]
-        self.start()
-
-    def start(self):
-        options = {"data_dir": self.folder, "checkpoint_every": math.inf, "shards": self.addresses}
-        self._servers = [
-            gradpool.Server(address, shard=shard, **options)
-            for shard, address in enumerate(self.addresses)
-        ]
-
-    def stop(self):
-        for server in self._servers:
-            server.close()
-
-    def go_back_to(self, tag):
-        """As after a crash, which would have written no later checkpoint."""
-        self.stop()
-        for path in sorted(self.folder.glob("checkpoint-*"), reverse=True):
-            manifest = path / "manifest.json"
-            if manifest.exists() and json.loads(manifest.read_text())["tag"] == tag:
-                break
-            shutil.rmtree(path)
-        self.start()
-
-    def close(self):
-        self.stop()
-        for port in self._ports:
-            port.close()
-
-
-@pytest.fixture(params=[1, 2], ids=["alone", "sharded"])
-def cluster(request, tmp_path, monkeypatch):
-    cluster = Cluster(tmp_path / "data", request.param)
-    monkeypatch.setenv("GRADPOOL_ADDRESS", cluster.addresses[0])
-    monkeypatch.delenv("WORLD_SIZE", raising=False)
-    yield cluster
-    cluster.close()
 
 
 def test_durable_a_closed_server_comes_back_with_its_last_step(cluster):
@@ -141,22 +92,6 @@ def test_durable_a_rate_that_was_set_after_the_checkpoint_is_sent_again(cluster)
     job.optimizer.close()
 
 
-def test_durable_a_sampler_repeats_the_samples_whose_training_was_undone(cluster):
-    job = Job("m")
-    counted = {}  # The sample of each step.
-    for draw, index in enumerate(ElasticSampler(20, job.optimizer, part_size=2)):
-        if draw == 5:
-            job.optimizer.model.checkpoint("five")
-        if draw == 12:
-            cluster.go_back_to("five")
-        step = job.optimizer.global_step
-        job.train(index, index + 1)
-        if job.optimizer.accepted:
-            counted[step] = index
-    assert {counted[step] for step in range(job.optimizer.global_step)} == set(range(20))
-    job.optimizer.close()
-
-
 class Awkward(nn.Module):
     """Has tied weights, a shared module, and buffers and parameters of every sort."""
 
@@ -177,12 +112,6 @@ class Awkward(nn.Module):
         return self.narrow(self.norm(self.tied(self.first(x))).bfloat16()).float() + self.frozen
 
 
-def export(cluster, *flags):
-    out = cluster.folder.parent / "out.safetensors"
-    run(*GRADPOOL, "export", cluster.folder, out, *flags)
-    return safetensors.torch.load_file(out)
-
-
 def test_an_export_loads_into_a_fresh_net(cluster):
     net = Awkward()
     trained = [parameter for parameter in net.parameters() if parameter.requires_grad]
@@ -190,7 +119,7 @@ def test_an_export_loads_into_a_fresh_net(cluster):
         train(net, optimizer, range(3), loss=lambda net, _: net(torch.randn(8, 4)).square().sum())
         optimizer.model.checkpoint()
     fresh = Awkward()
-    fresh.load_state_dict(export(cluster))
+    fresh.load_state_dict(cluster.export())
     assert fresh.norm.num_batches_tracked == 3
     assert_same_weights(fresh, net, rtol=0, atol=0)
 
@@ -203,14 +132,14 @@ def test_an_export_has_the_rows_of_a_table(cluster):
     with DistributedOptimizer(torch.optim.SGD(net.parameters(), lr=1), net) as optimizer:
         train(net, optimizer, range(2), loss=lambda net, _: net(ids).sum())
         optimizer.model.checkpoint()
-        exported = export(cluster)
+        exported = cluster.export()
         assert sorted(exported["0.ids"].tolist()) == sorted(ids.tolist())
         assert torch.equal(exported["0.values"], net[0](exported["0.ids"]))
 
     with pytest.warns(gradpool.GradpoolWarning, match="import_rows"):
         make().load_state_dict(exported)
     fresh = make()
-    fresh.load_state_dict(export(cluster, "--skip-tables"))
+    fresh.load_state_dict(cluster.export("--skip-tables"))
     assert_same_weights(fresh, net, rtol=0, atol=0)
 
 

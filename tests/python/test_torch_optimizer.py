@@ -197,9 +197,9 @@ def test_later_changes_to_the_groups_take_effect_or_are_refused():
 
 def test_a_joiner_with_other_rates_is_warned_and_changes_nothing():
     first, second = mlp(), mlp()
-    DistributedOptimizer(optim.SGD(first.parameters(), lr=0), first)
-    optimizer = DistributedOptimizer(optim.SGD(second.parameters(), lr=1), second)
-    with pytest.warns(gradpool.GradpoolWarning, match="hyperparameters"):
+    with DistributedOptimizer(optim.SGD(first.parameters(), lr=0), first):
+        with pytest.warns(gradpool.GradpoolWarning, match="lr is 0 on the server, but 1 here"):
+            optimizer = DistributedOptimizer(optim.SGD(second.parameters(), lr=1), second)
         train(second, optimizer, range(1))
     assert_same_weights(second, first)
 

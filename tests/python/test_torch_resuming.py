@@ -104,8 +104,7 @@ def test_a_late_joiner_cuts_the_jobs_rate_and_not_its_own():
 
     late = Job("net", quorum=1)
     late.optimizer.param_groups[0]["lr"] /= 2
-    with warns(match="hyperparameters"):
-        late.train(1)
+    late.train(1)
 
     assert stored(late, "lr") == 0.0005
 

@@ -8,7 +8,7 @@ import torch
 from torch import nn, optim
 
 import gradpool.torch
-from gradpool.torch import DistributedOptimizer, ElasticSampler
+from gradpool.torch import DistributedOptimizer
 
 from support import fails, in_threads, wait_until
 from torch_support import Job, assert_same_weights, loss_at, mlp, train
@@ -100,7 +100,6 @@ def test_receiving_the_same_bits_does_not_break_a_backward_pass():
     assert optimizer.accepted
 
 
-@pytest.mark.filterwarnings("ignore:.*was changed on this worker")
 def test_workers_that_each_change_the_weights_lose_no_push():
     def worker(rank):
         net = nn.Embedding(100, 8, max_norm=1.0)
@@ -118,29 +117,17 @@ def test_workers_that_each_change_the_weights_lose_no_push():
     assert in_threads(3, worker) == [10, 10, 10]
 
 
-def test_a_local_change_gives_way_to_a_push_that_is_waiting(client):
+def test_a_local_change_drops_no_push_that_is_waiting(client):
     job = Job("net", quorum=1).train(1)
     job.optimizer.model.reconfigure(quorum=2)
     other = client.model("net")
     other.push({}, other.pull().step)
     job.net[0].bias.data.fill_(9)
 
-    with warns(match="replace it"):
-        job.train(1, 2)
+    job.train(1, 2)
 
     assert (job.optimizer.accepted, job.optimizer.result.count) == (True, 2)
-    assert job.net[0].bias.max() < 8
-
-
-def test_a_change_to_a_frozen_parameter_stays_local_with_a_warning_until_published():
-    net = mlp()
-    optimizer = wrap(net[2], net)
-    net[0].bias.data.fill_(7)
-    with warns(match="'0.bias'.*publish"):
-        train(net, optimizer, range(2))
-    optimizer.pull()
-    optimizer.publish()
-    assert (optimizer.model.pull().variables["0.bias"] == 7).all()
+    assert job.net[0].bias.min() > 8
 
 
 @pytest.mark.parametrize("call", ["pull", "skip"])
@@ -181,14 +168,3 @@ def test_a_gradient_that_replaces_a_skipped_one_is_fresh(clear):
     loss_at(job.net, 1).backward()
     job.optimizer.step()
     assert job.optimizer.accepted
-
-
-def test_samplers_of_one_size_need_names():
-    optimizer = Job("net").optimizer
-    first = ElasticSampler(10, optimizer)
-    assert len(list(first)) == len(list(ElasticSampler(10, optimizer, name="other"))) == 10
-    with fails("INVALID_ARGUMENT", "name="):
-        list(ElasticSampler(10, optimizer))
-    del first
-    with warns(match="name="):
-        assert list(ElasticSampler(10, optimizer)) == []

@@ -43,9 +43,7 @@ def test_an_optimizer_that_has_already_trained_brings_its_moments():
 
 def test_weights_loaded_after_the_optimizer_are_kept_too():
     job = Job("net", seed=1).load(Job().train(5).save(), order=("optimizer", "net"))
-    with pytest.warns(gradpool.GradpoolWarning, match="now the whole job's"):
-        job.train(5, 10)
-    assert_same_weights(job.net, Job().train(10).net)
+    assert_same_weights(job.train(5, 10).net, Job().train(10).net)
 
 
 def test_all_workers_may_load_one_checkpoint_and_none_loses_a_batch():
@@ -125,16 +123,13 @@ def test_a_16_bit_job_resumes_bit_for_bit():
 
 
 @pytest.mark.parametrize("change", [lambda p: p.detach().mul_(2), lambda p: p.data.mul_(2)])
-def test_a_local_change_is_kept_with_a_warning_or_published_without(change):
-    plain, warned, told = Job().train(2), Job("a").train(2), Job("b").train(2)
-    for job in (plain, warned, told):
+def test_a_local_change_is_kept_whether_or_not_it_is_published(change):
+    plain, quiet, told = Job().train(2), Job("a").train(2), Job("b").train(2)
+    for job in (plain, quiet, told):
         change(job.net[0].weight)
     told.optimizer.publish()
 
-    with pytest.warns(gradpool.GradpoolWarning, match="0.weight"):
-        warned.train(2, 5)
-
-    assert_same_weights(warned.net, plain.train(2, 5).net)
+    assert_same_weights(quiet.train(2, 5).net, plain.train(2, 5).net)
     assert_same_weights(told.train(2, 5).net, plain.net)
 
 

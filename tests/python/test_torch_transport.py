@@ -209,8 +209,7 @@ def test_an_edit_leaves_the_other_elements_exact(rounded, publishes, saves_first
     if publishes:
         optimizer.publish()
     else:
-        with pytest.warns(gradpool.GradpoolWarning, match="now the whole job's"):
-            optimizer.pull()
+        optimizer.pull()
     torch.testing.assert_close(on_server(optimizer), exact, **EXACTLY)
     assert_holds(net, exact)
 

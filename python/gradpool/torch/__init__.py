@@ -3,6 +3,7 @@
 optimizer = torch.optim.AdamW(net.parameters(), lr=1e-3)
 optimizer = gradpool.torch.DistributedOptimizer(optimizer, net, name="resnet", backups=1)
 optimizer.attach(scheduler)
+loader = gradpool.torch.ElasticLoader(data, batch_size=32)
 """
 
 try:
@@ -13,12 +14,12 @@ except ModuleNotFoundError as error:
     ) from error
 
 from gradpool.torch._embedding import Embedding, EmbeddingBag, lookup, prefetch
+from gradpool.torch._loader import ElasticLoader
 from gradpool.torch._optimizer import DistributedOptimizer
-from gradpool.torch._sampler import ElasticSampler
 
 __all__ = [
     "DistributedOptimizer",
-    "ElasticSampler",
+    "ElasticLoader",
     "Embedding",
     "EmbeddingBag",
     "lookup",

@@ -10,11 +10,11 @@ import torch
 from torch.nn import functional
 
 from gradpool import _check
-from gradpool._arrays import IndexedSlices, dtype_name
+from gradpool._arrays import IndexedSlices, dtype_name, signed_id
 from gradpool._errors import InvalidArgumentError, error_for, warn
 from gradpool._future import Future
 from gradpool._model import Model
-from gradpool._results import LookupResult
+from gradpool._results import Bookmark, LookupResult
 from gradpool._spec import Table
 from gradpool.torch._tensors import to_arrays, to_device
 
@@ -24,10 +24,10 @@ _PREFETCHES_KEPT = 8
 
 @dataclass
 class Source:
-    """Where a net's tables are, and the step of the dense weights that go with their rows."""
+    """Where a net's tables are, and the result whose dense weights go with their rows."""
 
     model: Model
-    step: int = 0
+    held: Bookmark = (0, 0, 0)
     is_trained: bool = True  # Until the optimizer is closed or dropped.
 
 
@@ -39,6 +39,15 @@ class _Prefetch:
     create: bool
     max_age: int
     result: Future[LookupResult]
+    row_writes: int  # The model's, when the lookup began.
+
+    def is_current(self, source: Source) -> bool:
+        """Whether the rows are young enough, and no load or import has come since."""
+        found, (incarnation, step, _) = self.result.result(), source.held
+        is_replaced = (
+            found.incarnation != incarnation or self.row_writes != source.model._row_writes
+        )
+        return not is_replaced and step - found.step <= self.max_age
 
 
 class TableModule(torch.nn.Module):
@@ -57,7 +66,7 @@ class TableModule(torch.nn.Module):
         self.embedding_dim = _check.integer("dim", dim)
         if self.embedding_dim < 1:
             raise InvalidArgumentError(f"dim is {dim}; it must be at least 1")
-        self.padding_idx = _check.optional(_check.integer)("padding_idx", padding_idx)
+        self.padding_idx = _check.optional(_check.integer)("padding_idx", signed_id(padding_idx))
         dtype = getattr(torch, dtype_name("dtype", self.table.dtype))
         self.anchor = torch.nn.Parameter(torch.zeros(0, self.embedding_dim, dtype=dtype))
         self._has_seed = "seed" in options
@@ -98,7 +107,7 @@ class TableModule(torch.nn.Module):
             distinct, positions, result = ready.distinct, ready.positions, ready.result.result()
         else:
             distinct, positions = _distinct(ids)
-        if ready is None or source.step - result.step > ready.max_age:
+        if ready is None or not ready.is_current(source):
             result = source.model.lookup({self._name: distinct}, self._creates())
         rows = to_device(result.rows[self._name], self.anchor.device).to(self.anchor.dtype)
 
@@ -265,7 +274,9 @@ def prefetch(ids: Mapping[TableModule, torch.Tensor], *, max_age: int = 0) -> No
         )
         for module in modules:
             wanted = ids[module].to(torch.int64, copy=True)
-            module._prefetches.append(_Prefetch(wanted, *found[module], create, max_age, result))
+            module._prefetches.append(
+                _Prefetch(wanted, *found[module], create, max_age, result, model._row_writes)
+            )
             del module._prefetches[:-_PREFETCHES_KEPT]
 
 

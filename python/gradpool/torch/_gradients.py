@@ -1,13 +1,14 @@
-"""An optimizer's gradients, and the step at which they were computed if the weights have moved on.
+"""An optimizer's gradients, and the result that they go with if the weights have moved on.
 
-That step is noted on the gradients themselves, so that it is gone once they have been set to None.
+That is noted on the gradients themselves, so that it is gone once they have been set to None.
 """
 
 import torch
 
+from gradpool._results import Bookmark
 from gradpool.torch._groups import ParamGroups
 
-_STEP = "_gradpool_step"
+_COMPUTED_AT = "_gradpool_computed_at"
 _PUSHED = "_gradpool_pushed_version"
 
 
@@ -16,33 +17,52 @@ def of(param_groups: ParamGroups) -> list[torch.Tensor]:
     return [gradient for gradient in gradients if gradient is not None]
 
 
-def unpushed(param_groups: ParamGroups) -> list[torch.Tensor]:
-    """Those that have been neither pushed nor zeroed since they were computed."""
-    return [
-        gradient
-        for gradient in of(param_groups)
-        if vars(gradient).get(_PUSHED) != gradient._version
-        and (gradient._values() if gradient.is_sparse else gradient).any()
-    ]
+def has_unpushed(param_groups: ParamGroups) -> bool:
+    return any(map(_is_unpushed, of(param_groups)))
 
 
-def note_step(param_groups: ParamGroups, step: int) -> None:
-    """The weights have just left `step`."""
-    for gradient in unpushed(param_groups):
-        vars(gradient).setdefault(_STEP, step)
+def _is_unpushed(gradient: torch.Tensor) -> bool:
+    """Whether it has been neither pushed nor zeroed since it was computed."""
+    return vars(gradient).get(_PUSHED) != gradient._version and bool(
+        (gradient._values() if gradient.is_sparse else gradient).any()
+    )
 
 
-def forget_step(param_groups: ParamGroups) -> None:
+def signature(param_groups: ParamGroups) -> list[tuple[int, int]]:
+    """Every backward pass changes it."""
+    return [(id(gradient), gradient._version) for gradient in of(param_groups)]
+
+
+def note_result(param_groups: ParamGroups, old: Bookmark) -> None:
+    """The weights have just left `old`."""
+    for gradient in filter(_is_unpushed, of(param_groups)):
+        vars(gradient).setdefault(_COMPUTED_AT, old)
+
+
+def forget_result(param_groups: ParamGroups) -> None:
     for gradient in of(param_groups):
-        vars(gradient).pop(_STEP, None)
+        vars(gradient).pop(_COMPUTED_AT, None)
 
 
-def take_step(param_groups: ParamGroups, current: int) -> int:
-    """Marks the gradients as pushed, and returns the step to push them under."""
-    steps = []
+def _oldest(notes: list[Bookmark], current: Bookmark) -> Bookmark:
+    """With the current revision, for the news that this worker has had is not old."""
+    if not notes:
+        return current
+    incarnation, step, _ = min(notes, key=lambda note: (note[0] == current[0], note[1]))
+    return incarnation, step, current[2]
+
+
+def computed_at(param_groups: ParamGroups, current: Bookmark) -> Bookmark:
+    notes = [vars(gradient).get(_COMPUTED_AT) for gradient in of(param_groups)]
+    return _oldest([note for note in notes if note], current)
+
+
+def mark_pushed(param_groups: ParamGroups, current: Bookmark) -> Bookmark:
+    """Returns what computed_at did."""
+    found = []
     for gradient in of(param_groups):
         notes = vars(gradient)
         notes[_PUSHED] = gradient._version
-        if _STEP in notes:
-            steps.append(notes.pop(_STEP))
-    return int(min(steps, default=current))
+        if _COMPUTED_AT in notes:
+            found.append(notes.pop(_COMPUTED_AT))
+    return _oldest(found, current)

@@ -10,9 +10,9 @@ import torch
 from gradpool import _optimizers
 from gradpool._errors import InvalidArgumentError
 from gradpool._optimizers import LACKING, Optimizer, encode_hyperparameters
+from gradpool._results import ByGroup
 from gradpool._spec import Group
 
-ByGroup: TypeAlias = dict[str, dict[str, float]]
 ParamGroups: TypeAlias = Sequence[Mapping[str, Any]]
 
 # AdamW is a subclass of Adam in some releases, and so comes first.
@@ -75,13 +75,6 @@ def _values_of(kind: type[Optimizer], group: Mapping[str, Any]) -> dict[str, flo
 def hyperparameters_of(kind: type[Optimizer], param_groups: ParamGroups) -> ByGroup:
     """Refuses an option that the server lacks."""
     return {_group_name(i): _values_of(kind, group) for i, group in enumerate(param_groups)}
-
-
-def as_stored(values: ByGroup, stored: ByGroup) -> ByGroup:
-    """The server's values for these hyperparameters, or `values` if it has other ones."""
-    if any(not values[group].keys() <= stored.get(group, {}).keys() for group in values):
-        return values
-    return {group: {name: stored[group][name] for name in values[group]} for group in values}
 
 
 def define(

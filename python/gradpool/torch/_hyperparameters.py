@@ -1,14 +1,32 @@
-"""Keeping an optimizer's parameter groups and the server's hyperparameters in step."""
+"""Keeping an optimizer's parameter groups and the job's hyperparameters the same."""
 
 import math
-from collections.abc import Collection
-from typing import Any
+from collections.abc import Collection, Iterable
+from functools import partial
+from typing import Any, TypeAlias
 
 import torch
 
 from gradpool._errors import warn
 from gradpool._optimizers import Optimizer
-from gradpool.torch._groups import ByGroup, hyperparameters_of
+from gradpool._results import ByGroup
+from gradpool.torch._groups import hyperparameters_of
+from gradpool.torch._scheduler import Adoptions
+
+# A group, and the name of one of its values.
+Key: TypeAlias = tuple[str, str]
+Values: TypeAlias = dict[Key, float]
+
+
+def _flatten(values: ByGroup) -> Values:
+    return {(group, name): value for group, own in values.items() for name, value in own.items()}
+
+
+def by_group(values: Values) -> ByGroup:
+    nested: ByGroup = {}
+    for (group, name), value in values.items():
+        nested.setdefault(group, {})[name] = value
+    return nested
 
 
 def _assign(group: dict[str, Any], name: str, value: float) -> None:
@@ -22,88 +40,116 @@ def _assign(group: dict[str, Any], name: str, value: float) -> None:
 
 
 class Hyperparameters:
-    """A value is this worker's to send if it was changed here or is `scheduled`.
-
-    Any other is the server's: sending it would undo a change that was made from outside.
+    """A value that the script has changed is an *edit*, until the job has it. Any other is the job's,
+    or an attached scheduler's, which goes on from the job's.
     """
 
     def __init__(self, kind: type[Optimizer], param_groups: list[dict[str, Any]]) -> None:
         self._kind = kind
         self._groups = param_groups
-        self._agreed = self.values()
-        self._replaced: ByGroup = {}  # The values that this worker had before it joined.
-        self._edited_at: dict[tuple[str, str], int] = {}  # The step with which a change was sent.
+        self._settled = self._values()  # The groups, less the edits.
+        self._jobs: Values = {}  # As last heard.
+        self._sent_at: dict[Key, int] = {}  # The step of each edit that a rollback would lose.
+        self._told_of_conflict = False
+        self.was_overruled = False  # Whether a rate in the groups has been replaced by the job's.
 
     def values(self) -> ByGroup:
         return hyperparameters_of(self._kind, self._groups)
 
-    def outgoing(self, scheduled: Collection[str]) -> ByGroup:
-        return _without_empty(
-            {
-                group: {
-                    name: value
-                    for name, value in values.items()
-                    if name in scheduled or value != self._agreed[group][name]
-                }
-                for group, values in self.values().items()
-            }
-        )
+    def _values(self) -> Values:
+        return _flatten(self.values())
 
-    def mark_sent(self, sent: ByGroup, step: int) -> None:
-        for group, values in sent.items():
-            self._agreed[group].update(values)
-            self._edited_at.update({(group, name): step for name in values})
+    def starting_values(self) -> ByGroup:
+        """A scheduler that was made before the optimizer was wrapped has changed the rates."""
+        groups = [{**group, "lr": group.get("initial_lr", group["lr"])} for group in self._groups]
+        return hyperparameters_of(self._kind, groups)
 
-    def resend_since(self, step: int) -> None:
-        """The job has gone back to `step`, and so has lost the changes that were sent since."""
-        for (group, name), sent_at in self._edited_at.items():
-            if sent_at >= step:
-                self._agreed[group][name] = math.nan
+    def edits(self) -> Values:
+        return {key: value for key, value in self._values().items() if value != self._settled[key]}
+
+    def scheduled(self, names: Collection[str]) -> Values:
+        return {key: value for key, value in self._settled.items() if key[1] in names}
+
+    def settle(self, still_edits: Iterable[Key] = ()) -> None:
+        """The groups' values are no edits, but for these."""
+        self._settled = self._values() | dict.fromkeys(still_edits, math.nan)
+
+    def mark_sent(self, sent: Values, step: int | None) -> None:
+        """With no `step`, a rollback is meant to undo them."""
+        self._settled |= sent
+        for key in sent:
+            self._sent_at.pop(key, None)
+            if step is not None:
+                self._sent_at[key] = step
 
     def mark_loaded(self) -> None:
-        """The groups' values are no edit of this worker's, and replace those it started with."""
-        self._agreed, self._replaced, self._edited_at = self.values(), {}, {}
+        self.settle()
+        self._sent_at, self.was_overruled = {}, False
+
+    def join(self, step: int) -> None:
+        """At step 0, what a scheduler has already done to the rates is this worker's to send."""
+        starting = _flatten(self.starting_values())
+        self._jobs = starting
+        if step == 0:
+            self._settled = starting
+
+    def go_back(
+        self, step: int, stored: ByGroup, edits: Values, scheduled: Collection[str]
+    ) -> None:
+        """Adds to `edits` those of this worker's that the job has lost by going back to `step`."""
+        self._jobs, values = _flatten(stored), self._values()
+        for key, sent_at in self._sent_at.items():
+            if sent_at >= step and key[1] not in scheduled:
+                edits[key] = values[key]
+
+    def hear(
+        self, stored: ByGroup, set_at: ByGroup, edits: Values, scheduled: Collection[str]
+    ) -> Adoptions:
+        """Puts the job's values in the groups, and takes out of `edits` those that they overrule.
+
+        Those that are `scheduled` are returned instead, since each belongs to a step.
+        """
+        adoptions: Adoptions = {}
+        before, self._jobs = self._jobs, _flatten(stored)
+        for param_group, (group, values) in zip(self._groups, self.values().items(), strict=True):
+            for name, own in values.items():
+                key, theirs = (group, name), stored[group][name]
+                if key in edits and (name in scheduled or theirs == before.get(key)):
+                    continue
+                if edits.pop(key, theirs) != theirs:
+                    self.warn_of_conflict(key, own, theirs)
+                if (step := set_at.get(group, {}).get(name)) is not None:
+                    adoption = partial(_assign, param_group, name, theirs)
+                    adoptions.setdefault(int(step), {})[name, group] = adoption
+                if name not in scheduled and own != theirs:
+                    if name == "lr":
+                        # A scheduler that is made later must start where the job's did.
+                        param_group.setdefault("initial_lr", param_group["lr"])
+                        self.was_overruled = True
+                    self._sent_at.pop(key, None)
+                    _assign(param_group, name, theirs)
+        return adoptions
+
+    def check_kept(self, sent: Values, stored: ByGroup) -> None:
+        for key, value in sent.items():
+            if value != (theirs := stored[key[0]][key[1]]):
+                self.warn_of_conflict(key, value, theirs)
+
+    def warn_of_conflict(self, key: Key, own: float, theirs: float) -> None:
+        if not self._told_of_conflict:
+            self._told_of_conflict = True
+            warn(
+                f"this worker set {key[1]} of {key[0] or 'param_groups[0]'} to {own:g}, but another "
+                f"had set it to {theirs:g}, which holds for all"
+            )
 
     def write(
         self, param_groups: list[dict[str, Any]], stored: ByGroup, scheduled: Collection[str]
-    ) -> ByGroup:
-        """Puts the values that are the server's in these groups, and returns those they replace."""
-        outgoing = self.outgoing(scheduled)
-        replaced: ByGroup = {}
+    ) -> None:
+        """Puts the job's values in a copy of the groups, but for edits and what is scheduled."""
+        edits = self.edits()
         for param_group, (group, values) in zip(param_groups, self.values().items(), strict=True):
             for name, value in values.items():
-                if name not in outgoing.get(group, {}) and stored[group][name] != value:
-                    replaced.setdefault(group, {})[name] = value
+                is_own = name in scheduled or (group, name) in edits
+                if not is_own and stored[group][name] != value:
                     _assign(param_group, name, stored[group][name])
-        return replaced
-
-    def receive(self, stored: ByGroup) -> ByGroup:
-        """For a worker with no change of its own to send."""
-        replaced = self.write(self._groups, stored, ())
-        self._agreed = self.values()
-        return replaced
-
-    def join(self, stored: ByGroup) -> None:
-        rates = [group["lr"] for group in self._groups]
-        self._replaced = self.receive(stored)
-        if any("lr" in values for values in self._replaced.values()):
-            # A scheduler that is made later must not start from the rate that the job has reached.
-            for group, rate in zip(self._groups, rates, strict=True):
-                group.setdefault("initial_lr", rate)
-
-    def warn_if_replaced(self, scheduled: Collection[str]) -> None:
-        """Once, and not before a step, by when a scheduler or a load may have settled it."""
-        if not self._replaced:
-            return
-        replaced, self._replaced = self._replaced, {}
-        if lost := _without_empty(
-            {
-                group: {name: value for name, value in values.items() if name not in scheduled}
-                for group, values in replaced.items()
-            }
-        ):
-            warn(f"this optimizer joined with the hyperparameters {lost}; the job's replaced them")
-
-
-def _without_empty(values: ByGroup) -> ByGroup:
-    return {group: own for group, own in values.items() if own}

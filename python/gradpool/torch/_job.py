@@ -1,39 +1,45 @@
-"""A worker's place in a job: taking the server's weights, and putting its own there."""
+"""A worker's place in a job: the result that it holds, and how it comes to hold the next."""
 
 import weakref
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from typing import Any
 
-from gradpool._arrays import Array, DType
+from gradpool._arrays import DType
 from gradpool._client import Client
-from gradpool._errors import warn
-from gradpool._layout import Tree
+from gradpool._errors import error_for, warn
 from gradpool._model import Model
-from gradpool.torch import _gradients, _state
+from gradpool._results import Bookmark, Snapshot, StepResult
+from gradpool.torch import _edits, _gradients, _state
 from gradpool.torch._embedding import Source
+from gradpool.torch._extras import Extra
+from gradpool.torch._hyperparameters import Hyperparameters, Values, by_group
 from gradpool.torch._replica import Replica
 from gradpool.torch._scheduler import Schedulers
 from gradpool.torch._slot import Role
 
-_PARAMETERS = (Role.TRAINED, Role.FROZEN)
-# `gradpool export` reads these claims, and writes a tied variable under each of its names.
-_ALIAS_CLAIM = "gradpool.alias {}={}"
-_LONGEST_KEY = 1024
-
 
 class Job:
-    """The step that this worker is at, and every way but a push in which its weights travel."""
+    """Keeps the net, the groups and the schedulers at one of the model's results."""
 
     def __init__(
-        self, client: Client, model: Model, replica: Replica, schedulers: Schedulers
+        self,
+        client: Client,
+        model: Model,
+        replica: Replica,
+        hyperparameters: Hyperparameters,
+        schedulers: Schedulers,
     ) -> None:
         self.source = Source(model)
         self.steps_taken = 0
         self._client = client
         self._model = model
         self._replica = replica
+        self._hyperparameters = hyperparameters
         self._schedulers = schedulers
-        self._told_of_frozen = False
+        self._joined_at = 0
+        self._frozen = frozenset(replica.names(Role.FROZEN))
+        self._moving = replica.names(Role.TRAINED, Role.BUFFER)
+        self._frozen_due: set[str] = set()  # Changed here, and not yet received back.
         self._abandon_tables = weakref.finalize(self, setattr, self.source, "is_trained", False)
 
     def close(self) -> None:
@@ -41,37 +47,166 @@ class Job:
         self._replica.retire()
 
     @property
+    def held(self) -> Bookmark:
+        return self.source.held
+
+    @property
     def step(self) -> int:
-        return self.source.step
+        return self.source.held[1]
 
-    def receive(self, step: int, variables: Tree, rounding: DType | None = None) -> None:
-        self._replica.receive(variables, rounding)
-        old, self.source.step = self.step, step
-        if step != old:
-            _gradients.note_step(self._replica.param_groups, old)
-            self._schedulers.seek(step)
+    def join(self, keeps_own_weights: bool) -> None:
+        if self._model.created and (extras := self._replica.changed_extras()):
+            self._model._edit({}, {}, extras, None)
+        snapshot = self._model._pull([] if keeps_own_weights else None, self.held)
+        self._joined_at = snapshot.step
+        self._hyperparameters.join(snapshot.step)
+        if keeps_own_weights:
+            self.source.held = 0, snapshot.step, 0
+        else:
+            self._take(snapshot)
 
-    def pull(self, names: list[str] | None = None, **options: Any) -> None:
-        snapshot = self._model.pull(names, **options)
-        self.receive(snapshot.step, snapshot.variables)
+    # ---- From the server ----
 
-    def record_aliases(self) -> None:
-        for alias, variable in self._replica.aliases.items():
-            key = _ALIAS_CLAIM.format(alias, variable)
-            if len(key.encode()) <= _LONGEST_KEY:
-                self._model.claim(key)
+    def _names(self) -> list[str] | None:
+        """Frozen parameters travel only when they have changed."""
+        return [*self._moving, *self._frozen_due] if self._frozen else None
+
+    def pull(self, **options: Any) -> None:
+        self._take(self._model._pull(None, self.held, **options))
+
+    def rejoin(self) -> None:
+        """Takes all of the job's state, in place of whatever has been loaded into this worker."""
+        self._hyperparameters.mark_loaded()
+        offered = self._replica.changed_extras()
+        self._take(self._model._pull(None, (0, 0, 0)), offered=offered)
+
+    def catch_up(self) -> None:
+        """As `pull`, with no loss of local changes, and with only what may have changed."""
+        self.settle_local_changes()
+        self._take(self._model._pull(self._names(), self.held))
+
+    def push(
+        self,
+        gradients: dict[str, Any],
+        computed_at: Bookmark,
+        weight: float,
+        metrics: Any,
+        timeout: float | None,
+    ) -> StepResult:
+        edits = self._hyperparameters.edits()
+        self._check_unattached(edits)
+        if self._schedulers.end_loading():
+            edits = self._hyperparameters.scheduled(self._schedulers.scheduled) | edits
+        riders: dict[str, Any] = {"since": computed_at}
+        if scheduled := self._schedulers.scheduled:
+            values = self._hyperparameters.scheduled(scheduled)
+            riders["scheduled"] = by_group({k: v for k, v in values.items() if k not in edits})
+        extras = self._replica.changed_extras()
+        if extras and weight != 0:
+            riders["extras"] = extras
+        result = self._model._step_with(
+            gradients,
+            computed_at[1],
+            weight,
+            metrics,
+            by_group(edits),
+            self._names(),
+            timeout,
+            riders,
+        )
+        if result.accepted:
+            self._hyperparameters.mark_sent(edits, computed_at[1])
+            if edits and result.hyperparameters:
+                self._hyperparameters.check_kept(edits, result.hyperparameters)
+        pending = {} if result.accepted else edits
+        self._take(result, self._client._rounding, extras, pending)
+        if pending:  # A worker that is always stale must be heard too.
+            self.send_hyperparameters()
+        return result
+
+    def _check_unattached(self, edits: Values) -> None:
+        is_astray = self._hyperparameters.was_overruled and self._schedulers.has_unattached()
+        if is_astray and any(name == "lr" for _, name in edits):
+            raise error_for(
+                "FAILED_PRECONDITION",
+                "this optimizer's scheduler is not attached, and is out of step with the job, so it "
+                "would give every worker a wrong rate. Call optimizer.attach(scheduler), with "
+                'every="epoch" if it counts epochs',
+            )
+
+    def _take(
+        self,
+        result: Snapshot,
+        rounding: DType | None = None,
+        offered: Mapping[str, Extra] | None = None,
+        edits: Values | None = None,
+    ) -> None:
+        """`result` has every variable that moves, and news relative to the one that is held."""
+        while missing := self._frozen_missing_from(result):
+            self._frozen_due |= missing
+            result, rounding = self._model._pull(self._names(), self.held), None
+        old, self.source.held = self.held, (result.incarnation, result.step, result._revision)
+        is_reset = result.incarnation != old[0]
+        if old[0] and (is_reset or result.step != old[1]):
+            _gradients.note_result(self._replica.param_groups, old)
+        if result._extras or offered or is_reset:
+            self._replica.receive_extras(result._extras or {}, is_reset, offered or {})
+        self._replica.receive(result.variables, rounding)
+        self._frozen_due.clear()
+        self._follow(result, result.step, is_reset, edits)
+
+    def _frozen_missing_from(self, result: Snapshot) -> set[str]:
+        changed = self._frozen if result.incarnation != self.held[0] else result.edited
+        return {name for name in changed if name in self._frozen and name not in result.variables}
+
+    def _follow(self, news: Snapshot, step: int, is_reset: bool, edits: Values | None) -> None:
+        """Brings the groups to `step`. Of `edits`, those stay that the job has not overruled."""
+        hyperparameters, schedulers = self._hyperparameters, self._schedulers
+        schedulers.note_epochs(news._epochs or {}, news.step, is_reset)
+        if news.hyperparameters is None and not schedulers.scheduled:
+            return
+        if edits is None:
+            edits = hyperparameters.edits()
+        if news.hyperparameters is not None:
+            if is_reset:
+                hyperparameters.go_back(step, news.hyperparameters, edits, schedulers.scheduled)
+            schedulers.adopt(
+                hyperparameters.hear(
+                    news.hyperparameters, news._set_at or {}, edits, schedulers.scheduled
+                )
+            )
+        schedulers.replay(step) if is_reset and not edits else schedulers.seek(step)
+        hyperparameters.settle(edits)
+
+    def match(self, state: Mapping[str, Any]) -> None:
+        """Takes the weights that go with a state that is being saved."""
+        if state["step"] == self.step and self._replica.has_received(state["variables"]):
+            self._replica.refine(state["variables"])
+            return
+        changed = self._replica.changed()
+        lost = f" {_edits.was_changed(changed)}, and that change is lost." if changed else ""
+        old = self.held
+        # The news is asked for again with the next result, which may be of a later step.
+        self.source.held = old[0], state["step"], old[2]
+        _gradients.note_result(self._replica.param_groups, old)
+        self._replica.receive_extras(state.get("extras", {}), True, {})
+        self._replica.receive(state["variables"])
+        self._follow(self._model._pull([], old), self.step, False, None)
+        warn(
+            f"the job has moved on since this worker's weights of step {old[1]}, so the optimizer's "
+            f"state is of step {self.step}, and the net now has the weights to match.{lost} Copy "
+            "the net and the scheduler after optimizer.state_dict(), not before"
+        )
+
+    # ---- To the server ----
 
     def is_newcomer(self) -> bool:
         """Whether others are training already, and this worker is only starting up."""
         if self.steps_taken:
             return False
         others = [w for w in self._model.info().workers if w.name != self._client.worker]
-        # A handle of its own: a pull through ours would vouch for weights that it did not fetch.
-        last_step = self._client.model(self._model.name).pull([])
+        last_step = self._model._pull([], self.held)
         return last_step.count > 0 and any(worker.holds_lease for worker in others)
-
-    def _is_behind(self, state: Mapping[str, Any]) -> bool:
-        return state["step"] != self.step or not self._replica.has_received(state["variables"])
 
     def load(self, parts: Mapping[str, Any]) -> None:
         """Replaces these parts of the server's state, "step" among them, and the weights."""
@@ -83,85 +218,40 @@ class Job:
             # What the net has loaded is meant as it is, even where it equals a rounded value.
             loaded = {name: weights[name] for name in self._replica.overwritten() & weights.keys()}
             exact = self._replica.unrounded(weights, current["variables"])
-            return _state.merge(current, parts, exact | loaded)
+            kept = current.get("extras", {}) if is_repeat else self._replica.extras.known
+            extras = {**kept, **self._replica.changed_extras()}
+            return _state.merge(current, {**parts, "extras": extras}, exact | loaded)
 
         _state.edit_state(self._model, f"step {parts['step']} at {self.step}", edit)
-        self.pull()
+        self.rejoin()
+
+    def send_hyperparameters(self, is_undone_by_rollback: bool = False, **options: Any) -> None:
+        if edits := self._hyperparameters.edits():
+            self._check_unattached(edits)
+            for group, values in by_group(edits).items():
+                self._model.set_hyperparameters(group=group, **values, **options)
+            self._hyperparameters.mark_sent(edits, None if is_undone_by_rollback else self.step)
 
     def publish(self) -> None:
-        self._edit_weights(self._replica.changed(), lambda _: True)
-        self.pull()
-
-    def _edit_weights(
-        self, weights: Mapping[str, Array], may: Callable[[dict[str, Any]], bool]
-    ) -> bool:
-        """Whether the server has these weights afterwards."""
-
-        def edit(current: dict[str, Any]) -> dict[str, Any]:
-            exact = self._replica.unrounded(weights, current["variables"])
-            return _state.merge(current, {}, exact) if may(current) else current
-
-        stored = _state.edit_state(self._model, f"weights at {self.step}", edit)["variables"]
-        wanted = self._replica.unrounded(weights, stored)
-        return _state.same(wanted, {name: stored[name] for name in weights})
-
-    def _harms_nobody(self, current: dict[str, Any]) -> bool:
-        """A load drops the pushes that wait, which is right only while the job is starting up."""
-        if self._is_behind(current):
-            return False
-        return not self.steps_taken or self._model.info().num_accumulated == 0
+        changed, extras = self._replica.changed(), self._replica.changed_extras()
+        if changed or extras:
+            self._model._edit(changed, self._replica.masks(changed), extras, None)
+        self.send_hyperparameters()
+        self._take(self._model._pull(None, self.held), offered=extras)
 
     def settle_local_changes(self) -> None:
         """For before the server's weights overwrite this worker's."""
-        if changed := self._replica.changed(Role.TRAINED):
-            self._offer(changed)
-        if not self._told_of_frozen and (frozen := self._replica.changed(Role.FROZEN)):
-            self._told_of_frozen = True
-            warn(
-                f"{_was_changed(frozen)}. The optimizer lacks it, so the server and the other "
-                "workers keep the old value until optimizer.publish()"
-            )
-
-    def _offer(self, changed: dict[str, Array]) -> None:
-        is_kept = False
-        if self._model.info().step == self.step and not self.is_newcomer():
-            weights = changed | self._replica.changed(Role.FROZEN)
-            is_kept = self._edit_weights(weights, self._harms_nobody)
-            # Between backward and a push, the buffers still hold what is to be pushed.
-            self.pull(self._replica.names(*_PARAMETERS))
-        if is_kept:
-            warn(
-                f"{_was_changed(changed)}, and is now the whole job's. optimizer.publish() does "
-                "this with no warning"
-            )
-        else:
-            warn(
-                f"{_was_changed(changed)}, but others are training, so the server's weights "
-                "replace it. optimizer.publish() would have made it the whole job's"
-            )
+        if changed := self._replica.changed(Role.TRAINED, Role.FROZEN):
+            self._frozen_due |= self._frozen & changed.keys()
+            # A late worker that loads or draws its starting weights must not undo the training.
+            if self._joined_at > 0 and self.is_newcomer():
+                _edits.warn_of_loss(changed, "others are training")
+            else:
+                _edits.offer(self._model, self._replica, changed, self.held)
 
     def warn_of_lost_buffers(self) -> None:
         if changed := self._replica.changed(Role.BUFFER):
             warn(
-                f"{_was_changed(changed)}, and the server's value replaces it. A buffer's change "
-                "reaches the job with optimizer.step() or optimizer.publish()"
+                f"{_edits.was_changed(changed)}, and the server's value replaces it. A buffer's "
+                "change reaches the job with optimizer.step() or optimizer.publish()"
             )
-
-    def catch_up(self, state: Mapping[str, Any]) -> None:
-        """Takes the weights that go with a state that is being saved."""
-        if not self._is_behind(state):
-            self._replica.refine(state["variables"])
-            return
-        changed = self._replica.changed(Role.TRAINED, Role.BUFFER)
-        lost = f" {_was_changed(changed)}, and that change is lost." if changed else ""
-        old = self.step
-        self.receive(state["step"], state["variables"])
-        warn(
-            f"the job has moved on since this worker's weights of step {old}, so the optimizer's "
-            f"state is of step {self.step}, and the net now has the weights to match.{lost} Copy "
-            "the net and the scheduler after optimizer.state_dict(), not before"
-        )
-
-
-def _was_changed(changed: Mapping[str, Array]) -> str:
-    return f"{next(iter(changed))!r} was changed on this worker after the optimizer was wrapped"

@@ -1,8 +1,10 @@
 """An optimizer whose steps are taken by a gradpool server."""
 
+import contextlib
 import os
+import threading
 import weakref
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any, NoReturn, Self, Unpack
 
 import torch
@@ -10,20 +12,38 @@ from torch.optim.lr_scheduler import LRScheduler
 
 from gradpool import _check
 from gradpool._client import Client, IfExists, Reduction, Transport, connect
-from gradpool._errors import InvalidArgumentError, NotFoundError, WrongTypeError, error_for, warn
-from gradpool._results import StepResult
+from gradpool._errors import (
+    Error,
+    InvalidArgumentError,
+    NotFoundError,
+    WrongTypeError,
+    error_for,
+    warn,
+)
+from gradpool._loader import PARTING_SECONDS
+from gradpool._model import Model
+from gradpool._results import Bookmark, StepResult
 from gradpool._spec import Settings
-from gradpool.torch import _gradients, _groups, _state
+from gradpool._task import Task
+from gradpool.torch import _distributed_checkpoint, _gradients, _groups, _state
 from gradpool.torch._hyperparameters import Hyperparameters
 from gradpool.torch._job import Job
 from gradpool.torch._outbox import Outbox
 from gradpool.torch._replica import Replica
-from gradpool.torch._scheduler import Schedulers, position_of
+from gradpool.torch._scheduler import Every, Schedulers
 from gradpool.torch._slot import Role
 
 _HOOKS = ("_optimizer_step_pre_hooks", "_optimizer_step_post_hooks")
+# Seconds for which the first step waits for one of $WORLD_SIZE workers that has not connected.
+_START_WAIT = 10
 
-open_optimizers: "weakref.WeakSet[DistributedOptimizer]" = weakref.WeakSet()
+_open: "weakref.WeakSet[DistributedOptimizer]" = weakref.WeakSet()
+_open_lock = threading.Lock()
+
+
+def open_optimizers() -> list["DistributedOptimizer"]:
+    with _open_lock:
+        return list(_open)
 
 
 def world_size() -> int:
@@ -45,7 +65,8 @@ class DistributedOptimizer(torch.optim.Optimizer):
     address, worker, transport, compression: As for gradpool.connect. Or pass a `client`.
     timeout: For connecting and for each later wait.
     reduction, deterministic, if_exists: As for Client.model.
-    settings: See gradpool.Settings. `start_quorum` is by default $WORLD_SIZE.
+    settings: See gradpool.Settings. `start_quorum` is by default $WORLD_SIZE, and `start_wait` is
+        then 10.
     """
 
     # GradScaler then calls `step` even after an overflow, so that the others need not wait.
@@ -78,11 +99,9 @@ class DistributedOptimizer(torch.optim.Optimizer):
             raise InvalidArgumentError("a client has its own transport and compression")
         self._kind = _groups.kind_of(optimizer)
         self._hyperparameters = Hyperparameters(self._kind, optimizer.param_groups)
-        self._replica = Replica(net, optimizer.param_groups)
-        self._adopt(optimizer)
-        self._schedulers = Schedulers(self.param_groups)
         self.accepted = False  # Whether the last step counted this worker's gradient.
         self.result: StepResult | None = None
+        self._thread = threading.get_ident()
 
         self._owns_client = client is None
         self._client = client or connect(
@@ -93,27 +112,28 @@ class DistributedOptimizer(torch.optim.Optimizer):
             timeout=timeout,
             default_timeout=timeout,
         )
+        try:
+            stored: Model | None = self._client.model(name)
+        except (NotFoundError, InvalidArgumentError):
+            stored = None
+        self._replica = Replica(net, optimizer.param_groups, stored and stored._native.layout())
+        self._adopt(optimizer)
+        self._schedulers = Schedulers(self.param_groups, self, optimizer)
+        has_state = bool(optimizer.state) and _state.count_updates(optimizer.state) != 0
         options = {"reduction": reduction, "deterministic": deterministic, "if_exists": if_exists}
-        self._open(name, {**options, **settings})
+        self._open(name, stored, {**options, **settings})
         try:
             self._replica.open()
-            self._start(optimizer)
+            # The weights that go with such a state are this worker's own, and are loaded with it.
+            self._job.join(keeps_own_weights=has_state)
+            if has_state:
+                self.load_state_dict(optimizer.state_dict())
+                optimizer.state.clear()
         except BaseException:
             self._job.close()
             raise
-        open_optimizers.add(self)
-
-    def _start(self, optimizer: torch.optim.Optimizer) -> None:
-        info = self.model.info()
-        self._job.source.step = info.step
-        self._job.record_aliases()
-        if optimizer.state and _state.count_updates(optimizer.state) != 0:
-            # The weights that go with this state are this worker's own, and are loaded with it.
-            self.load_state_dict(optimizer.state_dict())
-            optimizer.state.clear()
-        else:
-            self._hyperparameters.join(info.hyperparameters)
-            self._job.pull()
+        with _open_lock:
+            _open.add(self)
 
     def _adopt(self, optimizer: torch.optim.Optimizer) -> None:
         """Shares the groups, so that a scheduler may be made for either optimizer."""
@@ -125,6 +145,7 @@ class DistributedOptimizer(torch.optim.Optimizer):
                 groups[0].get("param_names", []).append(f"{name}.anchor")
         super().__init__([{"params": []}], optimizer.defaults)
         self.param_groups = groups
+        self._forget_state()
         for hooks in _HOOKS:
             getattr(self, hooks).update(getattr(optimizer, hooks))
         self._wrapped = optimizer
@@ -132,43 +153,45 @@ class DistributedOptimizer(torch.optim.Optimizer):
         self._names = [self._replica.name_of(p) for group in groups for p in group["params"]]
         self._tables = self._replica.tables
 
-    def _open(self, name: str, options: dict[str, Any]) -> None:
-        # A worker that joins late has other rates than the job, which its scheduler will cure, and
-        # may have been started with another $WORLD_SIZE. Neither deserves a warning.
-        try:
-            info = self._client.model(name).info()
-            stored, start_quorum = info.hyperparameters, info.settings["start_quorum"]
-        except (NotFoundError, InvalidArgumentError):
-            stored, start_quorum = {}, world_size()
-        if options.get("quorum", "live") == "live":
-            options.setdefault("start_quorum", start_quorum)
-        values = _groups.as_stored(self._hyperparameters.values(), stored)
+    def _forget_state(self) -> None:
+        self.state = _distributed_checkpoint.State(self._kind, self.param_groups)  # type: ignore[assignment]
+
+    def _open(self, name: str, stored: Model | None, options: dict[str, Any]) -> None:
+        if options.get("quorum", "live") == "live" and "start_quorum" not in options:
+            # A worker that joins late may have been started with another $WORLD_SIZE.
+            start = stored.info().settings if stored else {"start_quorum": world_size()}
+            options["start_quorum"] = start["start_quorum"]
+            options.setdefault("start_wait", start.get("start_wait", _START_WAIT))
 
         tables = {name: module._define(name) for name, module in self._replica.tables.items()}
+        trained = set(self._replica.names(Role.TRAINED))
         members = [
             [
                 member
                 for member in map(self._replica.name_of, group["params"])
-                if member not in tables or tables[member].optimizer is None
+                if member in trained or (member in tables and tables[member].optimizer is None)
             ]
             for group in self.param_groups
         ]
-        optimizer, groups = _groups.define(self._kind, values, members)
+        optimizer, groups = _groups.define(
+            self._kind, self._hyperparameters.starting_values(), members
+        )
         self.model = self._client.model(
             name,
-            self._replica.owned(),
+            self._replica.initial_values(),
             tables=tables,
             optimizer=optimizer,
             groups=groups,
             buffers=self._replica.buffer_rules(),
+            _exports=self._replica.exports(),
             **options,
         )
-        self._job = Job(self._client, self.model, self._replica, self._schedulers)
+        self._job = Job(
+            self._client, self.model, self._replica, self._hyperparameters, self._schedulers
+        )
         self._outbox = Outbox(self._client, self.model)
         for table, module in self._replica.tables.items():
             module._bind(table, self._job.source)
-        frozen = self._replica.names(Role.FROZEN)
-        self._moving = self._replica.names(Role.TRAINED, Role.BUFFER) if frozen else None
 
     @property
     def global_step(self) -> int:
@@ -188,7 +211,8 @@ class DistributedOptimizer(torch.optim.Optimizer):
         Afterwards `accepted` is False if the gradients were stale, or had overflowed under a
         GradScaler; the parameters are current all the same. Returns what `closure` did.
 
-        weight: This worker's share of the mean, such as the size of its batch.
+        weight: This worker's share of the mean, such as the size of its batch. At 0 nothing is
+            learned from the batch, and its loss may be NaN.
         metrics: Numbers to be averaged over the workers, into `result.metrics`.
         """
         loss = None
@@ -197,29 +221,31 @@ class DistributedOptimizer(torch.optim.Optimizer):
                 loss = closure()
         overflowed = bool(getattr(self, "found_inf", False))
         gradients = {} if overflowed else self._to_push()
-        step = _gradients.take_step(self.param_groups, self.global_step)
-        # Gradients from before a rollback are of a step that the server would refuse.
-        is_void = overflowed or step > self.global_step
-        if is_void:
-            self.result = self._exchange({}, self.global_step, 0, None, timeout)
-        else:
-            self.result = self._exchange(gradients, step, weight, metrics, timeout)
-        self.accepted = self.result.accepted and not is_void
+        computed_at = _gradients.mark_pushed(self.param_groups, self._job.held)
+        # As in PyTorch, a step with nothing to learn from changes nothing, and so not the mean.
+        is_empty = overflowed or (not metrics and all(g is None for g in gradients.values()))
+        self.result = self._exchange(
+            gradients, computed_at, 0 if is_empty else weight, metrics, timeout
+        )
+        self.accepted = self.result.accepted and not overflowed
         self._job.steps_taken += 1
+        self._schedulers.count_step(self.accepted)
         return loss
 
     def skip(self, *, timeout: float | None = None) -> None:
         """Takes part in a step with no gradient, and copies in the new weights.
 
-        Gradients that were computed before it are stale afterwards.
+        Gradients that were computed before it are stale afterwards, and their batches count as
+        trained.
         """
         # What a batch did to the buffers goes the way of its gradients.
-        if not _gradients.unpushed(self.param_groups):
+        if not _gradients.has_unpushed(self.param_groups):
             self._job.warn_of_lost_buffers()
-        self._exchange({}, self.global_step, 0, None, timeout)
+        self._exchange({}, self._job.held, 0, None, timeout)
+        self._schedulers.count_step(False)
 
     def zero_grad(self, set_to_none: bool = True) -> None:
-        _gradients.forget_step(self.param_groups)
+        _gradients.forget_result(self.param_groups)
         super().zero_grad(set_to_none)
 
     def _to_push(self) -> dict[str, Any]:
@@ -241,72 +267,53 @@ class DistributedOptimizer(torch.optim.Optimizer):
     def _exchange(
         self,
         gradients: dict[str, Any],
-        step: int,
+        computed_at: Bookmark,
         weight: float,
         metrics: Any,
         timeout: float | None,
     ) -> StepResult:
         self._check_sizes()
+        self._thread = threading.get_ident()
         self._job.settle_local_changes()
-        self._schedulers.end_loading()
-        self._hyperparameters.warn_if_replaced(self._schedulers.scheduled)
-        self._schedulers.warn_if_unattached(self, self._wrapped)
+        self._schedulers.warn_if_unattached()
         self._wrapped._opt_called = True  # type: ignore[attr-defined]
-        riding = self._hyperparameters.outgoing(self._schedulers.scheduled)
-        step = min(step, self.global_step)
-        result = self.model.step(
-            gradients,
-            step,
-            weight=weight,
-            metrics=metrics,
-            hyperparameters=riding,
-            names=self._moving,
-            timeout=timeout,
-        )
-        if result.accepted:
-            self._hyperparameters.mark_sent(riding, step)
-        # No step leads to a loaded or restored state, and only such a state is behind a push.
-        is_reset = not result.accepted and (result.count == 0 or result.step <= step)
-        if is_reset:
-            self._job.record_aliases()  # The checkpoint may be from before they were recorded.
-            self._hyperparameters.resend_since(result.step)
-        if is_reset and self._moving is not None:  # Frozen parameters may have changed too.
-            self._job.pull()
-        else:
-            self._job.receive(result.step, result.variables, self._client._rounding)
-        return result
+        return self._job.push(gradients, computed_at, weight, metrics, timeout)
 
     def _check_sizes(self) -> None:
         if [len(group["params"]) for group in self.param_groups] != self._sizes:
             _refuse_new_parameters()
 
-    def attach(self, scheduler: LRScheduler, *, every: int = 1) -> None:
-        """Makes the global step the scheduler's position. Its own `step` then does nothing.
+    def attach(self, scheduler: LRScheduler, *, every: Every = 1) -> None:
+        """Makes the job's progress the scheduler's position. Its own `step` then moves nothing.
 
-        every: Global steps to one of the scheduler's, for one that counts epochs.
+        every: Global steps to one of the scheduler's, or "epoch" for each that an ElasticLoader
+            finishes. Calls of its `step` that contradict this are an error.
         """
         if not isinstance(scheduler, LRScheduler):
             raise _check.wrong_type(
                 "scheduler", scheduler, "a torch.optim.lr_scheduler.LRScheduler"
             )
-        if _check.integer("every", every) < 1:
-            raise InvalidArgumentError(f"every is {every}; it must be at least 1")
+        if every != "epoch" and (not hasattr(every, "__index__") or int(every) < 1):
+            raise InvalidArgumentError(f'every is {every!r}; it must be "epoch", or at least 1')
         if scheduler in self._schedulers:
             return
-        step = position_of(scheduler) * every
-        self._schedulers.add(scheduler, every, self._resume_schedule)
         # The scheduler checks that it is not stepped before its optimizer has been.
         scheduler.optimizer._opt_called = True  # type: ignore[attr-defined]
-        self._resume_schedule(step)
+        self._schedulers.add(scheduler, every, self._resume_schedule)
 
     def _resume_schedule(self, step: int) -> None:
         """A checkpoint from plain PyTorch may have its step nowhere but in the scheduler."""
         if step > self.global_step and not self._job.steps_taken and not self._job.is_newcomer():
             self._job.load({"step": step})
+        edits = self._hyperparameters.edits()
         self._schedulers.resume(step, self.global_step)
+        self._hyperparameters.settle(k for k in edits if k[1] not in self._schedulers.scheduled)
 
     def publish(self) -> None:
-        """Makes what was changed in this worker's parameters and buffers the whole job's."""
+        """Makes what was changed in this worker's net and groups the whole job's, at once.
+
+        Only the elements that were changed are replaced, whatever steps have been taken since.
+        """
         self._job.publish()
 
     def pull(self, *, min_step: int | None = None, timeout: float | None = None) -> None:
@@ -322,18 +329,25 @@ class DistributedOptimizer(torch.optim.Optimizer):
         """
         self._check_sizes()
         server = self.model.state_dict()
-        self._job.catch_up(server)
-        for name, parameter in self._replica.tensors(server["optimizer_state"]).items():
-            if state := _state.to_pytorch(self._kind, server["optimizer_state"][name]):
+        self._job.match(server)
+        slots = server["optimizer_state"]
+        for name, parameter in self._replica.tensors(slots).items():
+            if state := _state.to_pytorch(self._kind, slots[name], parameter):
                 self.state[parameter] = state
         try:
-            saved = _state.with_extras(super().state_dict(), server)
+            saved = super().state_dict()
         finally:
-            self.state.clear()
+            self._forget_state()
+        saved["state"] = dict(sorted(saved["state"].items()))
         # Not into this worker's groups: it may have yet to make a change that the others have made.
         stored, scheduled = server["hyperparameters"], self._schedulers.scheduled
         self._hyperparameters.write(saved["param_groups"], stored, scheduled)
-        return saved
+        extras = _state.extras_of(server)
+        if caller := _distributed_checkpoint.caller():
+            return _distributed_checkpoint.adapt(
+                saved, self._kind, self.param_groups, extras, caller
+            )
+        return _state.with_extras(saved, extras)
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
         """Sends a state from PyTorch or gradpool to the server, with this worker's weights.
@@ -347,34 +361,34 @@ class DistributedOptimizer(torch.optim.Optimizer):
             for group, loaded in zip(groups, self.param_groups, strict=True):
                 group.update(loaded)
             self.param_groups = groups
-            self._send_state(state_dict)
+            self._send_state(_distributed_checkpoint.restore(state_dict))
         except BaseException:
             for group, values in zip(groups, before, strict=True):
                 group.update(values)
             raise
         finally:
             self.param_groups = groups
-            self._schedulers.replay(self.global_step)
+            self._forget_state()
+        self._schedulers.replay(self.global_step)
+        self._hyperparameters.mark_loaded()
 
     def _send_state(self, saved: dict[str, Any]) -> None:
         step = _state.step_of(saved, self.global_step)
         self._check_sizes()
         values = self._hyperparameters.values()
+        trained = self._replica.tensors(self._replica.names(Role.TRAINED))
+        parts = _state.to_server(saved, step, self._names, trained, self._tables)
         if self._job.is_newcomer():
-            self._job.pull()
-            self._hyperparameters.mark_loaded()
-            self._hyperparameters.receive(self.model.info().hyperparameters)
+            self._job.rejoin()
             if self.global_step != step:
                 warn(
                     f"others are training, at step {self.global_step}, so this worker joins them "
                     f"and does not load the state of step {step}"
                 )
         else:
-            parameters = self._replica.tensors(n for n in self._names if n not in self._tables)
-            parts = _state.to_server(saved, step, self._names, parameters)
             self._job.load({**parts, "hyperparameters": values})
-            self._hyperparameters.mark_loaded()
-        self._schedulers.note_loaded_groups(saved["param_groups"], step)
+        epochs = _state.epochs_in(parts["data"])
+        self._schedulers.note_loaded_groups(saved["param_groups"], step, epochs)
 
     def add_param_group(self, param_group: dict[str, Any]) -> None:
         """Refused: a model's variables are fixed when it is created."""
@@ -383,21 +397,47 @@ class DistributedOptimizer(torch.optim.Optimizer):
         super().add_param_group(param_group)
 
     def claim(self, key: str) -> bool:
-        """True for the first worker to ask with this key: what "rank 0" was for."""
+        """True for the first worker to ask with this key, even if that one then dies."""
         return self.model.claim(key)
+
+    @contextlib.contextmanager
+    def task(self, key: str, *, wait: bool = True) -> Iterator[bool]:
+        """`with optimizer.task("epoch 3") as mine:` gives True to one worker: what rank 0 was for.
+
+        The task is done when that worker's block ends, and what it has changed in the weights and
+        the rates is then the job's. If it dies or raises, another gets True. A rollback to before
+        the task makes it due again.
+
+        wait: While another has the task, waits to take over, for `max_idle` at most. No step waits
+            for this worker meanwhile.
+        """
+        job = self._job
+        with Task(self.model, key, wait, None, lambda: job.held) as task:
+            is_behind = wait and task.job not in (None, job.held)
+            if is_behind and not task.is_won and not _gradients.has_unpushed(self.param_groups):
+                job.catch_up()
+            yield task.is_won
+            if task.is_won and not self._client._is_closed:
+                job.settle_local_changes()
+                job.send_hyperparameters(is_undone_by_rollback=True)
 
     def leave(self) -> None:
         """No step waits for this worker until it steps again, as during a long evaluation."""
+        self._job.send_hyperparameters()
         self.model.leave()
 
     def close(self) -> None:
         """Leaves the job for good. Exit does so too."""
-        open_optimizers.discard(self)
-        self._job.close()
-        if self._owns_client:
-            self._client.close()
-        else:
-            self.leave()
+        with _open_lock:
+            was_open = self in _open
+            _open.discard(self)
+        try:
+            if was_open:
+                with contextlib.suppress(Error):
+                    self._job.send_hyperparameters(timeout=PARTING_SECONDS)
+        finally:
+            self._job.close()
+            self._client.close() if self._owns_client else self.model.leave()
 
     def __enter__(self) -> Self:
         return self

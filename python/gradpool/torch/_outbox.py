@@ -12,12 +12,16 @@ from gradpool.torch._tensors import to_gradients, to_tensor
 
 
 def _can_move(gradient: torch.Tensor) -> bool:
-    """Whether it is on the CPU, in memory that PyTorch made and that nothing else refers to."""
-    if not gradient.is_cpu or gradient.layout is not torch.strided or gradient.requires_grad:
-        return False
-    storage = gradient.untyped_storage()
-    users = torch._C._storage_Use_Count(storage._cdata)  # `storage` is one of them.
-    return gradient.is_contiguous() and users == 2 and not storage.is_shared()
+    is_dense = gradient.is_cpu and gradient.layout is torch.strided and gradient.is_contiguous()
+    return is_dense and not gradient.requires_grad and not gradient.untyped_storage().is_shared()
+
+
+def _move(gradient: torch.Tensor, buffer: torch.Tensor) -> None:
+    """Does nothing if anything else refers to its memory, which then outlives the move."""
+    old, offset = weakref.ref(gradient.untyped_storage()), gradient.storage_offset()
+    gradient.data = buffer.copy_(gradient)
+    if (shared := old()) is not None:
+        gradient.data = buffer.new_empty(0).set_(shared, offset, buffer.shape)
 
 
 class Outbox:
@@ -55,4 +59,4 @@ class Outbox:
         for name, array in self._model.gradient_buffers(names).items() if names else ():
             gradient, buffer = gradients[name], to_tensor(array)
             if (buffer.dtype, buffer.shape) == (gradient.dtype, gradient.shape):
-                gradient.data = buffer.copy_(gradient)
+                _move(gradient, buffer)

@@ -9,11 +9,14 @@ def _bits(array: Array) -> Array:
     return array.view(np.uint32)
 
 
-def is_rounding_of(received: Array, exact: Array, dtype: DType) -> bool:
-    """Both are float32. A shard sends its part as it is if that would overflow."""
+def unless_rounded(received: Array, exact: Array, dtype: DType) -> Array:
+    """Where `received` does not stand for `exact`. Both are float32.
+
+    A shard sends its part as it is if rounding would overflow.
+    """
     with np.errstate(over="ignore"):
         rounded = exact.astype(dtype).astype(np.float32)
-    return bool(np.all((_bits(received) == _bits(rounded)) | (_bits(received) == _bits(exact))))
+    return np.asarray((_bits(received) != _bits(rounded)) & (_bits(received) != _bits(exact)))
 
 
 def edits_over(local: Array, received: Array, exact: Array) -> Array:

@@ -1,14 +1,22 @@
-"""Learning-rate schedulers whose position is the global step."""
+"""Learning-rate schedulers whose position is the global step, or the number of finished epochs."""
 
 import copy
 import math
-from collections.abc import Callable
-from typing import Any, NoReturn
+import weakref
+from collections.abc import Callable, Mapping
+from typing import Any, Literal, NoReturn, TypeAlias
 
 from torch.optim import Optimizer
 from torch.optim.lr_scheduler import LRScheduler, ReduceLROnPlateau
 
 from gradpool._errors import InvalidArgumentError, WrongTypeError, warn
+from gradpool.torch._cadence import Cadence, Moment
+
+Every: TypeAlias = int | Literal["epoch"]
+# By the step for which the job last set them: what puts each value in a group, by name and group.
+Adoptions: TypeAlias = dict[int, dict[tuple[str, str], Callable[[], None]]]
+# What a scheduler sets on the `step` of its optimizer, in later and in earlier releases of PyTorch.
+_MARKS = ("_wrapped_by_lr_sched", "_with_counter")
 
 
 def _scheduled_values(group: dict[str, Any]) -> dict[str, Any]:
@@ -60,24 +68,33 @@ def _last_position(scheduler: Any) -> float:
 class _Attached:
     """One scheduler, and the state from which it can be replayed."""
 
-    def __init__(self, scheduler: LRScheduler, every: int, on_load: Callable[[int], None]) -> None:
+    def __init__(
+        self,
+        scheduler: LRScheduler,
+        every: Every,
+        on_load: Callable[["_Attached"], None],
+        now: Callable[[], Moment],
+    ) -> None:
         self.scheduler = scheduler
         self.every = every
         self.first = self.position = position_of(scheduler)
         self._origin = copy.deepcopy(scheduler.state_dict())
-        self.loaded: dict[int, dict[str, Any]] = {}  # By the step that a state stands for.
+        self.loaded: dict[int, dict[str, Any]] = {}  # By the position that a state has.
+        self.epochs_before = 0  # Those of its epochs that came before the ledger's first.
         self._kind = kind = type(scheduler)
+        cadence = Cadence(every, now())
 
         def step(_: LRScheduler, *arguments: object, **options: object) -> None:
-            """Does nothing: the optimizer moves this scheduler to the global step."""
+            """Moves nothing: the optimizer moves this scheduler along with the job."""
+            cadence.check(now(), self.position)
 
         def load_state_dict(_: LRScheduler, state: dict[str, Any]) -> None:
             kind.load_state_dict(scheduler, state)
-            step = position_of(scheduler) * every
-            self.loaded = {step: copy.deepcopy(scheduler.state_dict())}
-            if position_of(scheduler) < self.first:
-                self.first, self._origin = position_of(scheduler), self.loaded[step]
-            on_load(step)
+            position = position_of(scheduler)
+            self.loaded = {position: copy.deepcopy(scheduler.state_dict())}
+            if position < self.first:
+                self.first, self._origin = position, self.loaded[position]
+            on_load(self)
 
         def refuse_copy(_: LRScheduler, protocol: int) -> NoReturn:
             raise WrongTypeError("an attached scheduler cannot be copied; save its state_dict()")
@@ -86,19 +103,26 @@ class _Attached:
         overrides = {"step": step, "load_state_dict": load_state_dict, "__reduce_ex__": refuse_copy}
         scheduler.__class__ = type(kind.__name__, (kind,), overrides)
 
+    def step_at(self, position: int) -> int:
+        """The global step that a position stands for, as far as that can be told."""
+        return 0 if self.every == "epoch" else position * self.every
+
     def rewind(self) -> None:
         self._kind.load_state_dict(self.scheduler, copy.deepcopy(self._origin))
         self.position = self.first
 
-    def advance_to(self, step: int) -> None:
-        while self.position < min(step // self.every, _last_position(self.scheduler)):
-            self._kind.step(self.scheduler)
-            self.position += 1
+    def advance(self, step: int, epochs: int) -> bool:
+        """Goes one position towards these, and returns whether it has moved."""
+        goal = epochs + self.epochs_before if self.every == "epoch" else step // self.every
+        if self.position >= goal or self.position >= _last_position(self.scheduler):
+            return False
+        self._kind.step(self.scheduler)
+        self.position += 1
+        return True
 
-    def restore_loaded(self, step: int) -> None:
-        if step in self.loaded:
-            self._kind.load_state_dict(self.scheduler, copy.deepcopy(self.loaded[step]))
-            self.position = step // self.every
+    def restore_loaded(self) -> None:
+        if self.position in self.loaded:
+            self._kind.load_state_dict(self.scheduler, copy.deepcopy(self.loaded[self.position]))
             _take_last_rates(self.scheduler)
 
 
@@ -106,19 +130,26 @@ class Schedulers:
     """Those attached to one optimizer.
 
     Most schedulers compute a rate from the one before, so setting `last_epoch` would give wrong
-    rates. They are stepped through every position, from their origin if the step went back.
-    On reaching the step of a checkpoint that was loaded, they go on from what it holds.
+    rates. They are stepped through every position, from their origin if the step went back. On
+    reaching the step of a checkpoint that was loaded, or one for which the job has set a value, they
+    go on from that.
     """
 
-    def __init__(self, param_groups: list[dict[str, Any]]) -> None:
+    def __init__(self, param_groups: list[dict[str, Any]], *optimizers: Optimizer) -> None:
         self._groups = param_groups
+        self._optimizers = [weakref.ref(optimizer) for optimizer in optimizers]
         self._attached: list[_Attached] = []
         self._origin: list[dict[str, Any]] = []
         self._step = 0
+        self._epochs = 0
+        self._epochs_at: dict[int, int] = {}  # How many were finished at the steps that are known.
+        self._adoptions: Adoptions = {}
         self._loaded: dict[int, list[dict[str, Any]]] = {}  # The groups' values, by their step.
+        self._loaded_epochs: int | None = None  # Those finished in the optimizer's loaded state.
         self._loading: dict[str, int] = {}  # The step of each part loaded since the last push.
         self._disagreement = ""
         self._told_to_attach = False
+        self._now = Moment()
 
     def __contains__(self, scheduler: object) -> bool:
         return any(attached.scheduler is scheduler for attached in self._attached)
@@ -132,19 +163,28 @@ class Schedulers:
             return ("lr",)
         return ("lr", "beta1", "momentum")
 
-    def warn_if_unattached(self, *optimizers: Optimizer) -> None:
-        if self._attached or self._told_to_attach:
-            return
-        # A scheduler marks the `step` of the optimizer that it is made for.
-        if any(hasattr(o.step, "_wrapped_by_lr_sched") for o in optimizers):
+    def has_unattached(self) -> bool:
+        steps = (getattr(optimizer(), "step", None) for optimizer in self._optimizers)
+        return not self._attached and any(hasattr(s, mark) for s in steps for mark in _MARKS)
+
+    def warn_if_unattached(self) -> None:
+        if not self._told_to_attach and self.has_unattached():
             self._told_to_attach = True
             warn(
                 "this optimizer has a scheduler that is not attached, so it counts this worker's "
-                "calls and not the job's steps. Call optimizer.attach(scheduler)"
+                "calls, and a worker that misses a step or joins late will fail. Call "
+                'optimizer.attach(scheduler), with every="epoch" if it counts epochs'
             )
 
-    def add(self, scheduler: LRScheduler, every: int, on_load: Callable[[int], None]) -> None:
-        """`on_load` hears of the step that a loaded state stands for, and must `resume`."""
+    def count_step(self, is_accepted: bool) -> None:
+        calls, accepted, passes = self._now
+        self._now = Moment(calls + 1, accepted + is_accepted, passes)
+
+    def begin_pass(self) -> None:
+        self._now = self._now._replace(passes=self._now.passes + 1)
+
+    def add(self, scheduler: LRScheduler, every: Every, on_load: Callable[[int], None]) -> None:
+        """`on_load` hears of the step that its state stands for, now and later, and must `resume`."""
         if isinstance(scheduler, ReduceLROnPlateau):
             raise InvalidArgumentError(
                 "ReduceLROnPlateau follows a metric and not the global step, so it cannot be "
@@ -162,10 +202,17 @@ class Schedulers:
                 self._assign([{"lr": g.get("initial_lr", g["lr"])} for g in self._groups])
             _start_again(scheduler)
         self._origin = [_scheduled_values(group) for group in self._groups]
-        self._attached.append(_Attached(scheduler, every, on_load))
 
-    def note_loaded_groups(self, saved: list[dict[str, Any]], step: int) -> None:
+        def loaded(attached: _Attached) -> None:
+            on_load(attached.step_at(position_of(scheduler)))
+
+        self._attached.append(_Attached(scheduler, every, loaded, lambda: self._now))
+        loaded(self._attached[-1])
+
+    def note_loaded_groups(self, saved: list[dict[str, Any]], step: int, epochs: int) -> None:
         """An optimizer's state was loaded. Rates that no scheduler had set bind no later one."""
+        self._loaded_epochs = epochs
+        self._epochs_at.setdefault(step, epochs)
         if self._attached or "initial_lr" in saved[0]:
             self._loaded = {step: [_scheduled_values(group) for group in saved]}
             self._note_load("optimizer", step)
@@ -176,52 +223,103 @@ class Schedulers:
         if "optimizer" in self._loading:
             self._loaded = {max(self._loading.values()): v for v in self._loaded.values()}
 
+    def note_epochs(
+        self, counts: Mapping[str, tuple[int, int, int]], step: int, is_reset: bool
+    ) -> None:
+        """`counts` are those of a result at `step`. Of several datasets the slowest is followed."""
+        finished, finished_at, _ = min(counts.values(), default=(0, 0, 0))
+        if is_reset:
+            known = self._epochs_at.items()
+            self._epochs_at = {at: n for at, n in known if at <= step and n <= finished}
+        if finished:
+            self._epochs_at[finished_at] = finished
+            self._epochs_at.setdefault(finished_at - 1, finished - 1)
+
+    def adopt(self, adoptions: Adoptions) -> None:
+        self._adoptions = adoptions
+        self._apply_adoptions()
+
+    def _apply_adoptions(self) -> None:
+        for (name, _), adopt in self._adoptions.get(self._step, {}).items():
+            if name in self.scheduled:
+                adopt()
+
     def resume(self, scheduler_step: int, step: int) -> None:
         """Goes to `step`, once a scheduler has been attached or loaded at `scheduler_step`."""
         self._note_load("scheduler", scheduler_step)
         self.replay(step)
-        if (first := max(attached.first * attached.every for attached in self._attached)) > step:
+        if (first := max(attached.step_at(attached.first) for attached in self._attached)) > step:
             warn(
                 f"the scheduler was attached at step {first} and cannot go back to the job's step "
                 f"{step}; attach it before it is stepped"
             )
 
-    def end_loading(self) -> None:
-        """For before a push, by when all of a checkpoint's parts have been loaded."""
+    def end_loading(self) -> bool:
+        """For before a push, by when all of a checkpoint's parts have been loaded.
+
+        Returns whether the checkpoint's rates are not the schedule's, and so are news to the job.
+        """
         if not self._attached:
             self._loaded = {}
-        if self._loading and self._disagreement:
-            warn(self._disagreement)
+        is_news = bool(self._loading and self._disagreement)
         self._loading = {}
+        if is_news:
+            warn(self._disagreement)
+        return is_news
 
     def _assign(self, values: list[dict[str, Any]]) -> None:
         for group, own in zip(self._groups, values, strict=False):
             group.update(copy.deepcopy(own))
 
-    def _restore_loaded(self) -> None:
-        if not self._loaded and not any(attached.loaded for attached in self._attached):
-            return
+    def _restore(self, restore: Callable[[], None]) -> None:
         replayed = _rates(self._groups)
-        for attached in self._attached:
-            attached.restore_loaded(self._step)
-        self._assign(self._loaded.get(self._step, []))
+        restore()
         loaded = _rates(self._groups)
         if not all(math.isclose(*r, rel_tol=1e-6) for r in zip(replayed, loaded, strict=True)):
             self._disagreement = (
                 f"the checkpoint has the rates {loaded} at step {self._step}, where the attached "
-                f"scheduler gives {replayed}. This worker goes on from the checkpoint; one that "
-                "does not load it will send other rates"
+                f"scheduler gives {replayed}. The job goes on from the checkpoint's"
             )
+
+    def _arrive(self) -> None:
+        """Brings each scheduler to the step that has been reached."""
+        self._epochs = max(self._epochs, self._epochs_at.get(self._step, 0))
+        moved = []
+        for attached in self._attached:
+            while attached.advance(self._step, self._epochs):
+                if attached.position in attached.loaded:
+                    moved.append(attached)
+                    break
+        if moved or self._step in self._loaded:
+            self._restore(lambda: self._take_loaded(moved))
+        for attached in moved:
+            while attached.advance(self._step, self._epochs):
+                pass
+        self._apply_adoptions()
+
+    def _take_loaded(self, schedulers: list[_Attached]) -> None:
+        for attached in schedulers:
+            attached.restore_loaded()
+        self._assign(self._loaded.get(self._step, []))
 
     def _rewind(self) -> None:
         for attached in self._attached:
             attached.rewind()
+            # A checkpoint from plain PyTorch has its epochs nowhere but in the scheduler.
+            counted = self._loaded_epochs
+            if counted is None:
+                counted = max(self._epochs_at.values(), default=0)
+            if "scheduler" in self._loading:
+                attached.epochs_before = max(
+                    0, max(attached.loaded, default=attached.first) - counted
+                )
         self._assign(self._origin)
-        self._step = min(
-            (attached.first * attached.every for attached in self._attached), default=0
-        )
+        self._step = min(attached.step_at(attached.first) for attached in self._attached)
+        self._epochs = max((n for at, n in self._epochs_at.items() if at <= self._step), default=0)
         self._disagreement = ""
-        self._restore_loaded()
+        for attached in self._attached:
+            attached.restore_loaded()
+        self._arrive()
 
     def replay(self, step: int) -> None:
         """For when the groups or the schedulers have been overwritten."""
@@ -234,8 +332,12 @@ class Schedulers:
             return
         if step < self._step:
             self._rewind()
+        elif self._epochs_at.get(self._step, 0) > self._epochs:
+            # A stream's epoch can end between steps, when its last file turns out to have ended.
+            self._epochs = self._epochs_at[self._step]
+            for attached in self._attached:
+                while attached.advance(self._step, self._epochs):
+                    pass
         while self._step < step:
             self._step += 1
-            for attached in self._attached:
-                attached.advance_to(self._step)
-            self._restore_loaded()
+            self._arrive()

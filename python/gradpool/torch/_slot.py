@@ -1,7 +1,6 @@
 """One parameter or buffer, and what the server last sent for it."""
 
 import enum
-from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
@@ -11,7 +10,8 @@ from torch.autograd.graph import increment_version
 
 from gradpool._arrays import Array, DType
 from gradpool._native import same_bits
-from gradpool.torch._rounding import edits_over, is_rounding_of
+from gradpool.torch import _forms
+from gradpool.torch._rounding import edits_over, unless_rounded
 from gradpool.torch._tensors import to_arrays, view_of, write
 
 # From this size, PyTorch's copy on several threads makes up for its slower start.
@@ -21,24 +21,33 @@ _PARALLEL_BYTES = 1 << 20
 class Role(enum.IntEnum):
     TRAINED = enum.auto()  # One of the optimizer's parameters.
     BUFFER = enum.auto()  # Such as a batch norm's statistics. A push carries its new value.
-    FROZEN = enum.auto()  # A parameter that the optimizer lacks. It travels only with a load.
+    FROZEN = enum.auto()  # A parameter that is not trained. It travels only when it has changed.
 
 
 def _fingerprint(tensor: torch.Tensor) -> object:
     """A write through `.data` leaves the version alone, but hardly the sum too."""
-    return tensor._version, repr(tensor.detach().sum().item())
+    return tensor._version, repr(_forms.to_stored(tensor).detach().sum().item())
+
+
+def differing(left: Array, right: Array) -> Array:
+    """Where their bits differ, once `left` has the dtype of `right`."""
+    bits = f"u{right.itemsize}"
+    return np.asarray(left.astype(right.dtype, copy=False).view(bits) != right.view(bits))
 
 
 @dataclass(eq=False, slots=True)
 class Slot:
     role: Role
-    holder: Mapping[str, Any]  # A module may replace a buffer, so it is looked up each time.
+    holder: dict[str, Any]  # A module may replace a tensor, so it is looked up each time.
     key: str
+    shape: torch.Size  # Of the variable, as the net has it.
     closeness: int = 0  # A buffer's: the depth of the nearest module around it that is trained.
     known: Array | None = None  # The server's value, as last received.
     _fingerprint: object = None  # Stands in for `known` off the CPU.
     _rounding: DType | None = None  # To which `known` was rounded.
     _rounded_version: int = 0  # The tensor's, once it had that rounded value.
+    _own: torch.Tensor | None = None  # A buffer that is safe to write to.
+    _own_address: int = 0
     _view: Array | None = None
     _viewed: object = None  # Where and how the tensor lay when `_view` was made.
 
@@ -47,15 +56,41 @@ class Slot:
         tensor: torch.Tensor = self.holder[self.key]
         return tensor
 
+    def shared(self) -> torch.Tensor:
+        """The tensor's memory, for NumPy, which would forbid a buffer's `resize_` for good."""
+        tensor = self.tensor
+        if self.role is Role.BUFFER and tensor.is_cpu and _forms.is_plain(tensor):
+            return torch.from_dlpack(tensor.detach())
+        return tensor
+
+    def fits(self) -> bool:
+        """Whether the module still has a tensor of the variable's shape."""
+        tensor = self.holder.get(self.key)
+        return tensor is not None and tensor.shape == self.shape
+
+    def mask(self, array: Array) -> Array:
+        """Where `array` is not what was last received."""
+        if self.known is None or array.shape != self.known.shape:
+            return np.ones(array.shape, bool)
+        return differing(array, self.known)
+
+    def moved(self, exact: Array) -> Array:
+        """Where the server's value is not the one that was last received."""
+        if self._rounding is None or self.known is None:
+            return self.mask(exact)
+        return unless_rounded(self.known, exact, self._rounding)
+
     def _in_place(self, tensor: torch.Tensor) -> Array | None:
         """As view_of, which is too slow to repeat at every step."""
+        if tensor.layout is not torch.strided:
+            return None
         place = tensor.data_ptr(), tensor.dtype, tensor.shape, tensor.is_contiguous()
         if place != self._viewed:
-            self._view, self._viewed = view_of(tensor), place
+            self._view, self._viewed = view_of(self.shared()), place
         return self._view
 
     def _read(self) -> Array:
-        return to_arrays({self.key: self.tensor})[self.key]
+        return to_arrays({self.key: self.shared()})[self.key]
 
     def _is_known(self, array: Array) -> bool:
         return self.known is array or (self.known is not None and same_bits(array, self.known))
@@ -75,7 +110,7 @@ class Slot:
         """Whether this is the value that was last received, but for any rounding."""
         if self._rounding is None or self.known is None:
             return self._is_known(exact)
-        return is_rounding_of(self.known, exact, self._rounding)
+        return not unless_rounded(self.known, exact, self._rounding).any()
 
     def is_overwritten(self) -> bool:
         return self._rounding is not None and self.tensor._version != self._rounded_version
@@ -101,23 +136,51 @@ class Slot:
             self.refine(array)
         is_known = self._is_known(array)
         if self.role is Role.FROZEN:
-            if is_known and is_owned:  # A local change to it stays.
+            if is_known and is_owned and self.holds(array):
                 return
             array = array.copy()  # It is kept for long, and would keep all that came with it.
+        if not is_owned:
+            self.known, self._fingerprint, self._rounding = array, None, None
+            return
         tensor = self.holder[self.key]
         # Even a write that changes no bits breaks a backward pass that is still to come.
-        if is_owned and not ((is_known or self.role is Role.BUFFER) and self.holds(array)):
-            self._write(tensor, array)
+        if not ((is_known or self.role is Role.BUFFER) and self.holds(array)):
+            tensor = self._write(tensor, array)
         self.known = array
-        self._fingerprint = _fingerprint(tensor) if is_owned and not tensor.is_cpu else None
+        self._fingerprint = None if tensor.is_cpu else _fingerprint(tensor)
         self._rounding = None
         if rounding is not None and self.role is Role.TRAINED and array.dtype == np.float32:
             self._rounding, self._rounded_version = rounding, tensor._version
 
-    def _write(self, tensor: torch.Tensor, array: Array) -> None:
+    def _write(self, tensor: torch.Tensor, array: Array) -> torch.Tensor:
+        """Returns the tensor that the module then has."""
+        if tensor.layout is not torch.strided:
+            dense = torch.empty(tensor.shape, dtype=tensor.dtype, device=tensor.device)
+            write(dense, array)
+            sparse = _forms.in_layout_of(dense, tensor)
+            if self.role is Role.BUFFER:
+                self.holder[self.key] = tensor = sparse
+            else:
+                tensor.data = sparse
+            return tensor
+        # What a forward pass puts in a buffer's place may be a view of anything, such as its input.
+        if self.role is Role.BUFFER and (tensor is not self._own or self._has_moved(tensor)):
+            fresh = torch.empty(tensor.shape, dtype=tensor.dtype, device=tensor.device)
+            self.holder[self.key] = tensor = fresh
+            self.own()
         view = self._in_place(tensor)
         if view is None or (view.nbytes >= _PARALLEL_BYTES and torch.get_num_threads() > 1):
             write(tensor, array)
         else:
             view[...] = array
             increment_version(tensor)
+        return tensor
+
+    def own(self) -> None:
+        """The tensor that the module has now may be written to."""
+        self._own = self.holder.get(self.key)
+        is_dense = self._own is not None and self._own.layout is torch.strided
+        self._own_address = self._own.data_ptr() if self._own is not None and is_dense else 0
+
+    def _has_moved(self, tensor: torch.Tensor) -> bool:
+        return tensor.data_ptr() != self._own_address

@@ -2,7 +2,7 @@
 
 import contextlib
 import time
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -12,11 +12,13 @@ from gradpool import _check, _native, _optimizers
 from gradpool._arrays import Array, as_array
 from gradpool._errors import InvalidArgumentError
 from gradpool._model import Model
+from gradpool.torch._forms import from_stored, to_stored
+from gradpool.torch._keys import stored_name
 from gradpool.torch._tensors import to_tensor
 
-POLL_SECONDS = 0.01
+_POLL_SECONDS = 0.01
 # The key of a state_dict under which goes what PyTorch's format has no place for.
-_EXTRAS = "gradpool"
+EXTRAS = "gradpool"
 
 
 def _map_leaves(function: Callable[[Any], Any], tree: Any) -> Any:
@@ -25,10 +27,14 @@ def _map_leaves(function: Callable[[Any], Any], tree: Any) -> Any:
     return function(tree)
 
 
-def to_pytorch(kind: type[_optimizers.Optimizer], slots: Mapping[str, Array]) -> dict[str, Any]:
+def to_pytorch(
+    kind: type[_optimizers.Optimizer], slots: Mapping[str, Array], parameter: torch.Tensor
+) -> dict[str, Any]:
     """One parameter's entry in `Optimizer.state`."""
     state: dict[str, Any] = {
-        name: to_tensor(array) for name, array in slots.items() if name not in ("step", "master")
+        name: from_stored(to_tensor(array), parameter)
+        for name, array in slots.items()
+        if name not in ("step", "master")
     }
     updates = int(slots.get("step", 0))
     if kind is _optimizers.SparseAdam:
@@ -40,9 +46,9 @@ def to_pytorch(kind: type[_optimizers.Optimizer], slots: Mapping[str, Array]) ->
 
 def _to_slots(state: Mapping[str, Any], parameter: torch.Tensor, step: int) -> dict[str, Array]:
     """The inverse. PyTorch's SGD counts no updates, but to have momentum it has made some."""
-    dtype = np.dtype(np.float64 if parameter.dtype == torch.float64 else np.float32)
+    dtype = np.dtype(np.float64 if parameter.dtype.to_real() == torch.float64 else np.float32)
     slots = {
-        name: as_array(name, value.to_dense(), dtype)
+        name: as_array(name, to_stored(value.to_dense()), dtype)
         for name, value in state.items()
         if name != "step" and isinstance(value, torch.Tensor)
     }
@@ -55,21 +61,38 @@ def count_updates(states: Mapping[Any, Mapping[str, Any]]) -> int | None:
     return max((int(state["step"]) for state in states.values() if "step" in state), default=None)
 
 
-def with_extras(saved: dict[str, Any], server: Mapping[str, Any]) -> dict[str, Any]:
-    """Completes PyTorch's state_dict, if the server's state has more than that can tell."""
-    saved["state"] = dict(sorted(saved["state"].items()))
+def extras_of(server: Mapping[str, Any]) -> dict[str, Any]:
+    """What PyTorch's format has no place for."""
     slots = server["optimizer_state"]
-    extras = {
+    tensors = {
         "tables": server["tables"],
         "masters": {name: slots[name]["master"] for name in slots if "master" in slots[name]},
     }
-    if any(extras.values()) or server["step"] != count_updates(saved["state"]):
-        saved[_EXTRAS] = {"step": server["step"], **_map_leaves(to_tensor, extras)}
+    records = {key: server.get(key, {}) for key in ("data", "claims")}
+    return {"step": server["step"], **_map_leaves(to_tensor, tensors), **records}
+
+
+def with_extras(saved: dict[str, Any], extras: Mapping[str, Any]) -> dict[str, Any]:
+    """Completes PyTorch's state_dict, if the server's state has more than that can tell."""
+    has_more = any(value for key, value in extras.items() if key != "step")
+    if has_more or extras["step"] != count_updates(saved["state"]):
+        saved[EXTRAS] = dict(extras)
     return saved
 
 
+def epochs_in(data: Mapping[str, Any]) -> int:
+    """How many epochs a ledger has finished, of the dataset with the fewest."""
+    return min(
+        (
+            sum(end - begin for begin, end in one["epochs"]) - len({s[0] for s in one["lacking"]})
+            for one in data.values()
+        ),
+        default=0,
+    )
+
+
 def step_of(saved: Mapping[str, Any], default: int) -> int:
-    step = saved.get(_EXTRAS, {}).get("step", count_updates(saved["state"]))
+    step = saved.get(EXTRAS, {}).get("step", count_updates(saved["state"]))
     return default if step is None else _check.integer("the saved step", step)
 
 
@@ -78,22 +101,32 @@ def to_server(
     step: int,
     names: Sequence[str],
     parameters: Mapping[str, torch.Tensor],
+    tables: Collection[str],
 ) -> dict[str, Any]:
     """The parts of a model's state that a state_dict has. `names` are those of its parameters."""
-    extras = saved.get(_EXTRAS, {})
+    extras = saved.get(EXTRAS, {})
     indices = [index for group in saved["param_groups"] for index in group["params"]]
     slots = {
         name: _to_slots(saved["state"].get(index, {}), parameters[name], step)
         for name, index in zip(names, indices, strict=True)
         if name in parameters
     }
-    for name, master in extras.get("masters", {}).items():
+    for name, master in _renamed(extras.get("masters", {}), parameters).items():
         slots.setdefault(name, {})["master"] = as_array("master", master)
+    rows = _renamed(extras.get("tables", {}), tables)
     return {
         "step": step,
         "optimizer_state": {name: state for name, state in slots.items() if state},
-        "tables": _map_leaves(lambda rows: as_array("tables", rows), extras.get("tables", {})),
+        "tables": _map_leaves(lambda array: as_array("tables", array), rows),
+        "data": extras.get("data", {}),
+        "claims": extras.get("claims", {}),
     }
+
+
+def _renamed(saved: Mapping[str, Any], names: Collection[str]) -> dict[str, Any]:
+    """Either the file or the job may be from a release that kept wrappers in its names."""
+    ours = {stored_name(name, saved.keys()): name for name in names}
+    return {ours.get(name) or stored_name(name, names): value for name, value in saved.items()}
 
 
 def merge(
@@ -107,6 +140,10 @@ def merge(
         group: {**values, **parts.get("hyperparameters", {}).get(group, {})}
         for group, values in current["hyperparameters"].items()
     }
+    if merged["step"] >= current["step"]:
+        merged["claims"] = {**parts.get("claims", {}), **current.get("claims", {})}
+    else:
+        merged |= {"claims": parts.get("claims", {}), "data": parts.get("data", {})}
     merged["optimizer_state"] = {
         name: _without_old_master(slots, merged["variables"][name])
         for name, slots in merged["optimizer_state"].items()
@@ -132,7 +169,7 @@ def same(left: Any, right: Any) -> bool:
 def _turn(model: Model, key: str) -> Iterator[None]:
     """Holds back all but the first to come with `key`, until that one is through or dead."""
     while (claim := model.claim_part(key, 1)).part is None and claim.unfinished:
-        time.sleep(POLL_SECONDS)
+        time.sleep(_POLL_SECONDS)
     try:
         yield
     finally:
@@ -142,10 +179,8 @@ def _turn(model: Model, key: str) -> Iterator[None]:
                 model.finish_parts(key, 1, [claim.part])
 
 
-def edit_state(
-    model: Model, key: str, edit: Callable[[dict[str, Any]], dict[str, Any]]
-) -> dict[str, Any]:
-    """Replaces the model's state with `edit(state)`, unless that changes nothing, and returns it.
+def edit_state(model: Model, key: str, edit: Callable[[dict[str, Any]], dict[str, Any]]) -> None:
+    """Replaces the model's state with `edit(state)`, unless that changes nothing.
 
     Every worker runs the same script, and so makes the same edit. Only the first one loads, for a
     later load would undo the pushes of those that were quicker.
@@ -153,6 +188,8 @@ def edit_state(
     with _turn(model, f"gradpool.torch {key}"):
         current = model.state_dict()
         wanted = edit(current)
-        if not same(current, wanted):
+        # The same weights have been trained on the same batches, whichever are in hand.
+        defaults = {"data": {}, "claims": {}, "extras": {}}
+        ledger = {"data": current.get("data") or wanted.get("data", {})}
+        if not same(defaults | current, defaults | wanted | ledger):
             model.load_state_dict(wanted)
-        return wanted

@@ -6,17 +6,21 @@ from typing import Any
 import torch
 
 from gradpool._arrays import Array, IndexedSlices, as_array, dtype_named
+from gradpool.torch._forms import from_stored, to_stored
 
-# The server has no smaller integers.
-_WIDENED = (torch.uint8, torch.int8, torch.int16)
 _SHARED = (torch.float32, torch.float64, torch.float16, torch.int64)
 
 
 def to_tensor(array: Array) -> torch.Tensor:
     """Shares the array's memory."""
-    if array.dtype.kind in "fib":
-        return torch.from_numpy(array)
-    return torch.from_numpy(array.view("int16")).view(torch.bfloat16)
+    is_bfloat16 = array.dtype.kind not in "fib"
+    tensor = (
+        torch.from_numpy(array.view("int16")).view(torch.bfloat16)
+        if is_bfloat16
+        else torch.from_numpy(array)
+    )
+    # Empty arrays may have one address, which torch.save refuses for tensors of different types.
+    return tensor if array.size else tensor.clone()
 
 
 def to_device(array: Array, device: torch.device) -> torch.Tensor:
@@ -27,7 +31,8 @@ def to_device(array: Array, device: torch.device) -> torch.Tensor:
 
 
 def write(target: torch.Tensor, array: Array) -> None:
-    source = to_tensor(array)
+    """The target is dense."""
+    source = from_stored(to_tensor(array), target)
     # PyTorch pools pinned buffers, and reuses one only after the copy from it has ended.
     target.detach().copy_(source.pin_memory() if target.is_cuda else source, target.is_cuda)
 
@@ -39,6 +44,8 @@ def view_of(tensor: torch.Tensor) -> Array | None:
             return (tensor.detach() if tensor.requires_grad else tensor).numpy()
         if tensor.dtype is torch.bfloat16:
             return tensor.detach().view(torch.int16).numpy().view(dtype_named("bfloat16"))
+        if tensor.is_complex() and not tensor.is_conj():
+            return view_of(to_stored(tensor))
     return None
 
 
@@ -47,8 +54,7 @@ def to_arrays(tensors: Mapping[str, torch.Tensor]) -> dict[str, Array]:
     staged = {}
     devices = set()
     for name, tensor in tensors.items():
-        if tensor.dtype in _WIDENED:
-            tensor = tensor.int()
+        tensor = to_stored(tensor)
         if tensor.is_cuda:
             devices.add(tensor.device)
             pinned = torch.empty(tensor.shape, dtype=tensor.dtype, pin_memory=True)

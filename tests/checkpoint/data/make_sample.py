@@ -1,5 +1,6 @@
 """make_sample.py FOLDER SHARDS writes a small checkpoint with every kind of state."""
 
+import itertools
 import shutil
 import socket
 import sys
@@ -11,6 +12,24 @@ import numpy as np
 
 import gradpool
 from gradpool import IndexedSlices
+
+
+def add_ledger(client: gradpool.Client) -> None:
+    """Format 1 has no place for this model's ledger, extras and exports."""
+    model = client.model(
+        "counts",
+        {"w": np.zeros(5, np.float32), "bytes": np.array([1, 200], np.int32)},
+        optimizer=gradpool.SGD(lr=1),
+        buffers={"bytes": "assign"},
+        start_wait=3,
+        _exports={"bytes": {"variable": "bytes", "form": ("U8", [2])}},
+    )
+    loader, step = model.loader(5, 2, seed=7), 0
+    for batch in itertools.islice(itertools.chain(loader, loader), 4):
+        step = model.step({"w": -np.eye(5)[batch.indices].sum(0)}, step).step
+    model.set_hyperparameters(lr=0.5)
+    extra = {"form": ("I8", [2]), "kind": "int8", "data": b"\x00\xff"}
+    model._edit({}, {}, {"_extra_state": extra}, None)
 
 
 def train(client: gradpool.Client) -> None:
@@ -40,6 +59,7 @@ def train(client: gradpool.Client) -> None:
     model.claim("eval")
     model.claim_part("epoch", 3)
     model.claim_part("epoch", 3, [0])
+    add_ledger(client)
 
     dense = client.accumulator("dense", "float16")
     dense.set_global_step(7)

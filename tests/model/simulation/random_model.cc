@@ -93,7 +93,7 @@ PushRequest ToRequest(const Push& push, const CallId& call, bool is_preview) {
                          .stamp = {push.incarnation, push.local_step},
                          .bundle = {push.worker, std::move(gradients), push.weight},
                          .is_preview = is_preview};
-  if (push.rate) request.hyperparameters[""]["lr"] = *push.rate;
+  if (push.rate) request.riders.hyperparameters[""]["lr"] = *push.rate;
   return request;
 }
 

@@ -1,0 +1,59 @@
+// The steps of a Loader. The package drives them, since its samples are Python's objects.
+#include "python/binding/loader.h"
+
+#include "gradpool/loader.h"
+#include "python/binding/call.h"
+#include "python/binding/casters.h"
+
+namespace gradpool::python {
+namespace {
+
+using Self = Owned<Loader>;
+// A tuple, because it goes to other processes: epoch, begin, end, file and first.
+using PieceFields = std::tuple<int64_t, int64_t, int64_t, int64_t, int64_t>;
+
+PieceFields FieldsOf(const Piece& piece) {
+  return {piece.span.epoch, piece.span.begin, piece.span.end, piece.file, piece.first};
+}
+
+Piece PieceOf(const PieceFields& fields) {
+  const auto& [epoch, begin, end, file, first] = fields;
+  return {{epoch, begin, end}, file, first};
+}
+
+}  // namespace
+
+void BindLoader(nb::module_& module) {
+  nb::class_<Self> loader(module, "Loader");
+  loader.def_prop_ro("epoch", [](Self& self) { return self->epoch(); });
+  loader.def_prop_ro("num_in_hand", [](Self& self) { return self->num_in_hand(); });
+  loader.def("set_epoch", [](Self& self, int64_t epoch) { Unwrap(self->SetEpoch(epoch)); });
+  loader.def("read_ahead",
+             [](Self& self, int64_t pieces, int64_t readers) { self->ReadAhead(pieces, readers); });
+  loader.def("await_batch", [](Self& self, bool wait, std::optional<Bookmark> unpushed) {
+    const Loader::Awaited awaited = Call({}, self, &Loader::Await, wait, unpushed);
+    return nb::make_tuple(static_cast<int>(awaited.outcome), awaited.job);
+  });
+  loader.def("plan", [](Self& self, int64_t reader) {
+    const std::optional<Piece> piece = self->Plan(reader);
+    return piece ? std::optional(FieldsOf(*piece)) : std::nullopt;
+  });
+  loader.def("indices_of",
+             [](Self& self, const PieceFields& piece) { return self->IndicesOf(PieceOf(piece)); });
+  loader.def("deliver", [](Self& self, const PieceFields& piece, int64_t count) {
+    return self->Deliver(PieceOf(piece), count);
+  });
+  loader.def("draw", [](Self& self) -> nb::object {
+    const std::optional<Batch> batch = self->Draw();
+    if (!batch) return nb::none();
+    nb::list pieces;
+    for (const Piece& piece : batch->pieces) pieces.append(FieldsOf(piece));
+    return nb::make_tuple(batch->ticket, batch->epoch, batch->step, batch->is_first, pieces);
+  });
+  loader.def("begin", [](Self& self, uint64_t ticket) { self->Begin(ticket); });
+  loader.def("put_back", [](Self& self, int64_t keep, Timeout timeout) {
+    Call(timeout, self, &Loader::PutBack, keep);
+  });
+}
+
+}  // namespace gradpool::python

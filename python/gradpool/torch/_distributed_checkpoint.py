@@ -1,0 +1,105 @@
+"""What torch.distributed.checkpoint's get_state_dict and set_state_dict need of an optimizer.
+
+They take a step with a rate of 0 if an optimizer seems to have no state, keep only the "state" and
+"param_groups" of its state_dict, and load a checkpoint into the tensors of a new optimizer's.
+"""
+
+import io
+import sys
+from collections.abc import Callable, Mapping, Sequence
+from types import FrameType
+from typing import Any
+
+import torch
+
+from gradpool import _optimizers
+from gradpool.torch._state import EXTRAS
+
+_SLOTS: dict[type[_optimizers.Optimizer], Callable[[Mapping[str, Any]], list[str]]] = {
+    _optimizers.SGD: lambda group: ["momentum_buffer"] * bool(group["momentum"]),
+    _optimizers.Adagrad: lambda _: ["step", "sum"],
+    _optimizers.RMSprop: lambda group: [
+        *("step", "square_avg"),
+        *["momentum_buffer"] * bool(group["momentum"]),
+        *["grad_avg"] * bool(group["centered"]),
+    ],
+}
+
+
+def caller() -> FrameType | None:
+    """The innermost of their frames, if they are calling."""
+    frame: FrameType | None = sys._getframe()
+    while frame and frame.f_globals.get("__name__") != "torch.distributed.checkpoint.state_dict":
+        frame = frame.f_back
+    return frame
+
+
+def _slots(
+    kind: type[_optimizers.Optimizer], param_groups: Sequence[Mapping[str, Any]]
+) -> dict[torch.Tensor, list[str]]:
+    """The keys of the state of each parameter that is trained. The first has what is ours, too."""
+    of_group = _SLOTS.get(kind, lambda _: ["step", "exp_avg", "exp_avg_sq"])
+    slots = {p: of_group(g) for g in param_groups for p in g["params"] if p.requires_grad}
+    next(iter(slots.values()), []).append(EXTRAS)
+    return slots
+
+
+class State(dict[torch.Tensor, Any]):
+    """An optimizer's `state`, which is on the server, and so is never missing."""
+
+    def __init__(
+        self, kind: type[_optimizers.Optimizer], param_groups: Sequence[Mapping[str, Any]]
+    ) -> None:
+        self._kind, self._groups = kind, param_groups
+
+    def __bool__(self) -> bool:
+        return True
+
+    def __missing__(self, parameter: torch.Tensor) -> dict[str, Any]:
+        keys = _slots(self._kind, self._groups).get(parameter, []) if caller() else []
+        return dict.fromkeys(keys)
+
+
+def adapt(
+    saved: dict[str, Any],
+    kind: type[_optimizers.Optimizer],
+    param_groups: Sequence[Mapping[str, Any]],
+    extras: Mapping[str, Any],
+    frame: FrameType,
+) -> dict[str, Any]:
+    """Gives a state_dict the same keys and shapes at every step, and no key but those two."""
+    file = io.BytesIO()
+    torch.save(extras, file)
+    # Loading gives a tensor the size that it has already, so the extras must be some other value.
+    # With this option the only one that is allowed, and can be of any size, is an integer.
+    is_flat = getattr(frame.f_locals.get("info"), "flatten_optimizer_state_dict", False)
+    packed = int.from_bytes(file.getvalue()) if is_flat else file.getvalue()
+    parameters = [parameter for group in param_groups for parameter in group["params"]]
+    slots = _slots(kind, param_groups)
+    for index, parameter in enumerate(parameters):
+        if parameter not in slots:
+            continue
+        state = saved["state"].setdefault(index, {})
+        for key in slots[parameter]:
+            if key == EXTRAS:
+                state[key] = packed
+            elif key == "step":
+                state.setdefault(key, 0 if kind is _optimizers.SparseAdam else torch.tensor(0.0))
+            elif key not in state:
+                # A table's anchor has the shape of its last gradient, and no state.
+                state[key] = (
+                    torch.zeros_like(parameter)
+                    if parameter.is_contiguous() and parameter.numel()
+                    else torch.zeros(0)
+                )
+    return {"state": saved["state"], "param_groups": saved["param_groups"]}
+
+
+def restore(saved: Mapping[str, Any]) -> dict[str, Any]:
+    """The inverse, as far as loading needs it. Any other state_dict stays as it is."""
+    for state in saved["state"].values():
+        if data := state.get(EXTRAS):
+            if isinstance(data, int):
+                data = data.to_bytes((data.bit_length() + 7) // 8)
+            return {EXTRAS: torch.load(io.BytesIO(data), weights_only=True), **saved}
+    return dict(saved)

@@ -1,0 +1,228 @@
+"""A DataLoader whose batches the job's ledger shares out."""
+
+import contextlib
+import gc
+import math
+import threading
+import weakref
+from collections.abc import Callable, Generator, Iterator, Sized
+from functools import partial
+from typing import Any
+
+import torch
+from torch.utils.data import IterableDataset
+
+from gradpool import _check
+from gradpool._errors import InvalidArgumentError, WrongTypeError, error_for
+from gradpool._loader import Drawn, Outcome, Passes, Stream, describe_dataset
+from gradpool.torch import _gradients
+from gradpool.torch._optimizer import DistributedOptimizer, open_optimizers, world_size
+from gradpool.torch._reading import Reading
+
+_NOT_TAKEN = {
+    "sampler": "To train on some samples, or on some more often, pass a torch.utils.data.Subset",
+    "batch_sampler": "To choose the batches, pass a dataset of batches and batch_size=None",
+}
+
+# The loader that each optimizer's worker last used under each name.
+_users: "weakref.WeakKeyDictionary[DistributedOptimizer, dict[str, weakref.ref[ElasticLoader]]]"
+_users = weakref.WeakKeyDictionary()
+
+
+class ElasticLoader:
+    """Replaces a DataLoader and its DistributedSampler, with no rank and no process group.
+
+    Each batch of an epoch is in exactly one step of the job, whatever is stale, killed or restored
+    on the way. `optimizer.step()` names the batches that were handed out since the last step.
+
+    dataset: One that can be indexed, or a gradpool.Stream.
+    batch_size, shuffle, seed, drop_last: The same on every worker.
+    name: Tells a job's datasets apart.
+    optimizer: By default the only DistributedOptimizer that is open when a pass begins.
+    options: The rest of DataLoader's, such as `num_workers`, `collate_fn` and `pin_memory`.
+    """
+
+    def __init__(
+        self,
+        dataset: Any,
+        batch_size: int | None = 1,
+        shuffle: bool = True,
+        *,
+        seed: int = 0,
+        drop_last: bool = False,
+        name: str = "data",
+        optimizer: DistributedOptimizer | None = None,
+        **options: Any,
+    ) -> None:
+        if isinstance(dataset, IterableDataset) or not (
+            isinstance(dataset, Stream)
+            or (isinstance(dataset, Sized) and hasattr(dataset, "__getitem__"))
+        ):
+            raise _check.wrong_type(
+                "dataset", dataset, "a dataset that can be indexed, or gradpool.Stream(files, read)"
+            )
+        if optimizer is not None and not isinstance(optimizer, DistributedOptimizer):
+            raise _check.wrong_type("optimizer", optimizer, "a DistributedOptimizer")
+        for option, cure in _NOT_TAKEN.items():
+            if options.pop(option, None) is not None:
+                raise InvalidArgumentError(f"ElasticLoader is its own {option}. {cure}")
+        self.dataset, self.batch_size, self.drop_last = dataset, batch_size, drop_last
+        size = 1 if batch_size is None else batch_size
+        self._describe = partial(describe_dataset, dataset, size, shuffle, seed, drop_last)
+        self._describe()
+        self._name = _check.text("name", name)
+        self._optimizer = optimizer
+        self._reading = Reading(dataset, batch_size, options)
+        self._bound: tuple[weakref.ref[DistributedOptimizer], Any, Passes] | None = None
+        self._chosen_epoch: int | None = None
+
+    @property
+    def epoch(self) -> int:
+        """That of the pass in progress or to come."""
+        if self._chosen_epoch is not None:
+            return self._chosen_epoch
+        return 0 if self._bound is None else int(self._bound[1].epoch)
+
+    def set_epoch(self, epoch: int) -> None:
+        """Picks the next pass's epoch, which otherwise begins at 0 and rises when a pass ends."""
+        if _check.integer("epoch", epoch) < 0:
+            raise InvalidArgumentError(f"epoch is {epoch}; it must be at least 0")
+        self._chosen_epoch = int(epoch)
+
+    def __len__(self) -> int:
+        """An even share of the batches among $WORLD_SIZE workers. A pass may have more or fewer."""
+        if isinstance(self.dataset, Stream):
+            raise WrongTypeError("a loader of a stream has no length")
+        batches = len(self.dataset) / (self.batch_size or 1)
+        return math.ceil((math.floor if self.drop_last else math.ceil)(batches) / world_size())
+
+    def __iter__(self) -> Iterator[Any]:
+        with contextlib.closing(self.read_ahead()) as batches:
+            for batch, begin in batches:
+                begin()
+                yield batch
+
+    def read_ahead(self) -> Generator[tuple[Any, Callable[[], None]], None, None]:
+        """A pass for a wrapper that fetches batches before the loop has them.
+
+        It gives each batch with a function, which the wrapper calls as it hands that batch on.
+        """
+        if not torch.is_grad_enabled():
+            yield from self._read_everything()
+            return
+        optimizer = self._find_optimizer()
+        native, passes = self._bind(optimizer)
+        if self._chosen_epoch is not None:
+            native.set_epoch(self._chosen_epoch)
+            self._chosen_epoch = None
+        hand = _Hand(optimizer, native)
+        hand.put_back_if_discarded()
+        optimizer._schedulers.begin_pass()
+        with self._reading.start(native) as fetch:
+            batches = passes.serve(hand.await_batch, fetch, self._reading.join, hand.num_trained)
+            with contextlib.closing(batches):
+                for drawn, batch in batches:
+                    yield batch, partial(hand.begin, drawn)
+
+    def _read_everything(self) -> Iterator[tuple[Any, Callable[[], None]]]:
+        """Under no_grad nothing is trained, so the pass is this worker's alone, as a DataLoader's."""
+        optimizers = [self._optimizer] if self._optimizer else _of_this_thread()
+        steps = [optimizer._job.steps_taken for optimizer in optimizers]
+        for batch in self._reading.everything(self.epoch, self.drop_last):
+            yield batch, lambda: None
+            if steps != [optimizer._job.steps_taken for optimizer in optimizers]:
+                raise error_for(
+                    "FAILED_PRECONDITION",
+                    "this pass began under no_grad, so its batches are not counted, and yet the "
+                    "optimizer has stepped. Begin a training pass with gradients enabled",
+                )
+
+    def _find_optimizer(self) -> DistributedOptimizer:
+        if self._optimizer is not None:
+            return self._optimizer
+        for collects in (False, True):
+            if collects:
+                gc.collect()  # An optimizer that was dropped lingers if it has a scheduler.
+            if len(found := _of_this_thread() or open_optimizers()) == 1:
+                return found[0]
+            count = len(found)
+            del found
+        raise error_for(
+            "FAILED_PRECONDITION",
+            f"this process has {count} open DistributedOptimizers, so ElasticLoader needs to be "
+            "given one, as optimizer=",
+        )
+
+    def _bind(self, optimizer: DistributedOptimizer) -> tuple[Any, Passes]:
+        dataset = self._describe()
+        native = optimizer.model._native.loader(dataset, self._name)
+        users = _users.setdefault(optimizer, {})
+        if self._has_rival(users):
+            gc.collect()
+            if self._has_rival(users):
+                raise InvalidArgumentError(
+                    f"another ElasticLoader of this optimizer has other data under the name "
+                    f"{self._name!r}. Give each its own name="
+                )
+        users[self._name] = weakref.ref(self)
+        if self._bound is None or self._bound[0]() is not optimizer:
+            self._bound = weakref.ref(optimizer), native, Passes(native, dataset)
+        return self._bound[1:]
+
+    def _has_rival(self, users: dict[str, "weakref.ref[ElasticLoader]"]) -> bool:
+        other = users[self._name]() if self._name in users else None
+        return other is not None and other.dataset is not self.dataset
+
+
+def _of_this_thread() -> list[DistributedOptimizer]:
+    return [o for o in open_optimizers() if o._thread == threading.get_ident()]
+
+
+class _Hand:
+    """Keeps the batches that the loop has been handed in step with its gradients."""
+
+    def __init__(self, optimizer: DistributedOptimizer, native: Any) -> None:
+        self._optimizer = optimizer
+        self._groups = optimizer.param_groups
+        self._native = native
+        self._before_last: object = None  # The gradients' signature when the last batch was begun.
+
+    def begin(self, drawn: Drawn) -> None:
+        is_summing = self._native.num_in_hand > 0
+        self._before_last = _gradients.signature(self._groups) if is_summing else None
+        self._native.begin(drawn.ticket)
+
+    def num_trained(self) -> int:
+        """How many of the batches in hand the gradients have."""
+        if not (count := int(self._native.num_in_hand)) or not _gradients.has_unpushed(
+            self._groups
+        ):
+            return 0
+        return count - (self._before_last == _gradients.signature(self._groups))
+
+    def put_back_if_discarded(self) -> None:
+        if self._native.num_in_hand and not _gradients.has_unpushed(self._groups):
+            self._native.put_back(0, None)
+
+    def await_batch(self) -> bool:
+        optimizer, job = self._optimizer, self._optimizer._job
+        others: list[DistributedOptimizer] | None = None
+        while True:
+            is_summing = self._native.num_in_hand > 0
+            at = _gradients.computed_at(self._groups, job.held) if is_summing else job.held
+            outcome, latest = self._native.await_batch(others is not None, at)
+            if outcome == Outcome.BUSY:
+                # Whoever has the missing batches may need a step of those to get on.
+                others = [o for o in _of_this_thread() if o.model.name != optimizer.model.name]
+                for other in others:
+                    other.leave()
+                continue
+            if outcome == Outcome.STALE:
+                optimizer.zero_grad()
+            if latest not in (None, job.held) and not _gradients.has_unpushed(self._groups):
+                job.catch_up()
+            for other in others or ():
+                other._job.catch_up()
+            if outcome != Outcome.STALE:
+                break
+        return bool(outcome == Outcome.MORE)
