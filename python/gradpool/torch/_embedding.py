@@ -203,7 +203,7 @@ def _distinct(ids: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
 
 
 class Embedding(TableModule):
-    """As torch.nn.Embedding, with no size: any int64 is an id, and its row appears at first use.
+    """As torch.nn.Embedding, with no size: any 64 bits are an id, and its row appears at first use.
 
     The table is named after the module, and is updated in the same step as the dense parameters.
     In `eval` mode or under `no_grad`, a lookup creates no rows.
