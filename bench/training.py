@@ -26,6 +26,7 @@ os.environ.update(OMP_NUM_THREADS="1", MKL_NUM_THREADS="1", OPENBLAS_NUM_THREADS
 
 from rounds.processes import BenchmarkError, isolate, serving
 from training_script import (
+    BATCH,
     STALL_SECONDS,
     STALL_SHARE,
     WORKERS,
@@ -33,6 +34,7 @@ from training_script import (
     Record,
     Run,
     Worker,
+    is_elastic,
     make_net,
     make_optimizer,
 )
@@ -160,21 +162,24 @@ def kill(data: Data, arguments: argparse.Namespace) -> None:
         print(f"{name:<24} {spread(gaps, 0)}, target under 1000: {verdict(max(gaps) < 1000)}")
 
 
-def ledger(data: Data, arguments: argparse.Namespace) -> None:
-    loaders, runs = ("DataLoader", "ElasticLoader"), 3 * arguments.runs
+def loaders(data: Data, arguments: argparse.Namespace) -> None:
+    epochs, steps = 16, len(data) // (WORKERS * BATCH)
+    pairs = arguments.runs * epochs // 2
     print("A DataLoader with a DistributedSampler, against an ElasticLoader and its ledger.")
-    print(f"In ms a step: the median of {runs} pairs of runs, and their range.")
-    print(f"{'':<24} {loaders[0]:<21} {loaders[1]:<21} time over the DataLoader's")
+    print(f"In ms a step: the median of {pairs} pairs of epochs, and their range.")
+    print(f"{'':<24} {'DataLoader':<21} {'ElasticLoader':<21} time over the DataLoader's")
     for system in ("grpc", "shm"):
-        paces: dict[str, list[float]] = {loader: [] for loader in loaders}
-        for seed in range(runs):
-            for loader in loaders[:: 1 if seed % 2 else -1]:
-                times = perform(Run(system, seed, loader=loader), data).times
-                paces[loader].append(1e3 * times[max(times)] / max(times))
-        ratios = [ours / theirs for theirs, ours in zip(*paces.values(), strict=True)]
-        figures = " ".join(f"{spread(paces[loader], 2):<21}" for loader in loaders)
+        plain: list[float] = []
+        elastic: list[float] = []
+        for seed in range(arguments.runs):
+            run = Run(system, seed, steps=epochs * steps, uses_loaders=True)
+            times = {0: 0.0, **perform(run, data).times}
+            for epoch in range(epochs):
+                seconds = times[(epoch + 1) * steps] - times[epoch * steps]
+                (elastic if is_elastic(epoch) else plain).append(1e3 * seconds / steps)
+        ratios = [ours / theirs for ours, theirs in zip(elastic, plain, strict=True)]
         judged = f"{spread(ratios, 3)}, target 1.03: {verdict(statistics.median(ratios) <= 1.03)}"
-        print(f"{SYSTEMS[system]:<24} {figures} {judged}")
+        print(f"{SYSTEMS[system]:<24} {spread(plain, 2):<21} {spread(elastic, 2):<21} {judged}")
 
 
 def demo_accuracy(compression: str) -> float:
@@ -199,7 +204,7 @@ def compression(_: Data, arguments: argparse.Namespace) -> None:
         print(f"{kind:<24} {spread(accuracies, 2):<21} {'' if kind == 'none' else judged}".rstrip())
 
 
-CASES = {case.__name__: case for case in (steady, stall, kill, ledger, compression)}
+CASES = {case.__name__: case for case in (steady, stall, kill, loaders, compression)}
 
 
 def parse_arguments() -> argparse.Namespace:

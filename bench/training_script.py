@@ -40,8 +40,7 @@ class Run:
     fault: Literal["none", "stall", "kill"] = "none"  # It is the last worker's.
     backups: int = 0
     steps: int = STEPS
-    # What gives out the batches: the script itself, by rank, or a loader with or without the ledger.
-    loader: Literal["script", "DataLoader", "ElasticLoader"] = "script"
+    uses_loaders: bool = False  # Data.loaded gives the batches.
 
 
 @dataclass
@@ -80,16 +79,15 @@ class Data:
         chosen = torch.tensor(indices)
         return self.images.index_select(0, chosen), self.labels[chosen]
 
-    def loaded(self, run: Run, rank: int) -> Iterator[tuple[torch.Tensor, torch.Tensor]]:
+    def loaded(self, rank: int, seed: int) -> Iterator[tuple[torch.Tensor, torch.Tensor]]:
+        """The two loaders take turns by epoch, so that a change in the machine's pace hits both."""
         options: dict[str, Any] = {"batch_size": BATCH, "drop_last": True, "collate_fn": tuple}
-        if run.loader == "ElasticLoader":
-            loader = shuffler = gradpool.torch.ElasticLoader(self, seed=run.seed, **options)
-        else:
-            shuffler = DistributedSampler(self, WORKERS, rank, seed=run.seed)
-            loader = DataLoader(self, sampler=shuffler, **options)
+        sampler = DistributedSampler[Any](self, WORKERS, rank, seed=seed)
+        plain = DataLoader(self, sampler=sampler, **options)
+        elastic = gradpool.torch.ElasticLoader(self, seed=seed, **options)
         for epoch in itertools.count():
-            shuffler.set_epoch(epoch)
-            yield from loader
+            sampler.set_epoch(epoch)
+            yield from elastic if is_elastic(epoch) else plain
 
     @torch.no_grad()
     def accuracy(self, weights: list[np.ndarray]) -> float:
@@ -97,6 +95,11 @@ class Data:
         for parameter, values in zip(net.parameters(), weights, strict=True):
             parameter.copy_(torch.from_numpy(values))
         return (net(self.test_images).argmax(1) == self.test_labels).double().mean().item()
+
+
+def is_elastic(epoch: int) -> bool:
+    """Of each pair of epochs one is, the second and the first in turn."""
+    return epoch % 4 in (1, 2)
 
 
 def make_net() -> nn.Module:
@@ -142,8 +145,8 @@ class Worker:
         # DDP rebuilds its buckets in the second pass.
         for _ in range(2):
             self.compute_gradients()
-        if run.loader != "script":
-            self.batches = data.loaded(run, rank)
+        if run.uses_loaders:
+            self.batches = data.loaded(rank, run.seed)
 
     def compute_gradients(self) -> None:
         images, labels = next(self.batches)
@@ -168,7 +171,8 @@ class Worker:
             before, step = step, self.scheduler.last_epoch
             if self.rank == 0:
                 record.times[step] = time.monotonic() - began
-                if step >= FIRST_SNAPSHOT and step // SNAPSHOT_EVERY > before // SNAPSHOT_EVERY:
+                is_due = step // SNAPSHOT_EVERY > before // SNAPSHOT_EVERY
+                if is_due and step >= FIRST_SNAPSHOT and not self.run.uses_loaders:
                     record.weights[step] = [
                         p.detach().numpy().copy() for p in self.net.parameters()
                     ]

@@ -130,8 +130,8 @@ void AddDetails(const ModelInfo& model, size_t most_workers, Lines& lines) {
     lines.push_back(absl::StrFormat("  table %s has %d rows", Name(name), rows));
   }
   for (const auto& [name, epochs] : model.epochs) {
-    lines.push_back(absl::StrFormat("  data %s has %d epochs finished and %d in progress",
-                                    Name(name), epochs.finished, epochs.unfinished));
+    lines.push_back(absl::StrFormat("  epochs of %s: %d finished, %d in progress", Name(name),
+                                    epochs.finished, epochs.unfinished));
   }
   AddWorkers(model.workers, most_workers, lines);
 }

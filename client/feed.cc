@@ -1,6 +1,7 @@
 #include "client/feed.h"
 
 #include <algorithm>
+#include <atomic>
 #include <utility>
 
 #include "base/status.h"
@@ -14,6 +15,11 @@ using Outcome = Loader::Awaited::Outcome;
 // More batches than any loop sums for one push.
 constexpr int64_t kMostRestarts = 4096;
 constexpr int64_t kMostQueued = int64_t{1} << 16;
+
+uint64_t NextMoment() {
+  static std::atomic<uint64_t> last = 0;
+  return ++last;
+}
 
 bool Overlap(const Span& a, const Span& b) {
   return a.epoch == b.epoch && a.begin < b.end && b.begin < a.end;
@@ -44,6 +50,7 @@ int64_t Feed::epoch() const {
 void Feed::SetEpoch(int64_t epoch) {
   MutexLock lock(mu_);
   epoch_ = epoch;
+  was_cut_short_ = has_pushed_ = has_drawn_ = false;
 }
 
 void Feed::ReadAhead(int64_t pieces, int64_t readers) {
@@ -145,7 +152,7 @@ absl::StatusOr<Outcome> Feed::Hear(const Need& need, BatchOutcome outcome, const
   if (outcome == BatchOutcome::kBusy) return Outcome::kBusy;
   // A batch that was read ahead and is stale even after a pull has become another worker's.
   if (outcome == BatchOutcome::kStale && (!hand_.empty() || restarts_ == 0)) {
-    for (const SpanSet& batch : std::exchange(hand_, {})) put_back_.Add(batch);
+    for (const SpanSet& batch : std::exchange(hand_, {})) Free(batch);
     hand_trained_at_.reset();
     if (++restarts_ <= kMostRestarts) return Outcome::kStale;
     return FailedPrecondition(
@@ -155,6 +162,11 @@ absl::StatusOr<Outcome> Feed::Hear(const Need& need, BatchOutcome outcome, const
   }
   const bool is_repeat = !has_drawn_ && counted_.Contains(epoch_) && EndOfEpoch(dataset_) > 0;
   if (outcome == BatchOutcome::kCounted) counted_.Add({epoch_, epoch_ + 1});
+  // The last pass stopped at its last batch, as under zip, and so never heard of the epoch's end.
+  if (std::exchange(was_cut_short_, false) && !has_drawn_) {
+    ++epoch_;
+    return Outcome::kMore;
+  }
   EndPass();
   if (outcome == BatchOutcome::kCounted && is_repeat) {
     return FailedPrecondition(
@@ -166,8 +178,14 @@ absl::StatusOr<Outcome> Feed::Hear(const Need& need, BatchOutcome outcome, const
   return Outcome::kEnded;
 }
 
+void Feed::Free(const SpanSet& batches) {
+  put_back_.Add(batches);
+  put_back_at_ = NextMoment();
+}
+
 void Feed::EndPass() {
-  is_in_pass_ = has_drawn_ = scraps_are_last_ = false;
+  is_in_pass_ = has_drawn_ = has_pushed_ = scraps_are_last_ = false;
+  begun_at_ = 0;
   unplanned_ = planned_ = scraps_ = {};
   whole_.clear();
 }
@@ -256,22 +274,40 @@ std::optional<Batch> Feed::Draw() {
 void Feed::Begin(uint64_t ticket) {
   MutexLock lock(mu_);
   put_back_ = {};
+  begun_at_ = is_in_pass_ ? NextMoment() : 0;
   if (auto batch = drawn_.extract(ticket)) hand_.push_back(std::move(batch.mapped()));
 }
 
 std::optional<BatchRequest> Feed::PutBack(int64_t keep) {
   MutexLock lock(mu_);
   const bool holds_more = is_in_pass_ || !drawn_.empty() || std::ssize(hand_) > keep;
-  for (; std::ssize(hand_) > std::max<int64_t>(keep, 0); hand_.pop_back())
-    put_back_.Add(hand_.back());
+  for (; std::ssize(hand_) > std::max<int64_t>(keep, 0); hand_.pop_back()) {
+    if (keep <= 0) Free(hand_.back());
+  }
   if (hand_.empty()) hand_trained_at_.reset();
+  was_cut_short_ |= has_drawn_ && (has_pushed_ || !hand_.empty());
   drawn_.clear();
   EndPass();
   return holds_more ? std::optional(Request(0)) : std::nullopt;
 }
 
-std::optional<BatchRequest> Feed::BeginPush() {
+void Feed::DropHand(int64_t stale) {
   MutexLock lock(mu_);
+  const int64_t dropped = std::ssize(hand_) - (std::ssize(hand_) > stale ? 1 : 0);
+  for (int64_t i = 0; i < dropped; ++i) Free(hand_[i]);
+  hand_.erase(hand_.begin(), hand_.begin() + dropped);
+  hand_trained_at_.reset();
+}
+
+uint64_t Feed::begun_at() const {
+  MutexLock lock(mu_);
+  return begun_at_;
+}
+
+std::optional<BatchRequest> Feed::BeginPush(uint64_t begun_at) {
+  MutexLock lock(mu_);
+  if (put_back_at_ < begun_at) put_back_ = {};
+  has_pushed_ |= has_drawn_ && !hand_.empty();
   SpanSet trained = std::exchange(put_back_, {});
   for (const SpanSet& batch : hand_) trained.Add(batch);
   if (!is_in_pass_ && trained.empty() && drawn_.empty()) return std::nullopt;
@@ -290,7 +326,7 @@ void Feed::EndPush(const BatchRequest& request, const BatchGrant* grant) {
   const SpanSet trained(request.trained);
   pushing_.Remove(trained);
   if (grant != nullptr) return Receive(request, *grant);
-  if (hand_.empty()) put_back_.Add(trained);
+  if (hand_.empty()) Free(trained);
 }
 
 void Hand::End(const BatchGrants& grants) {

@@ -49,8 +49,15 @@ class Feed {
   // Returns what to tell the server, if it holds anything back for this worker.
   std::optional<BatchRequest> PutBack(int64_t keep);
 
+  // For when the gradients were discarded because `stale` batches of another dataset had gone
+  // stale. If more than that are in hand here, the last has yet to be trained on, and stays.
+  void DropHand(int64_t stale);
+
+  // When the pass in progress last handed out a batch, in an order that all feeds share; or 0.
+  uint64_t begun_at() const;
   // Takes the batches in hand for a push. No value if the push need say nothing of this dataset.
-  std::optional<BatchRequest> BeginPush();
+  // `begun_at` is the latest of the model's feeds: what was put back before it is not in the push.
+  std::optional<BatchRequest> BeginPush(uint64_t begun_at);
   // `grant` is null if the push failed, and the next one then names its batches again, unless
   // another batch is handed out first.
   void EndPush(const BatchRequest& request, const BatchGrant* grant);
@@ -66,6 +73,7 @@ class Feed {
   // A full batch of one epoch's scraps, or nothing.
   SpanSet JoinScraps() const ABSL_EXCLUSIVE_LOCKS_REQUIRED(mu_);
   bool HasLastScraps() const ABSL_EXCLUSIVE_LOCKS_REQUIRED(mu_);
+  void Free(const SpanSet& batches) ABSL_EXCLUSIVE_LOCKS_REQUIRED(mu_);
   void EndPass() ABSL_EXCLUSIVE_LOCKS_REQUIRED(mu_);
   Piece PieceOf(const Span& span) const;
 
@@ -75,9 +83,12 @@ class Feed {
   mutable Mutex mu_;
   int64_t epoch_ ABSL_GUARDED_BY(mu_) = 0;
   bool is_in_pass_ ABSL_GUARDED_BY(mu_) = false;
-  bool has_drawn_ ABSL_GUARDED_BY(mu_) = false;  // In this pass.
-  IntervalSet begun_ ABSL_GUARDED_BY(mu_);       // By the job, in any of its incarnations.
-  IntervalSet counted_ ABSL_GUARDED_BY(mu_);     // The passes that ended so, under `job_`'s.
+  bool has_drawn_ ABSL_GUARDED_BY(mu_) = false;      // In this pass.
+  bool has_pushed_ ABSL_GUARDED_BY(mu_) = false;     // Batches, in this pass.
+  bool was_cut_short_ ABSL_GUARDED_BY(mu_) = false;  // The last pass that trained on `epoch_`.
+  uint64_t begun_at_ ABSL_GUARDED_BY(mu_) = 0;
+  IntervalSet begun_ ABSL_GUARDED_BY(mu_);    // By the job, in any of its incarnations.
+  IntervalSet counted_ ABSL_GUARDED_BY(mu_);  // The passes that ended so, under `job_`'s.
   Bookmark job_ ABSL_GUARDED_BY(mu_);
   int64_t newest_step_ ABSL_GUARDED_BY(mu_) = 0;
   int64_t ahead_ ABSL_GUARDED_BY(mu_) = 0;
@@ -95,6 +106,7 @@ class Feed {
   std::vector<SpanSet> hand_ ABSL_GUARDED_BY(mu_);
   std::optional<Bookmark> hand_trained_at_ ABSL_GUARDED_BY(mu_);
   SpanSet put_back_ ABSL_GUARDED_BY(mu_);  // Free, but a push that comes next names them.
+  uint64_t put_back_at_ ABSL_GUARDED_BY(mu_) = 0;
   SpanSet pushing_ ABSL_GUARDED_BY(mu_);
   SpanSet absent_ ABSL_GUARDED_BY(mu_);  // The server has yet to hear of them.
 };

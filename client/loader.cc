@@ -1,5 +1,6 @@
 #include "gradpool/loader.h"
 
+#include <algorithm>
 #include <utility>
 
 #include "base/status.h"
@@ -46,8 +47,11 @@ absl::StatusOr<Loader> Model::OpenLoader(const Dataset& dataset, const std::stri
 std::shared_ptr<client::Hand> Model::TakeHand() const {
   auto hand = std::make_shared<client::Hand>();
   MutexLock lock(handle_->mu);
+  uint64_t begun_at = 0;
+  for (const auto& [name, feed] : handle_->feeds) begun_at = std::max(begun_at, feed->begun_at());
   for (const auto& [name, feed] : handle_->feeds) {
-    if (auto request = feed->BeginPush()) hand->requests.emplace_back(feed, *std::move(request));
+    if (auto request = feed->BeginPush(begun_at))
+      hand->requests.emplace_back(feed, *std::move(request));
   }
   return hand;
 }
@@ -92,9 +96,14 @@ absl::StatusOr<Loader::Awaited> Loader::Await(bool wait, const std::optional<Boo
   if (need->unpushed && unpushed) need->unpushed = unpushed;
   GP_ASSIGN_OR_RETURN(const auto response, TakeBatches(*handle_, *feed_, *need, wait, options));
   const Bookmark job = wire::Decode(response.job());
+  const int64_t in_hand = num_in_hand();
   GP_ASSIGN_OR_RETURN(const Awaited::Outcome outcome,
                       feed_->Hear(*need, static_cast<BatchOutcome>(response.outcome()),
                                   wire::Decode(response.grant()), job));
+  if (outcome == Awaited::Outcome::kStale && in_hand > 0) {
+    MutexLock lock(handle_->mu);
+    for (const auto& [name, feed] : handle_->feeds) feed->DropHand(in_hand);
+  }
   return Awaited{outcome, job};
 }
 

@@ -1,4 +1,5 @@
 // Calls that read or change a model outside of its steps.
+#include <algorithm>
 #include <utility>
 
 #include "model/hosted_model.h"
@@ -33,9 +34,10 @@ absl::StatusOr<bool> HostedModel::Edit(const CallId& call, EditRequest edit) {
   return edits_.Once(call, runtime_.clock.Now(), [&]() -> absl::StatusOr<bool> {
     mu_.AssertHeld();
     GP_RETURN_IF_ERROR(ValidateExtras(edit.extras, bulletin_.extras()));
-    if (edit.only_at &&
-        (edit.only_at->incarnation != incarnation() || edit.only_at->step != published_)) {
-      return false;
+    if (const std::optional<Bookmark>& at = edit.only_at) {
+      if (at->incarnation != incarnation() || at->step != published_) return false;
+      const std::vector<std::string> edited = bulletin_.Since(at->revision).edited;
+      if (std::ranges::find_first_of(edited, edit.names) != edited.end()) return false;
     }
     Announce({Decision::Kind::kEdit, call});
     engine_->Edit(held);

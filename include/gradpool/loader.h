@@ -68,7 +68,8 @@ class Loader {
                                             const CallOptions& options = {}) const;
 
   // Ends a pass early, and gives back what was not handed out. Of the batches in hand, all but the
-  // first `keep` are given back too, unless a push names them before another batch is handed out.
+  // first `keep` are given back too. If `keep` is 0, a push that comes before another batch is
+  // handed out still names them.
   absl::Status PutBack(int64_t keep, const CallOptions& options = {}) const;
   int64_t num_in_hand() const;
 

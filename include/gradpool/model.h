@@ -46,7 +46,8 @@ struct EditOptions {
   // For some of the variables, bools of the same shape: only the true elements are replaced.
   NamedTensors masks;
   Extras extras;
-  std::optional<Bookmark> only_at;  // Edits only while the model has this incarnation and step.
+  // Edits only while the model has this incarnation and step, and those variables this revision.
+  std::optional<Bookmark> only_at;
   CallOptions call;
 };
 

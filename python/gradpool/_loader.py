@@ -220,14 +220,16 @@ class Loader(Native):
 
     def __iter__(self) -> Iterator[Batch]:
         native = self._native
-        batches = self._passes.serve(
-            self._await_batch, self._fetch, list, lambda: native.num_in_hand - 1
-        )
+        batches = self._passes.serve(self._await_batch, self._fetch, list, self._num_to_keep)
         with contextlib.closing(batches):
             for drawn, content in batches:
                 native.begin(drawn.ticket)
                 contents = (None, content) if self._reader else (content, None)
                 yield Batch(*contents, drawn.epoch, drawn.step, drawn.is_first)
+
+    def _num_to_keep(self) -> int:
+        """A sum of gradients has its batches, but one batch may only have been looked at."""
+        return count if (count := int(self._native.num_in_hand)) > 1 else 0
 
     def _await_batch(self) -> bool:
         while (outcome := self._native.await_batch(True, None)[0]) == Outcome.STALE:

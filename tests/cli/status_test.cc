@@ -34,7 +34,8 @@ ServerInfo TroubledCluster() {
                                   {"w1", true, false, 41, 7, absl::Minutes(3), absl::Seconds(1.5)}},
                       .table_rows = {{"user", 9}},
                       .steps_per_second = 12.5,
-                      .memory = 2 << 20}},
+                      .memory = 2 << 20,
+                      .epochs = {{"train", {.finished = 3, .unfinished = 1}}}}},
           .shards = {{"a:1", "", 8 << 20, 3 << 20, 512, 1024, 2048}, {"b:1", "it is out of reach"}},
           .saves_checkpoints = true,
           .last_checkpoint = {{4, "best", absl::Seconds(38), {{"net", 30}}}},
@@ -60,6 +61,7 @@ net      41     12.5        83      7   2 MiB  step 30, 38 s ago
 net: step 41 has 1 of 2 gradients
   warning: mind this
   table user has 9 rows
+  epochs of train: 3 finished, 1 in progress
   WORKER  STATE    ACCEPTED  STALE  LATENESS  LAST HEARD
   工作者  pushed         42      0      0 ms    3 ms ago
   w1      awaited        41      7     1.5 s   3 min ago
@@ -83,6 +85,7 @@ TEST(StatusTest, TheJsonKeepsItsShape) {
       {"name": "net", "optimizer": "SGD", "step": 41, "steps_per_second": 12.5,
        "waiting_for": "step 41 has 1 of 2 gradients", "num_accumulated": 1, "num_waiting": 2,
        "accepted": 83, "stale": 7, "memory": 2097152, "table_rows": {"user": 9},
+       "epochs": {"train": {"finished": 3, "unfinished": 1}},
        "warnings": ["mind this"], "workers": [
          {"name": "工作者", "holds_lease": true, "pushed": true, "accepted": 42, "stale": 0,
           "lateness_seconds": 0, "last_heard_seconds": 0.003},

@@ -359,3 +359,108 @@ def test_a_worker_that_dies_before_the_first_step_holds_up_nobody(monkeypatch, h
         dead.optimizer.close()
     together(workers[:2])
     assert workers[0].optimizer.result.count == 2
+
+
+def test_a_schedule_that_is_made_after_a_cut_starts_from_it_on_every_worker():
+    workers = [Worker(start_quorum=2), Worker(start_quorum=2)]
+    together(workers)
+    for worker in workers:
+        with worker.optimizer.task("cut") as mine:
+            if mine:
+                worker.group["lr"] /= 8
+    for worker in workers:
+        worker.optimizer.attach(lr_scheduler.LambdaLR(worker.optimizer, lambda _: 1))
+    together(workers)
+    assert [worker.group["lr"] for worker in workers] == [1 / 8, 1 / 8]
+
+
+@pytest.mark.parametrize("stops_after", [4, 5], ids=["between epochs", "within one"])
+def test_a_late_worker_does_not_repeat_the_cuts_of_finished_epochs(stops_after):
+    def script(worker):
+        loader = ElasticLoader(range(2), optimizer=worker.optimizer)
+        for _ in range(3):
+            for _ in loader:
+                rate = worker.group["lr"]
+                worker.step()
+                yield rate
+            worker.group["lr"] /= 2
+
+    first = Worker()
+    rates = list(itertools.islice(script(first), stops_after))
+    first.optimizer.close()
+    rates += script(Worker())
+    assert rates == [1, 1, 1 / 2, 1 / 2, 1 / 4, 1 / 4]
+
+
+def test_a_cut_in_a_task_outlasts_a_rollback_that_the_script_does_not_follow():
+    worker = Worker().step()
+    model = gradpool.connect().model("model")
+    saved = model.state_dict()
+    with worker.step().optimizer.task("cut") as mine:
+        assert mine
+        worker.group["lr"] /= 8
+    model.load_state_dict(saved)
+    worker.step(2)
+    assert worker.group["lr"] == model.state_dict()["hyperparameters"][""]["lr"] == 1 / 8
+    with worker.optimizer.task("cut") as mine:
+        assert not mine
+
+
+def test_a_buffer_that_a_task_sets_is_everyones():
+    nets = [nn.BatchNorm1d(1), nn.BatchNorm1d(1)]
+    for net in nets:
+        net.register_buffer("best", torch.tensor(torch.inf))
+    optimizers = [DistributedOptimizer(optim.SGD(net.parameters(), 1), net) for net in nets]
+    for net, optimizer in zip(nets, optimizers, strict=True):
+        with optimizer.task("validate") as mine:
+            if mine:
+                net.best.fill_(3)
+                net.running_mean.fill_(7)
+        assert (net.best.item(), net.running_mean.item()) == (3, 7)
+
+
+def test_an_edit_of_old_values_gives_way_to_one_that_was_published_in_the_same_step():
+    publisher, clamper = Worker().step(), Worker()
+    publisher.optimizer.leave()
+    clamper.step()
+    publisher.optimizer.pull()
+    with torch.no_grad():
+        publisher.w[0] = -5
+        clamper.w.clamp_(max=0.5)
+    publisher.optimizer.publish()
+    with warns(match="has changed those elements"):
+        clamper.optimizer.pull()
+    assert clamper.w[0] == -5
+
+
+@pytest.mark.parametrize(("clamps", "left"), [([0, 1, 2], 0.5), ([2], 3)])
+def test_closing_sends_the_last_of_a_series_of_edits_and_no_other(clamps, left):
+    worker = Worker()
+    for step in range(3):
+        worker.step()
+        if step in clamps:
+            worker.w.data.clamp_(max=0.5)
+    worker.optimizer.close()
+    assert gradpool.connect().model("model").pull().variables["w"][0] == left
+
+
+def rates_of_phases(phases, **attaching):
+    worker, rates = Worker(), []
+    worker.optimizer.attach(HALVING(worker.optimizer), every="epoch", **attaching)
+    loaders = {name: ElasticLoader([0], name=name, optimizer=worker.optimizer) for name in phases}
+    for name in phases:
+        for _ in loaders[name]:
+            rates.append(1 / worker.group["lr"])
+            worker.step()
+    return rates
+
+
+@pytest.mark.parametrize(("data", "rates"), [(["a", "b"], [1, 2, 4, 8]), ("a", [1, 2, 4, 4])])
+def test_a_schedule_follows_the_epochs_of_the_data_that_it_names(data, rates):
+    assert rates_of_phases("aabb", data=data) == rates
+
+
+@pytest.mark.parametrize(("data", "error"), [(None, "whose epochs count"), ("c", "names none")])
+def test_a_schedule_that_has_no_one_data_to_follow_is_an_error(data, error):
+    with pytest.raises(gradpool.Error, match=error):
+        rates_of_phases("aabb", data=data)

@@ -37,6 +37,7 @@ def test_counted_workers_share_the_batches_of_one_data_loader(data, per_step, dr
     def work(_):
         worker = Counter(SIZE, start_quorum=3)
         with worker.optimizer:
+            worker.optimizer.skip()  # Steps wait for it from now on, so no batch comes twice.
             loader = worker.loader(8, data, drop_last=drop_last)
             return [worker.train(loader, per_step) for _ in range(2)]
 
@@ -372,3 +373,104 @@ def test_counted_numpy_workers_get_the_same(connect, data):
         return set(model.pull().variables["w"])
 
     assert in_threads(3, work) == [{2}] * 3
+
+
+def test_passes_that_stop_at_their_last_batch_are_each_of_a_new_epoch():
+    worker = Counter(32)
+    a, b = worker.loader(4, range(16), name="a"), worker.loader(4, range(16, 32), name="b")
+    for _ in range(3):
+        assert len(worker.train(map(torch.cat, zip(a, b, strict=False)))) == 4
+    assert worker.counts() == {3}
+
+
+def test_a_tail_does_not_name_the_batch_at_which_the_loop_broke():
+    worker = Counter(16)
+    loader = worker.loader(4)
+    for i, batch in enumerate(loader):
+        if i == 2:
+            break
+        worker.backward(batch)
+    worker.step()
+    worker.train(loader)
+    assert worker.counts() == {1}
+
+
+def test_a_batch_that_was_looked_at_is_not_named_by_a_pass_over_other_data():
+    worker = Counter(32)
+    a, b = worker.loader(4, range(16), name="a"), worker.loader(4, range(16, 32), name="b")
+    next(iter(b))
+    worker.train(a)
+    worker.train(b)
+    assert worker.counts() == {1}
+
+
+def test_single_batches_of_two_loaders_are_both_named():
+    worker = Counter(16)
+    a, b = worker.loader(4, range(8), name="a"), worker.loader(4, range(8, 16), name="b")
+    for _ in range(2):
+        worker.train([torch.cat([next(iter(a)), next(iter(b))])])
+    assert worker.counts() == {1}
+
+
+@pytest.mark.parametrize("order", [1, -1])
+def test_a_stale_tail_frees_the_batches_of_every_loader_that_its_gradients_had(order):
+    worker, other = Counter(24), Counter(24)
+    short, long = worker.loader(4, range(8), name="a"), worker.loader(4, range(8, 24), name="b")
+    for i, pair in enumerate(zip(*[short, long][::order], strict=False)):
+        worker.backward(torch.cat(pair))
+        if i == 0:
+            other.optimizer.skip()
+            other.optimizer.leave()
+    worker.step()
+    worker.train(long)
+    assert worker.counts() == {1}
+
+
+def test_the_step_of_a_tail_ends_with_its_epoch():
+    def work(_):
+        worker, seen = Counter(26, start_quorum=3), []
+        with worker.optimizer:
+            loader = worker.loader(1)
+            for _ in range(6):
+                worker.train(loader, 3)
+                seen.append(worker.net.counts.min().item())
+        return seen
+
+    for seen in in_threads(3, work):
+        assert all(least > epoch for epoch, least in enumerate(seen))
+
+
+def test_a_tail_that_is_never_pushed_is_told_of():
+    worker = Counter(12)
+    for i, batch in enumerate(worker.loader(4)):
+        worker.backward(batch)
+        if i == 1:
+            worker.step()
+    with pytest.warns(gradpool.GradpoolWarning, match="never pushed"):
+        worker.optimizer.close()
+
+
+def test_a_pass_that_computes_no_gradient_counts_nothing():
+    worker = Counter(8)
+    training, validation = worker.loader(4), worker.loader(4, range(12), name="validation")
+    assert len(list(training)) == 2
+    for _ in range(2):
+        worker.train(training)
+        assert len(list(validation)) == 3
+    assert worker.counts() == {2}
+    assert worker.optimizer.model.info().epochs["validation"].finished == 0
+
+
+def test_a_pass_keeps_a_buffer_that_was_set_before_it():
+    net = torch.nn.Linear(1, 1)
+    net.register_buffer("temperature", torch.ones(1))
+    optimizer = gradpool.torch.DistributedOptimizer(torch.optim.SGD(net.parameters(), 1), net)
+    loader, seen = ElasticLoader([0], optimizer=optimizer), []
+    for epoch in range(3):
+        net.temperature.fill_(epoch)
+        optimizer.model.set_hyperparameters(lr=1 / (2 + epoch))  # News, for which the pass pulls.
+        for _ in loader:
+            seen.append(net.temperature.item())
+            net.weight.sum().backward()
+            optimizer.step()
+    assert seen == [0, 1, 2]

@@ -74,13 +74,23 @@ class Hyperparameters:
         """The groups' values are no edits, but for these."""
         self._settled = self._values() | dict.fromkeys(still_edits, math.nan)
 
-    def mark_sent(self, sent: Values, step: int | None) -> None:
-        """With no `step`, a rollback is meant to undo them."""
+    def mark_sent(self, sent: Values, step: int) -> None:
         self._settled |= sent
-        for key in sent:
-            self._sent_at.pop(key, None)
-            if step is not None:
-                self._sent_at[key] = step
+        self._sent_at |= dict.fromkeys(sent, step)
+
+    def discard_edits(self) -> None:
+        edits = self.edits()
+        for param_group, (group, values) in zip(self._groups, self.values().items(), strict=True):
+            for name in values:
+                if (group, name) in edits:
+                    _assign(param_group, name, self._jobs[group, name])
+        self.settle()
+
+    def keep_starting_rates(self, stored: ByGroup) -> None:
+        """A scheduler that is made later must start where the job's did."""
+        for param_group, (group, values) in zip(self._groups, self.values().items(), strict=True):
+            if values["lr"] != stored[group]["lr"]:
+                param_group.setdefault("initial_lr", param_group["lr"])
 
     def mark_loaded(self) -> None:
         self.settle()
@@ -122,10 +132,7 @@ class Hyperparameters:
                     adoption = partial(_assign, param_group, name, theirs)
                     adoptions.setdefault(int(step), {})[name, group] = adoption
                 if name not in scheduled and own != theirs:
-                    if name == "lr":
-                        # A scheduler that is made later must start where the job's did.
-                        param_group.setdefault("initial_lr", param_group["lr"])
-                        self.was_overruled = True
+                    self.was_overruled |= name == "lr"
                     self._sent_at.pop(key, None)
                     _assign(param_group, name, theirs)
         return adoptions

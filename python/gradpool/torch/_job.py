@@ -1,7 +1,7 @@
 """A worker's place in a job: the result that it holds, and how it comes to hold the next."""
 
 import weakref
-from collections.abc import Mapping
+from collections.abc import Callable, Collection, Mapping
 from typing import Any
 
 from gradpool._arrays import DType
@@ -9,6 +9,7 @@ from gradpool._client import Client
 from gradpool._errors import error_for, warn
 from gradpool._model import Model
 from gradpool._results import Bookmark, Snapshot, StepResult
+from gradpool._task import Task
 from gradpool.torch import _edits, _gradients, _state
 from gradpool.torch._embedding import Source
 from gradpool.torch._extras import Extra
@@ -16,6 +17,15 @@ from gradpool.torch._hyperparameters import Hyperparameters, Values, by_group
 from gradpool.torch._replica import Replica
 from gradpool.torch._scheduler import Schedulers
 from gradpool.torch._slot import Role
+
+
+def _warn_of_unpushed(tails: Collection[str]) -> None:
+    for name in tails:
+        warn(
+            f"the last pass over {name!r} ended with gradients that were never pushed, so its epoch "
+            "lacks those batches. A pass may be shorter than len(loader): call optimizer.step() "
+            "after the loop if there are gradients"
+        )
 
 
 class Job:
@@ -31,6 +41,9 @@ class Job:
     ) -> None:
         self.source = Source(model)
         self.steps_taken = 0
+        # By dataset, for a pass that has ended on unpushed gradients: what to do once they are in.
+        self.tails: dict[str, Callable[[Any], None]] = {}
+        self._check_tails = weakref.finalize(self, _warn_of_unpushed, self.tails)
         self._client = client
         self._model = model
         self._replica = replica
@@ -40,11 +53,18 @@ class Job:
         self._frozen = frozenset(replica.names(Role.FROZEN))
         self._moving = replica.names(Role.TRAINED, Role.BUFFER)
         self._frozen_due: set[str] = set()  # Changed here, and not yet received back.
+        self._ever_edited: set[str] = set()
+        self._rate_tasks: dict[
+            str, int
+        ] = {}  # Those in which this worker set a rate, and the step.
+        self._epoch_began_at = 0
+        self._is_replaying = False  # Whether its script is going through epochs that are over.
         self._abandon_tables = weakref.finalize(self, setattr, self.source, "is_trained", False)
 
     def close(self) -> None:
         self._abandon_tables()
         self._replica.retire()
+        self._check_tails()
 
     @property
     def held(self) -> Bookmark:
@@ -77,13 +97,17 @@ class Job:
     def rejoin(self) -> None:
         """Takes all of the job's state, in place of whatever has been loaded into this worker."""
         self._hyperparameters.mark_loaded()
+        self._rate_tasks.clear()
         offered = self._replica.changed_extras()
         self._take(self._model._pull(None, (0, 0, 0)), offered=offered)
 
-    def catch_up(self) -> None:
+    def catch_up(self, keeps_buffers: bool = True) -> None:
         """As `pull`, with no loss of local changes, and with only what may have changed."""
         self.settle_local_changes()
-        self._take(self._model._pull(self._names(), self.held))
+        result = self._model._pull(self._names(), self.held)
+        is_starting_late = self._joined_at > 0 and not self.steps_taken
+        keeps_buffers &= result.incarnation == self.held[0] and not is_starting_late
+        self._take(result, kept=self._replica.changed(Role.BUFFER) if keeps_buffers else ())
 
     def push(
         self,
@@ -140,6 +164,7 @@ class Job:
         rounding: DType | None = None,
         offered: Mapping[str, Extra] | None = None,
         edits: Values | None = None,
+        kept: Collection[str] = (),
     ) -> None:
         """`result` has every variable that moves, and news relative to the one that is held."""
         while missing := self._frozen_missing_from(result):
@@ -151,9 +176,19 @@ class Job:
             _gradients.note_result(self._replica.param_groups, old)
         if result._extras or offered or is_reset:
             self._replica.receive_extras(result._extras or {}, is_reset, offered or {})
-        self._replica.receive(result.variables, rounding)
+        variables = {name: value for name, value in result.variables.items() if name not in kept}
+        self._replica.receive(variables, rounding)
         self._frozen_due.clear()
         self._follow(result, result.step, is_reset, edits)
+        if is_reset:
+            self._finish_rate_tasks_again()
+
+    def _finish_rate_tasks_again(self) -> None:
+        """A rate that a rollback has lost is sent again, so its task must not change it twice."""
+        for key, step in self._rate_tasks.items():
+            if step >= self.step:
+                with Task(self._model, key, False, None, lambda: self.held):
+                    pass
 
     def _frozen_missing_from(self, result: Snapshot) -> set[str]:
         changed = self._frozen if result.incarnation != self.held[0] else result.edited
@@ -163,11 +198,14 @@ class Job:
         """Brings the groups to `step`. Of `edits`, those stay that the job has not overruled."""
         hyperparameters, schedulers = self._hyperparameters, self._schedulers
         schedulers.note_epochs(news._epochs or {}, news.step, is_reset)
+        self._epoch_began_at = max((count[1] for count in (news._epochs or {}).values()), default=0)
         if news.hyperparameters is None and not schedulers.scheduled:
             return
         if edits is None:
             edits = hyperparameters.edits()
         if news.hyperparameters is not None:
+            if step > 0 and not self.steps_taken and not schedulers.scheduled:
+                hyperparameters.keep_starting_rates(news.hyperparameters)
             if is_reset:
                 hyperparameters.go_back(step, news.hyperparameters, edits, schedulers.scheduled)
             schedulers.adopt(
@@ -225,12 +263,52 @@ class Job:
         _state.edit_state(self._model, f"step {parts['step']} at {self.step}", edit)
         self.rejoin()
 
-    def send_hyperparameters(self, is_undone_by_rollback: bool = False, **options: Any) -> None:
+    def send_hyperparameters(self, **options: Any) -> None:
         if edits := self._hyperparameters.edits():
             self._check_unattached(edits)
             for group, values in by_group(edits).items():
                 self._model.set_hyperparameters(group=group, **values, **options)
-            self._hyperparameters.mark_sent(edits, None if is_undone_by_rollback else self.step)
+            self._hyperparameters.mark_sent(edits, self.step)
+
+    def end_pass(self) -> None:
+        """A late worker's script repeats changes of rate that the job has made long since."""
+        if self._joined_at > 0 and not self.steps_taken:
+            self._discard_edits() if self._is_replaying else self.send_hyperparameters()
+            self._is_replaying = True
+
+    def begin_batch(self) -> None:
+        if self._is_replaying and (self.step > self._epoch_began_at or self.is_newcomer()):
+            self._discard_edits()
+        self._is_replaying = False
+
+    def _discard_edits(self) -> None:
+        if self._hyperparameters.edits():
+            self._hyperparameters.discard_edits()
+            self._schedulers.replay(self.step)
+            self._hyperparameters.settle()
+
+    def end_task(self, key: str) -> None:
+        """Makes what the task has changed the job's."""
+        self.settle_local_changes()
+        if self._hyperparameters.edits():
+            self.send_hyperparameters()
+            self._rate_tasks[key] = self.step
+        buffers, extras = self._replica.changed(Role.BUFFER), self._replica.changed_extras()
+        if buffers or extras:
+            self._model._edit(buffers, self._replica.masks(buffers), extras, None)
+            self._take(self._model._pull(self._names(), self.held), offered=extras)
+
+    def before_leaving(self, **options: Any) -> None:
+        if not self._is_replaying:
+            self.send_hyperparameters(**options)
+
+    def before_closing(self, **options: Any) -> None:
+        """Sends the last of a series of edits, as of a clamp, but not weights loaded for a test."""
+        self.before_leaving(**options)
+        if self._ever_edited:
+            changed = self._replica.changed(Role.TRAINED, Role.FROZEN)
+            if changed and changed.keys() <= self._ever_edited:
+                self._model._edit(changed, self._replica.masks(changed), {}, self.held, **options)
 
     def publish(self) -> None:
         changed, extras = self._replica.changed(), self._replica.changed_extras()
@@ -247,6 +325,8 @@ class Job:
             if self._joined_at > 0 and self.is_newcomer():
                 _edits.warn_of_loss(changed, "others are training")
             else:
+                if self.steps_taken:
+                    self._ever_edited |= changed.keys()
                 _edits.offer(self._model, self._replica, changed, self.held)
 
     def warn_of_lost_buffers(self) -> None:

@@ -118,11 +118,14 @@ class ElasticLoader:
         hand = _Hand(optimizer, native)
         hand.put_back_if_discarded()
         optimizer._schedulers.begin_pass()
+        optimizer._job.tails.pop(self._name, None)
         with self._reading.start(native) as fetch:
             batches = passes.serve(hand.await_batch, fetch, self._reading.join, hand.num_trained)
             with contextlib.closing(batches):
                 for drawn, batch in batches:
+                    optimizer._job.begin_batch()
                     yield batch, partial(hand.begin, drawn)
+        hand.end_pass(self._name)
 
     def _read_everything(self) -> Iterator[tuple[Any, Callable[[], None]]]:
         """Under no_grad nothing is trained, so the pass is this worker's alone, as a DataLoader's."""
@@ -185,12 +188,16 @@ class _Hand:
         self._optimizer = optimizer
         self._groups = optimizer.param_groups
         self._native = native
+        self._epoch = native.epoch
+        self._at_start = _gradients.signature(self._groups)
+        self._num_begun = 0
         self._before_last: object = None  # The gradients' signature when the last batch was begun.
 
     def begin(self, drawn: Drawn) -> None:
         is_summing = self._native.num_in_hand > 0
         self._before_last = _gradients.signature(self._groups) if is_summing else None
         self._native.begin(drawn.ticket)
+        self._num_begun += 1
 
     def num_trained(self) -> int:
         """How many of the batches in hand the gradients have."""
@@ -203,6 +210,20 @@ class _Hand:
     def put_back_if_discarded(self) -> None:
         if self._native.num_in_hand and not _gradients.has_unpushed(self._groups):
             self._native.put_back(0, None)
+
+    def end_pass(self, name: str) -> None:
+        native, job = self._native, self._optimizer._job
+        job.end_pass()
+        if not (in_hand := native.num_in_hand):
+            return
+        has_unpushed = _gradients.has_unpushed(self._groups)
+        is_unchanged = self._at_start == _gradients.signature(self._groups)
+        if 0 < self._num_begun <= in_hand and (is_unchanged or not has_unpushed):
+            # Nothing was trained, as when the loop evaluates or takes statistics.
+            native.put_back(in_hand - self._num_begun, None)
+            native.set_epoch(self._epoch)
+        elif has_unpushed:
+            job.tails[name] = partial(_await_rest_of_epoch, native)
 
     def await_batch(self) -> bool:
         optimizer, job = self._optimizer, self._optimizer._job
@@ -220,9 +241,20 @@ class _Hand:
             if outcome == Outcome.STALE:
                 optimizer.zero_grad()
             if latest not in (None, job.held) and not _gradients.has_unpushed(self._groups):
-                job.catch_up()
+                job.catch_up(keeps_buffers=outcome != Outcome.STALE)
             for other in others or ():
                 other._job.catch_up()
             if outcome != Outcome.STALE:
                 break
         return bool(outcome == Outcome.MORE)
+
+
+def _await_rest_of_epoch(native: Any, optimizer: DistributedOptimizer) -> None:
+    """A tail may be pushed while others still train, and what follows it expects the epoch over."""
+    next_epoch = native.epoch
+    native.set_epoch(next_epoch - 1)
+    try:
+        if _Hand(optimizer, native).await_batch():
+            native.put_back(0, None)  # Batches have come free, and are left to a later pass.
+    finally:
+        native.set_epoch(next_epoch)

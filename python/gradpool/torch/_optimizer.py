@@ -4,7 +4,7 @@ import contextlib
 import os
 import threading
 import weakref
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any, NoReturn, Self, Unpack
 
 import torch
@@ -276,18 +276,25 @@ class DistributedOptimizer(torch.optim.Optimizer):
         self._thread = threading.get_ident()
         self._job.settle_local_changes()
         self._schedulers.warn_if_unattached()
+        self._schedulers.check_datasets()
         self._wrapped._opt_called = True  # type: ignore[attr-defined]
-        return self._job.push(gradients, computed_at, weight, metrics, timeout)
+        result = self._job.push(gradients, computed_at, weight, metrics, timeout)
+        while self._job.tails:
+            self._job.tails.popitem()[1](self)
+        return result
 
     def _check_sizes(self) -> None:
         if [len(group["params"]) for group in self.param_groups] != self._sizes:
             _refuse_new_parameters()
 
-    def attach(self, scheduler: LRScheduler, *, every: Every = 1) -> None:
+    def attach(
+        self, scheduler: LRScheduler, *, every: Every = 1, data: str | Sequence[str] | None = None
+    ) -> None:
         """Makes the job's progress the scheduler's position. Its own `step` then moves nothing.
 
         every: Global steps to one of the scheduler's, or "epoch" for each that an ElasticLoader
             finishes. Calls of its `step` that contradict this are an error.
+        data: In a job with several loaders, the names of those whose epochs count.
         """
         if not isinstance(scheduler, LRScheduler):
             raise _check.wrong_type(
@@ -295,8 +302,13 @@ class DistributedOptimizer(torch.optim.Optimizer):
             )
         if every != "epoch" and (not hasattr(every, "__index__") or int(every) < 1):
             raise InvalidArgumentError(f'every is {every!r}; it must be "epoch", or at least 1')
+        if data is not None and every != "epoch":
+            raise InvalidArgumentError('data= goes with every="epoch"')
         if scheduler in self._schedulers:
             return
+        if data is not None:
+            names = data if isinstance(data, list | tuple) else [data]
+            self._schedulers.follow({_check.text("data", name) for name in names})
         # The scheduler checks that it is not stepped before its optimizer has been.
         scheduler.optimizer._opt_called = True  # type: ignore[attr-defined]
         self._schedulers.add(scheduler, every, self._resume_schedule)
@@ -404,9 +416,9 @@ class DistributedOptimizer(torch.optim.Optimizer):
     def task(self, key: str, *, wait: bool = True) -> Iterator[bool]:
         """`with optimizer.task("epoch 3") as mine:` gives True to one worker: what rank 0 was for.
 
-        The task is done when that worker's block ends, and what it has changed in the weights and
+        The task is done when that worker's block ends, and what it has changed in the net and
         the rates is then the job's. If it dies or raises, another gets True. A rollback to before
-        the task makes it due again.
+        the task makes it due again, unless this worker is still there to restore a rate it set.
 
         wait: While another has the task, waits to take over, for `max_idle` at most. No step waits
             for this worker meanwhile.
@@ -418,12 +430,11 @@ class DistributedOptimizer(torch.optim.Optimizer):
                 job.catch_up()
             yield task.is_won
             if task.is_won and not self._client._is_closed:
-                job.settle_local_changes()
-                job.send_hyperparameters(is_undone_by_rollback=True)
+                job.end_task(key)
 
     def leave(self) -> None:
         """No step waits for this worker until it steps again, as during a long evaluation."""
-        self._job.send_hyperparameters()
+        self._job.before_leaving()
         self.model.leave()
 
     def close(self) -> None:
@@ -434,7 +445,7 @@ class DistributedOptimizer(torch.optim.Optimizer):
         try:
             if was_open:
                 with contextlib.suppress(Error):
-                    self._job.send_hyperparameters(timeout=PARTING_SECONDS)
+                    self._job.before_closing(timeout=PARTING_SECONDS)
         finally:
             self._job.close()
             self._client.close() if self._owns_client else self.model.leave()

@@ -3,15 +3,16 @@
 import copy
 import math
 import weakref
-from collections.abc import Callable, Mapping
-from typing import Any, Literal, NoReturn, TypeAlias
+from collections.abc import Callable, Collection, Mapping
+from typing import Any, Literal, NoReturn, TypeAlias, TypeVar
 
 from torch.optim import Optimizer
 from torch.optim.lr_scheduler import LRScheduler, ReduceLROnPlateau
 
-from gradpool._errors import InvalidArgumentError, WrongTypeError, warn
+from gradpool._errors import InvalidArgumentError, WrongTypeError, error_for, warn
 from gradpool.torch._cadence import Cadence, Moment
 
+_T = TypeVar("_T")
 Every: TypeAlias = int | Literal["epoch"]
 # By the step for which the job last set them: what puts each value in a group, by name and group.
 Adoptions: TypeAlias = dict[int, dict[tuple[str, str], Callable[[], None]]]
@@ -145,7 +146,11 @@ class Schedulers:
         self._epochs_at: dict[int, int] = {}  # How many were finished at the steps that are known.
         self._adoptions: Adoptions = {}
         self._loaded: dict[int, list[dict[str, Any]]] = {}  # The groups' values, by their step.
-        self._loaded_epochs: int | None = None  # Those finished in the optimizer's loaded state.
+        self._data: Collection[str] | None = None  # The datasets whose epochs count, or all.
+        self._before_follow = 0  # How many epochs of any dataset were finished when it was chosen.
+        self._counts: Mapping[str, tuple[int, int, int]] = {}  # The job's, as last heard.
+        # The step of the optimizer's loaded state, and the epochs that it has finished by dataset.
+        self._loaded_epochs: tuple[int, Mapping[str, int]] | None = None
         self._loading: dict[str, int] = {}  # The step of each part loaded since the last push.
         self._disagreement = ""
         self._told_to_attach = False
@@ -209,10 +214,39 @@ class Schedulers:
         self._attached.append(_Attached(scheduler, every, loaded, lambda: self._now))
         loaded(self._attached[-1])
 
-    def note_loaded_groups(self, saved: list[dict[str, Any]], step: int, epochs: int) -> None:
+    def follow(self, data: Collection[str]) -> None:
+        """From now on, and in what has been heard so far, only these datasets' epochs count."""
+        self._data, self._epochs_at = data, {}
+        self._before_follow = sum(count[0] for count in self._counts.values())
+        self.note_epochs(self._counts, 0, False)
+        if self._loaded_epochs is not None:
+            step, epochs = self._loaded_epochs
+            self._epochs_at.setdefault(step, sum(self._followed(epochs)))
+
+    def _followed(self, by_dataset: Mapping[str, _T]) -> list[_T]:
+        return [v for name, v in by_dataset.items() if self._data is None or name in self._data]
+
+    def check_datasets(self) -> None:
+        if not any(attached.every == "epoch" for attached in self._attached):
+            return
+        names = sorted(name for name, count in self._counts.items() if count[0])
+        if len(names) > 1 and self._data is None:
+            raise error_for(
+                "FAILED_PRECONDITION",
+                f"the job has finished epochs of each of {names}, so the scheduler needs to be told "
+                'whose epochs count: attach(scheduler, every="epoch", data=[...])',
+            )
+        if sum(count[0] for count in self._counts.values()) > self._before_follow and not (
+            self._followed(self._counts)
+        ):
+            raise InvalidArgumentError(f"the scheduler's data= names none of the job's, {names}")
+
+    def note_loaded_groups(
+        self, saved: list[dict[str, Any]], step: int, epochs: Mapping[str, int]
+    ) -> None:
         """An optimizer's state was loaded. Rates that no scheduler had set bind no later one."""
-        self._loaded_epochs = epochs
-        self._epochs_at.setdefault(step, epochs)
+        self._loaded_epochs = step, epochs
+        self._epochs_at.setdefault(step, sum(self._followed(epochs)))
         if self._attached or "initial_lr" in saved[0]:
             self._loaded = {step: [_scheduled_values(group) for group in saved]}
             self._note_load("optimizer", step)
@@ -226,8 +260,10 @@ class Schedulers:
     def note_epochs(
         self, counts: Mapping[str, tuple[int, int, int]], step: int, is_reset: bool
     ) -> None:
-        """`counts` are those of a result at `step`. Of several datasets the slowest is followed."""
-        finished, finished_at, _ = min(counts.values(), default=(0, 0, 0))
+        """`counts` are those of a result at `step`."""
+        self._counts = counts
+        finished = sum(count[0] for count in self._followed(counts))
+        finished_at = max((count[1] for count in self._followed(counts)), default=0)
         if is_reset:
             known = self._epochs_at.items()
             self._epochs_at = {at: n for at, n in known if at <= step and n <= finished}
@@ -306,9 +342,9 @@ class Schedulers:
         for attached in self._attached:
             attached.rewind()
             # A checkpoint from plain PyTorch has its epochs nowhere but in the scheduler.
-            counted = self._loaded_epochs
-            if counted is None:
-                counted = max(self._epochs_at.values(), default=0)
+            counted = max(self._epochs_at.values(), default=0)
+            if self._loaded_epochs is not None:
+                counted = sum(self._followed(self._loaded_epochs[1]))
             if "scheduler" in self._loading:
                 attached.epochs_before = max(
                     0, max(attached.loaded, default=attached.first) - counted

@@ -80,15 +80,12 @@ def with_extras(saved: dict[str, Any], extras: Mapping[str, Any]) -> dict[str, A
     return saved
 
 
-def epochs_in(data: Mapping[str, Any]) -> int:
-    """How many epochs a ledger has finished, of the dataset with the fewest."""
-    return min(
-        (
-            sum(end - begin for begin, end in one["epochs"]) - len({s[0] for s in one["lacking"]})
-            for one in data.values()
-        ),
-        default=0,
-    )
+def epochs_in(data: Mapping[str, Any]) -> dict[str, int]:
+    """How many epochs a ledger has finished, by dataset."""
+    return {
+        name: sum(end - begin for begin, end in one["epochs"]) - len({s[0] for s in one["lacking"]})
+        for name, one in data.items()
+    }
 
 
 def step_of(saved: Mapping[str, Any], default: int) -> int:

@@ -33,8 +33,9 @@ Answer ReferenceModel::Admit(const Push& push, bool is_preview) {
   const bool fresh =
       push.incarnation == incarnation_ && age <= settings.max_staleness.value_or(age);
   if (fresh) {
+    const bool reads_numbers = !is_preview && push.weight != 0;
     const bool flaw_shows =
-        push.flaw == Push::Flaw::kShape || (push.flaw == Push::Flaw::kNan && !is_preview);
+        push.flaw == Push::Flaw::kShape || (push.flaw == Push::Flaw::kNan && reads_numbers);
     if (flaw_shows || push.local_step > published_) return {kInvalidArgument};
     if (HasPushed(push.worker) && !settings.repeat_pushes) return {kFailedPrecondition};
     if (is_preview) return {.undecided = true};

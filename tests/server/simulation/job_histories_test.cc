@@ -222,7 +222,7 @@ class Job : test::FakeRuntime {
   }
 
   void Push(Worker& worker) {
-    worker.pushed = *worker.feed->BeginPush();
+    worker.pushed = *worker.feed->BeginPush(worker.feed->begun_at());
     SendPush(worker);
   }
 
