@@ -344,7 +344,11 @@ def test_distributed_checkpoint_takes_no_step_and_resumes_from_its_files(tmp_pat
     fit(*saver, 3)
     dcp.save(state_of(*saver), checkpoint_id=tmp_path)
     fit(*saver, 3)
-    dcp.load(state := state_of(*resumed), checkpoint_id=tmp_path)
+    state = state_of(*resumed)
+    if torch.__version__ < "2.4":  # Its `load` fills in only the tensors of a plain dict.
+        dcp.load_state_dict(state, dcp.FileSystemReader(tmp_path), no_dist=True)
+    else:
+        dcp.load(state, checkpoint_id=tmp_path)
     set_state_dict(
         *resumed[:2], model_state_dict=state["m"], optim_state_dict=state["o"], options=options
     )
@@ -354,3 +358,15 @@ def test_distributed_checkpoint_takes_no_step_and_resumes_from_its_files(tmp_pat
         assert optimizer.global_step == 6
         with torch.no_grad():
             torch.testing.assert_close(net(torch.arange(12)), straight[0](torch.arange(12)))
+
+
+def test_a_distributed_checkpoint_of_which_only_the_tensors_were_loaded_is_refused():
+    net = nn.Linear(2, 1)
+    optimizer = wrap(net, optim.Adam)
+    _, fresh = get_state_dict(net, optimizer)
+    train(net, optimizer, range(2), loss=lambda net, _: net(torch.ones(2)).sum())
+    weights, state = get_state_dict(net, optimizer)
+    state["state"]["weight"]["gradpool"] = fresh["state"]["weight"]["gradpool"]
+    with pytest.raises(gradpool.InvalidArgumentError, match="only the tensors"):
+        set_state_dict(net, optimizer, model_state_dict=weights, optim_state_dict=state)
+    assert optimizer.global_step == 2

@@ -51,6 +51,8 @@ def compare(net, make, steps=100, loss=loss_at, **tolerances):
 @pytest.mark.parametrize("kind", OPTIMIZERS)
 @pytest.mark.parametrize(("dtype", "tolerance"), [(torch.float64, 1e-10), (torch.float32, 1e-4)])
 def test_one_worker_matches_pytorch(kind, dtype, tolerance):
+    if kind == "decoupled" and torch.__version__ < "2.7":
+        pytest.skip("this PyTorch's Adam has no such option")
     optimizer = compare(
         mlp(dtype=dtype), lambda net: OPTIMIZERS[kind](groups_of(net)), atol=tolerance, rtol=0
     )

@@ -25,7 +25,11 @@ def test_a_job_moves_from_pytorch_to_gradpool_and_back(make):
 
     straight = job().train(15)
     assert_same_weights(back.net, straight.net)
-    torch.testing.assert_close(*(j.optimizer.state_dict()["state"] for j in (back, straight)))
+    states = [j.optimizer.state_dict()["state"] for j in (back, straight)]
+    for state in (*states[0].values(), *states[1].values()):
+        if "step" in state:  # An int in the RMSprop of PyTorch 2.3.
+            state["step"] = float(state["step"])
+    torch.testing.assert_close(*states)
 
 
 def test_the_state_has_pytorchs_format():

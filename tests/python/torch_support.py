@@ -79,7 +79,8 @@ class Job:
         return file.getvalue()
 
     def load(self, saved, order=("net", "optimizer", "scheduler")):
-        state = torch.load(io.BytesIO(saved), weights_only=True)
+        # Before 2.4, the state of PyTorch's own OneCycleLR has a function in it.
+        state = torch.load(io.BytesIO(saved), weights_only=torch.__version__ >= "2.4")
         for name in order:
             if name in state:
                 self.parts()[name].load_state_dict(state[name])

@@ -6,6 +6,7 @@ They take a step with a rate of 0 if an optimizer seems to have no state, keep o
 
 import io
 import sys
+import zlib
 from collections.abc import Callable, Mapping, Sequence
 from types import FrameType
 from typing import Any
@@ -13,8 +14,11 @@ from typing import Any
 import torch
 
 from gradpool import _optimizers
+from gradpool._errors import InvalidArgumentError
 from gradpool.torch._state import EXTRAS
 
+# A tensor, which is loaded even where other values are not.
+_CHECKSUM = f"{EXTRAS}_checksum"
 _SLOTS: dict[type[_optimizers.Optimizer], Callable[[Mapping[str, Any]], list[str]]] = {
     _optimizers.SGD: lambda group: ["momentum_buffer"] * bool(group["momentum"]),
     _optimizers.Adagrad: lambda _: ["step", "sum"],
@@ -40,7 +44,7 @@ def _slots(
     """The keys of the state of each parameter that is trained. The first has what is ours, too."""
     of_group = _SLOTS.get(kind, lambda _: ["step", "exp_avg", "exp_avg_sq"])
     slots = {p: of_group(g) for g in param_groups for p in g["params"] if p.requires_grad}
-    next(iter(slots.values()), []).append(EXTRAS)
+    next(iter(slots.values()), []).extend([EXTRAS, _CHECKSUM])
     return slots
 
 
@@ -83,6 +87,8 @@ def adapt(
         for key in slots[parameter]:
             if key == EXTRAS:
                 state[key] = packed
+            elif key == _CHECKSUM:
+                state[key] = torch.tensor(zlib.crc32(file.getvalue()))
             elif key == "step":
                 state.setdefault(key, 0 if kind is _optimizers.SparseAdam else torch.tensor(0.0))
             elif key not in state:
@@ -101,5 +107,10 @@ def restore(saved: Mapping[str, Any]) -> dict[str, Any]:
         if data := state.get(EXTRAS):
             if isinstance(data, int):
                 data = data.to_bytes((data.bit_length() + 7) // 8)
+            if zlib.crc32(data) != state[_CHECKSUM]:
+                raise InvalidArgumentError(
+                    "only the tensors of this optimizer's state were loaded, as PyTorch 2.3's "
+                    "dcp.load does with a plain dict. Load into a Stateful, or upgrade PyTorch"
+                )
             return {EXTRAS: torch.load(io.BytesIO(data), weights_only=True), **saved}
     return dict(saved)

@@ -30,7 +30,7 @@ from gradpool.torch._hyperparameters import Hyperparameters
 from gradpool.torch._job import Job
 from gradpool.torch._outbox import Outbox
 from gradpool.torch._replica import Replica
-from gradpool.torch._scheduler import Every, Schedulers
+from gradpool.torch._scheduler import Every, Schedulers, mark_stepped
 from gradpool.torch._slot import Role
 
 _HOOKS = ("_optimizer_step_pre_hooks", "_optimizer_step_post_hooks")
@@ -277,7 +277,7 @@ class DistributedOptimizer(torch.optim.Optimizer):
         self._job.settle_local_changes()
         self._schedulers.warn_if_unattached()
         self._schedulers.check_datasets()
-        self._wrapped._opt_called = True  # type: ignore[attr-defined]
+        mark_stepped(self._wrapped)
         result = self._job.push(gradients, computed_at, weight, metrics, timeout)
         while self._job.tails:
             self._job.tails.popitem()[1](self)
@@ -309,8 +309,6 @@ class DistributedOptimizer(torch.optim.Optimizer):
         if data is not None:
             names = data if isinstance(data, list | tuple) else [data]
             self._schedulers.follow({_check.text("data", name) for name in names})
-        # The scheduler checks that it is not stepped before its optimizer has been.
-        scheduler.optimizer._opt_called = True  # type: ignore[attr-defined]
         self._schedulers.add(scheduler, every, self._resume_schedule)
 
     def _resume_schedule(self, step: int) -> None:

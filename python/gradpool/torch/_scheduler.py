@@ -51,6 +51,11 @@ def _start_again(scheduler: Any) -> None:
         scheduler._initial_step()
 
 
+def mark_stepped(optimizer: Any) -> None:
+    """A scheduler warns if it is stepped first. Later and earlier releases look at one of these."""
+    optimizer._opt_called, optimizer._step_count = True, 1
+
+
 def position_of(scheduler: Any) -> int:
     """A ChainedScheduler has no position but that of its members."""
     if hasattr(scheduler, "last_epoch"):
@@ -117,6 +122,7 @@ class _Attached:
         goal = epochs + self.epochs_before if self.every == "epoch" else step // self.every
         if self.position >= goal or self.position >= _last_position(self.scheduler):
             return False
+        mark_stepped(self.scheduler.optimizer)
         self._kind.step(self.scheduler)
         self.position += 1
         return True
