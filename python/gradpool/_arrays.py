@@ -128,7 +128,7 @@ def as_array(name: str, value: Any, dtype: DType | None = None, copy: bool = Fal
 
 
 def as_ids(name: str, value: Any, copy: bool = False) -> Array:
-    """As int64. An id is its 64 bits, so an unsigned hash names the same row however it is typed."""
+    """As int64. An id is its 64 bits, so an unsigned hash names one row however it is typed."""
     if isinstance(value, list | tuple | int):
         # NumPy would make floats of a list that has such hashes beside other numbers.
         value = _signed_ids(value)

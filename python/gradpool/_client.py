@@ -279,8 +279,8 @@ class Client(_Endpoint):
         if variables is None and tables is None:
             if policy != _encode_if_exists("join"):
                 raise InvalidArgumentError(
-                    f'model {name!r}: if_exists="{if_exists}" needs the variables or tables; with none '
-                    "there is nothing to create, and it can only join"
+                    f'model {name!r}: if_exists="{if_exists}" needs the variables or tables; '
+                    "with none there is nothing to create, and it can only join"
                 )
             native = self._native.join_model(name, spec, _check.timeout(timeout))
         else:

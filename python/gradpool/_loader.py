@@ -224,8 +224,8 @@ class Loader(Native):
         with contextlib.closing(batches):
             for drawn, content in batches:
                 native.begin(drawn.ticket)
-                contents = (None, content) if self._reader else (content, None)
-                yield Batch(*contents, drawn.epoch, drawn.step, drawn.is_first)
+                indices, samples = (None, content) if self._reader else (content, None)
+                yield Batch(indices, samples, drawn.epoch, drawn.step, drawn.is_first)
 
     def _num_to_keep(self) -> int:
         """A sum of gradients has its batches, but one batch may only have been looked at."""

@@ -1,9 +1,6 @@
 """Checkpoints from Python, PyTorch jobs across a restart, and what others make of the files."""
 
 import json
-import math
-import shutil
-import socket
 
 import numpy as np
 import pytest
@@ -15,7 +12,7 @@ from torch import nn
 import gradpool
 from gradpool.torch import DistributedOptimizer, Embedding
 
-from support import GRADPOOL, PATIENCE, fails, run
+from support import PATIENCE, fails
 from torch_support import SCHEDULERS, Job, assert_same_weights, train
 
 

@@ -41,7 +41,9 @@ def test_counted_workers_share_the_batches_of_one_data_loader(data, per_step, dr
             loader = worker.loader(8, data, drop_last=drop_last)
             return [worker.train(loader, per_step) for _ in range(2)]
 
-    first, second = (sum(shares, []) for shares in zip(*in_threads(3, work), strict=True))
+    first, second = (
+        [*itertools.chain(*shares)] for shares in zip(*in_threads(3, work), strict=True)
+    )
 
     for epoch in (first, second):
         assert sizes(epoch) == sizes(DataLoader(range(SIZE), 8, drop_last=drop_last))
@@ -65,7 +67,7 @@ def test_each_epoch_has_an_order_of_its_own():
 def test_counted_a_batch_is_the_same_whoever_gets_it():
     alone = Counter(SIZE, name="alone")
     shares = in_threads(2, lambda _: (w := Counter(SIZE, start_quorum=2)).train(w.loader(8)))
-    assert sorted(sum(shares, [])) == sorted(alone.train(alone.loader(8)))
+    assert sorted(itertools.chain(*shares)) == sorted(alone.train(alone.loader(8)))
 
 
 def test_workers_in_step_take_as_many_steps_as_the_loader_is_long(monkeypatch):

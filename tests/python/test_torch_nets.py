@@ -15,7 +15,7 @@ from torch.distributed.checkpoint.state_dict import StateDictOptions, get_state_
 import gradpool.torch
 from gradpool.torch import DistributedOptimizer, ElasticLoader
 
-from support import ROOT, fails, in_threads
+from support import ROOT, in_threads
 from torch_support import ADAM, MOMENTUM, assert_same_weights, mlp, train
 
 pytestmark = [
@@ -130,7 +130,18 @@ def quantization_aware():
     return quantization.prepare_qat(net.train())
 
 
-DTYPES = "complex64 float8_e4m3fn float8_e5m2 uint8 int8 int16 uint16 uint32 uint64 bool".split()
+DTYPES = [
+    "complex64",
+    "float8_e4m3fn",
+    "float8_e5m2",
+    "uint8",
+    "int8",
+    "int16",
+    "uint16",
+    "uint32",
+    "uint64",
+    "bool",
+]
 NETS = {
     **{
         f"{dtype} {kind}": partial(

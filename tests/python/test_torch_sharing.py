@@ -11,7 +11,7 @@ import gradpool.torch
 from gradpool.torch import DistributedOptimizer
 
 from support import fails, in_threads, wait_until
-from torch_support import Job, assert_same_weights, loss_at, mlp, train
+from torch_support import Job, assert_same_weights, loss_at, mlp
 
 pytestmark = pytest.mark.usefixtures("server")
 

@@ -33,8 +33,9 @@ class Cadence:
         accepted = now.accepted - last.accepted
         if self._every == 1 and accepted > 1:
             self._refuse(
-                f"is attached to move at every step, but was called after {accepted} of them. If it "
-                'counts epochs, use attach(scheduler, every="epoch"); or give every= a number of steps'
+                f"is attached to move at every step, but was called after {accepted} of them. If "
+                'it counts epochs, use attach(scheduler, every="epoch"); or give every= a number '
+                "of steps"
             )
         if self._every == "epoch" and now.steps and not now.passes:
             self._refuse(
@@ -57,8 +58,8 @@ class Cadence:
         self._has_extra_call = is_extra
         if self._steps_with_extra_calls > _MOST_STEPS_WITH_EXTRA_CALLS:
             self._refuse(
-                "is attached to move once in each step, but is called more often. Size its schedule "
-                "in the optimizer's steps, and call it once for each, or not at all"
+                "is attached to move once in each step, but is called more often. Size its "
+                "schedule in the optimizer's steps, and call it once for each, or not at all"
             )
 
     @staticmethod

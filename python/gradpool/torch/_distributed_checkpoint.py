@@ -42,9 +42,14 @@ def _slots(
     kind: type[_optimizers.Optimizer], param_groups: Sequence[Mapping[str, Any]]
 ) -> dict[torch.Tensor, list[str]]:
     """The keys of the state of each parameter that is trained. The first has what is ours, too."""
-    of_group = _SLOTS.get(kind, lambda _: ["step", "exp_avg", "exp_avg_sq"])
-    slots = {p: of_group(g) for g in param_groups for p in g["params"] if p.requires_grad}
-    next(iter(slots.values()), []).extend([EXTRAS, _CHECKSUM])
+    slots = {
+        parameter: _SLOTS[kind](group) if kind in _SLOTS else ["step", "exp_avg", "exp_avg_sq"]
+        for group in param_groups
+        for parameter in group["params"]
+        if parameter.requires_grad
+    }
+    if slots:
+        next(iter(slots.values())).extend([EXTRAS, _CHECKSUM])
     return slots
 
 

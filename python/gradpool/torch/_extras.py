@@ -120,7 +120,7 @@ class Extras:
     def receive(
         self, news: Mapping[str, Extra], is_all: bool, offered: Mapping[str, Extra]
     ) -> None:
-        """The net gets the job's value of each that is in the news, or that this worker `offered`."""
+        """The net gets the job's value of each that is in the news or was `offered`."""
         self.known = dict(news) if is_all else self.known | dict(news)
         due = {key: self.known[key] for key in [*news, *offered] if key in self.known}
         self._settled |= due

@@ -40,8 +40,8 @@ def _assign(group: dict[str, Any], name: str, value: float) -> None:
 
 
 class Hyperparameters:
-    """A value that the script has changed is an *edit*, until the job has it. Any other is the job's,
-    or an attached scheduler's, which goes on from the job's.
+    """A value that the script has changed is an *edit*, until the job has it. Any other is the
+    job's, or an attached scheduler's, which goes on from the job's.
     """
 
     def __init__(self, kind: type[Optimizer], param_groups: list[dict[str, Any]]) -> None:
@@ -146,8 +146,8 @@ class Hyperparameters:
         if not self._told_of_conflict:
             self._told_of_conflict = True
             warn(
-                f"this worker set {key[1]} of {key[0] or 'param_groups[0]'} to {own:g}, but another "
-                f"had set it to {theirs:g}, which holds for all"
+                f"this worker set {key[1]} of {key[0] or 'param_groups[0]'} to {own:g}, but "
+                f"another had set it to {theirs:g}, which holds for all"
             )
 
     def write(

@@ -22,9 +22,9 @@ from gradpool.torch._slot import Role
 def _warn_of_unpushed(tails: Collection[str]) -> None:
     for name in tails:
         warn(
-            f"the last pass over {name!r} ended with gradients that were never pushed, so its epoch "
-            "lacks those batches. A pass may be shorter than len(loader): call optimizer.step() "
-            "after the loop if there are gradients"
+            f"the last pass over {name!r} ended with gradients that were never pushed, so its "
+            "epoch lacks those batches. A pass may be shorter than len(loader): call "
+            "optimizer.step() after the loop if there are gradients"
         )
 
 
@@ -153,8 +153,8 @@ class Job:
         if is_astray and any(name == "lr" for _, name in edits):
             raise error_for(
                 "FAILED_PRECONDITION",
-                "this optimizer's scheduler is not attached, and is out of step with the job, so it "
-                "would give every worker a wrong rate. Call optimizer.attach(scheduler), with "
+                "this optimizer's scheduler is not attached, and is out of step with the job, so "
+                "it would give every worker a wrong rate. Call optimizer.attach(scheduler), with "
                 'every="epoch" if it counts epochs',
             )
 
@@ -231,9 +231,9 @@ class Job:
         self._replica.receive(state["variables"])
         self._follow(self._model._pull([], old), self.step, False, None)
         warn(
-            f"the job has moved on since this worker's weights of step {old[1]}, so the optimizer's "
-            f"state is of step {self.step}, and the net now has the weights to match.{lost} Copy "
-            "the net and the scheduler after optimizer.state_dict(), not before"
+            f"the job has moved on since this worker's weights of step {old[1]}, so the "
+            f"optimizer's state is of step {self.step}, and the net now has the weights to match."
+            f"{lost} Copy the net and the scheduler after optimizer.state_dict(), not before"
         )
 
     # ---- To the server ----

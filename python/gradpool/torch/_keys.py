@@ -33,7 +33,7 @@ def owner_of(net: torch.nn.Module, key: str) -> tuple[torch.nn.Module | None, st
 
 
 def stored_name(key: str, stored: Collection[str]) -> str:
-    """What a job or a saved state calls `key`. Earlier releases kept the wrappers in their names."""
+    """What a job or a saved state calls `key`. Stored names may have the wrappers in them."""
     if key in stored:
         return key
 

@@ -128,7 +128,7 @@ class ElasticLoader:
         hand.end_pass(self._name)
 
     def _read_everything(self) -> Iterator[tuple[Any, Callable[[], None]]]:
-        """Under no_grad nothing is trained, so the pass is this worker's alone, as a DataLoader's."""
+        """Under no_grad nothing is trained, so the pass is this worker's alone."""
         optimizers = [self._optimizer] if self._optimizer else _of_this_thread()
         steps = [optimizer._job.steps_taken for optimizer in optimizers]
         for batch in self._reading.everything(self.epoch, self.drop_last):

@@ -116,7 +116,8 @@ class DistributedOptimizer(torch.optim.Optimizer):
             stored: Model | None = self._client.model(name)
         except (NotFoundError, InvalidArgumentError):
             stored = None
-        self._replica = Replica(net, optimizer.param_groups, stored and stored._native.layout())
+        layout = stored._native.layout() if stored else None
+        self._replica = Replica(net, optimizer.param_groups, layout)
         self._adopt(optimizer)
         self._schedulers = Schedulers(self.param_groups, self, optimizer)
         has_state = bool(optimizer.state) and _state.count_updates(optimizer.state) != 0

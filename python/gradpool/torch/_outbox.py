@@ -21,7 +21,7 @@ def _move(gradient: torch.Tensor, buffer: torch.Tensor) -> None:
     old, offset = weakref.ref(gradient.untyped_storage()), gradient.storage_offset()
     gradient.data = buffer.copy_(gradient)
     if (shared := old()) is not None:
-        gradient.data = buffer.new_empty(0).set_(shared, offset, buffer.shape)
+        gradient.data = buffer.new_empty(0).set_(shared, offset, buffer.shape, buffer.stride())
 
 
 class Outbox:

@@ -1,8 +1,8 @@
 """Reading an ElasticLoader's pieces with a DataLoader, which has the processes and the pinning.
 
 A DataLoader asks its sampler for a fixed number of tasks ahead, and stops when there is none. But
-the ledger may give more batches at any time, so the sampler never ends: when nothing is planned, its
-task is to do nothing.
+the ledger may give more batches at any time, so the sampler never ends: when nothing is planned,
+its task is to do nothing.
 """
 
 import contextlib
@@ -26,7 +26,7 @@ def _only(convert: Callable[[Any], Any], samples: list[Any]) -> Any:
     return convert(samples[0])
 
 
-def _as_it_is(fetched: Fetched) -> Fetched:
+def _as_it_is(fetched: Any) -> Any:
     return fetched
 
 
@@ -83,6 +83,7 @@ class _Tasks:
 class Reading:
     def __init__(self, dataset: Any, batch_size: int | None, options: dict[str, Any]) -> None:
         collate = options.pop("collate_fn", None)
+        self._collate: Callable[[list[Any]], Any]
         if batch_size is None:
             self._collate = partial(_only, collate or default_convert)
         else:

@@ -138,8 +138,8 @@ class Schedulers:
 
     Most schedulers compute a rate from the one before, so setting `last_epoch` would give wrong
     rates. They are stepped through every position, from their origin if the step went back. On
-    reaching the step of a checkpoint that was loaded, or one for which the job has set a value, they
-    go on from that.
+    reaching the step of a checkpoint that was loaded, or one for which the job has set a value,
+    they go on from that.
     """
 
     def __init__(self, param_groups: list[dict[str, Any]], *optimizers: Optimizer) -> None:
@@ -195,7 +195,7 @@ class Schedulers:
         self._now = self._now._replace(passes=self._now.passes + 1)
 
     def add(self, scheduler: LRScheduler, every: Every, on_load: Callable[[int], None]) -> None:
-        """`on_load` hears of the step that its state stands for, now and later, and must `resume`."""
+        """`on_load` hears of the step that its state is of, now and later, and must `resume`."""
         if isinstance(scheduler, ReduceLROnPlateau):
             raise InvalidArgumentError(
                 "ReduceLROnPlateau follows a metric and not the global step, so it cannot be "
@@ -239,8 +239,8 @@ class Schedulers:
         if len(names) > 1 and self._data is None:
             raise error_for(
                 "FAILED_PRECONDITION",
-                f"the job has finished epochs of each of {names}, so the scheduler needs to be told "
-                'whose epochs count: attach(scheduler, every="epoch", data=[...])',
+                f"the job has finished epochs of each of {names}, so the scheduler needs to be "
+                'told whose epochs count: attach(scheduler, every="epoch", data=[...])',
             )
         if sum(count[0] for count in self._counts.values()) > self._before_follow and not (
             self._followed(self._counts)

@@ -6,6 +6,7 @@ from typing import Any
 
 import numpy as np
 import torch
+from torch.utils.dlpack import from_dlpack
 from torch.autograd.graph import increment_version
 
 from gradpool._arrays import Array, DType
@@ -60,7 +61,7 @@ class Slot:
         """The tensor's memory, for NumPy, which would forbid a buffer's `resize_` for good."""
         tensor = self.tensor
         if self.role is Role.BUFFER and tensor.is_cpu and _forms.is_plain(tensor):
-            return torch.from_dlpack(tensor.detach())
+            return from_dlpack(tensor.detach())
         return tensor
 
     def fits(self) -> bool:

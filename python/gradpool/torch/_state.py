@@ -186,7 +186,7 @@ def edit_state(model: Model, key: str, edit: Callable[[dict[str, Any]], dict[str
         current = model.state_dict()
         wanted = edit(current)
         # The same weights have been trained on the same batches, whichever are in hand.
-        defaults = {"data": {}, "claims": {}, "extras": {}}
+        defaults: dict[str, Any] = {"data": {}, "claims": {}, "extras": {}}
         ledger = {"data": current.get("data") or wanted.get("data", {})}
         if not same(defaults | current, defaults | wanted | ledger):
             model.load_state_dict(wanted)
