@@ -32,10 +32,11 @@ WaitId HostedModel::TakeBatches(BatchesRequest request, Callback<TakenBatches> d
   const std::string worker = request.worker;
   const auto what = absl::StrFormat("epoch %d of %s lacks only batches that others hold",
                                     request.batches.epoch, Quote(request.data));
-  return AwaitIdly(worker, what, done, [this, request = std::move(request)](absl::Time now) {
-    mu_.AssertHeld();
-    return TryBatches(request, now);
-  });
+  return AwaitIdly(worker, what, std::move(done),
+                   [this, request = std::move(request)](absl::Time now) {
+                     mu_.AssertHeld();
+                     return TryBatches(request, now);
+                   });
 }
 
 absl::StatusOr<std::optional<TakenBatches>> HostedModel::TryBatches(const BatchesRequest& request,
@@ -104,7 +105,7 @@ WaitId HostedModel::BeginTask(TaskRequest request, bool wait, Callback<TaskClaim
   const absl::Time began = runtime_.clock.Now();
   using Attempt = absl::StatusOr<std::optional<TaskClaim>>;
   return AwaitIdly(
-      worker, what, done,
+      worker, what, std::move(done),
       [this, request = std::move(request), wait, began](absl::Time now) -> Attempt {
         mu_.AssertHeld();
         if (WasUndone(request.since)) return TaskClaim{false, bookmark()};
@@ -144,7 +145,15 @@ absl::Status HostedModel::EndTask(const CallId& call, const TaskRequest& request
 template <typename T, typename Attempt>
 WaitId HostedModel::AwaitIdly(const std::string& worker, std::string what, Callback<T> done,
                               Attempt attempt) {
-  auto settle = [this, done, attempt = std::move(attempt)](absl::Time now) {
+  StrandLock lock(mu_, strand_);
+  const absl::Time now = runtime_.clock.Now();
+  absl::Status status = ValidateName(worker, "a worker's name");
+  status.Update(CheckRoomFor(worker, now));
+  if (!status.ok()) {
+    strand_.Queue([done = std::move(done), status] { done(status); });
+    return 0;
+  }
+  auto settle = [this, done = std::move(done), attempt = std::move(attempt)](absl::Time now) {
     mu_.AssertHeld();
     absl::StatusOr<std::optional<T>> answer = closed_.ok() ? attempt(now) : closed_;
     if (answer.ok() && !*answer) return false;
@@ -153,14 +162,6 @@ WaitId HostedModel::AwaitIdly(const std::string& worker, std::string what, Callb
     });
     return true;
   };
-  StrandLock lock(mu_, strand_);
-  const absl::Time now = runtime_.clock.Now();
-  absl::Status status = ValidateName(worker, "a worker's name");
-  status.Update(CheckRoomFor(worker, now));
-  if (!status.ok()) {
-    strand_.Queue([done, status] { done(status); });
-    return 0;
-  }
   Hear(worker, now);
   WaitId wait = 0;
   if (!settle(now)) {

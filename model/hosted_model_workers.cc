@@ -160,7 +160,7 @@ std::string HostedModel::Explain() {
 
 std::string HostedModel::ExplainLocked(absl::Time now) const {
   if (!AwaitsAssign()) {
-    const std::string text = ExplainRound(settings_, round_, roster_, now);
+    std::string text = ExplainRound(settings_, round_, roster_, now);
     if (awaited_.empty()) return text;
     return text + "; it also waits for the last batches of " +
            QuoteList({awaited_.begin(), awaited_.end()});

@@ -6,8 +6,8 @@ from typing import Any
 
 import numpy as np
 import torch
-from torch.utils.dlpack import from_dlpack
 from torch.autograd.graph import increment_version
+from torch.utils.dlpack import from_dlpack
 
 from gradpool._arrays import Array, DType
 from gradpool._native import same_bits
