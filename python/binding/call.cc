@@ -23,6 +23,7 @@ thread_local std::shared_ptr<std::atomic<bool>> interruption;
 unsigned long main_thread = 0;
 PyObject* warn_function = nullptr;
 PyObject* notify_function = nullptr;
+PyObject* error_function = nullptr;
 
 // While the interpreter exits, CPython ends a daemon thread that asks for the GIL by unwinding its
 // stack, which would abort the process at the first noexcept frame. The thread sleeps instead.
@@ -85,11 +86,15 @@ void Warn(const std::string& message) { Tell(warn_function, message); }
 void Notify(const std::string& message) { Tell(notify_function, message); }
 
 void Raise(const absl::Status& status) {
-  const nb::bytes message(status.message().data(), status.message().size());
-  const nb::object error = nb::module_::import_("gradpool._errors")
-                               .attr("error_for")(absl::StatusCodeToString(status.code()).c_str(),
-                                                  message.attr("decode")("utf-8", "replace"));
-  PyErr_SetObject(error.type().ptr(), error.ptr());
+  const std::string code = absl::StatusCodeToString(status.code());
+  const auto size = static_cast<Py_ssize_t>(status.message().size());
+  // Python code may give up the GIL, and ask for it again.
+  SleepIfUnwound([&] {
+    PyObject* message = PyUnicode_DecodeUTF8(status.message().data(), size, "replace");
+    PyObject* error = PyObject_CallFunction(error_function, "sN", code.c_str(), message);
+    if (error != nullptr) PyErr_SetObject(reinterpret_cast<PyObject*>(Py_TYPE(error)), error);
+    Py_XDECREF(error);
+  });
   throw nb::python_error();
 }
 
@@ -99,6 +104,7 @@ void BindInterrupter(nb::module_& module) {
   const nb::module_ errors = nb::module_::import_("gradpool._errors");
   warn_function = nb::getattr(errors, "warn").release().ptr();
   notify_function = nb::getattr(errors, "notify").release().ptr();
+  error_function = nb::getattr(errors, "error_for").release().ptr();
 
   nb::class_<Interrupter>(module, "Interrupter")
       .def(nb::init<>())
