@@ -13,6 +13,7 @@
 
 #include "base/memory_budget.h"
 #include "base/mutex.h"
+#include "base/out_of_memory.h"
 #include "base/status.h"
 #include "base/strand.h"
 #include "gradpool/shape.h"
@@ -35,7 +36,8 @@ struct Stamp {
 //
 //   Gradient                      what is added
 //   Status CheckType(g)           faults that are reported even for a stale gradient
-//   StatusOr<Shape> Validate(g)   all others; returns a shape that a step's gradients must share
+//   StatusOr<Shape> Validate(g)   all others; returns a shape that a step's gradients must share,
+//                                 and may note in `g` what it has measured
 //   size_t ByteSize(g)            how much memory adding it visits
 //   Sum NewSum()                  an empty sum, which has
 //     void Add(g, closed)           assigns the first gradient and adds the others. If `closed`,
@@ -109,6 +111,15 @@ class ConditionalAccumulator {
     return true;
   }
 
+  // Changes the sum of the gradients that have been accepted so far, if there are any.
+  void Amend(std::function<void(Sum&)> change) {
+    StrandLock lock(mu_, *strand_);
+    if (round_ == nullptr) return;
+    strand_->Queue([round = round_, change = std::move(change)] {
+      if (!round->is_spoilt) change(round->sum);
+    });
+  }
+
   // Queues a take of at least `required` gradients, which must be positive. `taker` runs once, on
   // the strand, unless the take is cancelled. `bytes` is the taker's own work, as for Strand.
   WaitId Take(int64_t required, Taker taker, size_t bytes = 0) {
@@ -177,9 +188,12 @@ class ConditionalAccumulator {
   void Peek(std::function<void(const State&, const Sum*)> reader) {
     StrandLock lock(mu_, *strand_);
     const State now = {incarnation_, step_, count_, static_cast<int64_t>(takes_.size())};
-    strand_->Queue([reader = std::move(reader), now,
-                    round = round_] { reader(now, round ? &round->sum : nullptr); },
-                   round_ ? round_->bytes : 0);
+    strand_->Queue(
+        [reader = std::move(reader), now, round = round_] {
+          if (round && !round->is_spoilt) return reader(now, &round->sum);
+          reader({now.incarnation, now.step, 0, now.waiting}, nullptr);
+        },
+        round_ ? round_->bytes : 0);
   }
 
   // Gives a new accumulator the sum of `count` gradients, for which Validate returned `shape`.
@@ -205,8 +219,10 @@ class ConditionalAccumulator {
         : shape(std::move(shape)), sum(std::move(empty)), stored(budget.StoreNothing()) {}
 
     void Add(Offer& term) {
+      if (std::exchange(is_spoilt, true)) return;
       const bool last_terms = closed;
       sum.Add(std::move(term.gradient), last_terms);
+      is_spoilt = false;
       if (last_terms) {
         unfinished.push_back(std::move(term.reservation));
       } else {
@@ -221,6 +237,7 @@ class ConditionalAccumulator {
     std::atomic<bool> closed = false;
     // These belong to the strand.
     Sum sum;
+    bool is_spoilt = false;  // An addition ran out of memory halfway.
     Charge stored;
     std::list<Charge> unfinished;
   };
@@ -264,7 +281,7 @@ class ConditionalAccumulator {
     strand_->Queue(
         [round = std::move(round_), taker = std::move(head.taker)] {
           round->stored.Release();
-          taker(std::move(round->sum));
+          round->is_spoilt ? taker(OutOfMemory()) : taker(std::move(round->sum));
         },
         bytes);
     takes_.pop_front();

@@ -3,6 +3,8 @@
 #include <type_traits>
 #include <utility>
 
+#include "base/out_of_memory.h"
+#include "base/retry.h"
 #include "tensor/kernels.h"
 
 namespace gradpool {
@@ -180,7 +182,8 @@ template <typename Kind>
 void HostedAccumulator<Kind>::Deliver(const std::shared_ptr<Taking>& taking,
                                       absl::StatusOr<typename Kind::Sum> sum) {
   using Result = absl::StatusOr<Gradient>;
-  Result result = sum.ok() ? Result(sum->Finish()) : Result(sum.status());
+  Result result =
+      UnlessOutOfMemory([&] { return sum.ok() ? Result(sum->Finish()) : Result(sum.status()); });
   OnTaken done;
   {
     MutexLock lock(mu_);
@@ -189,6 +192,8 @@ void HostedAccumulator<Kind>::Deliver(const std::shared_ptr<Taking>& taking,
     const absl::Time now = runtime_.clock.Now();
     takings_.Remember(taking->call, taking, now);
     taking->result = result;
+    // It has consumed nothing, so its retry must wait anew.
+    if (IsRetryable(result.status())) takings_.Remember(taking->call, std::nullopt, now);
     if (result.ok() && taking->call.lane != 0) {
       std::shared_ptr<Taking>& latest = unacknowledged_[taking->call.lane];
       if (latest) Discard(*latest);

@@ -66,6 +66,10 @@ class HostedAccumulator : public std::enable_shared_from_this<HostedAccumulator<
 
   // Fails the waiting takes, and all later calls, with `reason`.
   void Close(const absl::Status& reason);
+  void Reopen() {
+    MutexLock lock(mu_);
+    closed_ = absl::OkStatus();
+  }
 
   const AccumulatorSpec& spec() const { return spec_; }
   uint64_t incarnation() const { return core_.state().incarnation; }

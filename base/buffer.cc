@@ -13,6 +13,7 @@
 
 #include "absl/base/config.h"
 #include "base/clock.h"
+#include "base/machine.h"
 #include "base/mutex.h"
 
 namespace gradpool {
@@ -50,7 +51,11 @@ class Pool {
       while (used_bytes_ + idle_bytes_ > peak_bytes_ + kSlack) evicted.push_back(PopOldest());
     }
     Unmap(evicted);
-    void* data = mmap(nullptr, size, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
+    void* data = Map(size);
+    if (data == MAP_FAILED) {
+      ReleaseIdle();
+      data = Map(size);
+    }
     if (data == MAP_FAILED) {
       MutexLock lock(mu_);
       peak_bytes_ = used_bytes_ -= size;
@@ -86,6 +91,18 @@ class Pool {
     size_t size;
     uint64_t idle_since;  // In calls of Trim.
   };
+
+  static void* Map(size_t size) {
+    return mmap(nullptr, size, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
+  }
+
+  void ReleaseIdle() {
+    MutexLock lock(mu_);
+    while (!idle_.empty()) {
+      const Block block = PopOldest();
+      munmap(block.data, block.size);
+    }
+  }
 
   static void Unmap(const std::vector<Block>& blocks) {
     for (const Block& block : blocks) munmap(block.data, block.size);
@@ -141,6 +158,13 @@ void KeepFreedHeapMemory() {
   mallopt(M_TRIM_THRESHOLD, 256 << 20);
   mallopt(M_MMAP_THRESHOLD, 32 << 20);
   mallopt(M_TOP_PAD, 16 << 20);
+#endif
+}
+
+void ShareHeaps() {
+#ifdef __GLIBC__
+  constexpr int kCoresToAHeap = 4;
+  mallopt(M_ARENA_MAX, std::max(1, UsableCores() / kCoresToAHeap));
 #endif
 }
 

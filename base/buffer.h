@@ -18,4 +18,8 @@ void TrimBufferPool();
 // buffers anew for every message, and would otherwise fault them in again each round.
 void KeepFreedHeapMemory();
 
+// Has threads share heaps. Each of glibc's would otherwise keep as much as the largest call that
+// its thread has handled. Call it before any thread starts.
+void ShareHeaps();
+
 }  // namespace gradpool

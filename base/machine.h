@@ -10,8 +10,11 @@ namespace gradpool {
 // folders proc and sys.
 uint64_t UsableMemory(const std::string& root = "");
 
-// The cores that this process may run on.
-int UsableCores();
+// The cores that this process may run on, or its cgroup's CPU quota, rounded up, if that is lower.
+int UsableCores(const std::string& root = "");
+
+// How many descriptors it may have open.
+int64_t DescriptorLimit();
 
 // Raises the soft limit on descriptors, usually 1024, since a worker takes up to four.
 void AllowAllDescriptors();

@@ -15,7 +15,7 @@ Charge& Charge::operator=(Charge&& other) noexcept {
   budget_ = std::move(other.budget_);
   bytes_ = std::exchange(other.bytes_, 0);
   headroom_ = other.headroom_;
-  stored_ = other.stored_;
+  kind_ = other.kind_;
   return *this;
 }
 
@@ -23,7 +23,7 @@ void Charge::Release() {
   if (!budget_) return;
   {
     MutexLock lock(budget_->mu_);
-    (stored_ ? budget_->stored_ : budget_->in_flight_) -= bytes_;
+    budget_->CountOf(kind_) -= bytes_;
     if (headroom_ > 0) budget_->headrooms_.erase(budget_->headrooms_.find(headroom_));
   }
   bytes_ = 0;
@@ -31,7 +31,7 @@ void Charge::Release() {
 }
 
 absl::Status Charge::Resize(uint64_t bytes, std::string_view what) {
-  GP_CHECK(stored_);
+  GP_CHECK(kind_ == Kind::kStored);
   {
     MutexLock lock(budget_->mu_);
     if (bytes > bytes_) GP_RETURN_IF_ERROR(budget_->CheckRoomToStore(bytes - bytes_, 0, what));
@@ -42,7 +42,7 @@ absl::Status Charge::Resize(uint64_t bytes, std::string_view what) {
 }
 
 void Charge::ForceResize(uint64_t bytes) {
-  GP_CHECK(stored_);
+  GP_CHECK(kind_ == Kind::kStored);
   if (bytes == bytes_) return;
   {
     MutexLock lock(budget_->mu_);
@@ -57,9 +57,7 @@ absl::StatusOr<Charge> MemoryBudget::Store(uint64_t bytes, uint64_t headroom,
   {
     MutexLock lock(mu_);
     GP_RETURN_IF_ERROR(CheckRoomToStore(bytes, headroom, what));
-    charge = NewCharge(bytes, /*stored=*/true);
-    charge.headroom_ = headroom;
-    if (headroom > 0) headrooms_.insert(headroom);
+    charge = NewCharge(bytes, Kind::kStored, headroom);
   }
   ServeWaiters();
   return charge;
@@ -70,9 +68,17 @@ absl::Status MemoryBudget::CheckRoom(uint64_t bytes, std::string_view what) cons
   return CheckRoomToStore(bytes, 0, what);
 }
 
-Charge MemoryBudget::StoreNothing() {
+Charge MemoryBudget::StoreNothing() { return KeepRoom(0); }
+
+Charge MemoryBudget::KeepRoom(uint64_t headroom) {
   MutexLock lock(mu_);
-  return NewCharge(0, /*stored=*/true);
+  return NewCharge(0, Kind::kStored, headroom);
+}
+
+std::optional<Charge> MemoryBudget::TryLend(uint64_t bytes) {
+  MutexLock lock(mu_);
+  if (!HasRoomToStore(lent_ + bytes, Headroom())) return std::nullopt;
+  return NewCharge(bytes, Kind::kLent);
 }
 
 absl::StatusOr<Charge> MemoryBudget::TryReserve(uint64_t bytes, std::string_view what) {
@@ -80,7 +86,7 @@ absl::StatusOr<Charge> MemoryBudget::TryReserve(uint64_t bytes, std::string_view
   if (bytes > 0 && (!waiters_.empty() || !HasRoomInFlight(bytes))) {
     return Exhausted(what, FormatBytes(bytes));
   }
-  return NewCharge(bytes, /*stored=*/false);
+  return NewCharge(bytes, Kind::kInFlight);
 }
 
 absl::Status MemoryBudget::CheckCouldReserve(uint64_t bytes) const {
@@ -88,15 +94,20 @@ absl::Status MemoryBudget::CheckCouldReserve(uint64_t bytes) const {
   return bytes <= Unstored() ? absl::OkStatus() : Exhausted("this call", FormatBytes(bytes));
 }
 
-MemoryBudget::Ticket MemoryBudget::Reserve(uint64_t bytes, Granted granted) {
+MemoryBudget::Ticket MemoryBudget::Reserve(uint64_t bytes, Granted granted, bool is_on_slow_link) {
   Ticket ticket = 0;
   {
     MutexLock lock(mu_);
     ticket = ++last_ticket_;
-    waiters_.push_back({ticket, bytes, std::move(granted)});
+    waiters_.push_back({ticket, bytes, std::move(granted), is_on_slow_link});
   }
   ServeWaiters();
   return ticket;
+}
+
+bool MemoryBudget::HoldsUpAFastCall() const {
+  MutexLock lock(mu_);
+  return !std::ranges::all_of(waiters_, &Waiter::is_on_slow_link);
 }
 
 bool MemoryBudget::Cancel(Ticket ticket) {
@@ -113,7 +124,7 @@ bool MemoryBudget::Cancel(Ticket ticket) {
 
 Charge MemoryBudget::Hold(uint64_t bytes) {
   MutexLock lock(mu_);
-  return NewCharge(bytes, /*stored=*/false);
+  return NewCharge(bytes, Kind::kInFlight);
 }
 
 MemoryBudget::Usage MemoryBudget::usage() const {
@@ -121,13 +132,26 @@ MemoryBudget::Usage MemoryBudget::usage() const {
   return {limit_, stored_, in_flight_, waiters_.size()};
 }
 
-Charge MemoryBudget::NewCharge(uint64_t bytes, bool stored) {
-  (stored ? stored_ : in_flight_) += bytes;
+uint64_t& MemoryBudget::CountOf(Kind kind) {
+  if (kind == Kind::kLent) return lent_;
+  return kind == Kind::kStored ? stored_ : in_flight_;
+}
+
+Charge MemoryBudget::NewCharge(uint64_t bytes, Kind kind, uint64_t headroom) {
+  if (headroom > 0) headrooms_.insert(headroom);
+  CountOf(kind) += bytes;
   Charge charge;
   charge.budget_ = shared_from_this();
   charge.bytes_ = bytes;
-  charge.stored_ = stored;
+  charge.headroom_ = headroom;
+  charge.kind_ = kind;
   return charge;
+}
+
+uint64_t MemoryBudget::Headroom() const { return headrooms_.empty() ? 0 : *headrooms_.rbegin(); }
+
+bool MemoryBudget::HasRoomToStore(uint64_t bytes, uint64_t headroom) const {
+  return bytes <= Unstored() && headroom <= Unstored() - bytes;
 }
 
 uint64_t MemoryBudget::Unstored() const { return limit_ - std::min(limit_, stored_); }
@@ -138,8 +162,8 @@ bool MemoryBudget::HasRoomInFlight(uint64_t bytes) const {
 
 absl::Status MemoryBudget::CheckRoomToStore(uint64_t bytes, uint64_t headroom,
                                             std::string_view what) const {
-  if (!headrooms_.empty()) headroom = std::max(headroom, *headrooms_.rbegin());
-  if (bytes <= Unstored() && headroom <= Unstored() - bytes) return absl::OkStatus();
+  headroom = std::max(headroom, Headroom());
+  if (HasRoomToStore(bytes, headroom)) return absl::OkStatus();
   std::string need = FormatBytes(bytes);
   if (headroom > 0) need += ", with " + FormatBytes(headroom) + " left over for a push";
   return Exhausted(what, need);
@@ -163,7 +187,7 @@ void MemoryBudget::ServeWaiters() {
         answers.emplace_back(std::move(waiter->granted),
                              Exhausted("this call", FormatBytes(waiter->bytes)));
       } else if (at_head && HasRoomInFlight(waiter->bytes)) {
-        answers.emplace_back(std::move(waiter->granted), NewCharge(waiter->bytes, false));
+        answers.emplace_back(std::move(waiter->granted), NewCharge(waiter->bytes, Kind::kInFlight));
       } else {
         at_head = false;
         ++waiter;

@@ -4,6 +4,7 @@
 #include <functional>
 #include <list>
 #include <memory>
+#include <optional>
 #include <set>
 #include <string_view>
 
@@ -15,6 +16,8 @@ namespace gradpool {
 // Divides one limit between stored state, which stays, and data in flight, which passes. It counts
 // bytes and allocates none. Thread-safe. Create it with std::make_shared.
 class MemoryBudget : public std::enable_shared_from_this<MemoryBudget> {
+  enum class Kind { kStored, kInFlight, kLent };
+
  public:
   // Bytes that are counted until this is destroyed. It may outlive the budget's other users.
   class Charge {
@@ -37,7 +40,7 @@ class MemoryBudget : public std::enable_shared_from_this<MemoryBudget> {
     std::shared_ptr<MemoryBudget> budget_;
     uint64_t bytes_ = 0;
     uint64_t headroom_ = 0;
-    bool stored_ = false;
+    Kind kind_ = Kind::kInFlight;
   };
 
   // Runs on whichever thread frees the memory, so it should only hand the charge over.
@@ -59,6 +62,11 @@ class MemoryBudget : public std::enable_shared_from_this<MemoryBudget> {
   absl::Status CheckRoom(uint64_t bytes, std::string_view what) const;
   // No stored state yet, to be resized.
   Charge StoreNothing();
+  // As the headroom of Store, whether or not there is so much room now.
+  Charge KeepRoom(uint64_t headroom);
+  // For stored state that a reader is to keep even if it is replaced. No value unless all that is
+  // lent could be held at once, and still leave the headroom.
+  std::optional<Charge> TryLend(uint64_t bytes);
 
   // Counts data in flight, if there is room and nobody waits. Otherwise ResourceExhausted.
   absl::StatusOr<Charge> TryReserve(uint64_t bytes, std::string_view what);
@@ -66,7 +74,9 @@ class MemoryBudget : public std::enable_shared_from_this<MemoryBudget> {
   absl::Status CheckCouldReserve(uint64_t bytes) const;
   // Waits for room, first come first served; `granted` may run inside this call. It gets
   // ResourceExhausted as soon as the stored state alone leaves too little.
-  Ticket Reserve(uint64_t bytes, Granted granted);
+  Ticket Reserve(uint64_t bytes, Granted granted, bool is_on_slow_link = false);
+  // Whether a reservation waits that is not on a slow link.
+  bool HoldsUpAFastCall() const;
   // Whether the reservation was still waiting. If so, its callback never runs.
   bool Cancel(Ticket ticket);
   // Counts passing data that exists already, even beyond the limit.
@@ -79,9 +89,14 @@ class MemoryBudget : public std::enable_shared_from_this<MemoryBudget> {
     Ticket ticket;
     uint64_t bytes;
     Granted granted;
+    bool is_on_slow_link;
   };
 
-  Charge NewCharge(uint64_t bytes, bool stored) ABSL_EXCLUSIVE_LOCKS_REQUIRED(mu_);
+  uint64_t& CountOf(Kind kind) ABSL_EXCLUSIVE_LOCKS_REQUIRED(mu_);
+  Charge NewCharge(uint64_t bytes, Kind kind, uint64_t headroom = 0)
+      ABSL_EXCLUSIVE_LOCKS_REQUIRED(mu_);
+  bool HasRoomToStore(uint64_t bytes, uint64_t headroom) const ABSL_EXCLUSIVE_LOCKS_REQUIRED(mu_);
+  uint64_t Headroom() const ABSL_EXCLUSIVE_LOCKS_REQUIRED(mu_);
   uint64_t Unstored() const ABSL_EXCLUSIVE_LOCKS_REQUIRED(mu_);
   bool HasRoomInFlight(uint64_t bytes) const ABSL_EXCLUSIVE_LOCKS_REQUIRED(mu_);
   absl::Status CheckRoomToStore(uint64_t bytes, uint64_t headroom, std::string_view what) const
@@ -94,6 +109,7 @@ class MemoryBudget : public std::enable_shared_from_this<MemoryBudget> {
   mutable Mutex mu_;
   uint64_t stored_ ABSL_GUARDED_BY(mu_) = 0;
   uint64_t in_flight_ ABSL_GUARDED_BY(mu_) = 0;
+  uint64_t lent_ ABSL_GUARDED_BY(mu_) = 0;
   std::multiset<uint64_t> headrooms_ ABSL_GUARDED_BY(mu_);
   std::list<Waiter> waiters_ ABSL_GUARDED_BY(mu_);
   Ticket last_ticket_ ABSL_GUARDED_BY(mu_) = 0;

@@ -1,5 +1,8 @@
 #pragma once
 
+#include <cstdint>
+#include <functional>
+
 #include "base/clock.h"
 #include "base/executor.h"
 #include "base/memory_budget.h"
@@ -7,11 +10,13 @@
 namespace gradpool {
 
 // All that accumulators and models have of the outside world, so that a test can supply it.
-// The three must outlive whatever is given this.
+// The first three must outlive whatever is given this.
 struct Runtime {
   Clock& clock;
   Executor& executor;
   MemoryBudget& budget;
+  // Hears the identity of a model that ran out of memory halfway through a change. May be empty.
+  std::function<void(uint64_t model)> on_broken;
 };
 
 }  // namespace gradpool

@@ -1,5 +1,8 @@
 #include "base/strand.h"
 
+#include "base/log.h"
+#include "base/out_of_memory.h"
+
 namespace gradpool {
 namespace {
 
@@ -53,7 +56,12 @@ void Strand::RunTasks(bool on_executor) {
       task = std::move(tasks_.front().run);
       tasks_.pop_front();
     }
-    task();
+    try {
+      task();
+    } catch (const std::bad_alloc&) {
+      Log(LogLevel::kError, std::string(OutOfMemory().message()));
+      if (on_out_of_memory_) on_out_of_memory_();
+    }
   }
   executor_.Post([self = shared_from_this()] { self->RunTasks(/*on_executor=*/true); });
 }
@@ -64,6 +72,7 @@ StrandLock::StrandLock(Mutex& mu, Strand& strand) : mu_(mu), strand_(strand) {
 }
 
 StrandLock::~StrandLock() {
+  if (std::uncaught_exceptions() > exceptions_) std::terminate();
   mu_.Unlock();
   if (--locks_held == 0) strand_.Drain();
 }

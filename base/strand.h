@@ -2,6 +2,7 @@
 
 #include <cstddef>
 #include <deque>
+#include <exception>
 #include <functional>
 #include <memory>
 
@@ -19,6 +20,10 @@ inline constexpr size_t kCheapWorkBytes = size_t{2} << 20;
 class Strand : public std::enable_shared_from_this<Strand> {
  public:
   explicit Strand(Executor& executor) : executor_(executor) {}
+
+  // A task in which an allocation fails is given up, and `handler` runs in its place. Set it before
+  // the first task.
+  void OnOutOfMemory(std::function<void()> handler) { on_out_of_memory_ = std::move(handler); }
 
   // Only queues, so the caller may hold a lock. `bytes` is roughly how much memory the task visits.
   void Queue(std::function<void()> task, size_t bytes = 0);
@@ -46,6 +51,7 @@ class Strand : public std::enable_shared_from_this<Strand> {
   void RunTasks(bool on_executor);
 
   Executor& executor_;
+  std::function<void()> on_out_of_memory_;
   Mutex mu_;  // Innermost.
   std::deque<Task> tasks_ ABSL_GUARDED_BY(mu_);
   bool running_ ABSL_GUARDED_BY(mu_) = false;
@@ -53,7 +59,8 @@ class Strand : public std::enable_shared_from_this<Strand> {
 };
 
 // Holds a mutex, and drains a strand after releasing it. Where these nest they must have the same
-// strand, and the outermost drains.
+// strand, and the outermost drains. An exception ends the process, since it has left a decision
+// half made.
 class ABSL_SCOPED_LOCKABLE StrandLock {
  public:
   StrandLock(Mutex& mu, Strand& strand) ABSL_EXCLUSIVE_LOCK_FUNCTION(mu);
@@ -64,6 +71,7 @@ class ABSL_SCOPED_LOCKABLE StrandLock {
  private:
   Mutex& mu_;
   Strand& strand_;
+  const int exceptions_ = std::uncaught_exceptions();
 };
 
 }  // namespace gradpool

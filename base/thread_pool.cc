@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <atomic>
 #include <memory>
+#include <new>
 
 namespace gradpool {
 
@@ -37,11 +38,16 @@ void ThreadPool::ParallelFor(size_t count, size_t grain,
   struct Progress {
     std::atomic<size_t> claimed = 0;
     std::atomic<size_t> finished = 0;
+    std::atomic<bool> is_out_of_memory = false;
   };
   const auto progress = std::make_shared<Progress>();
   const auto help = [=] {
     for (size_t range = progress->claimed++; range < ranges; range = progress->claimed++) {
-      body(range * grain, std::min(count, (range + 1) * grain));
+      try {
+        body(range * grain, std::min(count, (range + 1) * grain));
+      } catch (const std::bad_alloc&) {
+        progress->is_out_of_memory = true;
+      }
       if (++progress->finished == ranges) progress->finished.notify_one();
     }
   };
@@ -50,6 +56,7 @@ void ThreadPool::ParallelFor(size_t count, size_t grain,
   for (size_t seen = progress->finished; seen < ranges; seen = progress->finished) {
     progress->finished.wait(seen);
   }
+  if (progress->is_out_of_memory) throw std::bad_alloc();
 }
 
 void ThreadPool::Work() {

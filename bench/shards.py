@@ -62,7 +62,7 @@ def time_round(programs: Path, shards: int) -> float:
         for shard, address in enumerate(addresses):
             serve = ["ip", "netns", "exec", f"shard{shard}", programs / "gradpool", "serve"]
             flags = [f"--listen={address}", f"--shard={shard}", f"--shards={','.join(addresses)}"]
-            stack.enter_context(serving([*serve, *flags, "--insecure"]))
+            stack.enter_context(serving([*serve, *flags, "--insecure", "--in-memory"]))
         worker = [programs / "bench_rounds", "gradpool"]
         workers = [stack.enter_context(started(worker)) for _ in range(WORKERS)]
         # Shared memory would go around the links.

@@ -127,7 +127,7 @@ absl::StatusOr<Manifest> ParseManifest(std::string_view text, const std::string&
       return Damaged(path, "its checksum does not match");
     }
     Manifest manifest;
-    json::Read(document, manifest);
+    json::Read(version == 1 ? ManifestFromFormat1(document) : document, manifest);
     Require(version >= 1, "a version of at least 1");
     Require(!manifest.parts.empty() && manifest.parts.size() <= kMaxShards,
             "a part for each shard");
@@ -146,7 +146,7 @@ absl::StatusOr<Receipt> ParseReceipt(std::string_view text) {
 absl::StatusOr<Part> ParsePart(std::string_view text, const std::string& path) {
   return Parsed<Part>(text, path, [](const Json& document) {
     Part part;
-    json::Read(document.contains("version") ? document : FromFormat1(document), part);
+    json::Read(document.contains("version") ? document : PartFromFormat1(document), part);
     for (const auto& [name, model] : part.models) CheckModel(name, model);
     for (const auto& [name, accumulator] : part.accumulators) {
       RequireOk(ValidateName(name, "an accumulator's name"), name);

@@ -15,6 +15,7 @@
 #include "absl/time/time.h"
 #include "gradpool/spec.h"
 #include "model/claims.h"
+#include "model/norm_watch.h"
 
 namespace gradpool::checkpoint {
 
@@ -33,7 +34,10 @@ struct Manifest {
   absl::Time written;
   Steps models;
   Steps accumulators;
-  std::vector<Seal> parts;  // One for each shard.
+  std::vector<Seal> parts;             // One for each shard.
+  absl::Time since;                    // When the folder's first checkpoint was written.
+  bool is_interim = false;             // It came before its time, for a creation or a deletion.
+  std::vector<std::string> diverging;  // Of the models.
 };
 
 // What a shard tells shard 0 of the part that it has written.
@@ -44,6 +48,7 @@ struct Receipt {
   Steps models;
   Steps accumulators;
   Seal part;
+  std::vector<std::string> diverging;
 };
 
 // A safetensors file of a part. The checksum is its header's.
@@ -80,6 +85,8 @@ struct ModelEntry {
   Extras extras;
   HyperparametersByGroup starting_hyperparameters;
   HyperparametersByGroup set_at;
+  uint64_t origin = 0;
+  NormLevel norms;
 };
 
 struct AccumulatorEntry {

@@ -13,7 +13,6 @@
 #include <utility>
 
 #include "absl/strings/escaping.h"
-#include "absl/strings/numbers.h"
 #include "base/status.h"
 
 namespace gradpool::checkpoint {
@@ -90,22 +89,17 @@ absl::StatusOr<File> File::Open(const std::string& path) {
   return file;
 }
 
-absl::StatusOr<File> File::Lock(const std::string& path) {
-  constexpr int kWidth = 12;
+absl::StatusOr<File> File::OpenToChange(const std::string& path) {
   const int descriptor = open(path.c_str(), O_RDWR | O_CREAT | O_CLOEXEC, 0666);
   if (descriptor < 0) return Cannot("create", path, errno);
-  File file(descriptor, path);
-  if (flock(descriptor, LOCK_EX | LOCK_NB) != 0) {
-    if (errno != EWOULDBLOCK) return Cannot("lock", path, errno);
-    int holder = 0;
-    const bool known = absl::SimpleAtoi(file.ReadText(0, kWidth).value_or(""), &holder);
-    return Failure(absl::StatusCode::kAlreadyExists, "%s is locked by %s", QuotePath(path),
-                   known ? absl::StrFormat("process %d", holder) : "another process");
-  }
-  file.locked_by_ = getpid();
-  // Only for that message: a full disk must not keep a server from starting.
-  file.Write(0, absl::StrFormat("%-*d\n", kWidth - 1, file.locked_by_)).IgnoreError();
-  return file;
+  return File(descriptor, path);
+}
+
+File::Locked File::TryLock() {
+  if (flock(descriptor_, LOCK_EX | LOCK_NB) != 0)
+    return errno == EWOULDBLOCK ? Locked::kByAnother : Locked::kNotOnThisFileSystem;
+  locked_by_ = getpid();
+  return Locked::kYes;
 }
 
 File& File::operator=(File&& other) noexcept {
@@ -196,6 +190,26 @@ absl::StatusOr<std::vector<std::string>> ListFolder(const std::string& path) {
   if (error) return Cannot("list", path, error.value());
   std::ranges::sort(names);
   return names;
+}
+
+uint64_t BytesUnder(const std::string& path) {
+  uint64_t bytes = 0;
+  std::error_code error;
+  for (fs::recursive_directory_iterator entry(path, error);
+       !error && entry != fs::recursive_directory_iterator(); entry.increment(error)) {
+    std::error_code is_no_file;
+    const uint64_t size = entry->file_size(is_no_file);
+    if (!is_no_file) bytes += size;
+  }
+  return bytes;
+}
+
+std::optional<uint64_t> FreeBytesAt(const std::string& path) {
+  std::error_code error;
+  const fs::space_info space = fs::space(path, error);
+  // Some mounts of object stores say that they have no size at all.
+  if (error || space.capacity == 0) return std::nullopt;
+  return space.available;
 }
 
 absl::Status MakeFolders(const std::string& path) {

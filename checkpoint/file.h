@@ -6,6 +6,7 @@
 
 #include <cstddef>
 #include <cstdint>
+#include <optional>
 #include <span>
 #include <string>
 #include <string_view>
@@ -21,9 +22,8 @@ class File {
   // Empties one that exists.
   static absl::StatusOr<File> Create(const std::string& path);
   static absl::StatusOr<File> Open(const std::string& path);
-  // Holds the file's lock until it is destroyed. AlreadyExists, naming the process, if another
-  // does.
-  static absl::StatusOr<File> Lock(const std::string& path);
+  // For reading and writing. Creates it if need be, and keeps what it has.
+  static absl::StatusOr<File> OpenToChange(const std::string& path);
 
   File(File&& other) noexcept { *this = std::move(other); }
   File& operator=(File&& other) noexcept;
@@ -37,6 +37,10 @@ class File {
   absl::Status Write(uint64_t offset, std::span<const std::byte> bytes) const;
   absl::Status Write(uint64_t offset, std::string_view text) const;
   absl::Status Sync() const;
+
+  // With flock, until this is destroyed.
+  enum class Locked { kYes, kByAnother, kNotOnThisFileSystem };
+  Locked TryLock();
 
  private:
   File(int descriptor, std::string path) : descriptor_(descriptor), path_(std::move(path)) {}
@@ -60,6 +64,11 @@ absl::StatusOr<bool> Exists(const std::string& path);
 absl::Status CheckReplaceable(const std::string& path);
 // The names in a folder, sorted.
 absl::StatusOr<std::vector<std::string>> ListFolder(const std::string& path);
+
+// Of the files in a folder and below, leaving out what cannot be seen.
+uint64_t BytesUnder(const std::string& path);
+// What may still be written to the disk that has `path`. No value if that is not known.
+std::optional<uint64_t> FreeBytesAt(const std::string& path);
 
 // These sync what they change, and the folder that holds it.
 absl::Status MakeFolders(const std::string& path);

@@ -21,7 +21,8 @@ namespace {
 std::string MarkPath(const std::string& folder) { return folder + "/has-committed"; }
 
 Listed ListedFrom(int64_t number, const Manifest& manifest, std::string text) {
-  Listed listed = {number, manifest.tag, manifest.written, manifest.models, std::move(text)};
+  Listed listed = {number,          manifest.tag,   manifest.written,    manifest.models,
+                   std::move(text), manifest.since, manifest.is_interim, manifest.diverging};
   listed.steps.insert(manifest.accumulators.begin(), manifest.accumulators.end());
   return listed;
 }
@@ -57,12 +58,41 @@ absl::StatusOr<Manifest> ManifestOf(int64_t number, int shards,
   }
   manifest.models = receipts[0].models;
   manifest.accumulators = receipts[0].accumulators;
+  manifest.diverging = receipts[0].diverging;
   return manifest;
 }
 
 }  // namespace
 
-Folder::Folder(std::string path, Shard shard, File lock)
+CheckpointInfo InfoOf(const Listed& listed) {
+  return {
+      listed.number, listed.tag,       std::max(absl::Now() - listed.written, absl::ZeroDuration()),
+      listed.steps,  listed.diverging, listed.bytes};
+}
+
+std::vector<CheckpointInfo> InfoOf(const std::vector<Listed>& all) {
+  std::vector<CheckpointInfo> infos;
+  for (const Listed& one : all) {
+    if (one.manifest.ok()) infos.push_back(InfoOf(one));
+  }
+  return infos;
+}
+
+absl::StatusOr<std::vector<Listed>> ListCheckpoints(const std::string& folder,
+                                                    const std::map<int64_t, uint64_t>& sizes) {
+  GP_ASSIGN_OR_RETURN(const std::vector<Found> all, FindCheckpoints(folder));
+  std::vector<Listed> list;
+  for (const Found& found : all) {
+    std::optional<Listed> listed = found.set_aside ? std::nullopt : Look(folder, found.number);
+    if (!listed) continue;
+    const auto size = sizes.find(found.number);
+    listed->bytes = size != sizes.end() ? size->second : BytesUnder(found.path);
+    list.push_back(*std::move(listed));
+  }
+  return list;
+}
+
+Folder::Folder(std::string path, Shard shard, std::unique_ptr<FolderLock> lock)
     : path_(std::move(path)), shard_(shard), lock_(std::move(lock)) {}
 
 absl::StatusOr<Folder> Folder::Open(const std::string& path, Shard shard) {
@@ -73,7 +103,7 @@ absl::StatusOr<Folder> Folder::Open(const std::string& path, Shard shard) {
   GP_RETURN_IF_ERROR(MakeFolders(path));
   // The process may change its working directory.
   const std::string absolute = Absolute(path);
-  absl::StatusOr<File> lock = File::Lock(LockPath(absolute, shard));
+  auto lock = FolderLock::Take(LockPath(absolute, shard));
   if (absl::IsAlreadyExists(lock.status())) {
     return Failure(lock.status().code(),
                    "the folder %s is in use by another gradpool server: %s. Stop that one, or "
@@ -97,6 +127,7 @@ absl::StatusOr<int64_t> Folder::NextNumber() {
 }
 
 absl::StatusOr<std::string> Folder::WritePart(int64_t number, Contents contents) {
+  GP_RETURN_IF_ERROR(lock_->Check());
   const std::string checkpoint = CheckpointPath(path_, number);
   GP_ASSIGN_OR_RETURN(const bool committed, Exists(ManifestPath(checkpoint)));
   if (committed) {
@@ -119,6 +150,7 @@ absl::StatusOr<std::string> Folder::WritePart(int64_t number, Contents contents)
 }
 
 absl::Status Folder::PutManifest(const std::string& checkpoint, const std::string& text) const {
+  GP_RETURN_IF_ERROR(lock_->Check());
   const std::string draft = absl::StrCat(ManifestPath(checkpoint), ".", shard_.index, ".tmp");
   absl::Status status = WriteText(draft, text);
   if (status.ok()) status = Rename(draft, ManifestPath(checkpoint));
@@ -127,19 +159,29 @@ absl::Status Folder::PutManifest(const std::string& checkpoint, const std::strin
 }
 
 absl::StatusOr<Listed> Folder::Commit(int64_t number, const std::vector<std::string>& receipts,
-                                      const std::string& tag) {
+                                      const std::string& tag, bool is_interim) {
   GP_ASSIGN_OR_RETURN(Manifest manifest, ManifestOf(number, shard_.count, receipts));
   manifest.tag = tag;
-  manifest.written = absl::Now();
+  manifest.is_interim = is_interim;
+  manifest.since = manifest.written = absl::Now();
+  GP_ASSIGN_OR_RETURN(const std::vector<Found> all, FindCheckpoints(path_));
+  for (const Found& found : all) {
+    const std::optional<Listed> earlier = Look(path_, found.number);
+    if (!earlier || !earlier->manifest.ok()) continue;
+    manifest.since = earlier->since;
+    break;
+  }
   GP_ASSIGN_OR_RETURN(std::string text, ToText(manifest));
   const std::string checkpoint = CheckpointPath(path_, number);
   if (absl::Status status = PutManifest(checkpoint, text); !status.ok()) {
     // The rename may have been done and its sync not. The shards are about to discard their parts.
-    Remove(ManifestPath(checkpoint)).IgnoreError();
+    if (lock_->Check().ok()) Remove(ManifestPath(checkpoint)).IgnoreError();
     return status;
   }
   if (!Exists(MarkPath(path_)).value_or(false)) WriteText(MarkPath(path_), "").IgnoreError();
-  return ListedFrom(number, manifest, std::move(text));
+  Listed listed = ListedFrom(number, manifest, std::move(text));
+  listed.bytes = sizes_[number] = BytesUnder(checkpoint);
+  return listed;
 }
 
 absl::Status Folder::AdoptManifest(int64_t number, const std::string& manifest) {
@@ -151,7 +193,7 @@ absl::Status Folder::AdoptManifest(int64_t number, const std::string& manifest) 
 
 void Folder::Discard(int64_t number) {
   const std::string checkpoint = CheckpointPath(path_, number);
-  if (Exists(ManifestPath(checkpoint)).value_or(true)) return;
+  if (!lock_->Check().ok() || Exists(ManifestPath(checkpoint)).value_or(true)) return;
   if (const absl::Status status = Remove(PartPath(checkpoint, shard_)); !status.ok()) {
     Log(LogLevel::kWarning, std::string(status.message()));
   }
@@ -160,13 +202,9 @@ void Folder::Discard(int64_t number) {
 }
 
 absl::StatusOr<std::vector<Listed>> Folder::List() {
-  GP_ASSIGN_OR_RETURN(const std::vector<Found> all, FindCheckpoints(path_));
-  std::vector<Listed> list;
-  for (const Found& found : all) {
-    if (found.set_aside) continue;
-    if (std::optional<Listed> listed = Look(path_, found.number))
-      list.push_back(*std::move(listed));
-  }
+  GP_ASSIGN_OR_RETURN(std::vector<Listed> list, ListCheckpoints(path_, sizes_));
+  sizes_.clear();
+  for (const Listed& listed : list) sizes_[listed.number] = listed.bytes;
   return list;
 }
 
@@ -183,11 +221,12 @@ absl::StatusOr<bool> Folder::HasAnyOwnPart() const {
   });
 }
 
-absl::StatusOr<Contents> Folder::Read(int64_t number, const std::string& manifest) {
+absl::StatusOr<Contents> Folder::Read(int64_t number, const std::string& manifest,
+                                      const std::string& only) {
   const std::string checkpoint = CheckpointPath(path_, number);
   GP_ASSIGN_OR_RETURN(Manifest parsed, ParseManifest(manifest, ManifestPath(checkpoint)));
   Reader reader(checkpoint, std::move(parsed));
-  absl::StatusOr<Contents> contents = reader.ReadShare(shard_);
+  absl::StatusOr<Contents> contents = reader.ReadShare(shard_, only);
   if (!absl::IsNotFound(contents.status())) return contents;
 
   if (!Exists(checkpoint).value_or(true) && Exists(SetAsidePath(checkpoint, 0)).value_or(false)) {
@@ -206,6 +245,7 @@ absl::StatusOr<Contents> Folder::Read(int64_t number, const std::string& manifes
 }
 
 absl::Status Folder::SetAside(int64_t number) {
+  GP_RETURN_IF_ERROR(lock_->Check());
   const std::string checkpoint = CheckpointPath(path_, number);
   int taken = 0;
   while (Exists(SetAsidePath(checkpoint, taken)).value_or(false)) ++taken;
@@ -231,6 +271,7 @@ absl::Status Folder::PruneOne(int64_t number) {
 }
 
 absl::Status Folder::Prune(const std::set<int64_t>& keep, int64_t below) {
+  GP_RETURN_IF_ERROR(lock_->Check());
   GP_ASSIGN_OR_RETURN(const std::vector<Found> all, FindCheckpoints(path_));
   absl::Status status;
   for (const Found& found : all) {

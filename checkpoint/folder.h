@@ -3,6 +3,7 @@
 
 #include <cstdint>
 #include <map>
+#include <memory>
 #include <set>
 #include <string>
 #include <vector>
@@ -10,20 +11,33 @@
 #include "absl/status/statusor.h"
 #include "absl/time/time.h"
 #include "checkpoint/contents.h"
-#include "checkpoint/file.h"
+#include "checkpoint/lock.h"
 #include "spec/placement.h"
 
 namespace gradpool::checkpoint {
 
 struct Listed {
   int64_t number = 0;
-  // These three are empty if the manifest cannot be read.
+  // All but `manifest` are as in Manifest, and empty if that cannot be read.
   std::string tag;
   absl::Time written;
   std::map<std::string, int64_t> steps;  // Of each model and accumulator.
   // Its text. DataLoss if it is damaged, and FailedPrecondition if its format is newer.
   absl::StatusOr<std::string> manifest;
+  absl::Time since;
+  bool is_interim = false;
+  std::vector<std::string> diverging;
+  uint64_t bytes = 0;  // In this folder.
 };
+
+CheckpointInfo InfoOf(const Listed& listed);
+// Leaves out those whose manifest cannot be read.
+std::vector<CheckpointInfo> InfoOf(const std::vector<Listed>& all);
+
+// As Folder::List, with no lock, so a server may be using the folder. Checkpoints that are in
+// `sizes`, by their numbers, are not measured again.
+absl::StatusOr<std::vector<Listed>> ListCheckpoints(const std::string& folder,
+                                                    const std::map<int64_t, uint64_t>& sizes = {});
 
 // Each shard writes a part of a checkpoint, which counts once shard 0 has committed it. The shards
 // of one cluster may share a folder, or each have their own.
@@ -46,7 +60,7 @@ class Folder {
 
   // On shard 0, with each shard's receipt in any order. They must agree on every model's step.
   absl::StatusOr<Listed> Commit(int64_t number, const std::vector<std::string>& receipts,
-                                const std::string& tag);
+                                const std::string& tag, bool is_interim = false);
   // Keeps a copy of a committed manifest beside this shard's part, unless there is one.
   absl::Status AdoptManifest(int64_t number, const std::string& manifest);
   // Removes this shard's files, unless the checkpoint has a manifest here.
@@ -59,13 +73,15 @@ class Folder {
 
   // This shard's share, with its checksums verified. Tables are read and verified as their batches
   // are asked for. A checkpoint of another number of shards is cut anew, and needs all its parts.
+  // Unless `only` is empty, just what has that name is read.
   //
   //   DataLoss            a file is damaged or missing
   //   NotFound            the folder is the wrong one, or lacks another shard's whole part
   //   FailedPrecondition  the format is newer
   //
   // Any other code is trouble that says nothing of the checkpoint, such as a lack of permission.
-  absl::StatusOr<Contents> Read(int64_t number, const std::string& manifest);
+  absl::StatusOr<Contents> Read(int64_t number, const std::string& manifest,
+                                const std::string& only = "");
 
   // Renames it, so that it is never listed or pruned. Does nothing if it is not there.
   absl::Status SetAside(int64_t number);
@@ -76,7 +92,7 @@ class Folder {
   absl::Status Prune(const std::set<int64_t>& keep, int64_t below);
 
  private:
-  Folder(std::string path, Shard shard, File lock);
+  Folder(std::string path, Shard shard, std::unique_ptr<FolderLock> lock);
 
   absl::Status PutManifest(const std::string& checkpoint, const std::string& text) const;
   absl::Status PruneOne(int64_t number);
@@ -84,7 +100,8 @@ class Folder {
 
   std::string path_;
   Shard shard_;
-  File lock_;
+  std::unique_ptr<FolderLock> lock_;
+  std::map<int64_t, uint64_t> sizes_;  // Of those that were listed last, by number.
 };
 
 }  // namespace gradpool::checkpoint

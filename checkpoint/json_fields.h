@@ -305,6 +305,9 @@ struct Fields<Manifest> {
     field("models", value.models);
     field("accumulators", value.accumulators);
     field("parts", value.parts);
+    field("since", value.since);
+    field("is_interim", value.is_interim);
+    field("diverging", value.diverging);
   }
 };
 
@@ -317,6 +320,7 @@ struct Fields<Receipt> {
     field("models", value.models);
     field("accumulators", value.accumulators);
     field("part", value.part);
+    field("diverging", value.diverging);
   }
 };
 
@@ -339,6 +343,15 @@ struct Fields<Range> {
 };
 
 template <>
+struct Fields<NormLevel> {
+  static void Visit(auto& value, auto field) {
+    field("usual", value.usual);
+    field("first_steps", value.first_steps);
+    field("far_steps", value.far_steps);
+  }
+};
+
+template <>
 struct Fields<ModelEntry> {
   static void Visit(auto& value, auto field) {
     field("step", value.step);
@@ -356,6 +369,8 @@ struct Fields<ModelEntry> {
     field("extras", value.extras);
     field("starting_hyperparameters", value.starting_hyperparameters);
     field("set_at", value.set_at);
+    field("origin", value.origin);
+    field("norms", value.norms);
   }
 };
 

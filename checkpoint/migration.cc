@@ -33,7 +33,14 @@ bool AddAlias(std::string_view claim, const Json& variables, Json& exports) {
 
 }  // namespace
 
-Json FromFormat1(Json part) {
+Json ManifestFromFormat1(Json manifest) {
+  manifest["since"] = manifest.value("written", Json());
+  manifest["is_interim"] = false;
+  manifest["diverging"] = Json::array();
+  return manifest;
+}
+
+Json PartFromFormat1(Json part) {
   for (Json& model : ObjectIn(part, "models")) {
     Json& spec = ObjectIn(model, "spec");
     ObjectIn(spec, "settings")["start_wait"] = nullptr;
@@ -44,6 +51,8 @@ Json FromFormat1(Json part) {
     for (const char* key : {"claimed", "data", "extras", "starting_hyperparameters", "set_at"}) {
       model[key] = Json::object();
     }
+    model["origin"] = 1;  // The same at every restore.
+    model["norms"] = {{"usual", 0}, {"first_steps", 0}, {"far_steps", 0}};
     for (const std::string& key : keys) {
       // When it was claimed is not known, so only a rollback to the start undoes it.
       if (!AddAlias(key, ObjectIn(spec, "variables"), exports)) model["claimed"][key] = 0;

@@ -5,7 +5,8 @@
 
 namespace gradpool::checkpoint {
 
-// For a part's document. Throws Malformed.
-json::Json FromFormat1(json::Json part);
+// These throw Malformed.
+json::Json ManifestFromFormat1(json::Json manifest);
+json::Json PartFromFormat1(json::Json part);
 
 }  // namespace gradpool::checkpoint

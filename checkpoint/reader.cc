@@ -202,7 +202,7 @@ absl::StatusOr<SavedModel> Reader::ReadModel(const std::string& name, Shard shar
   }
   model.records = {entry.has_stepped,  entry.accepted, entry.stale,  entry.lease_holders,
                    *std::move(claims), entry.data,     entry.extras, entry.starting_hyperparameters,
-                   entry.set_at};
+                   entry.set_at,       entry.origin,   entry.norms};
   return model;
 }
 
@@ -222,7 +222,7 @@ absl::StatusOr<SavedAccumulator> Reader::ReadAccumulator(const AccumulatorEntry&
   return saved;
 }
 
-absl::StatusOr<Contents> Reader::ReadShare(Shard shard) {
+absl::StatusOr<Contents> Reader::ReadShare(Shard shard, const std::string& only) {
   return WithinMemory(checkpoint_, [&]() -> absl::StatusOr<Contents> {
     // A shard needs no other's part, unless it is to hold something other than what it saved.
     parts_.clear();
@@ -236,12 +236,14 @@ absl::StatusOr<Contents> Reader::ReadShare(Shard shard) {
     }
     Contents contents;
     for (const auto& [name, step] : manifest_.models) {
+      if (!only.empty() && name != only) continue;
       absl::StatusOr<SavedModel> model = ReadModel(name, shard);
       GP_RETURN_IF_ERROR(WithContext(model.status(), "model " + Quote(name)));
       contents.models[name] = *std::move(model);
     }
     if (shard.index != 0) return contents;
     for (const auto& [name, entry] : parts_.at(0).accumulators) {
+      if (!only.empty() && name != only) continue;
       GP_ASSIGN_OR_RETURN(contents.accumulators[name], ReadAccumulator(entry));
     }
     return contents;

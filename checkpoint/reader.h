@@ -44,8 +44,8 @@ class Reader {
   // Checks every byte of one shard's part, and returns how many there are.
   absl::StatusOr<uint64_t> Verify(int shard) const;
 
-  // The share of `shard`, whose count may be any.
-  absl::StatusOr<Contents> ReadShare(Shard shard);
+  // The share of `shard`, whose count may be any. Unless `only` is empty, just what has that name.
+  absl::StatusOr<Contents> ReadShare(Shard shard, const std::string& only = "");
 
   // Reads the parts of all shards, which the calls below then draw on.
   absl::Status LoadAll();

@@ -34,7 +34,9 @@ class Writer {
                         .data = model.records.data,
                         .extras = model.records.extras,
                         .starting_hyperparameters = model.records.starting_hyperparameters,
-                        .set_at = model.records.set_at};
+                        .set_at = model.records.set_at,
+                        .origin = model.records.origin,
+                        .norms = model.records.norms};
     NamedTensors tensors;
     for (const auto& [name, range] : entry.pieces) {
       const Tensor& whole = entry.spec.variables.at(name);
@@ -104,6 +106,7 @@ absl::StatusOr<Receipt> WriteContents(const std::string& part, Shard shard, Cont
   // The tables come last. Until the rest is written, the first step doubles its memory.
   for (auto& [name, model] : contents.models) {
     receipt.models[name] = model.step;
+    if (model.records.norms.is_diverging()) receipt.diverging.push_back(name);
     GP_ASSIGN_OR_RETURN(document.models[name], writer.WriteModel(model, shard));
   }
   for (auto& [name, saved] : contents.accumulators) {

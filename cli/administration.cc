@@ -47,15 +47,17 @@ Command StopCommand() {
   const auto daemon = std::make_shared<Daemon>();
   daemon->client.require_all_shards = false;
   daemon->client.timeout = absl::Hours(1);  // The whole state must reach the disk.
+  const auto force = std::make_shared<bool>(false);
   Command command = {.name = "stop",
                      .summary = "Shut a daemon down, with all its shards, and wait for it",
                      .examples = {"gradpool stop", "gradpool stop trainer --token-file token"},
-                     .run = [daemon]() -> absl::Status {
+                     .flags = {OnlyOnCommandLine(
+                         Switch("force", *force, "Even if its last checkpoint cannot be written"))},
+                     .run = [daemon, force]() -> absl::Status {
                        GP_ASSIGN_OR_RETURN(const Client client, ConnectBriefly(*daemon));
-                       absl::Status stopped = client.StopServer();
-                       // It goes even if its last checkpoint has failed.
-                       if (stopped.ok() || absl::IsFailedPrecondition(stopped)) AwaitExit(client);
-                       return stopped;
+                       GP_RETURN_IF_ERROR(*force ? client.ForceStopServer() : client.StopServer());
+                       AwaitExit(client);
+                       return absl::OkStatus();
                      }};
   AddDaemonFlags(command, *daemon);
   return command;

@@ -20,12 +20,6 @@ namespace {
 using checkpoint::QuotePath;
 using checkpoint::Surveyed;
 
-// It describes one call, and would do harm as a standing setting.
-Flag OnlyOnCommandLine(Flag flag) {
-  flag.is_setting = false;
-  return flag;
-}
-
 const char* VerdictOn(const Surveyed& one) {
   if (one.set_aside) return "set aside as damaged";
   if (one.problems.empty()) return one.manifest ? "sound" : "unfinished";
@@ -130,9 +124,6 @@ Command InspectCommand() {
 
 Command ExportCommand() {
   const auto request = std::make_shared<checkpoint::ExportRequest>();
-  const auto read_number = [request](const std::string& text) {
-    return CountFlag("", request->number.emplace(), 0, "").read(text);
-  };
   return {
       .name = "export",
       .summary = "Write a model's weights from a checkpoint to one safetensors file",
@@ -142,8 +133,8 @@ Command ExportCommand() {
                 Argument(FileFlag("out", request->out, "The file to write")),
                 OnlyOnCommandLine(
                     TextFlag("model", "NAME", request->model, "The model, if there are several")),
-                OnlyOnCommandLine({"checkpoint", "N",
-                                   "The checkpoint's number. By default the newest", read_number}),
+                OnlyOnCommandLine(CountFlag("checkpoint", request->number,
+                                            "The checkpoint's number. By default the newest")),
                 OnlyOnCommandLine(TextFlag("tag", "TAG", request->tag,
                                            "Take the newest checkpoint with this tag")),
                 OnlyOnCommandLine(

@@ -3,7 +3,9 @@
 #include <algorithm>
 #include <cstdio>
 #include <cstdlib>
+#include <set>
 #include <string>
+#include <utility>
 #include <vector>
 
 #include "base/characters.h"
@@ -43,19 +45,27 @@ std::string WithHome(const Flag& flag, const std::string& text) {
 
 absl::Status ReadFlags(const Command& command, const std::vector<Command>& commands,
                        const GivenByFlag& on_command_line) {
-  GivenByFlag given = on_command_line;
-  given.merge(ReadVariables(command));
+  const GivenByFlag in_variables = ReadVariables(command);
+  GivenByFlag in_file;
+  GivenByFlag outside_file = on_command_line;
+  outside_file.insert(in_variables.begin(), in_variables.end());
   const Flag config = {.kind = Flag::Kind::kFile};
-  if (const std::string path = WithHome(config, given["config"].text); !path.empty()) {
-    GP_ASSIGN_OR_RETURN(GivenByFlag in_file, ReadConfigFile(path, command, commands));
-    given.merge(in_file);
+  if (const std::string path = WithHome(config, outside_file["config"].text); !path.empty()) {
+    GP_ASSIGN_OR_RETURN(in_file, ReadConfigFile(path, command, commands));
   }
-  for (const Flag& flag : command.flags) {
-    const auto found = given.find(flag.name);
-    if (found == given.end()) continue;
-    if (!on_command_line.contains(flag.name) && (!flag.is_setting || YieldsToRival(flag))) continue;
-    const absl::Status status = flag.read(WithHome(flag, found->second.text));
-    if (!status.ok()) return WithContext(status, found->second.origin);
+  std::set<std::string> settled;
+  for (const GivenByFlag* source : {&on_command_line, &in_variables, &std::as_const(in_file)}) {
+    std::vector<const Flag*> due;
+    for (const Flag& flag : command.flags) {
+      if (!source->contains(flag.name) || !settled.insert(flag.name).second) continue;
+      const bool yields =
+          !flag.is_setting || YieldsToRival(flag) || (flag.is_overruled && flag.is_overruled());
+      if (source == &on_command_line || !yields) due.push_back(&flag);
+    }
+    for (const Flag* flag : due) {
+      const Given& given = source->at(flag->name);
+      GP_RETURN_IF_ERROR(WithContext(flag->read(WithHome(*flag, given.text)), given.origin));
+    }
   }
   return absl::OkStatus();
 }

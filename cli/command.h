@@ -28,6 +28,8 @@ struct Flag {
   bool is_setting = true;  // It may also come from a variable or from the configuration file.
   // A variable that the library reads by itself, and that stands in for this flag's own.
   std::string rival_variable;
+  // Whether a flag from a stronger source has made this one moot. May be empty.
+  std::function<bool()> is_overruled;
 };
 
 struct Command {

@@ -13,6 +13,7 @@ std::vector<Command> AllCommands() {
       DeleteCommand(),      //
       StopCommand(),        //
       CheckpointCommand(),  //
+      RestoreCommand(),     //
       InspectCommand(),     //
       ExportCommand(),      //
       DemoCommand(),        //

@@ -17,6 +17,7 @@ Command TopCommand();
 Command DeleteCommand();
 Command StopCommand();
 Command CheckpointCommand();
+Command RestoreCommand();
 Command InspectCommand();
 Command ExportCommand();
 Command DemoCommand();

@@ -104,6 +104,13 @@ Flag CountFlag(std::string name, int& value, int least, int most, std::string he
   return AnyCountFlag(std::move(name), value, least, most, std::move(help));
 }
 
+Flag CountFlag(std::string name, std::optional<int64_t>& value, std::string help) {
+  const auto read = [&value](const std::string& text) {
+    return CountFlag("", value.emplace(), 0, "").read(text);
+  };
+  return {std::move(name), "N", std::move(help), read};
+}
+
 Flag DurationFlag(std::string name, absl::Duration& value, std::string help) {
   const auto read = [&value](const std::string& text) -> absl::Status {
     GP_ASSIGN_OR_RETURN(value, ParseDuration(Word(text) == "never" ? "inf" : text));
@@ -133,10 +140,14 @@ Flag ChoiceFlag(std::string name, std::vector<std::string> choices,
           .choices = std::move(choices)};
 }
 
-Flag Argument(Flag flag) {
-  flag.place = Flag::Place::kArgument;
+Flag OnlyOnCommandLine(Flag flag) {
   flag.is_setting = false;
   return flag;
+}
+
+Flag Argument(Flag flag) {
+  flag.place = Flag::Place::kArgument;
+  return OnlyOnCommandLine(std::move(flag));
 }
 
 Flag OptionalArgument(Flag flag) {

@@ -18,6 +18,7 @@ Flag Switch(std::string name, bool& value, std::string help);
 // A switch that turns `value` off.
 Flag Opposite(std::string name, bool& value, std::string help);
 Flag SizeFlag(std::string name, std::optional<uint64_t>& value, std::string help);
+Flag CountFlag(std::string name, std::optional<int64_t>& value, std::string help);
 // Items with commas between them.
 Flag ListFlag(std::string name, std::string value_name, std::vector<std::string>& value,
               std::string help);
@@ -32,6 +33,8 @@ Flag DurationFlag(std::string name, absl::Duration& value, std::string help);
 Flag ChoiceFlag(std::string name, std::vector<std::string> choices,
                 std::function<void(size_t)> choose, std::string help);
 
+// For one that describes a single call, and would do harm as a standing setting.
+Flag OnlyOnCommandLine(Flag flag);
 // `flag` as a positional argument, which only the command line can give.
 Flag Argument(Flag flag);
 Flag OptionalArgument(Flag flag);

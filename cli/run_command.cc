@@ -1,6 +1,5 @@
 // `gradpool run`: a server and a job's workers on this machine.
 #include <pthread.h>
-#include <sched.h>
 #include <sys/signalfd.h>
 #include <unistd.h>
 
@@ -26,19 +25,18 @@ namespace {
 constexpr int kTickMilliseconds = 250;
 constexpr int kMostWorkers = 10000;
 
-struct RunOptions {
+struct RunOptions : ServerFlags {
   int workers = 1;
-  ServerOptions server;
-  LogOptions log;
+  int64_t restarts = 0;
   ClientOptions client;
 };
 
-using Workers = std::vector<std::unique_ptr<WorkerProcess>>;
-
-int CountCores() {
-  cpu_set_t cores;
-  return sched_getaffinity(0, sizeof cores, &cores) == 0 ? CPU_COUNT(&cores) : 1;
-}
+struct Rank {
+  int number = 0;
+  int64_t restarts = 0;  // So far.
+  std::unique_ptr<WorkerProcess> process;
+};
+using StartWorker = std::function<absl::StatusOr<std::unique_ptr<WorkerProcess>>(int rank)>;
 
 // How the workers, and this command, reach the server.
 Daemon DaemonFor(const RunOptions& options, const Server& server) {
@@ -69,7 +67,7 @@ std::map<std::string, std::string> VariablesFor(int rank, int workers, const Dae
   // One that was meant for another daemon would go before the file.
   if (!daemon.token_file.empty()) variables["GRADPOOL_TOKEN"] = "";
   if (std::getenv("OMP_NUM_THREADS") == nullptr) {
-    variables["OMP_NUM_THREADS"] = std::to_string(std::max(1, CountCores() / workers));
+    variables["OMP_NUM_THREADS"] = std::to_string(std::max(1, UsableCores() / workers));
   }
   return variables;
 }
@@ -89,27 +87,44 @@ void LowerStartQuorums(const Client& client, int64_t workers) {
   }
 }
 
-int Supervise(Workers workers, const Client& client, int signals) {
+// Returns whether a new process has taken the place of the one that failed.
+bool Restart(Rank& rank, int64_t most_restarts, const StartWorker& start) {
+  if (rank.restarts == most_restarts) return false;
+  auto process = start(rank.number);
+  if (!process.ok()) {
+    absl::FPrintF(stderr, "gradpool: %s\n", process.status().message());
+    return false;
+  }
+  absl::FPrintF(stderr, "gradpool: worker %d starts again (%d of %d)\n", rank.number,
+                ++rank.restarts, most_restarts);
+  rank.process = *std::move(process);
+  return true;
+}
+
+int Supervise(std::vector<Rank> workers, int64_t most_restarts, const StartWorker& start,
+              const Client& client, int signals) {
   const size_t started = workers.size();
   int status = 0;
   bool stopping = false;
   absl::Time next_check = absl::InfinitePast();
   while (!workers.empty()) {
     std::vector<pollfd> watched = {{signals, POLLIN}};
-    for (const auto& worker : workers) worker->Watch(watched);
+    for (const auto& worker : workers) worker.process->Watch(watched);
     poll(watched.data(), watched.size(), kTickMilliseconds);
 
     for (signalfd_siginfo received; read(signals, &received, sizeof received) > 0;) {
       const int signal = static_cast<int>(received.ssi_signo);
       if (signal == SIGCHLD) continue;
-      for (const auto& worker : workers) worker->Signal(stopping ? SIGKILL : signal);
+      for (const auto& worker : workers) worker.process->Signal(stopping ? SIGKILL : signal);
       stopping = true;
     }
-    std::erase_if(workers, [&](const auto& worker) {
-      const std::optional<int> ended = worker->Update();
-      if (ended && status == 0) status = *ended;
-      return ended.has_value();
-    });
+    for (Rank& worker : workers) {
+      const std::optional<int> ended = worker.process->Update();
+      if (!ended || (*ended != 0 && !stopping && Restart(worker, most_restarts, start))) continue;
+      if (status == 0) status = *ended;
+      worker.process = nullptr;
+    }
+    std::erase_if(workers, [](const Rank& worker) { return worker.process == nullptr; });
     if (!workers.empty() && workers.size() < started && absl::Now() >= next_check) {
       LowerStartQuorums(client, static_cast<int64_t>(workers.size()));
       next_check = absl::Now() + absl::Milliseconds(kTickMilliseconds);
@@ -119,7 +134,8 @@ int Supervise(Workers workers, const Client& client, int signals) {
 }
 
 // Runs until every worker has ended; one that fails does not stop the others. Returns the exit
-// status of the first to fail, or 0. SIGINT and SIGTERM are passed on, and a second one kills.
+// status of the first to fail with no restart left, or 0. SIGINT and SIGTERM are passed on, and a
+// second one kills.
 absl::StatusOr<int> Run(const RunOptions& options, const std::vector<std::string>& program) {
   // Blocked before any thread starts, so that they arrive only through the descriptor.
   sigset_t handled;
@@ -132,17 +148,27 @@ absl::StatusOr<int> Run(const RunOptions& options, const std::vector<std::string
   const int signals = signalfd(-1, &handled, SFD_NONBLOCK | SFD_CLOEXEC);
   const absl::Cleanup close_signals = [signals] { close(signals); };
 
-  GP_ASSIGN_OR_RETURN(const Server server, Server::Start(options.server));
+  GP_ASSIGN_OR_RETURN(Server server, Server::Start(options.server));
   const Daemon daemon = DaemonFor(options, server);
   GP_ASSIGN_OR_RETURN(const Client client, ConnectBriefly(daemon));
   absl::FPrintF(stderr, "gradpool: the server is at %s\n", server.address());
-  Workers workers;
-  for (int rank = 0; rank < options.workers; ++rank) {
-    GP_ASSIGN_OR_RETURN(
-        workers.emplace_back(),
-        WorkerProcess::Start(rank, program, VariablesFor(rank, options.workers, daemon)));
+  if (options.server.data_dir.empty() && !options.in_memory) {
+    absl::FPrintF(
+        stderr,
+        "gradpool: it ends with the job and saves nothing; pass --data-dir for checkpoints\n");
   }
-  return Supervise(std::move(workers), client, signals);
+  const StartWorker start = [&](int rank) {
+    return WorkerProcess::Start(rank, program, VariablesFor(rank, options.workers, daemon));
+  };
+  std::vector<Rank> workers(options.workers);
+  for (int rank = 0; rank < options.workers; ++rank) {
+    workers[rank].number = rank;
+    GP_ASSIGN_OR_RETURN(workers[rank].process, start(rank));
+  }
+  const int status = Supervise(std::move(workers), options.restarts, start, client, signals);
+  server.Close();
+  if (status == 0) GP_RETURN_IF_ERROR(server.Wait());
+  return status;
 }
 
 }  // namespace
@@ -157,9 +183,11 @@ Command RunCommand() {
       .summary = "Start a daemon and a job's workers on this machine",
       .examples = {"gradpool run -n 4 -- python train.py",
                    "gradpool run -n 4 --data-dir checkpoints --timeline job.json -- ./worker"},
-      .flags = {std::move(workers)},
+      .flags = {std::move(workers),
+                CountFlag("restarts", options->restarts, 0,
+                          "How often to start each worker again after it fails")},
       .run_program = [options](const auto& program) { return Run(*options, program); }};
-  AddServerFlags(command, options->server, options->log);
+  AddServerFlags(command, *options, "none");
   AddCertificateFlags(command, options->client);
   return command;
 }

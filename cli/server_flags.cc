@@ -2,11 +2,25 @@
 
 #include <limits>
 
+#include "base/status.h"
 #include "cli/flags.h"
 
 namespace gradpool::cli {
 
-void AddServerFlags(Command& command, ServerOptions& server, LogOptions& log) {
+void AddServerFlags(Command& command, ServerFlags& values, const char* default_data_dir) {
+  ServerOptions& server = values.server;
+  LogOptions& log = values.log;
+  Flag data_dir = FolderFlag("data-dir", server.data_dir,
+                             absl::StrFormat("For checkpoints (default: %s)", default_data_dir));
+  data_dir.is_overruled = [&values] { return values.in_memory; };
+  Flag in_memory = Switch("in-memory", values.in_memory, "Save nothing");
+  in_memory.is_overruled = [&server] { return !server.data_dir.empty(); };
+  in_memory.read = [&values, read = in_memory.read](const std::string& text) {
+    GP_RETURN_IF_ERROR(read(text));
+    if (!values.in_memory || values.server.data_dir.empty()) return absl::OkStatus();
+    return InvalidArgument(
+        "it saves nothing, and yet there is a --data-dir; give only one of them");
+  };
   const auto choose_format = [&log](size_t choice) {
     log.format = static_cast<LogFormat>(choice);
     ConfigureLog(log);
@@ -19,9 +33,12 @@ void AddServerFlags(Command& command, ServerOptions& server, LogOptions& log) {
       TextFlag("listen", "HOST:PORT", server.listen,
                "Port 0 picks a free one (default: " + server.listen + ")"),
 
-      FolderFlag("data-dir", server.data_dir, "For checkpoints; without it nothing is saved"),
+      data_dir,
+      in_memory,
       DurationFlag("checkpoint-every", server.checkpoint_every, "Such as 90s, 5m or never"),
-      CountFlag("keep-checkpoints", server.keep_checkpoints, 1, "Besides those with a tag"),
+      CountFlag("keep-checkpoints", server.keep_checkpoints, 1,
+                "Of the newest, besides older history and those with a tag"),
+      SizeFlag("max-disk", server.max_disk, "For those with no tag (default: half of the room)"),
 
       ListFlag("shards", "A,B,C", server.shards, "A cluster's addresses, in one order for all"),
       CountFlag("shard", server.shard, 0, std::numeric_limits<int>::max(),

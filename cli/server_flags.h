@@ -1,3 +1,4 @@
+// The flags of a daemon, which `serve` and `run` share.
 #pragma once
 
 #include "base/log_options.h"
@@ -6,8 +7,13 @@
 
 namespace gradpool::cli {
 
-// Adds a flag for each of the server's options, and those of the log, which take effect as they
-// are read. The two must outlive `command`.
-void AddServerFlags(Command& command, ServerOptions& server, LogOptions& log);
+struct ServerFlags {
+  ServerOptions server;
+  bool in_memory = false;  // Never together with a data folder.
+  LogOptions log;          // Put into effect as it is read.
+};
+
+// `values` must outlive `command`. Its address is the default one.
+void AddServerFlags(Command& command, ServerFlags& values, const char* default_data_dir);
 
 }  // namespace gradpool::cli

@@ -27,6 +27,8 @@ Json ToJson(const WorkerInfo& worker) {
           {"pushed", worker.pushed},
           {"accepted", worker.accepted},
           {"stale", worker.stale},
+          {"outlying", worker.outlying},
+          {"overflowing", worker.overflowing},
           {"lateness_seconds", absl::ToDoubleSeconds(worker.lateness)},
           {"last_heard_seconds", absl::ToDoubleSeconds(worker.last_heard)}};
 }
@@ -46,6 +48,7 @@ Json ToJson(const ModelInfo& model) {
           {"num_waiting", model.num_waiting},
           {"accepted", model.accepted},
           {"stale", model.stale},
+          {"diverging", model.diverging},
           {"memory", model.memory},
           {"epochs", epochs},
           {"table_rows", model.table_rows},

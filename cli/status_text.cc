@@ -4,47 +4,18 @@
 #include <string_view>
 #include <tuple>
 
-#include "absl/strings/ascii.h"
 #include "absl/strings/str_format.h"
 #include "base/characters.h"
 #include "base/text.h"
+#include "cli/table.h"
 
 namespace gradpool::cli {
 namespace {
 
-using Lines = std::vector<std::string>;
-using Row = std::vector<std::string>;
 using std::to_string;
-
-constexpr size_t kLongestName = 96;
-
-std::string Name(const std::string& name) { return PlainOrQuoted(Shorten(name, kLongestName)); }
-
-std::string Span(absl::Duration span) {
-  if (span < absl::Minutes(2)) return FormatSeconds(absl::Trunc(span, absl::Microseconds(1)));
-  return span < absl::Hours(2) ? absl::StrFormat("%d min", absl::ToInt64Minutes(span))
-                               : absl::StrFormat("%d h", absl::ToInt64Hours(span));
-}
 
 std::string Rate(double rate) {
   return rate >= 100 ? absl::StrFormat("%.0f", rate) : absl::StrFormat("%.3g", rate);
-}
-
-// `sides` has a letter for each column: l to align it left, and r to align it right.
-void AddTable(const std::vector<Row>& rows, std::string_view sides, const std::string& indent,
-              Lines& lines) {
-  std::vector<size_t> widths(sides.size());
-  for (const Row& row : rows) {
-    for (size_t i = 0; i < row.size(); ++i) widths[i] = std::max(widths[i], Columns(row[i]));
-  }
-  for (const Row& row : rows) {
-    std::string& line = lines.emplace_back(indent);
-    for (size_t i = 0; i < row.size(); ++i) {
-      const std::string padding(widths[i] - Columns(row[i]), ' ');
-      line += (sides[i] == 'l' ? row[i] + padding : padding + row[i]) + "  ";
-    }
-    absl::StripTrailingAsciiWhitespace(&line);
-  }
 }
 
 std::string DescribeCheckpoints(const ServerInfo& server) {

@@ -4,6 +4,7 @@
 
 #include "absl/strings/ascii.h"
 #include "absl/strings/match.h"
+#include "absl/strings/str_join.h"
 #include "absl/strings/str_replace.h"
 
 namespace gradpool::cli {
@@ -51,14 +52,17 @@ std::optional<std::string> NearestWord(const std::string& word,
 }
 
 std::string Suggest(const std::string& word, const std::vector<std::string>& known) {
-  std::optional<std::string> meant = NearestWord(word, known);
   const std::string letters = Letters(word);
-  const bool may_be_a_part = !meant && letters.size() >= kShortestPart;
+  std::vector<std::string> meant;
   for (const std::string& candidate : known) {
-    if (!may_be_a_part || !absl::StrContains(Letters(candidate), letters)) continue;
-    if (!meant || candidate.size() < meant->size()) meant = candidate;
+    if (letters.size() >= kShortestPart && absl::StrContains(Letters(candidate), letters))
+      meant.push_back(candidate);
   }
-  return meant ? "; did you mean " + *meant + "?" : "";
+  // A word that is part of several is no slip for the shortest.
+  const std::optional<std::string> nearest = NearestWord(word, known);
+  if (nearest && (std::ranges::count(meant, *nearest) == 0 || Letters(*nearest) == letters))
+    meant = {*nearest};
+  return meant.empty() ? "" : "; did you mean " + absl::StrJoin(meant, " or ") + "?";
 }
 
 }  // namespace gradpool::cli

@@ -11,7 +11,7 @@ namespace gradpool::cli {
 std::optional<std::string> NearestWord(const std::string& word,
                                        const std::vector<std::string>& known);
 
-// "; did you mean X?", or nothing. It also offers a word of which `word` is a part.
+// "; did you mean X?", or nothing. It also offers the words of which `word` is a part.
 std::string Suggest(const std::string& word, const std::vector<std::string>& known);
 
 }  // namespace gradpool::cli

@@ -51,6 +51,7 @@ absl::StatusOr<std::vector<Answer>> Attempt::Run() {
   for (Leg& leg : legs_) {
     if (!leg.sent) break;
     const uint64_t size = leg.body->size();
+    most_bytes_ = std::max({most_bytes_, size, *leg.sent});
     answers.push_back({std::move(leg.response), wire::PayloadReader(leg.body->Release(), size)});
   }
   return answers;

@@ -43,6 +43,8 @@ class Attempt {
   Retry retry() const { return retry_; }
   // Whether the line can carry another call.
   bool line_is_sound() const { return line_is_sound_; }
+  // After a success: the most payload that went one way on one stream.
+  uint64_t most_bytes() const { return most_bytes_; }
 
  private:
   // One part, there and back.
@@ -69,6 +71,7 @@ class Attempt {
   std::vector<Leg> legs_;
   Retry retry_ = Retry::kNo;
   bool line_is_sound_ = false;
+  uint64_t most_bytes_ = 0;
 };
 
 }  // namespace gradpool::client

@@ -86,10 +86,19 @@ absl::StatusOr<std::shared_ptr<Handle>> OpenOrJoinModel(
     connection->options().on_notice(
         absl::StrFormat("%s exists, so this worker resumes it at step %d", subject, opened.step()));
   }
-  connection->Attend(name);
   auto splitter = shards > 1 ? std::make_shared<const client::Splitter>(stored, shards) : nullptr;
   return std::make_shared<Handle>(connection, name, opened.created(), opened.incarnation(),
-                                  std::move(stored), std::move(splitter));
+                                  std::move(stored), std::move(splitter), opened.origin(),
+                                  opened.step(), connection->Attend(name));
+}
+
+absl::Status Stop(Connection& connection, bool force, const CallOptions& options) {
+  Request request;
+  request.message.mutable_stop()->set_force(force);
+  GP_ASSIGN_OR_RETURN(const Answer answer, connection.Call(std::move(request), options));
+  const std::string& warning = answer.message.stop().warning();
+  if (!warning.empty()) connection.options().on_warning(warning);
+  return absl::OkStatus();
 }
 
 }  // namespace
@@ -160,10 +169,36 @@ absl::StatusOr<CheckpointInfo> Client::Checkpoint(const std::string& tag,
   return client::Checkpoint(*connection_, tag, options);
 }
 
-absl::Status Client::StopServer(const CallOptions& options) const {
+absl::StatusOr<std::vector<CheckpointInfo>> Client::ListCheckpoints(
+    const CallOptions& options) const {
   Request request;
-  request.message.mutable_stop();
-  return connection_->Call(std::move(request), options).status();
+  request.message.mutable_list_checkpoints();
+  GP_ASSIGN_OR_RETURN(const Answer answer, connection_->Call(std::move(request), options));
+  std::vector<CheckpointInfo> all;
+  for (const auto& one : answer.message.list_checkpoints().checkpoints())
+    all.push_back(wire::Decode(one));
+  return all;
+}
+
+absl::StatusOr<CheckpointInfo> Client::Restore(const std::string& name,
+                                               const RestoreOptions& options) const {
+  GP_RETURN_IF_ERROR(ValidateName(name, "the name to restore"));
+  if (!options.tag.empty()) GP_RETURN_IF_ERROR(ValidateName(options.tag, "a checkpoint's tag"));
+  Request request;
+  v1::RestoreRequest& restore = *request.message.mutable_restore();
+  restore.set_name(name);
+  if (options.checkpoint) restore.set_checkpoint(*options.checkpoint);
+  restore.set_tag(options.tag);
+  GP_ASSIGN_OR_RETURN(const Answer answer, connection_->Call(std::move(request), options.call));
+  return wire::Decode(answer.message.restore().checkpoint());
+}
+
+absl::Status Client::StopServer(const CallOptions& options) const {
+  return Stop(*connection_, /*force=*/false, options);
+}
+
+absl::Status Client::ForceStopServer(const CallOptions& options) const {
+  return Stop(*connection_, /*force=*/true, options);
 }
 
 void Client::Close() const { connection_->Close(); }

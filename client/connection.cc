@@ -8,6 +8,7 @@
 #include "base/clock.h"
 #include "base/status.h"
 #include "client/shared_memory.h"
+#include "wire/any_request.h"
 #include "wire/channel.h"
 
 namespace gradpool::client {
@@ -218,7 +219,8 @@ absl::StatusOr<std::vector<Answer>> Connection::Send(int to, std::vector<Request
       .connection_broke =
           [this] {
             if (const auto beating = presence()) beating->Hurry();
-          }};
+          },
+      .chunk_size = chunk_size_};
   absl::StatusOr<std::vector<Answer>> answers = lane->Call(std::move(requests), watcher, resume);
 
   MutexLock lock(mu_);
@@ -236,7 +238,7 @@ std::shared_ptr<Presence> Connection::presence() {
   return presence_;
 }
 
-void Connection::Attend(const std::string& model) {
+std::shared_ptr<const void> Connection::Attend(const std::string& model) {
   {
     MutexLock lock(mu_);
     if (!presence_ && !closed_) {
@@ -244,7 +246,8 @@ void Connection::Attend(const std::string& model) {
                                              options_.worker, MemoryTrimmer(peers_));
     }
   }
-  if (const auto beating = presence()) beating->Add(model);
+  const auto beating = presence();
+  return beating ? beating->Add(model) : nullptr;
 }
 
 void Connection::Close() {
@@ -260,6 +263,26 @@ void Connection::Close() {
   lanes.swap(idle_lanes_);
   lanes_in_doubt.swap(lanes_in_doubt_);
   presence.swap(presence_);
+}
+
+absl::StatusOr<Answer> Handle::Call(Request request, const CallOptions& options) const {
+  std::vector<Request> requests;
+  requests.push_back(std::move(request));
+  GP_ASSIGN_OR_RETURN(std::vector<Answer> answers, CallAll(std::move(requests), options));
+  return std::move(answers.front());
+}
+
+absl::StatusOr<std::vector<Answer>> Handle::CallAll(std::vector<Request> requests,
+                                                    const CallOptions& options) const {
+  wire::CallOf(requests.front().message)->set_origin(origin);
+  auto answers = connection->CallAll(std::move(requests), options);
+  const int64_t steps = reached_step;
+  if (!absl::IsNotFound(answers.status()) || steps == 0) return answers;
+  return Failure(
+      absl::StatusCode::kNotFound,
+      "%s. The %d %s that this worker knew of %s lost, unless `gradpool restore` lists a "
+      "checkpoint that has the model",
+      answers.status().message(), steps, steps == 1 ? "step" : "steps", steps == 1 ? "is" : "are");
 }
 
 }  // namespace gradpool::client

@@ -16,6 +16,7 @@
 #include "gradpool/client.h"
 #include "wire/address.h"
 #include "wire/credentials.h"
+#include "wire/limits.h"
 
 namespace gradpool::client {
 
@@ -35,8 +36,8 @@ class Connection {
   absl::StatusOr<std::vector<Answer>> CallAll(std::vector<Request> requests,
                                               const CallOptions& options);
 
-  // Starts sending heartbeats for a model.
-  void Attend(const std::string& model);
+  // Starts sending heartbeats for a model. The result is as Presence::Add's.
+  std::shared_ptr<const void> Attend(const std::string& model);
   void Close();
 
   // As it was given.
@@ -70,6 +71,7 @@ class Connection {
   const std::shared_ptr<wire::Credentials> credentials_;
   std::vector<wire::Address> addresses_;  // Constant once it is open.
   std::atomic<bool> closed_ = false;
+  std::atomic<uint64_t> chunk_size_ = wire::kFirstChunkBytes;
 
   Mutex mu_;
   std::vector<Peer> peers_ ABSL_GUARDED_BY(mu_);  // Empty once closed.
@@ -90,6 +92,9 @@ struct Handle {
   std::atomic<uint64_t> incarnation;
   const ModelSpec spec;
   const std::shared_ptr<const Splitter> splitter;  // Null but for a model on a cluster.
+  const uint64_t origin = 0;
+  mutable std::atomic<int64_t> reached_step = 0;  // The latest that the server has told it of.
+  const std::shared_ptr<const void> attendance;
   mutable Mutex mu;
   Bookmark seen ABSL_GUARDED_BY(mu);  // Its last result.
   std::map<std::string, std::shared_ptr<Feed>> feeds ABSL_GUARDED_BY(mu);
@@ -97,6 +102,11 @@ struct Handle {
   std::optional<int64_t> taken_step ABSL_GUARDED_BY(mu);
   uint64_t taken_under ABSL_GUARDED_BY(mu) = 0;
   Leftovers leftovers;
+
+  // As Connection's, for the very model that was opened. If that is gone, they say what is lost.
+  absl::StatusOr<Answer> Call(Request request, const CallOptions& options) const;
+  absl::StatusOr<std::vector<Answer>> CallAll(std::vector<Request> requests,
+                                              const CallOptions& options) const;
 
   Bookmark last_result() const {
     MutexLock lock(mu);

@@ -1,6 +1,7 @@
 #include "client/lane.h"
 
 #include <algorithm>
+#include <bit>
 #include <utility>
 
 #include "base/clock.h"
@@ -20,6 +21,8 @@ constexpr absl::Duration kFirstBackoff = absl::Milliseconds(5);
 // The server sees progress only in whole chunks. An attempt that took longer than this may have
 // been cut off for a link too slow for them, so the next uses smaller ones.
 constexpr absl::Duration kSlowAttempt = absl::Milliseconds(100);
+// Chunks grow to what the link has been seen to move in this time.
+constexpr absl::Duration kTimeForAChunk = absl::Milliseconds(250);
 constexpr absl::Duration kWarnEvery = absl::Seconds(30);
 
 // Shard 0 remembers its verdict on this Step, so another attempt needs no gradients to go on to
@@ -31,6 +34,13 @@ void LeaveOutGradients(Progress& progress) {
     push.clear_gradient_list();
     part.payload = wire::PayloadWriter();
   }
+}
+
+// The time may include a wait for other workers, so a call can show only that a link is fast.
+void GrowChunks(uint64_t bytes, absl::Duration took, std::atomic<uint64_t>& chunk_size) {
+  const double share = std::min(absl::FDivDuration(kTimeForAChunk, took), 2.0);
+  const uint64_t fits = std::bit_floor(static_cast<uint64_t>(static_cast<double>(bytes) * share));
+  if (fits > chunk_size) chunk_size = std::min(fits, wire::kChunkBytes);
 }
 
 // The pauses and warnings between the attempts of one call, and its end.
@@ -55,6 +65,7 @@ class Patience {
     }
     if (now - attempt_began > kSlowAttempt && !absl::IsAborted(failure)) {
       progress_.chunk_size = std::max(progress_.chunk_size / 8, wire::kSmallestChunkBytes);
+      progress_.watcher.chunk_size = progress_.chunk_size;
     }
     if (retries_++ == 0) next_warning_ = now + kWarnEvery;
     if (retry == Retry::kAtOnce) return absl::OkStatus();
@@ -90,7 +101,7 @@ absl::StatusOr<std::vector<Answer>> Lane::Call(std::vector<Request> requests,
                        .watcher = watcher,
                        .deadline = began + watcher.timeout,
                        .next_check = began + kCheckEvery,
-                       .chunk_size = wire::kChunkBytes};
+                       .chunk_size = watcher.chunk_size};
   for (const Request& request : requests) GP_RETURN_IF_ERROR(request.payload.status());
   if (!resume) {
     ++sequence_;
@@ -118,6 +129,8 @@ absl::StatusOr<std::vector<Answer>> Lane::Call(std::vector<Request> requests,
     absl::StatusOr<std::vector<Answer>> answers = attempt.Run();
     in_doubt_ = !attempt.line_is_sound() && (resume || progress.last_known_unanswered);
     if (!attempt.line_is_sound()) line_.reset();
+    if (answers.ok())
+      GrowChunks(attempt.most_bytes(), MonotonicNow() - attempt_began, watcher.chunk_size);
     if (attempt.retry() != Retry::kNo) {
       GP_RETURN_IF_ERROR(patience.Await(attempt.retry(), answers.status(), attempt_began));
     } else if (answers.ok() && answers->size() < peers_.size() &&

@@ -1,6 +1,7 @@
 // Calls, one at a time, that survive a broken connection.
 #pragma once
 
+#include <atomic>
 #include <cstdint>
 #include <functional>
 #include <memory>
@@ -50,6 +51,7 @@ struct Watcher {
   std::function<absl::Status()> check;  // A failure ends the call. Asked ten times a second.
   std::function<void(const std::string&)> warn;
   std::function<void()> connection_broke;
+  std::atomic<uint64_t>& chunk_size;  // What suits the link, as calls have found it.
 };
 
 // An Exchange stream to one server, or to every shard of a cluster, with an identity that outlives

@@ -28,7 +28,7 @@ absl::StatusOr<v1::TakeBatchesResponse> TakeBatches(const Handle& handle, const 
   wire::Encode(need.request, *take.mutable_batches());
   if (need.unpushed) wire::Encode(*need.unpushed, *take.mutable_unpushed());
   take.set_wait(wait);
-  GP_ASSIGN_OR_RETURN(client::Answer answer, handle.connection->Call(std::move(request), options));
+  GP_ASSIGN_OR_RETURN(client::Answer answer, handle.Call(std::move(request), options));
   return std::move(*answer.message.mutable_take_batches());
 }
 

@@ -75,6 +75,8 @@ absl::StatusOr<std::vector<Answer>> SendPush(const Model& model, Handle& handle,
     compressor.Encode(share, request.payload, push);
     if (!std::exchange(is_first_share, false)) return;
     EncodeRiders(options, *hand, push);
+    const Bookmark since = options.since.value_or(handle.last_result());
+    if (since.incarnation == incarnation) push.set_revision(since.revision);
     push.set_digest(client::DigestOf(gradients, local_step));
   };
   GP_RETURN_IF_ERROR(ValidateExtras(options.extras));
@@ -93,6 +95,7 @@ void EncodeNames(const std::optional<std::vector<std::string>>& names, Message& 
 
 Verdict DecodeVerdict(Handle& handle, const v1::PushResponse& response) {
   const ClientOptions& options = handle.connection->options();
+  handle.reached_step = response.step();
   if (!response.warning().empty()) {
     options.on_warning(absl::StrFormat("model %s: %s", Quote(handle.name), response.warning()));
   }
@@ -131,6 +134,7 @@ absl::StatusOr<Snapshot> DecodeSnapshot(Handle& handle, std::vector<Answer>& ans
                       client::Gather<NamedTensors>(handle, answers, decode));
   const v1::PullResponse& first = pull(answers.front().message);
   handle.incarnation = first.incarnation();
+  handle.reached_step = first.step();
   Snapshot snapshot = {DecodeSummary(answers, pull), first.step(), std::move(variables),
                        first.incarnation(), wire::Decode(first.news())};
   MutexLock lock(handle.mu);
@@ -199,8 +203,8 @@ absl::StatusOr<LookupResult> Model::Lookup(const NamedTensors& ids,
   const auto split = handle_->splitter ? handle_->splitter->SplitLookup(ids) : std::nullopt;
   GP_ASSIGN_OR_RETURN(
       auto answers,
-      client::SendShares(*handle_->connection, ids,
-                         split ? std::optional(split->ids) : std::nullopt, options.call, fill));
+      client::SendShares(*handle_, ids, split ? std::optional(split->ids) : std::nullopt,
+                         options.call, fill));
   const auto decode = [&](Answer& answer) {
     auto rows = answer.payload.Get(answer.message.lookup().rows());
     if (rows.ok()) client::Widen(spec(), *rows);
@@ -210,6 +214,7 @@ absl::StatusOr<LookupResult> Model::Lookup(const NamedTensors& ids,
   GP_ASSIGN_OR_RETURN(NamedTensors rows,
                       client::Gather<NamedTensors>(*handle_, answers, decode, join));
   const v1::LookupResponse& first = answers.front().message.lookup();
+  handle_->reached_step = first.step();
   if (spec().variables.empty()) {
     // With nothing to pull, these are the weights that the worker holds.
     MutexLock lock(handle_->mu);
@@ -250,7 +255,7 @@ absl::StatusOr<int64_t> Model::Assign(const NamedTensors& variables,
     request.payload.Put(share, *request.message.mutable_assign()->mutable_variables());
   };
   GP_ASSIGN_OR_RETURN(const auto answers, client::Scatter(*handle_, variables, options, fill));
-  return answers.front().message.assign().step();
+  return handle_->reached_step = answers.front().message.assign().step();
 }
 
 std::future<absl::StatusOr<Snapshot>> Model::PullAsync(const PullOptions& options) const {

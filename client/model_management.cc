@@ -37,8 +37,7 @@ absl::StatusOr<TaskClaim> SendTask(const client::Handle& handle, const std::stri
   task.set_action(action);
   task.set_wait(options.wait && action == v1::TASK_ACTION_UNSPECIFIED);
   wire::Encode(options.since.value_or(handle.last_result()), *task.mutable_since());
-  GP_ASSIGN_OR_RETURN(const Answer answer,
-                      handle.connection->Call(std::move(request), options.call));
+  GP_ASSIGN_OR_RETURN(const Answer answer, handle.Call(std::move(request), options.call));
   return TaskClaim{answer.message.task().won(), wire::Decode(answer.message.task().job())};
 }
 
@@ -56,14 +55,15 @@ absl::StatusOr<bool> Model::Edit(const NamedTensors& variables, const EditOption
     request.payload.Put(share, *edit.mutable_variables());
     request.payload.Put(shares ? (*masks)[shard] : options.masks, *edit.mutable_masks());
     if (shard++ > 0) return;
+    edit.set_worker(handle_->connection->options().worker);
     wire::EncodeEach(options.extras, *edit.mutable_extras());
     if (options.only_at) wire::Encode(*options.only_at, *edit.mutable_only_at());
     for (const auto& [variable, value] : variables) {
       if (!share.contains(variable)) edit.add_elsewhere(variable);
     }
   };
-  GP_ASSIGN_OR_RETURN(const auto answers, client::SendShares(*handle_->connection, variables,
-                                                             shares, options.call, fill));
+  GP_ASSIGN_OR_RETURN(const auto answers,
+                      client::SendShares(*handle_, variables, shares, options.call, fill));
   return answers.front().message.edit().applied();
 }
 
@@ -84,7 +84,7 @@ absl::Status Model::Leave(const CallOptions& options) const {
   Request request;
   request.message.mutable_leave()->set_name(name());
   request.message.mutable_leave()->set_worker(handle_->connection->options().worker);
-  return handle_->connection->Call(std::move(request), options).status();
+  return handle_->Call(std::move(request), options).status();
 }
 
 absl::Status Model::ImportRows(const std::string& table, const TableRows& rows,
@@ -96,7 +96,7 @@ absl::Status Model::ImportRows(const std::string& table, const TableRows& rows,
     wire::Encode(share, request.payload, *message.mutable_rows());
   };
   const auto shares = handle_->splitter ? handle_->splitter->Split(table, rows) : std::nullopt;
-  return client::SendShares(*handle_->connection, rows, shares, options, fill).status();
+  return client::SendShares(*handle_, rows, shares, options, fill).status();
 }
 
 absl::StatusOr<TableRows> Model::ExportRows(const std::string& table,
@@ -119,16 +119,15 @@ absl::StatusOr<bool> Model::Claim(const std::string& key, const CallOptions& opt
   Request request;
   request.message.mutable_claim()->set_name(name());
   request.message.mutable_claim()->set_key(key);
-  GP_ASSIGN_OR_RETURN(const Answer answer, handle_->connection->Call(std::move(request), options));
+  GP_ASSIGN_OR_RETURN(const Answer answer, handle_->Call(std::move(request), options));
   return answer.message.claim().won();
 }
 
 absl::StatusOr<PartClaim> Model::ClaimPart(const std::string& key, int64_t parts,
                                            const std::vector<int64_t>& finished,
                                            const CallOptions& options) const {
-  GP_ASSIGN_OR_RETURN(
-      const Answer answer,
-      handle_->connection->Call(PartRequest(*handle_, key, parts, finished), options));
+  GP_ASSIGN_OR_RETURN(const Answer answer,
+                      handle_->Call(PartRequest(*handle_, key, parts, finished), options));
   const v1::ClaimPartResponse& claimed = answer.message.claim_part();
   return PartClaim{claimed.has_part() ? std::optional(claimed.part()) : std::nullopt,
                    claimed.unfinished()};
@@ -139,7 +138,7 @@ absl::Status Model::FinishParts(const std::string& key, int64_t parts,
                                 const CallOptions& options) const {
   Request request = PartRequest(*handle_, key, parts, finished);
   request.message.mutable_claim_part()->set_only_finish(true);
-  return handle_->connection->Call(std::move(request), options).status();
+  return handle_->Call(std::move(request), options).status();
 }
 
 absl::Status Model::SetHyperparameters(const Hyperparameters& values, const std::string& group,
@@ -148,7 +147,7 @@ absl::Status Model::SetHyperparameters(const Hyperparameters& values, const std:
   v1::SetHyperparametersRequest& message = *request.message.mutable_set_hyperparameters();
   message.set_name(name());
   wire::Encode(HyperparametersByGroup{{group, values}}, *message.mutable_hyperparameters());
-  return handle_->connection->Call(std::move(request), options).status();
+  return handle_->Call(std::move(request), options).status();
 }
 
 absl::Status Model::Reconfigure(const std::function<void(Settings&)>& edit,
@@ -163,7 +162,7 @@ absl::Status Model::Reconfigure(const std::function<void(Settings&)>& edit,
   for (const std::string& changed : ChangedSettings(info.spec.settings, edited)) {
     message.add_names(changed);
   }
-  return handle_->connection->Call(std::move(request), options).status();
+  return handle_->Call(std::move(request), options).status();
 }
 
 absl::StatusOr<ModelState> Model::StateDict(const CallOptions& options) const {

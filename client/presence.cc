@@ -40,19 +40,22 @@ Presence::~Presence() {
   thread_.join();
 }
 
-void Presence::Add(const std::string& model) {
+std::shared_ptr<const void> Presence::Add(const std::string& model) {
   const absl::Time deadline = MonotonicNow() + kLongestAdd;
   MutexLock lock(mu_);
-  models_.insert(model);
+  std::shared_ptr<const void> attendance = models_[model].lock();
+  if (attendance == nullptr) models_[model] = attendance = std::make_shared<char>();
+  added_.push_back(model);
   const uint64_t mine = ++wanted_;
   changed_.NotifyAll();
   while (heard_ < mine && MonotonicNow() < deadline)
     changed_.WaitFor(mu_, deadline - MonotonicNow());
+  return attendance;
 }
 
 void Presence::Hurry() {
   MutexLock lock(mu_);
-  ++wanted_;
+  due_ = absl::InfinitePast();
   changed_.NotifyAll();
 }
 
@@ -63,38 +66,50 @@ bool Presence::IsStopping() {
 
 void Presence::Run() {
   std::unique_ptr<Pipe> pipe;
-  absl::Time due = absl::InfinitePast();
-  uint64_t sent = 0;
   while (true) {
-    std::set<std::string> models;
+    std::vector<std::string> models;
+    uint64_t sent = 0;
     {
       // It sleeps here and not in gRPC, where it would be woken for the other threads' messages.
       MutexLock lock(mu_);
-      while (!stopping_ && sent == wanted_ && MonotonicNow() < due) {
-        changed_.WaitFor(mu_, due - MonotonicNow());
+      while (!stopping_ && added_.empty() && MonotonicNow() < due_) {
+        changed_.WaitFor(mu_, due_ - MonotonicNow());
       }
       if (stopping_) return;
       sent = wanted_;
-      models = models_;
+      // A heartbeat that is early has only the new names, so that opening many models is linear.
+      models.swap(added_);
+      if (pipe == nullptr || MonotonicNow() >= due_) {
+        models.clear();
+        for (const auto& [name, attendance] : models_) models.push_back(name);
+        due_ = absl::InfiniteFuture();
+      }
     }
     const bool is_new = pipe == nullptr;
     if (is_new) pipe = std::make_unique<Pipe>(std::vector{channel_}, wire::kPresenceMethod);
-    const absl::StatusOr<absl::Duration> interval = Beat(*pipe, models);
-    due = MonotonicNow() + interval.value_or(absl::ZeroDuration());
-    if (!interval.ok()) {
-      if (absl::IsUnauthenticated(interval.status())) due += kPauseAfterRefusal;
+    const absl::StatusOr<v1::PresenceResponse> response = Beat(*pipe, models);
+    if (!response.ok()) {
       pipe.reset();
       if (is_new && !IsStopping()) Pipe::Pause(kPause);
+      MutexLock lock(mu_);
+      due_ = MonotonicNow();
+      if (absl::IsUnauthenticated(response.status())) due_ += kPauseAfterRefusal;
       continue;
     }
     keep_house_();
     MutexLock lock(mu_);
+    const absl::Duration interval = absl::Seconds(response->interval_seconds());
+    due_ = std::min(due_, MonotonicNow() + std::max(interval, kShortestInterval));
+    for (const std::string& name : response->unknown()) {
+      if (models_[name].expired()) models_.erase(name);
+    }
     heard_ = sent;
     changed_.NotifyAll();
   }
 }
 
-absl::StatusOr<absl::Duration> Presence::Beat(Pipe& pipe, const std::set<std::string>& models) {
+absl::StatusOr<v1::PresenceResponse> Presence::Beat(Pipe& pipe,
+                                                    const std::vector<std::string>& models) {
   v1::PresenceRequest request;
   request.set_worker(worker_);
   request.mutable_models()->Assign(models.begin(), models.end());
@@ -108,7 +123,7 @@ absl::StatusOr<absl::Duration> Presence::Beat(Pipe& pipe, const std::set<std::st
     if (event.kind != Pipe::Event::Kind::kMessage) continue;
     v1::PresenceResponse response;
     GP_RETURN_IF_ERROR(wire::ParseMessage(event.message, response));
-    return std::max(absl::Seconds(response.interval_seconds()), kShortestInterval);
+    return response;
   }
   return absl::CancelledError("the client has been closed");
 }

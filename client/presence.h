@@ -2,14 +2,19 @@
 
 #include <cstdint>
 #include <functional>
+#include <map>
 #include <memory>
-#include <set>
 #include <string>
 #include <thread>
+#include <vector>
 
 #include "absl/status/statusor.h"
 #include "absl/time/time.h"
 #include "base/mutex.h"
+
+namespace gradpool::v1 {
+class PresenceResponse;
+}
 
 namespace gradpool::wire {
 class Channel;
@@ -28,16 +33,17 @@ class Presence {
   ~Presence();
 
   // Waits a moment for the server to hear of it, so that a crash after the first push is noticed
-  // at once. If the server does not, the lease still runs out in time.
-  void Add(const std::string& model);
+  // at once. If the server does not, the lease still runs out in time. Heartbeats go on until
+  // the model is gone and so is every result of this.
+  std::shared_ptr<const void> Add(const std::string& model);
 
   // Sends the next heartbeat now.
   void Hurry();
 
  private:
   void Run();
-  // Returns the time until the next heartbeat, or why the pipe broke.
-  absl::StatusOr<absl::Duration> Beat(wire::Pipe& pipe, const std::set<std::string>& models);
+  absl::StatusOr<v1::PresenceResponse> Beat(wire::Pipe& pipe,
+                                            const std::vector<std::string>& models);
   bool IsStopping();
 
   const std::shared_ptr<wire::Channel> channel_;
@@ -45,9 +51,11 @@ class Presence {
   const std::function<void()> keep_house_;
   Mutex mu_;
   CondVar changed_;
-  std::set<std::string> models_ ABSL_GUARDED_BY(mu_);
-  uint64_t wanted_ ABSL_GUARDED_BY(mu_) = 0;  // Rises when a heartbeat is due at once.
-  uint64_t heard_ ABSL_GUARDED_BY(mu_) = 0;   // The last of those that the server has answered.
+  std::map<std::string, std::weak_ptr<const void>> models_ ABSL_GUARDED_BY(mu_);
+  std::vector<std::string> added_ ABSL_GUARDED_BY(mu_);         // Since the last heartbeat.
+  absl::Time due_ ABSL_GUARDED_BY(mu_) = absl::InfinitePast();  // Of the next one for all models.
+  uint64_t wanted_ ABSL_GUARDED_BY(mu_) = 0;                    // Rises with each Add.
+  uint64_t heard_ ABSL_GUARDED_BY(mu_) = 0;  // The last of those that the server has answered.
   bool stopping_ ABSL_GUARDED_BY(mu_) = false;
   std::thread thread_;
 };

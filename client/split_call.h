@@ -14,22 +14,22 @@ namespace gradpool::client {
 
 // Sends what `fill(const T&, Request&)` writes for each of the shares, in their order. With none it
 // sends the whole to one server: a lone one, or shard 0, which then says why the whole does not fit
-// the model.
-template <typename T, typename Fill>
-absl::StatusOr<std::vector<Answer>> SendShares(Connection& connection, const T& whole,
+// the model. `sender` is a Connection or a Handle.
+template <typename Sender, typename T, typename Fill>
+absl::StatusOr<std::vector<Answer>> SendShares(Sender& sender, const T& whole,
                                                const Splitter::Shares<T>& shares,
                                                const CallOptions& options, Fill fill) {
   std::vector<Request> requests(shares ? shares->size() : 1);
   for (size_t shard = 0; shard < requests.size(); ++shard)
     fill(shares ? (*shares)[shard] : whole, requests[shard]);
-  return connection.CallAll(std::move(requests), options);
+  return sender.CallAll(std::move(requests), options);
 }
 
 template <typename T, typename Fill>
 absl::StatusOr<std::vector<Answer>> Scatter(const Handle& handle, const T& whole,
                                             const CallOptions& options, Fill fill) {
-  return SendShares(*handle.connection, whole,
-                    handle.splitter ? handle.splitter->Split(whole) : std::nullopt, options, fill);
+  return SendShares(handle, whole, handle.splitter ? handle.splitter->Split(whole) : std::nullopt,
+                    options, fill);
 }
 
 // For a request with no tensors.
@@ -37,7 +37,7 @@ inline absl::StatusOr<std::vector<Answer>> SendToAll(const Handle& handle, Reque
                                                      const CallOptions& options) {
   std::vector<Request> requests(handle.connection->num_shards() - 1, request);
   requests.push_back(std::move(request));
-  return handle.connection->CallAll(std::move(requests), options);
+  return handle.CallAll(std::move(requests), options);
 }
 
 // What `decode(Answer&)` gives for a lone answer, or `join` makes of what it gives for each.

@@ -19,7 +19,7 @@ x-shard: &shard
     <<: *build
     target: daemon
   restart: unless-stopped
-  stop_grace_period: 5m # For the last checkpoint.
+  stop_grace_period: 30m # For the last checkpoint.
 
 x-cluster: &cluster
   GRADPOOL_SHARDS: shard-0:7411,shard-1:7411,shard-2:7411

@@ -66,7 +66,7 @@ void Bulletin::EndStep() {
   // Riders that lost are answered too, so that their senders learn of it.
   if (hyperparameters_ != shown_ || !riders_.hyperparameters.empty()) ShowHyperparameters();
   shown_set_at_ = set_at_;
-  Edit({}, std::exchange(riders_, {}).extras);
+  Show({}, std::exchange(riders_, {}).extras);
 }
 
 void Bulletin::ShowHyperparameters() {
@@ -88,7 +88,29 @@ absl::Status Bulletin::SetHyperparameters(const HyperparametersByGroup& changes,
   return absl::OkStatus();
 }
 
-void Bulletin::Edit(const std::vector<std::string>& variables, Extras extras) {
+void Bulletin::Edit(const std::vector<std::string>& variables, Extras extras,
+                    const std::string& worker) {
+  for (const std::string& name : variables) {
+    if (spec_.buffers.contains(name)) last_edits_[name] = {revision_ + 1, worker};
+  }
+  for (const auto& [name, extra] : extras) {
+    last_edits_[name] = {revision_ + 1, worker};
+    riders_.extras.erase(name);
+  }
+  Show(variables, std::move(extras));
+}
+
+std::vector<std::string> Bulletin::EditedBehind(const std::string& worker,
+                                                uint64_t revision) const {
+  std::vector<std::string> names;
+  if (revision == revision_) return names;
+  for (const auto& [name, edit] : last_edits_) {
+    if (edit.revision > revision && edit.worker != worker) names.push_back(name);
+  }
+  return names;
+}
+
+void Bulletin::Show(const std::vector<std::string>& variables, Extras extras) {
   if (variables.empty() && extras.empty()) return;
   ++revision_;
   for (const std::string& name : variables) variable_revisions_[name] = revision_;
@@ -107,6 +129,7 @@ void Bulletin::Reset(HyperparametersByGroup hyperparameters, HyperparametersByGr
   extras_ = std::move(extras);
   extra_revisions_.clear();
   variable_revisions_.clear();
+  last_edits_.clear();
 }
 
 News Bulletin::Since(std::optional<uint64_t> revision) const {

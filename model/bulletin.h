@@ -41,8 +41,10 @@ class Bulletin {
   // These are shown at once. `step` is the one in progress, if the values are meant for it.
   absl::Status SetHyperparameters(const HyperparametersByGroup& changes,
                                   std::optional<int64_t> step);
-  // `extras` have passed ValidateExtras.
-  void Edit(const std::vector<std::string>& variables, Extras extras);
+  // `extras` have passed ValidateExtras. They override those of the step's pushes so far.
+  void Edit(const std::vector<std::string>& variables, Extras extras, const std::string& worker);
+  // The buffers and extras that others than `worker` have edited since `revision`.
+  std::vector<std::string> EditedBehind(const std::string& worker, uint64_t revision) const;
   // For a new incarnation. Drops the riders of the step in progress.
   void Reset(HyperparametersByGroup hyperparameters, HyperparametersByGroup set_at, Extras extras);
 
@@ -51,9 +53,15 @@ class Bulletin {
   News Since(std::optional<uint64_t> revision) const;
 
  private:
+  struct LastEdit {
+    uint64_t revision = 0;
+    std::string worker;
+  };
+
   // The riders' hyperparameters that no earlier word outranks.
   HyperparametersByGroup ChangesBy(const Riders& riders, int64_t local_step) const;
   void ShowHyperparameters();
+  void Show(const std::vector<std::string>& variables, Extras extras);
 
   const ModelSpec& spec_;
   HyperparametersByGroup hyperparameters_;
@@ -68,6 +76,7 @@ class Bulletin {
   uint64_t shown_revision_ = 0;
   std::map<std::string, uint64_t> extra_revisions_;
   std::map<std::string, uint64_t> variable_revisions_;
+  std::map<std::string, LastEdit> last_edits_;  // Of buffers and extras, which pushes also set.
 };
 
 }  // namespace gradpool

@@ -200,6 +200,11 @@ void BundleSum::Fold(bool adopt) {
   unfolded_.clear();
 }
 
+void BundleSum::Forget(const std::string& buffer) {
+  for (auto& [worker, bundle] : kept_) bundle.gradients.erase(buffer);
+  if (!gradients_.empty()) gradients_[layout_->NumberOf(buffer)] = {};
+}
+
 size_t BundleSum::byte_size() const {
   size_t bytes = kept_bytes_ - std::min<uint64_t>(kept_bytes_, KeptPushBytes(layout_->spec()));
   for (const size_t number : sparse_) bytes += gradients_[number].sparse.byte_size();
@@ -222,7 +227,10 @@ BundleSum::Totals BundleSum::Finish(bool steady) {
 }
 
 BundleKind::BundleKind(std::shared_ptr<const ModelSpec> spec, Executor& executor)
-    : layout_(std::make_shared<Layout>(std::move(spec))), executor_(&executor) {}
+    : BundleKind(std::make_shared<const Layout>(std::move(spec)), executor) {}
+
+BundleKind::BundleKind(std::shared_ptr<const Layout> layout, Executor& executor)
+    : layout_(std::move(layout)), executor_(&executor) {}
 
 absl::Status BundleKind::CheckType(const Bundle& bundle) const {
   if (bundle.weight != 0 && !(bundle.weight >= kLeastWeight && bundle.weight <= kGreatestWeight)) {
@@ -240,7 +248,7 @@ absl::Status BundleKind::CheckType(const Bundle& bundle) const {
   });
 }
 
-absl::StatusOr<Shape> BundleKind::Validate(const Bundle& bundle) const {
+absl::StatusOr<Shape> BundleKind::Validate(Bundle& bundle) const {
   Blocks blocks(kCheckTaskElements);
   absl::InlinedVector<std::pair<const Layout::Entry*, const Tensor*>, 8> parts;
   parts.reserve(bundle.gradients.size());
@@ -251,15 +259,23 @@ absl::StatusOr<Shape> BundleKind::Validate(const Bundle& bundle) const {
     return CheckShape(entry, gradient);
   };
   GP_RETURN_IF_ERROR(CheckEach(*layout_, bundle, check_and_note));
-  const double bad_blocks = blocks.Sum(*executor_, [&](const Blocks::Block& block) {
-    const Tensor& values = *parts[block.item].second;
-    const std::byte* first = values.data() + block.begin * SizeOf(values.dtype());
-    return kernels::AllFinite(values.dtype(), first, block.end - block.begin) ? 0.0 : 1.0;
+  const double squares = blocks.Sum(*executor_, [&](const Blocks::Block& block) {
+    const auto [entry, values] = parts[block.item];
+    const std::byte* first = values->data() + block.begin * SizeOf(values->dtype());
+    const size_t count = block.end - block.begin;
+    if (!entry->is_buffer()) return kernels::RoughSquares(values->dtype(), first, count);
+    return kernels::AllFinite(values->dtype(), first, count) ? 0.0 : HUGE_VAL;
   });
-  if (bad_blocks == 0) return Shape{};
+  const double weight = std::max(bundle.weight, 1.0);
+  const bool is_harmless = squares * weight * weight < PushSize::kHarmlessSquares;
+  bundle.size = {.squares = is_harmless ? squares : 0};
+  if (is_harmless) return Shape{};
   for (const auto& [entry, values] : parts) {
     GP_RETURN_IF_ERROR(entry->Blame(CheckFinite(*values, "its gradient")));
+    if (entry->is_buffer() || values->is_outline()) continue;
+    bundle.size.Measure(*values, bundle.weight, *entry, layout_->spec());
   }
+  if (!std::isnan(bundle.size.squares)) return Shape{};
   return InvalidArgument("a gradient was written to while it was being checked");
 }
 

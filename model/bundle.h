@@ -13,6 +13,7 @@
 #include "gradpool/spec.h"
 #include "model/gradient_sum.h"
 #include "model/layout.h"
+#include "model/push_size.h"
 
 namespace gradpool {
 
@@ -26,6 +27,8 @@ struct Bundle {
   bool is_rounded = false;  // Gradients of float32 variables and tables may be in 16 bits.
   // Its borrowed tensors cost the server no memory, and stay as they are until the step ends.
   bool is_lent = false;
+  PushSize size;        // As BundleKind::Validate has measured it.
+  uint64_t growth = 0;  // As Engine::GrowthOf has estimated it.
 };
 
 // The bytes of a push with a dense gradient for every variable. It saturates.
@@ -47,6 +50,8 @@ class BundleSum {
   // is borrowed, or that byte_size and the footprint leave out, except for what is lent. Once
   // `closed`, it stays so.
   void Add(Bundle bundle, bool closed);
+  // Forgets what the bundles so far have brought for a buffer.
+  void Forget(const std::string& buffer);
   // What it holds beyond Parameters::Footprint::stored.
   size_t byte_size() const;
   // Call it once. Totals that are `steady` hold nothing that is lent or borrowed, and so read the
@@ -85,12 +90,13 @@ class BundleKind {
 
   // The spec's variables are outlines.
   BundleKind(std::shared_ptr<const ModelSpec> spec, Executor& executor);
+  BundleKind(std::shared_ptr<const Layout> layout, Executor& executor);
 
   // The weight, the metrics, the names, and each gradient's kind and dtype.
   absl::Status CheckType(const Bundle& bundle) const;
   // Shapes, indices, and that every value is finite. Any two valid bundles can be added, so the
-  // shape that it returns is empty.
-  absl::StatusOr<Shape> Validate(const Bundle& bundle) const;
+  // shape that it returns is empty. Sets the bundle's size.
+  absl::StatusOr<Shape> Validate(Bundle& bundle) const;
   Sum NewSum() const;
   static size_t ByteSize(const Bundle& bundle);
 

@@ -8,7 +8,6 @@
 #include "model/optimizers/state.h"
 #include "model/sizes.h"
 #include "model/tables/bulk.h"
-#include "model/tables/embedding_table.h"
 #include "spec/hyperparameters.h"
 
 namespace gradpool {
@@ -105,18 +104,6 @@ absl::Status ModelChecks::CheckState(const ModelState& state) const {
   }
   for (const auto& [name, rows] : state.tables) GP_RETURN_IF_ERROR(CheckImport(name, rows));
   return absl::OkStatus();
-}
-
-uint64_t ModelChecks::MostGrowth(const NamedGradients& gradients) const {
-  uint64_t bytes = 0;
-  for (size_t number = layout_.num_variables(); number < layout_.size(); ++number) {
-    const Layout::Entry& entry = layout_[number];
-    const auto gradient = gradients.find(entry.name);
-    if (gradient == gradients.end()) continue;
-    bytes += EmbeddingTable::MostGrowth(layout_.spec().tables.at(entry.name), FirstRuleOf(entry),
-                                        std::get<IndexedSlices>(gradient->second).indices.size());
-  }
-  return bytes;
 }
 
 }  // namespace gradpool

@@ -35,9 +35,6 @@ class ModelChecks {
   absl::Status CheckExport(const std::string& table, int64_t part, int64_t parts) const;
   absl::Status CheckState(const ModelState& state) const;
 
-  // About the most memory that valid gradients can add by creating rows.
-  uint64_t MostGrowth(const NamedGradients& gradients) const;
-
  protected:
   static const Rule* RuleOf(const Layout::Entry& entry, const std::map<std::string, Rule>& rules);
   static Shape RowsShape(const Tensor& ids, const Layout::Entry& table);

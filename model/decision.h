@@ -3,6 +3,8 @@
 
 #include <cstdint>
 #include <functional>
+#include <string>
+#include <vector>
 
 #include "accumulator/reply_cache.h"
 #include "model/parameters.h"
@@ -14,7 +16,7 @@ namespace gradpool {
 struct Decision {
   enum class Kind {
     kCreate,  // From the call's values.
-    kAdd,     // The call's push counts, times `discount`.
+    kAdd,     // The call's push counts, times `discount` and without `outdated`.
     kDrop,    // It does not.
     kFlush,   // The step ends with `count` pushes, by `update`.
     kAssign,  // The call's values are assigned.
@@ -22,6 +24,7 @@ struct Decision {
     kLoad,    // The call's state is loaded.
     kServe,   // The call reads, or imports rows, here.
     kSave,    // The next checkpoint has the model as it is here.
+    kAdopt,   // The model, which every shard has read from a checkpoint, takes over its name.
     kForget,  // The model is gone.
   };
 
@@ -30,6 +33,7 @@ struct Decision {
   double discount = 1;
   int64_t count = 0;
   const Parameters::Update* update = nullptr;
+  std::vector<std::string> outdated;  // Buffers.
 };
 
 // Hands in one shard's sum of a gradient's squares. `resume` is to get that of all shards.

@@ -1,8 +1,10 @@
 #include "model/engine.h"
 
+#include <algorithm>
 #include <cmath>
 #include <utility>
 
+#include "base/out_of_memory.h"
 #include "base/text.h"
 #include "model/restoring.h"
 #include "spec/validation.h"
@@ -15,14 +17,16 @@ std::shared_ptr<const ModelSpec> OutlineOf(ModelSpec spec) {
   return std::make_shared<const ModelSpec>(std::move(spec));
 }
 
-ModelSpec ShareOf(const ModelSpec& spec, Shard shard) {
-  return Placement(spec, shard.count).ShareOf(spec, shard.index);
+// For a lone server that is `spec` itself, which must then outlive the result.
+std::shared_ptr<const ModelSpec> ShareOf(const ModelSpec& spec, Shard shard) {
+  if (shard.count == 1) return {std::shared_ptr<void>(), &spec};
+  return std::make_shared<const ModelSpec>(Placement(spec, shard.count).ShareOf(spec, shard.index));
 }
 
 }  // namespace
 
 absl::StatusOr<Charge> Engine::ChargeFor(const ModelSpec& spec, Shard shard, MemoryBudget& budget) {
-  const Parameters::Footprint footprint = Parameters::FootprintOf(ShareOf(spec, shard));
+  const Parameters::Footprint footprint = Parameters::FootprintOf(*ShareOf(spec, shard));
   return budget.Store(footprint.stored, footprint.push,
                       shard.count == 1
                           ? "this model"
@@ -30,7 +34,8 @@ absl::StatusOr<Charge> Engine::ChargeFor(const ModelSpec& spec, Shard shard, Mem
 }
 
 absl::Status Engine::CheckPieces(const ModelSpec& spec, Shard shard, const NamedTensors& pieces) {
-  const NamedTensors outlines = ShareOf(spec, shard).variables;
+  const std::shared_ptr<const ModelSpec> share = ShareOf(spec, shard);
+  const NamedTensors& outlines = share->variables;
   for (const auto& [name, outline] : outlines) {
     const auto piece = pieces.find(name);
     if (piece == pieces.end() || pieces.size() != outlines.size()) {
@@ -47,15 +52,33 @@ absl::Status Engine::CheckPieces(const ModelSpec& spec, Shard shard, const Named
 Engine::Engine(const ModelSpec& spec, NamedTensors pieces, Charge footprint,
                const Sharding& sharding, uint64_t incarnation, Runtime runtime)
     : spec_(OutlineOf(spec)),
-      share_(std::make_shared<const ModelSpec>(ShareOf(*spec_, sharding.shard))),
+      share_(sharding.shard.count == 1 ? spec_ : ShareOf(*spec_, sharding.shard)),
       variable_bytes_(DensePushBytes(*share_)),
       sum_squares_(sharding.sum_squares),
       budget_(runtime.budget),
       strand_(std::make_shared<Strand>(runtime.executor)),
       store_(std::make_shared<Store>(share_, std::move(pieces), std::move(footprint), incarnation,
                                      runtime)),
-      core_(BundleKind(share_, runtime.executor), incarnation, strand_, runtime.budget) {
+      core_(BundleKind(std::shared_ptr<const Layout>(store_, &checks().layout()), runtime.executor),
+            incarnation, strand_, runtime.budget),
+      break_([broken = broken_, tell = runtime.on_broken, incarnation] {
+        if (!broken->ok()) return;
+        *broken = WithContext(OutOfMemory(), "a change to it was left half done");
+        if (tell) tell(incarnation);
+      }) {
   core_.SetMaxStaleness(std::nullopt);
+  strand_->OnOutOfMemory(break_);
+  KeepRoomForSlices(0);
+}
+
+void Engine::KeepRoomForSlices(uint64_t bytes) {
+  if (share_->tables.empty()) return;
+  // The pushes are in flight, and their sum is stored.
+  const uint64_t limit = budget_.usage().limit;
+  const uint64_t room = std::clamp(2 * bytes, limit / 32, limit / 4);
+  if (room <= room_bytes_) return;
+  room_bytes_ = room;
+  room_ = budget_.KeepRoom(variable_bytes_ + room);
 }
 
 absl::StatusOr<std::shared_ptr<Engine>> Engine::Restore(SavedModel& saved, const Sharding& sharding,
@@ -64,7 +87,7 @@ absl::StatusOr<std::shared_ptr<Engine>> Engine::Restore(SavedModel& saved, const
   GP_RETURN_IF_ERROR(AsDamage(CheckPieces(saved.spec, sharding.shard, saved.variables)));
   absl::StatusOr<Charge> footprint = ChargeFor(saved.spec, sharding.shard, runtime.budget);
   if (!footprint.ok()) {
-    const uint64_t bytes = Parameters::FootprintOf(ShareOf(saved.spec, sharding.shard)).stored;
+    const uint64_t bytes = Parameters::FootprintOf(*ShareOf(saved.spec, sharding.shard)).stored;
     if (!FitsWhenRestored(bytes, runtime.budget)) return footprint.status();
     (footprint = runtime.budget.StoreNothing())->ForceResize(bytes);
   }
@@ -75,15 +98,25 @@ absl::StatusOr<std::shared_ptr<Engine>> Engine::Restore(SavedModel& saved, const
   return engine;
 }
 
-absl::Status Engine::CheckGrowth(const NamedGradients& gradients) const {
-  // Only the store knows which of the ids are new.
-  const uint64_t growth = checks().MostGrowth(gradients);
+uint64_t Engine::GrowthOf(const NamedGradients& gradients) const {
+  const uint64_t most = checks().GrowthOf(gradients, /*exact=*/false);
+  return CheckGrowth(most).ok() ? most : checks().GrowthOf(gradients, /*exact=*/true);
+}
+
+absl::Status Engine::CheckGrowth(uint64_t growth) const {
   if (growth == 0) return absl::OkStatus();
-  return budget_.CheckRoom(most_growth_ + growth, "a step whose ids may all be new");
+  return budget_.CheckRoom(most_growth_ + growth, "a step that creates rows");
 }
 
 void Engine::Add(Stamp stamp, Core::Offer& offer) {
-  most_growth_ += checks().MostGrowth(offer.gradient.gradients);
+  const Bundle& bundle = offer.gradient;
+  most_growth_ += bundle.growth;
+  for (const auto& [name, table] : share_->tables) {
+    const auto gradient = bundle.gradients.find(name);
+    if (gradient == bundle.gradients.end()) continue;
+    const auto& slices = std::get<IndexedSlices>(gradient->second);
+    slice_bytes_ += slices.indices.byte_size() + slices.values.byte_size();
+  }
   GP_CHECK(core_.Apply(stamp, offer).value_or(false));
 }
 
@@ -91,22 +124,24 @@ void Engine::Flush(int64_t count, Parameters::Update update) {
   most_growth_ = 0;
   core_.Take(
       count,
-      [self = shared_from_this(), count, update = std::move(update)](auto sum) {
-        self->EndStep(*std::move(sum), count, update);
+      [self = shared_from_this(), count, update = std::move(update),
+       slice_bytes = slice_bytes_.exchange(0)](absl::StatusOr<BundleSum> sum) {
+        self->KeepRoomForSlices(slice_bytes);
+        if (sum.ok()) self->EndStep(*std::move(sum), count, update);
       },
       variable_bytes_);
 }
 
 void Engine::EndStep(BundleSum sum, int64_t count, const Parameters::Update& update) {
-  if (!broken_.ok()) return;
+  if (!broken_->ok()) return;
   const std::shared_ptr<Parameters::Ending> ending = store_->BeginEnding(std::move(sum), update);
   if (!sum_squares_ || !update.max_norm) return store_->Flush(*ending, count, std::nullopt);
 
   const double squares = store_->parameters().SquaresOf(*ending);
   {
     MutexLock lock(mu_);
-    broken_ = abandoned_;
-    if (!broken_.ok()) return;
+    *broken_ = abandoned_;
+    if (!broken_->ok()) return;
     strand_->Suspend();
     rest_of_step_ = [store = store_, ending, count](double norm) {
       store->Flush(*ending, count, norm);
@@ -129,7 +164,7 @@ void Engine::ResumeStep(std::optional<double> squares) {
   strand_->Resume(
       [self = shared_from_this(), rest, squares, reason] {
         if (squares) return rest(std::sqrt(*squares));
-        self->broken_ = reason;
+        *self->broken_ = reason;
       },
       variable_bytes_);
 }
@@ -151,6 +186,9 @@ void Engine::Assign(std::shared_ptr<Charged<NamedTensors>> values) {
 }
 
 void Engine::Edit(std::shared_ptr<Charged<VariableEdit>> edit) {
+  for (const auto& [name, value] : edit->value.values) {
+    if (share_->buffers.contains(name)) core_.Amend([name](BundleSum& sum) { sum.Forget(name); });
+  }
   WithStore(
       [edit = std::move(edit)](const absl::StatusOr<Store*>& store) {
         if (store.ok()) (*store)->Edit(std::move(edit->value));
@@ -171,7 +209,13 @@ void Engine::Load(std::shared_ptr<Parameters::Loadable> state, int64_t step, uin
 void Engine::WithStore(Task task, size_t bytes) {
   strand_->Queue(
       [self = shared_from_this(), task = std::move(task)] {
-        self->broken_.ok() ? task(self->store_.get()) : task(self->broken_);
+        if (!self->broken_->ok()) return task(*self->broken_);
+        try {
+          task(self->store_.get());
+        } catch (const std::bad_alloc&) {
+          if (self->store_->is_torn()) self->break_();
+          task(OutOfMemory());
+        }
       },
       bytes);
 }
@@ -197,8 +241,10 @@ std::function<void(FrozenModel::OnRows)> Engine::BatchesOf(std::shared_ptr<Embed
   return [self = shared_from_this(), table = std::move(table),
           freeze = freezes_](const FrozenModel::OnRows& done) {
     self->strand_->Run([=] {
-      if (freeze == self->freezes_) return done(table->NextOfSnapshot());
-      done(absl::AbortedError("a later checkpoint has begun"));
+      if (!self->broken_->ok()) return done(*self->broken_);
+      if (freeze != self->freezes_) return done(absl::AbortedError("a later checkpoint has begun"));
+      using Batch = absl::StatusOr<std::optional<TableRows>>;
+      done(UnlessOutOfMemory([&] { return Batch(table->NextOfSnapshot()); }));
     });
   };
 }

@@ -64,18 +64,22 @@ class Engine : public std::enable_shared_from_this<Engine> {
   Core& core() { return core_; }
   Strand& strand() { return *strand_; }
 
-  // Whether the rows that valid gradients may create would fit. Once accepted they must be applied.
-  absl::Status CheckGrowth(const NamedGradients& gradients) const;
+  // About the most memory that valid gradients add by creating rows. It looks their ids up only if
+  // they would not fit were all new. Call it with no lock held.
+  uint64_t GrowthOf(const NamedGradients& gradients) const;
+  // Whether that fits beside the step's other pushes. Once accepted they must be applied.
+  absl::Status CheckGrowth(uint64_t growth) const;
   // Requires that the core would admit it.
   void Add(Stamp stamp, Core::Offer& offer);
   // Ends the step, or for a model with no optimizer readies its gradient. `count` were added.
   void Flush(int64_t count, Parameters::Update update);
   // `values` have passed CheckAssign.
   void Assign(std::shared_ptr<Charged<NamedTensors>> values);
-  // `edit` has passed CheckEdit.
+  // `edit` has passed CheckEdit. It overrides what the step's pushes so far have for a buffer.
   void Edit(std::shared_ptr<Charged<VariableEdit>> edit);
   // Drops the step in progress.
   void Load(std::shared_ptr<Parameters::Loadable> state, int64_t step, uint64_t incarnation);
+  // If the task runs out of memory, it runs again with that failure.
   void WithStore(Task task, size_t bytes = 0);
   void Freeze(OnFrozen done);
 
@@ -85,6 +89,8 @@ class Engine : public std::enable_shared_from_this<Engine> {
 
  private:
   void EndStep(BundleSum sum, int64_t count, const Parameters::Update& update);
+  // So that tables which fill the budget can still take steps of this size, and so evict rows.
+  void KeepRoomForSlices(uint64_t bytes);
   // With no value, the norm will never be known.
   void ResumeStep(std::optional<double> squares);
   std::function<void(FrozenModel::OnRows)> BatchesOf(std::shared_ptr<EmbeddingTable> table);
@@ -98,9 +104,13 @@ class Engine : public std::enable_shared_from_this<Engine> {
   const std::shared_ptr<Store> store_;
   Core core_;
   std::atomic<uint64_t> most_growth_ = 0;  // Of the tables in this step, in bytes.
+  std::atomic<uint64_t> slice_bytes_ = 0;  // Of this step's pushes for tables.
 
   // These belong to the strand.
-  absl::Status broken_;
+  const std::shared_ptr<absl::Status> broken_ = std::make_shared<absl::Status>();
+  const std::function<void()> break_;  // For a change that ran out of memory. It may outlive this.
+  uint64_t room_bytes_ = 0;
+  Charge room_;
   uint64_t freezes_ = 0;
 
   Mutex mu_;  // Innermost.

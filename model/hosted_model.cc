@@ -42,6 +42,7 @@ HostedModel::HostedModel(std::shared_ptr<Engine> engine, Runtime runtime, const 
       strand_(engine_->strand()),
       core_(engine_->core()),
       identity_(core_.state().incarnation),
+      origin_(identity_),
       runtime_(runtime),
       announce_(sharding.announce),
       settings_(spec_->settings),
@@ -59,9 +60,16 @@ HostedModel::HostedModel(std::shared_ptr<Engine> engine, Runtime runtime, const 
   core_.SetMaxStaleness(settings_.max_staleness);
 }
 
+HostedModel::Core::Offer HostedModel::Examine(PushRequest& push) const {
+  Core::Offer offer = core_.Check(std::move(push.bundle), std::move(push.reservation));
+  offer.gradient.size.Add(push.elsewhere);
+  if (offer.shape.ok()) offer.gradient.growth = engine_->GrowthOf(offer.gradient.gradients);
+  return offer;
+}
+
 absl::StatusOr<std::optional<PushVerdict>> HostedModel::Push(PushRequest push) {
   const std::string worker = push.bundle.worker;
-  Core::Offer offer = core_.Check(std::move(push.bundle), std::move(push.reservation));
+  Core::Offer offer = Examine(push);
   StrandLock lock(mu_, strand_);
   const absl::Time now = runtime_.clock.Now();
   GP_ASSIGN_OR_RETURN(std::optional<PushVerdict> verdict, Decide(push, offer, now));
@@ -73,7 +81,7 @@ absl::StatusOr<std::optional<PushVerdict>> HostedModel::Push(PushRequest push) {
 absl::StatusOr<std::optional<WaitId>> HostedModel::Step(PushRequest push,
                                                         Callback<StepReply> done) {
   std::string worker = push.bundle.worker;
-  Core::Offer offer = core_.Check(std::move(push.bundle), std::move(push.reservation));
+  Core::Offer offer = Examine(push);
   StrandLock lock(mu_, strand_);
   const absl::Time now = runtime_.clock.Now();
   GP_ASSIGN_OR_RETURN(std::optional<PushVerdict> verdict, Decide(push, offer, now));
@@ -144,13 +152,18 @@ absl::StatusOr<std::optional<PushVerdict>> HostedModel::Admit(PushRequest& push,
     GP_RETURN_IF_ERROR(push.refusal);
     GP_RETURN_IF_ERROR(CheckTurn(worker, local_step));
     GP_RETURN_IF_ERROR(bulletin_.Check(push.riders, local_step));
-    GP_RETURN_IF_ERROR(engine_->CheckGrowth(offer.gradient.gradients));
+    GP_RETURN_IF_ERROR(engine_->CheckGrowth(offer.gradient.growth));
     if (push.is_preview) return std::nullopt;
+    GP_RETURN_IF_ERROR(CheckSize(offer.gradient, now));
 
     const double age = static_cast<double>(round_.step) - static_cast<double>(local_step);
     offer.gradient.discount = std::pow(1 + age, -settings_.staleness_discount);
     offer.gradient.is_lent &= !settings_.repeat_pushes;  // Then Step does not wait for the end.
-    Announce({Decision::Kind::kAdd, push.call, offer.gradient.discount});
+    Announce({.kind = Decision::Kind::kAdd,
+              .call = push.call,
+              .discount = offer.gradient.discount,
+              .outdated = LeaveOutEdited(push, offer.gradient)});
+    norms_.Hear(worker, std::sqrt(offer.gradient.size.squares));
     engine_->Add(push.stamp, offer);
     if (round_.count++ == 0) round_.first_gradient = now;
     bulletin_.Ride(std::move(push.riders), local_step, round_.step);
@@ -200,6 +213,18 @@ absl::Status HostedModel::CheckTurn(const std::string& worker, int64_t local_ste
   return absl::OkStatus();
 }
 
+std::vector<std::string> HostedModel::LeaveOutEdited(PushRequest& push, Bundle& bundle) const {
+  std::vector<std::string> buffers;
+  if (!push.revision) return buffers;
+  for (std::string& name : bulletin_.EditedBehind(bundle.worker, *push.revision)) {
+    push.riders.extras.erase(name);
+    if (!spec_->buffers.contains(name)) continue;
+    bundle.gradients.erase(name);
+    buffers.push_back(std::move(name));
+  }
+  return buffers;
+}
+
 void HostedModel::Advance(absl::Time now) {
   if (!closed_.ok()) return;
   ExpireRestoredLeases(now);
@@ -234,6 +259,7 @@ void HostedModel::Flush(absl::Time now) {
   Announce({.kind = Decision::Kind::kFlush, .count = round_.count, .update = &update});
   engine_->Flush(round_.count, std::move(update));
   pace_.Stepped(now);
+  JudgeNorms(now);
   if (observer_)
     observer_->OnStep(round_.step, round_.count, round_.began, round_.first_gradient, now);
   round_.is_first = false;

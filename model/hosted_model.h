@@ -17,6 +17,7 @@
 #include "model/claims.h"
 #include "model/engine.h"
 #include "model/ledger/ledger.h"
+#include "model/norm_watch.h"
 #include "model/observer.h"
 #include "model/pace.h"
 #include "model/quorum.h"
@@ -34,8 +35,10 @@ struct PushRequest {
   uint64_t digest = 0;  // Of the gradients, or 0.
   Bookmark since;       // For a Step's news.
   Charge reservation;
-  bool is_preview = false;  // The gradients are outlines.
-  absl::Status refusal;     // Another shard's, of its part.
+  bool is_preview = false;           // The gradients are outlines.
+  absl::Status refusal;              // Another shard's, of its part.
+  PushSize elsewhere;                // Of the other shards' parts.
+  std::optional<uint64_t> revision;  // Of the result that it was computed from.
 };
 
 struct PushVerdict {
@@ -80,6 +83,7 @@ struct EditRequest {
   Extras extras;
   std::optional<Bookmark> only_at;
   Charge reservation;
+  std::string worker;
 };
 
 // A conditional accumulator over bundles, whose taker is the optimizer.
@@ -107,6 +111,7 @@ class HostedModel : public std::enable_shared_from_this<HostedModel> {
   static absl::StatusOr<std::shared_ptr<HostedModel>> Restore(SavedModel saved,
                                                               uint64_t incarnation, Runtime runtime,
                                                               const Sharding& sharding = {});
+  // Also undoes Close.
   void Reopen();
   // The last completed step, also after Close. False, with no callback, after Abandon.
   bool Freeze(Engine::OnFrozen done);
@@ -181,6 +186,9 @@ class HostedModel : public std::enable_shared_from_this<HostedModel> {
 
   // Its first incarnation, by which the other shards know it.
   uint64_t identity() const { return identity_; }
+  // The identity that it was created with, which no restore changes.
+  uint64_t origin() const { return origin_; }
+  bool HasLease(const std::string& worker) const;
   int64_t step() const {
     MutexLock lock(mu_);
     return published_;
@@ -192,6 +200,8 @@ class HostedModel : public std::enable_shared_from_this<HostedModel> {
   // Without the name.
   ModelInfo Info();
   void SetObserver(std::shared_ptr<ModelObserver> observer);
+  // `log` hears of bad pushes and of divergence, with no lock held.
+  void SetLog(std::function<void(const std::string&)> log);
   // While so many workers are present, others cannot push or take parts.
   void LimitWorkers(int64_t most);
 
@@ -219,6 +229,8 @@ class HostedModel : public std::enable_shared_from_this<HostedModel> {
 
   HostedModel(std::shared_ptr<Engine> engine, Runtime runtime, const Sharding& sharding);
 
+  // The checks that need no lock.
+  Core::Offer Examine(PushRequest& push) const;
   absl::StatusOr<std::optional<PushVerdict>> Decide(PushRequest& push, Core::Offer& offer,
                                                     absl::Time now)
       ABSL_EXCLUSIVE_LOCKS_REQUIRED(mu_);
@@ -227,6 +239,21 @@ class HostedModel : public std::enable_shared_from_this<HostedModel> {
       ABSL_EXCLUSIVE_LOCKS_REQUIRED(mu_);
   absl::Status CheckTurn(const std::string& worker, int64_t local_step) const
       ABSL_EXCLUSIVE_LOCKS_REQUIRED(mu_);
+
+  // Takes from a push the buffers and extras that would undo an edit, and returns those buffers.
+  std::vector<std::string> LeaveOutEdited(PushRequest& push, Bundle& bundle) const
+      ABSL_EXCLUSIVE_LOCKS_REQUIRED(mu_);
+
+  // Refuses a push that would overflow, and notes whose it was.
+  absl::Status CheckSize(const Bundle& bundle, absl::Time now) ABSL_EXCLUSIVE_LOCKS_REQUIRED(mu_);
+  // For the step that is ending.
+  void JudgeNorms(absl::Time now) ABSL_EXCLUSIVE_LOCKS_REQUIRED(mu_);
+  void Blame(BadPushes& record, std::string what, absl::Time now)
+      ABSL_EXCLUSIVE_LOCKS_REQUIRED(mu_);
+  void LogAtMostEveryMinute(const std::string& text, absl::Time& last, absl::Time now)
+      ABSL_EXCLUSIVE_LOCKS_REQUIRED(mu_);
+  std::string DescribeDivergence() const ABSL_EXCLUSIVE_LOCKS_REQUIRED(mu_);
+  void AddHealth(ModelInfo& info, absl::Time now) const ABSL_EXCLUSIVE_LOCKS_REQUIRED(mu_);
 
   // Ends leases, answers idlers, flushes if that is due, and sets the alarm. Every change is
   // followed by this.
@@ -280,6 +307,7 @@ class HostedModel : public std::enable_shared_from_this<HostedModel> {
   Strand& strand_;
   Core& core_;
   const uint64_t identity_;
+  uint64_t origin_;  // Constant once others can see the model.
   const Runtime runtime_;
   const std::function<void(const Decision&)> announce_;
 
@@ -303,6 +331,9 @@ class HostedModel : public std::enable_shared_from_this<HostedModel> {
   Ledger ledger_ ABSL_GUARDED_BY(mu_);
   std::set<std::string> awaited_ ABSL_GUARDED_BY(mu_);  // Their passes ended on unpushed batches.
   Twins twins_ ABSL_GUARDED_BY(mu_);
+  NormWatch norms_ ABSL_GUARDED_BY(mu_);
+  std::function<void(const std::string&)> log_ ABSL_GUARDED_BY(mu_);
+  absl::Time divergence_logged_at_ ABSL_GUARDED_BY(mu_) = absl::InfinitePast();
   std::map<WaitId, Waiter> waiters_ ABSL_GUARDED_BY(mu_);
   std::map<WaitId, Idler> idlers_ ABSL_GUARDED_BY(mu_);
   WaitId last_wait_ ABSL_GUARDED_BY(mu_) = 0;

@@ -15,6 +15,8 @@ absl::StatusOr<std::shared_ptr<HostedModel>> HostedModel::Restore(SavedModel sav
   MutexLock lock(model->mu_);
   model->published_ = model->round_.step = saved.step;
   model->round_.is_first = !records.has_stepped;
+  model->origin_ = records.origin;
+  model->norms_ = NormWatch(records.norms);
   model->accepted_ = records.accepted;
   model->stale_ = records.stale;
   model->claims_ = std::move(records.claims);
@@ -28,12 +30,15 @@ absl::StatusOr<std::shared_ptr<HostedModel>> HostedModel::Restore(SavedModel sav
 
 void HostedModel::Reopen() {
   MutexLock lock(mu_);
+  closed_ = absl::OkStatus();
   const absl::Time now = round_.began = runtime_.clock.Now();
   for (const std::string& name : restored_holders_) {
     roster_.Hear(name, now);
     roster_.GiveLease(name);
   }
   restored_leases_end_ = now + settings_.lease;
+  // After Close, a step may be due that no call will come to end.
+  if (round_.count > 0) alarm_.NoLaterThan(now);
 }
 
 void HostedModel::ExpireRestoredLeases(absl::Time now) {
@@ -55,7 +60,9 @@ bool HostedModel::Freeze(Engine::OnFrozen done) {
                           .data = ledger_.state(),
                           .extras = bulletin_.extras(),
                           .starting_hyperparameters = starting_hyperparameters_,
-                          .set_at = bulletin_.set_at()};
+                          .set_at = bulletin_.set_at(),
+                          .origin = origin_,
+                          .norms = norms_.level()};
   for (const auto& [name, worker] : roster_.workers()) {
     if (worker.holds_lease) records.lease_holders.push_back(name);
   }

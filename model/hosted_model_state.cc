@@ -36,12 +36,14 @@ absl::StatusOr<bool> HostedModel::Edit(const CallId& call, EditRequest edit) {
     GP_RETURN_IF_ERROR(ValidateExtras(edit.extras, bulletin_.extras()));
     if (const std::optional<Bookmark>& at = edit.only_at) {
       if (at->incarnation != incarnation() || at->step != published_) return false;
-      const std::vector<std::string> edited = bulletin_.Since(at->revision).edited;
-      if (std::ranges::find_first_of(edited, edit.names) != edited.end()) return false;
+      const std::vector<std::string> edited = bulletin_.Since(at->revision).edited;  // Sorted.
+      for (const std::string& name : edit.names) {
+        if (std::ranges::binary_search(edited, name)) return false;
+      }
     }
     Announce({Decision::Kind::kEdit, call});
     engine_->Edit(held);
-    bulletin_.Edit(edit.names, std::move(edit.extras));
+    bulletin_.Edit(edit.names, std::move(edit.extras), edit.worker);
     return true;
   });
 }
@@ -172,6 +174,7 @@ absl::Status HostedModel::Load(const CallId& call, ModelState state, uint64_t ne
     bulletin_.Reset(std::move(hyperparameters), {}, std::move(extras));
     ledger_ = Ledger(data.empty() && !goes_back ? ledger_.state() : data, step);
     awaited_.clear();
+    norms_ = NormWatch();
     if (goes_back) claims_.RollBack(step);
     claims_.Add(claimed);
     published_ = step;

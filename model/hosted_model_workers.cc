@@ -51,6 +51,12 @@ void HostedModel::Hear(const std::string& worker, absl::Time now) {
   roster_.Hear(worker, now);
 }
 
+bool HostedModel::HasLease(const std::string& worker) const {
+  MutexLock lock(mu_);
+  const Worker* known = roster_.Find(worker);
+  return known != nullptr && known->holds_lease;
+}
+
 absl::Duration HostedModel::Heartbeat(const std::string& worker, uint64_t connection) {
   MutexLock lock(mu_);
   const absl::Time now = runtime_.clock.Now();
@@ -203,6 +209,7 @@ ModelInfo HostedModel::Info() {
   info.waiting_for = ExplainLocked(now);
   info.workers = roster_.Info(now);
   info.epochs = ledger_.counts();
+  AddHealth(info, now);
   if (!twins_.warning().empty()) info.warnings.push_back(twins_.warning());
   for (const auto& [name, worker] : roster_.workers()) {
     if (worker.holds_lease && worker.stale_streak >= kStaleStreakWarning) {

@@ -26,6 +26,8 @@ absl::Status Layout::Entry::Blame(const absl::Status& status) const {
 
 Layout::Layout(std::shared_ptr<const ModelSpec> spec) : spec_(std::move(spec)) {
   std::map<std::string, std::string> owners = OwnersOf(*spec_);
+  entries_.reserve(spec_->variables.size() + spec_->tables.size());
+  numbers_.reserve(entries_.capacity());
   for (const auto& [name, value] : spec_->variables) {
     Role role = Role::kTrained;
     if (const auto rule = spec_->buffers.find(name); rule != spec_->buffers.end()) {
@@ -33,7 +35,9 @@ Layout::Layout(std::shared_ptr<const ModelSpec> spec) : spec_(std::move(spec)) {
     }
     size_t row_size = 1;
     for (int axis = 1; axis < value.rank(); ++axis) row_size *= value.shape()[axis];
-    entries_.push_back({name, role, value.dtype(), value.shape(), row_size, owners[name]});
+    const auto owner = owners.find(name);
+    entries_.push_back({name, role, value.dtype(), value.shape(), row_size,
+                        owner == owners.end() ? "" : owner->second});
   }
   for (const auto& [name, table] : spec_->tables) {
     entries_.push_back({name, Role::kTable, table.dtype, Shape{kUnknownDim, table.dim},

@@ -69,6 +69,9 @@ Parameters::Footprint Parameters::FootprintOf(const ModelSpec& spec) {
   const auto add = [&](DType dtype, const Shape& shape) {
     footprint.stored = SaturatingAdd(footprint.stored, NumElements(shape) * SizeOf(dtype));
   };
+  for (size_t number = 0; number < layout.size(); ++number) {
+    footprint.stored += kBookkeepingBytes + kCopiesOfName * layout[number].name.size();
+  }
   for (size_t number = 0; number < layout.num_variables(); ++number) {
     const Layout::Entry& entry = layout[number];
     const DType wide = IsFloat(entry.dtype) ? WideType(entry.dtype) : entry.dtype;
@@ -93,6 +96,7 @@ Parameters::Parameters(std::shared_ptr<const ModelSpec> spec, NamedTensors value
       late_momentum_(budget.StoreNothing()) {
   GP_CHECK(values_.size() == layout_.num_variables());
   Detach(values_);
+  variables_.reserve(layout_.num_variables());
   for (size_t number = 0; number < layout_.size(); ++number) {
     const Layout::Entry& entry = layout_[number];
     if (entry.role == Role::kTable) {

@@ -28,7 +28,7 @@ namespace gradpool {
 class Parameters : public ModelChecks {
  public:
   struct Footprint {
-    uint64_t stored;  // Variables, their optimizer state, and what a step's sum holds of them.
+    uint64_t stored;  // Variables, their optimizer state, and a step's sum, and bookkeeping.
     uint64_t push;    // A dense gradient for every variable.
   };
 
@@ -52,6 +52,11 @@ class Parameters : public ModelChecks {
   // A state that has been checked and built, and has its memory.
   class Loadable;
   using Tables = std::map<std::string, std::shared_ptr<EmbeddingTable>>;
+
+  // What a variable or a table costs beyond its elements: its entries in maps and messages, of
+  // which so many have a copy of its name.
+  static constexpr uint64_t kBookkeepingBytes = 4 << 10;
+  static constexpr uint64_t kCopiesOfName = 8;
 
   // Of a valid spec, whose variables may be outlines. It saturates rather than overflows.
   static Footprint FootprintOf(const ModelSpec& spec);
@@ -81,6 +86,10 @@ class Parameters : public ModelChecks {
 
   // For an edit that has passed CheckEdit.
   void Edit(VariableEdit edit);
+
+  // Any thread. About the most memory that valid gradients can add by creating rows: if `exact`,
+  // for the ids that have none now, and otherwise as if none had.
+  uint64_t GrowthOf(const NamedGradients& gradients, bool exact) const;
 
   // ResourceExhausted if new rows do not fit.
   absl::StatusOr<NamedTensors> Lookup(const NamedTensors& ids, bool create, int64_t step);
@@ -141,6 +150,7 @@ class Parameters : public ModelChecks {
   NamedTensors values_;
   std::vector<Variable> variables_;                      // They point into `values_`.
   std::vector<std::shared_ptr<EmbeddingTable>> tables_;  // Shared with a checkpoint.
+  mutable Mutex replacing_tables_;                       // Other threads hold it to read `tables_`.
   Charge late_momentum_;  // Buffers that the footprint did not foresee.
 
   HyperparametersByGroup hyperparameters_;

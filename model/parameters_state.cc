@@ -39,6 +39,9 @@ EmbeddingTable& Parameters::TableNamed(const std::string& name) const {
 }
 
 void Parameters::Edit(VariableEdit edit) {
+  for (const auto& [name, value] : edit.values) {
+    if (pending_) pending_->buffers.erase(name);
+  }
   uint64_t other_bytes = BytesOf(edit.masks);
   for (const auto& [name, mask] : edit.masks) {
     const Tensor value = std::move(edit.values.extract(name).mapped());
@@ -58,6 +61,25 @@ std::map<std::string, int64_t> Parameters::TableSizes() const {
 uint64_t Parameters::TableBytes() const {
   uint64_t bytes = 0;
   for (const auto& table : tables_) bytes += table->byte_size();
+  return bytes;
+}
+
+uint64_t Parameters::GrowthOf(const NamedGradients& gradients, bool exact) const {
+  uint64_t bytes = 0;
+  for (size_t number = layout_.num_variables(); number < layout_.size(); ++number) {
+    const Layout::Entry& entry = layout_[number];
+    const auto gradient = gradients.find(entry.name);
+    if (gradient == gradients.end()) continue;
+    const Tensor& ids = std::get<IndexedSlices>(gradient->second).indices;
+    uint64_t rows = ids.size();
+    if (exact && ids.is_outline()) continue;
+    if (exact) {
+      MutexLock lock(replacing_tables_);
+      rows = tables_[number - layout_.num_variables()]->CountAbsent(ids.values<int64_t>());
+    }
+    bytes +=
+        EmbeddingTable::MostGrowth(layout_.spec().tables.at(entry.name), FirstRuleOf(entry), rows);
+  }
   return bytes;
 }
 
@@ -211,7 +233,9 @@ void Parameters::Load(Loadable& state) {
     variables_[i].set_state(std::move(state.states[i]));
   for (size_t i = 0; i < tables_.size(); ++i) {
     if (state.tables[i]) {
-      tables_[i] = std::move(state.tables[i]);
+      std::shared_ptr<EmbeddingTable> other = std::move(state.tables[i]);
+      MutexLock lock(replacing_tables_);  // Released before the old table is destroyed.
+      tables_[i].swap(other);
     } else {
       tables_[i]->JumpTo(state.step);
     }

@@ -177,9 +177,10 @@ absl::Time Roster::PresentUntil(const std::string& name, absl::Duration lease,
 std::vector<WorkerInfo> Roster::Info(absl::Time now) const {
   std::vector<WorkerInfo> info;
   for (const auto& [name, worker] : workers_) {
-    if (worker.accepted + worker.stale == 0) continue;
+    const BadPushes& bad = worker.bad_pushes;
+    if (worker.accepted + worker.stale + bad.overflowing == 0) continue;
     info.push_back({name, worker.holds_lease, worker.pushed, worker.accepted, worker.stale,
-                    now - worker.last_heard, worker.lateness});
+                    now - worker.last_heard, worker.lateness, bad.outlying, bad.overflowing});
   }
   return info;
 }

@@ -14,6 +14,15 @@
 
 namespace gradpool {
 
+// One worker's. The counts are as in WorkerInfo.
+struct BadPushes {
+  int64_t outlying = 0;
+  int64_t overflowing = 0;
+  std::string latest;  // In words.
+  absl::Time latest_at = absl::InfinitePast();
+  absl::Time logged_at = absl::InfinitePast();
+};
+
 struct Worker {
   bool holds_lease = false;
   bool pushed = false;        // Into the current step.
@@ -31,6 +40,7 @@ struct Worker {
   int64_t accepted = 0;
   int64_t stale = 0;
   int64_t stale_streak = 0;
+  BadPushes bad_pushes;
 
   int64_t working_on = -1;  // The newest step that it has been told of,
   absl::Time started;       // and when.
@@ -46,9 +56,10 @@ class Roster {
  public:
   // Any sign of life renews a lease.
   void Hear(const std::string& name, absl::Time now) { Heard(name, now); }
-  // Both require that the worker has been heard from.
+  // These three require that the worker has been heard from.
   void GiveLease(const std::string& name) { SetLease(workers_.at(name), true); }
   void EndLease(const std::string& name) { SetLease(workers_.at(name), false); }
+  BadPushes& BadPushesOf(const std::string& name) { return workers_.at(name).bad_pushes; }
   // No step waits for an idle worker. Require that the worker has been heard from.
   void BeginWait(const std::string& name);
   void EndWait(const std::string& name, int64_t step, absl::Time now);

@@ -11,6 +11,7 @@
 #include "absl/status/statusor.h"
 #include "gradpool/results.h"
 #include "model/claims.h"
+#include "model/norm_watch.h"
 
 namespace gradpool {
 
@@ -29,6 +30,8 @@ struct ModelRecords {
   Extras extras;
   HyperparametersByGroup starting_hyperparameters;  // Empty if they are not known.
   HyperparametersByGroup set_at;                    // As in News.
+  uint64_t origin = 0;
+  NormLevel norms;
 };
 
 // One shard's share of a model, at one step.

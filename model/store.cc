@@ -27,7 +27,7 @@ void Store::Flush(Parameters::Ending& ending, int64_t count, std::optional<doubl
     gradient_.step = step_;
     return;
   }
-  versions_->Withdraw();
+  BeginChange();
   StepSummary summary = parameters_.Apply(ending, norm);
   summary.count = count;
   ++step_;
@@ -35,20 +35,20 @@ void Store::Flush(Parameters::Ending& ending, int64_t count, std::optional<doubl
 }
 
 void Store::Assign(NamedTensors values) {
-  versions_->Withdraw();
+  BeginChange();
   parameters_.Assign(std::move(values));
   ++step_;
   Publish(std::exchange(gradient_, {}));
 }
 
 void Store::Edit(VariableEdit edit) {
-  versions_->Withdraw();
+  BeginChange();
   parameters_.Edit(std::move(edit));
   Publish(summary_);
 }
 
 void Store::Load(Parameters::Loadable& state, int64_t step, uint64_t incarnation) {
-  versions_->Withdraw();
+  BeginChange();
   parameters_.Load(state);
   step_ = step;
   incarnation_ = incarnation;
@@ -71,8 +71,10 @@ absl::StatusOr<LookupResult> Store::Lookup(const CallId& call, const NamedTensor
 }
 
 absl::Status Store::Import(const CallId& call, const std::string& table, const TableRows& rows) {
+  is_changing_ = true;
   const absl::Status status = table_calls_.Once(
       call, runtime_.clock.Now(), [&] { return parameters_.Import(table, rows, step_); });
+  is_changing_ = false;
   NoteUsage();
   return status;
 }
@@ -97,7 +99,7 @@ Parameters::Tables Store::Freeze(SavedModel& saved, Charge& charge) {
 absl::Status Store::Restore(SavedModel& saved) {
   GP_RETURN_IF_ERROR(parameters_.Restore(saved));
   step_ = saved.step;
-  versions_->Withdraw();
+  BeginChange();
   Publish({});
   return absl::OkStatus();
 }
@@ -108,9 +110,15 @@ void Store::NoteUsage() {
   std::swap(usage_, usage);
 }
 
+void Store::BeginChange() {
+  is_changing_ = true;
+  versions_->Withdraw();
+}
+
 void Store::Publish(StepSummary summary) {
   summary_ = std::move(summary);
   versions_->Publish({summary_, step_, {}, incarnation_}, parameters_.variables());
+  is_changing_ = false;
   NoteUsage();
 }
 

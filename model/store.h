@@ -41,6 +41,9 @@ class Store {
   const Parameters& parameters() const { return parameters_; }
   Usage usage() const;  // Any thread.
 
+  // Whether a change was cut short by a lack of memory, after which nothing here may be used.
+  bool is_torn() const { return is_changing_; }
+
   Reading Read() { return versions_->Read(); }
 
   std::shared_ptr<Parameters::Ending> BeginEnding(BundleSum sum, const Parameters::Update& update) {
@@ -66,6 +69,8 @@ class Store {
   absl::Status Restore(SavedModel& saved);
 
  private:
+  // Publish follows.
+  void BeginChange();
   void Publish(StepSummary summary);
   void NoteUsage();
 
@@ -73,6 +78,7 @@ class Store {
   const Charge footprint_;
   Parameters parameters_;
   const std::shared_ptr<Versions> versions_;
+  bool is_changing_ = false;
   int64_t step_ = 0;
   uint64_t incarnation_;
   StepSummary summary_;  // Of the step that is published.

@@ -11,9 +11,7 @@ void Versions::Withdraw() {
     withdrawn = std::move(current_);
     if (withdrawn == nullptr) return;
     if (withdrawn.use_count() > 1) {
-      if (!withdrawn->lent) return;
-      withdrawn->charge = budget_.Hold(withdrawn->bytes);
-      older_ = withdrawn;
+      if (!withdrawn->lasting_hold.expired()) withdrawn->charge = budget_.Hold(withdrawn->bytes);
       return;
     }
   }
@@ -35,19 +33,14 @@ void Versions::Publish(Version version, const NamedTensors& variables) {
   current_ = std::move(kept);
 }
 
-bool Versions::TryToLend(Kept& current) {
-  if (!current.lent) current.lent = older_.expired() && budget_.CheckRoom(current.bytes, "").ok();
-  return current.lent;
-}
-
 Reading Versions::Read() {
   std::shared_ptr<Kept> version;
-  Grip kept;
   {
     MutexLock lock(mu_);
     version = current_;
-    if (TryToLend(*version)) kept = {version, /*lasting=*/true};
   }
+  Grip kept = GripOn(version);
+  if (!kept.lasting) kept = {};
   Loan loan = [self = shared_from_this(), wanted = std::weak_ptr(version), kept]() mutable {
     if (kept.lasting) return kept;
     Grip grip = self->GripOn(wanted);
@@ -58,13 +51,19 @@ Reading Versions::Read() {
 }
 
 Grip Versions::GripOn(const std::weak_ptr<Kept>& wanted) {
-  std::shared_ptr<Kept> version;  // These two are destroyed after the lock is released.
-  std::shared_ptr<Kept> older;
+  std::shared_ptr<Kept> version;  // Destroyed after the lock is released.
   MutexLock lock(mu_);
   version = wanted.lock();
-  older = older_.lock();
-  if (version == nullptr || (version != current_ && version != older)) return {};
-  return {version, /*lasting=*/version == older || TryToLend(*version)};
+  if (version == nullptr) return {};
+  if (auto hold = version->lasting_hold.lock()) return {std::move(hold), /*lasting=*/true};
+  if (version != current_) return {};
+  std::optional<Charge> room = budget_.TryLend(version->bytes);
+  if (!room) return {version, /*lasting=*/false};
+  // The version goes before the room, whose release may begin the next step.
+  const auto hold =
+      std::make_shared<std::pair<Charge, std::shared_ptr<Kept>>>(*std::move(room), version);
+  version->lasting_hold = hold;
+  return {hold, /*lasting=*/true};
 }
 
 }  // namespace gradpool

@@ -25,11 +25,11 @@ struct Reading {
   News news;  // Only shard 0 has any.
 };
 
-// Lets a step go ahead without waiting for readers, and yet keeps at most one older version.
+// Lets a step go ahead without waiting for readers, and a reader without waiting for another.
 //
-// While no older version is kept, readers may hold on to the current one; if it is then replaced,
-// it becomes the older version and is charged to the budget. While one is kept, or if one would
-// leave no room for a push, readers get only brief grips, and lose their loan at the next step.
+// Readers may hold on to the current version. If it is then replaced, it is charged to the budget
+// until the last of them is done. When one more such version would leave no room for a push,
+// readers get only brief grips, and lose their loan at the next step.
 //
 // Thread-safe. Create it with std::make_shared.
 class Versions : public std::enable_shared_from_this<Versions> {
@@ -47,11 +47,10 @@ class Versions : public std::enable_shared_from_this<Versions> {
  private:
   struct Kept : Version {
     uint64_t bytes = 0;
-    bool lent = false;  // For good, to some reader.
+    std::weak_ptr<const void> lasting_hold;  // The one that all its readers share.
     Charge charge;
   };
 
-  bool TryToLend(Kept& current) ABSL_EXCLUSIVE_LOCKS_REQUIRED(mu_);
   Grip GripOn(const std::weak_ptr<Kept>& wanted);
 
   MemoryBudget& budget_;
@@ -61,7 +60,6 @@ class Versions : public std::enable_shared_from_this<Versions> {
 
   Mutex mu_;
   std::shared_ptr<Kept> current_ ABSL_GUARDED_BY(mu_);
-  std::weak_ptr<Kept> older_ ABSL_GUARDED_BY(mu_);
 };
 
 }  // namespace gradpool

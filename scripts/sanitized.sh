@@ -5,6 +5,7 @@ SANITIZED=build/asan
 
 # A request for more memory than there is must fail as it does without a sanitizer.
 export ASAN_OPTIONS="allocator_may_return_null=1 ${ASAN_OPTIONS:-}"
+export LSAN_OPTIONS="suppressions='$PWD/scripts/leaks-elsewhere.txt' print_suppressions=0 ${LSAN_OPTIONS:-}"
 export UBSAN_OPTIONS="print_stacktrace=1 ${UBSAN_OPTIONS:-}"
 
 # build_sanitized [TARGET...]

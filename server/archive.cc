@@ -7,8 +7,10 @@
 #include <vector>
 
 #include "base/log.h"
+#include "base/out_of_memory.h"
 #include "base/random.h"
 #include "base/text.h"
+#include "checkpoint/history.h"
 #include "server/cluster/leader.h"
 
 namespace gradpool::server {
@@ -21,27 +23,45 @@ absl::StatusOr<Hosted> RestoreAccumulator(SavedAccumulator saved, Runtime runtim
   return HostedDense::Restore(std::move(saved), RandomId(), runtime);
 }
 
+// Half of the room that there is for checkpoints, and at least that of the newest few.
+uint64_t DefaultMaxDisk(const std::vector<Listed>& all, std::optional<uint64_t> free,
+                        int64_t newest) {
+  if (!free) return UINT64_MAX;
+  uint64_t used = 0;
+  uint64_t least = 0;
+  for (const Listed& one : all) {
+    if (!one.tag.empty()) continue;
+    used += one.bytes;
+    if (newest-- > 0) least = used;
+  }
+  return std::max(least, *free / 2 + used / 2);
+}
+
 }  // namespace
 
-absl::StatusOr<Listed> Archive::Save(const std::string& tag, const KeepWaiting& keep_waiting) {
+absl::StatusOr<Listed> Archive::Save(const std::string& tag, bool is_interim,
+                                     const KeepWaiting& keep_waiting) {
   GP_ASSIGN_OR_RETURN(int64_t number, folder_->NextNumber());
   number = std::max(number, least_number_);
-  absl::StatusOr<Listed> saved = Write(number, tag, keep_waiting);
+  absl::StatusOr<Listed> saved = Write(number, tag, is_interim, keep_waiting);
   if (!saved.ok()) {
     v1::Chore discard;
     discard.set_discard(number);
     chores_.Tell(std::move(discard));
     folder_->Discard(number);
-    return WithContext(saved.status(), absl::StrFormat("checkpoint %d was not written", number));
   }
-  if (const absl::Status pruned = Prune(*saved); !pruned.ok()) {
+  // On a disk that has filled up, the history shrinks and so makes room for the next attempt.
+  const bool is_short_of_room = absl::IsResourceExhausted(saved.status());
+  const absl::Status pruned = saved.ok() || is_short_of_room ? Prune() : absl::OkStatus();
+  if (!pruned.ok()) {
     Log(LogLevel::kWarning,
         absl::StrFormat("older checkpoints were not removed: %s", pruned.message()));
   }
-  return saved;
+  if (saved.ok()) return saved;
+  return WithContext(saved.status(), absl::StrFormat("checkpoint %d was not written", number));
 }
 
-absl::StatusOr<Listed> Archive::Write(int64_t number, const std::string& tag,
+absl::StatusOr<Listed> Archive::Write(int64_t number, const std::string& tag, bool is_interim,
                                       const KeepWaiting& keep_waiting) {
   Freezer freezer;
   for (const auto& entry : host_.registry.All()) {
@@ -65,23 +85,58 @@ absl::StatusOr<Listed> Archive::Write(int64_t number, const std::string& tag,
   GP_RETURN_IF_ERROR(others.status());
   std::vector<std::string> receipts = {*own};
   for (const v1::Done& done : *others) receipts.push_back(done.receipt());
-  return folder_->Commit(number, receipts, tag);
+  return folder_->Commit(number, receipts, tag, is_interim);
 }
 
-absl::Status Archive::Prune(const Listed& newest) {
+absl::Status Archive::Prune() {
   GP_ASSIGN_OR_RETURN(const std::vector<Listed> all, folder_->List());
-  std::set<int64_t> keep;
-  int64_t untagged = 0;
-  for (const Listed& one : all) {
-    const bool is_special = !one.tag.empty() || !one.manifest.ok();
-    if (is_special || untagged++ < host_.options.keep_checkpoints) keep.insert(one.number);
-  }
+  if (all.empty() || !all.front().manifest.ok()) return absl::OkStatus();
+  const Listed& newest = all.front();
+  const int64_t count = host_.options.keep_checkpoints;
+  const uint64_t bytes = host_.options.max_disk.value_or(
+      DefaultMaxDisk(all, checkpoint::FreeBytesAt(folder_->path()), count));
+  const std::set<int64_t> keep = checkpoint::ChooseKept(all, {count, bytes});
   v1::Chore chore;
   chore.mutable_commit()->set_checkpoint(newest.number);
   chore.mutable_commit()->set_manifest(newest.manifest.value_or(""));
   chore.mutable_commit()->mutable_keep()->Assign(keep.begin(), keep.end());
   chores_.Tell(std::move(chore));
   return folder_->Prune(keep, newest.number);
+}
+
+absl::StatusOr<Listed> Archive::TakeBack(const checkpoint::Wish& wish,
+                                         const KeepWaiting& keep_waiting,
+                                         absl::FunctionRef<absl::Status()> before_replacing) {
+  GP_ASSIGN_OR_RETURN(const std::vector<Listed> all, folder_->List());
+  GP_ASSIGN_OR_RETURN(Listed source, checkpoint::ChooseSource(all, wish));
+  const uint64_t identity = RandomId();
+  v1::Chore chore;
+  v1::Restore& restore = *chore.mutable_take_back();
+  restore.set_checkpoint(source.number);
+  restore.set_manifest(*source.manifest);
+  restore.set_only(wish.name);
+  (*restore.mutable_models())[wish.name] = identity;
+  chores_.Ask(chore);
+  const auto objects = UnlessOutOfMemory([&] { return Load(restore); });
+  absl::Status status = objects.status();
+  status.Update(chores_.Await(keep_waiting).status());
+  if (absl::IsResourceExhausted(status) && host_.registry.Find(wish.name).ok()) {
+    status = Failure(status.code(),
+                     "%s. There must be room beside what it replaces, so delete that first",
+                     status.message());
+  }
+  if (status.ok()) status = before_replacing();
+
+  const auto announce = [&](Decision::Kind kind) {
+    if (host_.leader) host_.leader->ShardingOf(identity).announce({kind});
+  };
+  if (!status.ok()) {
+    announce(Decision::Kind::kForget);
+    return status;
+  }
+  host_.registry.Replace(wish.name, objects->at(wish.name),
+                         [&] { announce(Decision::Kind::kAdopt); });
+  return source;
 }
 
 absl::StatusOr<Archive::Restored> Archive::Restore(const KeepWaiting& keep_waiting) {
@@ -137,7 +192,8 @@ absl::StatusOr<Archive::Restored> Archive::RestoreFrom(std::optional<Listed> fro
   chores_.AskToRestore(restore);
   Restored restored = {.from = std::move(from)};
   if (restored.from) {
-    GP_ASSIGN_OR_RETURN(restored.objects, Load(restore));
+    AwaitEmptyMemory(host_.runtime.budget);
+    GP_ASSIGN_OR_RETURN(restored.objects, UnlessOutOfMemory([&] { return Load(restore); }));
   }
   GP_ASSIGN_OR_RETURN(const std::vector<v1::Done> answers, chores_.Await(keep_waiting));
   for (const v1::Done& done : answers)
@@ -146,9 +202,8 @@ absl::StatusOr<Archive::Restored> Archive::RestoreFrom(std::optional<Listed> fro
 }
 
 absl::StatusOr<std::map<std::string, Hosted>> Archive::Load(const v1::Restore& restore) {
-  AwaitEmptyMemory(host_.runtime.budget);
   GP_ASSIGN_OR_RETURN(checkpoint::Contents contents,
-                      folder_->Read(restore.checkpoint(), restore.manifest()));
+                      folder_->Read(restore.checkpoint(), restore.manifest(), restore.only()));
   std::map<std::string, Hosted> objects;
   for (auto& [name, saved] : contents.models) {
     const uint64_t identity = restore.models().at(name);

@@ -6,6 +6,7 @@
 #include <string>
 
 #include "checkpoint/folder.h"
+#include "checkpoint/take_back.h"
 #include "server/chores.h"
 
 namespace gradpool::server {
@@ -17,8 +18,16 @@ class Archive {
   Archive(Host& host, Chores& chores, std::optional<checkpoint::Folder> folder)
       : host_(host), chores_(chores), folder_(std::move(folder)) {}
 
-  // Saves the registry while it goes on serving, and prunes. A failure harms no older checkpoint.
-  absl::StatusOr<checkpoint::Listed> Save(const std::string& tag, const KeepWaiting& keep_waiting);
+  // Saves the registry while it goes on serving, and thins the history. A failure harms none of the
+  // newest checkpoints.
+  absl::StatusOr<checkpoint::Listed> Save(const std::string& tag, bool is_interim,
+                                          const KeepWaiting& keep_waiting);
+
+  // Has every shard read one model or accumulator, runs `before_replacing`, and unless that fails
+  // puts it in the registry. Returns where it is from.
+  absl::StatusOr<checkpoint::Listed> TakeBack(const checkpoint::Wish& wish,
+                                              const KeepWaiting& keep_waiting,
+                                              absl::FunctionRef<absl::Status()> before_replacing);
 
   struct Restored {
     std::map<std::string, Hosted> objects;
@@ -29,9 +38,9 @@ class Archive {
   absl::StatusOr<Restored> Restore(const KeepWaiting& keep_waiting);
 
  private:
-  absl::StatusOr<checkpoint::Listed> Write(int64_t number, const std::string& tag,
+  absl::StatusOr<checkpoint::Listed> Write(int64_t number, const std::string& tag, bool is_interim,
                                            const KeepWaiting& keep_waiting);
-  absl::Status Prune(const checkpoint::Listed& newest);
+  absl::Status Prune();
   absl::StatusOr<Restored> RestoreFrom(std::optional<checkpoint::Listed> from,
                                        const KeepWaiting& keep_waiting);
   absl::StatusOr<std::map<std::string, Hosted>> Load(const v1::Restore& restore);

@@ -85,6 +85,7 @@ absl::Status ConfineToReading(v1::AnyRequest& request) {
     case Any::kDescribeServer:
     case Any::kExportRows:
     case Any::kGetState:
+    case Any::kListCheckpoints:
       return absl::OkStatus();
     case Any::kOpenModel:
       if (!request.open_model().has_spec()) return absl::OkStatus();

@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <utility>
 
+#include "base/out_of_memory.h"
 #include "base/retry.h"
 #include "base/strand.h"
 #include "base/text.h"
@@ -71,6 +72,7 @@ Call::Call(Host& host, std::shared_ptr<Caller> caller, Arrival arrival)
       alarm_(host.runtime.clock) {
   const v1::Call& call = *wire::CallOf(arrival_.request);
   id_ = {call.lane(), call.sequence(), call.attempt(), Seconds(call.silence_seconds())};
+  origin_ = call.origin();
   shard_ = {static_cast<int>(call.shard()), static_cast<int>(std::max(call.shards(), 1U))};
   deadline_ = began_ + arrival_.transport_timeout;
   if (call.has_timeout_seconds()) {
@@ -102,17 +104,20 @@ void Call::Start(bool payload_has_come) {
 }
 
 absl::Status Call::CountAsWaiter() {
-  is_waiter_ = MayWait(request()) && host_.follower == nullptr;
+  if (!MayWait(request()) || host_.follower != nullptr) return absl::OkStatus();
+  waiters_ = IsReader() ? &host_.waiting_readers : &host_.waiters;
   // A retry is let through: its first attempt may have counted, and it must be told so.
-  if (!is_waiter_ || ++waiters() <= host_.options.max_waiters || id_.attempt > 0)
-    return absl::OkStatus();
+  if (++*waiters_ <= host_.options.max_waiters || id_.attempt > 0) return absl::OkStatus();
   return Failure(absl::StatusCode::kResourceExhausted,
                  "%d calls are waiting, which is the limit (--max-waiters)",
                  host_.options.max_waiters);
 }
 
-std::atomic<int64_t>& Call::waiters() const {
-  return arrival_.access == Access::kFull ? host_.waiters : host_.waiting_readers;
+bool Call::IsReader() const {
+  if (arrival_.access != Access::kFull) return true;
+  if (!request().has_pull()) return false;
+  const auto model = host_.registry.FindModel(request().pull().name());
+  return !model.ok() || !(*model)->HasLease(request().pull().worker());
 }
 
 void Call::Proceed() {
@@ -150,7 +155,7 @@ void Call::RunHandler() {
         if (self->ended_) return;
         // A preview may bring in a payload that was at hand, which the next run then needs.
         const bool was_preview = self->is_preview_;
-        const absl::Status status = Route(self);
+        const absl::Status status = UnlessOutOfMemory([&] { return Route(self); });
         if (!status.ok()) self->End(status);
         if (!was_preview && !self->is_suspended_) self->payload_ = {};
       },
@@ -164,13 +169,16 @@ void Call::Reserve(uint64_t bytes, const std::function<void(Charge)>& then) {
     return then(*std::move(charge));
 
   const auto self = shared_from_this();
-  const auto ticket = budget.Reserve(bytes, [self, then](absl::StatusOr<Charge> granted) {
-    const auto charge = std::make_shared<absl::StatusOr<Charge>>(std::move(granted));
-    self->Continue([self, then, charge] {
-      self->wait_.reset();
-      charge->ok() ? then(std::move(**charge)) : self->End(charge->status());
-    });
-  });
+  const auto ticket = budget.Reserve(
+      bytes,
+      [self, then](absl::StatusOr<Charge> granted) {
+        const auto charge = std::make_shared<absl::StatusOr<Charge>>(std::move(granted));
+        self->Continue([self, then, charge] {
+          self->wait_.reset();
+          charge->ok() ? then(std::move(**charge)) : self->End(charge->status());
+        });
+      },
+      arrival_.is_on_slow_link);
   Await({[&budget, ticket] { return budget.Cancel(ticket); },
          [&budget, bytes] {
            const MemoryBudget::Usage usage = budget.usage();
@@ -244,6 +252,11 @@ void Call::Continue(std::function<void()> task) {
 void Call::End(absl::StatusOr<std::shared_ptr<Reply>> reply) {
   if (ended_) return;
   wait_.reset();
+  if (IsRetryable(reply.status()) &&
+      host_.pending_stop.Hold(
+          [self = shared_from_this()](const absl::Status& answer) { self->Answer(answer); })) {
+    return Await({[] { return true; }, [] { return "the server is writing its last checkpoint"; }});
+  }
   Abandon();
   absl::Status status = reply.ok() ? (*reply)->payload.status() : reply.status();
   if (IsRetryable(status))
@@ -260,7 +273,7 @@ void Call::Abandon() {
   reservation_.Release();
   if (split_.on_end) std::exchange(split_.on_end, nullptr)();
   split_.model = nullptr;
-  if (std::exchange(is_waiter_, false)) --waiters();
+  if (waiters_ != nullptr) --*std::exchange(waiters_, nullptr);
   if (!OnlyReads(request())) host_.touched = true;
 }
 

@@ -54,6 +54,7 @@ class Call : public std::enable_shared_from_this<Call> {
   struct Split {
     std::shared_ptr<HostedModel> model;  // On shard 0, the one that the receipts are for.
     absl::Status refusal;                // A follower's, of its part.
+    PushSize size;                       // Of the followers' parts.
     std::function<void()> on_end;        // Runs once the call can lead to nothing more.
   };
 
@@ -63,6 +64,7 @@ class Call : public std::enable_shared_from_this<Call> {
     uint64_t payload_size = 0;
     uint64_t inline_size = 0;  // Of the request itself.
     wire::PayloadWriter::Mode reply_mode = wire::PayloadWriter::Mode::kPayload;
+    bool is_on_slow_link = false;
     absl::Duration transport_timeout = absl::InfiniteDuration();
   };
 
@@ -85,6 +87,8 @@ class Call : public std::enable_shared_from_this<Call> {
   Host& host() const { return host_; }
   const v1::AnyRequest& request() const { return arrival_.request; }
   const CallId& id() const { return id_; }
+  // Of the model that the caller means, or 0 for whichever has the name.
+  uint64_t origin() const { return origin_; }
   // The shard that the call, or this part of it, is for. That of a lone server if it does not say.
   Shard shard() const { return shard_; }
   bool is_split() const { return shard_.count > 1 && ModelToSplit(request()) != nullptr; }
@@ -118,7 +122,7 @@ class Call : public std::enable_shared_from_this<Call> {
  private:
   void RunHandler();
   absl::Status CountAsWaiter();
-  std::atomic<int64_t>& waiters() const;
+  bool IsReader() const;
   void End(absl::StatusOr<std::shared_ptr<Reply>> reply);
   void CheckOnWait();
   // Adds the shards that are down.
@@ -129,6 +133,7 @@ class Call : public std::enable_shared_from_this<Call> {
   Arrival arrival_;
   const uint64_t tensor_bytes_;
   CallId id_;
+  uint64_t origin_ = 0;
   Shard shard_;
   const absl::Time began_;
   absl::Time deadline_;
@@ -138,7 +143,7 @@ class Call : public std::enable_shared_from_this<Call> {
   std::string subject_name_;
   bool is_preview_ = false;
   bool is_suspended_ = false;
-  bool is_waiter_ = false;
+  std::atomic<int64_t>* waiters_ = nullptr;  // Those that it counts among.
   bool was_resumed_ = false;
   Split split_;
   wire::PayloadReader payload_;

@@ -18,6 +18,8 @@ namespace {
 
 // A client that sends calls and reads no answers is not listened to past this many.
 constexpr size_t kMostFramesQueued = 4;
+// An upload that would hold others up for so many more stall timeouts is too slow at any rate.
+constexpr double kMostStallTimeoutsLeft = 30;
 
 class ExchangeSession final : public Session, public Caller {
  public:
@@ -31,6 +33,7 @@ class ExchangeSession final : public Session, public Caller {
     auto buffer = wire::PayloadBuffer::Allocate(payload_size_);
     if (!buffer.ok()) return call_->Answer(buffer.status());
     payload_ = *std::move(buffer);
+    payload_began_ = Now();
     NoteProgress();
     Append(std::exchange(first_chunk_, {}));
     if (!payload_) return;
@@ -171,7 +174,8 @@ class ExchangeSession final : public Session, public Caller {
     Call::Arrival arrival = {.request = std::move(*header.mutable_request()),
                              .access = access(),
                              .payload_size = payload_size_,
-                             .inline_size = frame.Length() - chunk.size()};
+                             .inline_size = frame.Length() - chunk.size(),
+                             .is_on_slow_link = chunk_size_ < wire::kFirstChunkBytes};
     first_chunk_ = std::move(chunk);
     const CallPtr call = call_ = std::make_shared<Call>(
         host(), std::shared_ptr<Caller>(shared_from_this(), this), std::move(arrival));
@@ -239,10 +243,23 @@ class ExchangeSession final : public Session, public Caller {
     receive_alarm_.Clear();
     if (!payload_) return;
     const absl::Time cut_off = last_progress_ + host().options.stall_timeout;
-    if (Now() < cut_off) return receive_alarm_.NoLaterThan(cut_off);
-    Break(Unfinished(absl::StatusCode::kDeadlineExceeded,
-                     "stalled for " + FormatSeconds(host().options.stall_timeout)),
-          /*retry=*/true);
+    std::string how = "stalled for " + FormatSeconds(host().options.stall_timeout);
+    if (Now() < cut_off) {
+      // Slow senders take turns, or none of them would ever finish.
+      if (!IsTrickling() || !host().runtime.budget.HoldsUpAFastCall())
+        return receive_alarm_.NoLaterThan(cut_off);
+      how = "was too slow to keep memory that others wait for";
+    }
+    Break(Unfinished(absl::StatusCode::kDeadlineExceeded, how), /*retry=*/true);
+  }
+
+  bool IsTrickling() const {
+    const double timeouts =
+        absl::FDivDuration(Now() - payload_began_, host().options.stall_timeout);
+    const double bytes_in_timeout = static_cast<double>(payload_->filled()) / timeouts;
+    const double timeouts_left =
+        static_cast<double>(payload_->size() - payload_->filled()) / bytes_in_timeout;
+    return timeouts_left > (bytes_in_timeout < wire::kChunkBytes ? 1 : kMostStallTimeoutsLeft);
   }
 
   absl::Status Unfinished(absl::StatusCode code, const std::string& how) const {
@@ -354,6 +371,7 @@ class ExchangeSession final : public Session, public Caller {
   wire::Chunk first_chunk_;                     // Until there is room for the payload.
   std::optional<wire::PayloadBuffer> payload_;  // While it is arriving.
   SharedPayloads shared_;
+  absl::Time payload_began_;
   absl::Time last_progress_;
   uint64_t filled_at_last_progress_ = 0;
   Alarm receive_alarm_;

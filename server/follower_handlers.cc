@@ -44,10 +44,11 @@ absl::Status Ready(const v1::PushRequest& request, const CallPtr& call, Part& pa
   GP_ASSIGN_OR_RETURN(Bundle bundle, DecodeBundle(request, call->payload()));
   Engine::Core::Offer offer = engine.core().Check(std::move(bundle), call->TakeReservation());
   GP_RETURN_IF_ERROR(offer.shape.status());
-  GP_RETURN_IF_ERROR(engine.CheckGrowth(offer.gradient.gradients));
-  if (const uint64_t growth = engine.checks().MostGrowth(offer.gradient.gradients); growth > 0) {
-    GP_ASSIGN_OR_RETURN(part.growth, call->host().runtime.budget.Store(
-                                         growth, 0, "a push whose ids may all be new"));
+  const uint64_t growth = offer.gradient.growth = engine.GrowthOf(offer.gradient.gradients);
+  GP_RETURN_IF_ERROR(engine.CheckGrowth(growth));
+  if (growth > 0) {
+    GP_ASSIGN_OR_RETURN(part.growth,
+                        call->host().runtime.budget.Store(growth, 0, "a push that creates rows"));
   }
   part.push = std::move(offer);
   return absl::OkStatus();

@@ -4,6 +4,7 @@
 #include <utility>
 
 #include "base/log.h"
+#include "base/out_of_memory.h"
 #include "base/retry.h"
 #include "base/text.h"
 #include "server/cluster/follower.h"
@@ -14,7 +15,8 @@
 namespace gradpool::server {
 namespace {
 
-// A shard that is to exit stops waiting for shard 0 once that has been silent for this long.
+// Unless it is patient, a shard that is to exit stops waiting for shard 0 once that has been silent
+// for this long.
 constexpr absl::Duration kLongestSilence = absl::Seconds(4);
 
 class FollowerRole final : public Role {
@@ -31,12 +33,12 @@ class FollowerRole final : public Role {
     thread_ = std::thread([this] { Run(); });
   }
 
-  absl::Status Stop(bool /*for_good*/) override {
+  absl::Status Stop(const Departure& departure) override {
     // If it is for good, shard 0 has told the clients so.
     const absl::Status reason = Retryable(ShuttingDown());
     host_.registry.Close(reason);
     host_.follower->Close(reason);
-    const absl::Status sealed = AwaitSeal();
+    const absl::Status sealed = AwaitSeal(departure);
     thread_.join();
     host_.follower->BeginEpoch(0, reason);
     return sealed;
@@ -71,9 +73,13 @@ class FollowerRole final : public Role {
 
   void OnRestart(int /*shard*/) override {
     MutexLock lock(mu_);
-    if (!sealed_) sealed_ = absl::OkStatus();  // What was not saved is lost already.
+    // What was not saved is lost already.
+    if (!sealed_) sealed_ = absl::OkStatus();
+    if (!IsFinal(*sealed_)) sealed_ = absl::DataLossError(sealed_->message());
     changed_.NotifyAll();
   }
+
+  void OnBroken(uint64_t model) override { host_.follower->ReportBroken(model); }
 
  private:
   struct Job {
@@ -82,17 +88,18 @@ class FollowerRole final : public Role {
     std::unique_ptr<Freezer> freezer;
   };
 
-  absl::Status AwaitSeal() {
+  absl::Status AwaitSeal(const Departure& departure) {
     v1::Note leaving;
     leaving.set_leaving(true);
     const absl::Time began = MonotonicNow();
     MutexLock lock(mu_);
+    // It may be that of a stop which was called off.
+    if (sealed_ && !IsFinal(*sealed_) && !departure.for_good) sealed_.reset();
     if (!sealed_) host_.links->Send(0, leaving);
-    while (!sealed_) {
+    if (!sealed_ && (!folder_ || epoch_ == 0)) sealed_ = absl::OkStatus();
+    while (!sealed_ || (!IsFinal(*sealed_) && departure.is_patient())) {
       const std::string trouble = host_.links->Trouble(kLongestSilence, began);
-      if (!folder_ || epoch_ == 0) {
-        sealed_ = absl::OkStatus();
-      } else if (!trouble.empty()) {
+      if (!trouble.empty() && !departure.is_patient()) {
         sealed_ = absl::UnavailableError("there is no last checkpoint: " + trouble);
       } else {
         changed_.WaitFor(mu_, absl::Milliseconds(100));
@@ -105,7 +112,7 @@ class FollowerRole final : public Role {
 
   void Run() {
     while (std::optional<Job> job = NextJob()) {
-      const absl::StatusOr<std::string> receipt = Do(*job);
+      const absl::StatusOr<std::string> receipt = UnlessOutOfMemory([&] { return Do(*job); });
       if (!receipt.ok() && !absl::IsCancelled(receipt.status()))
         Log(LogLevel::kError, std::string(receipt.status().message()));
       if (job->chore.id() == 0 || !CheckWanted(job->epoch).ok()) continue;
@@ -140,6 +147,9 @@ class FollowerRole final : public Role {
       GP_RETURN_IF_ERROR(Restore(job.epoch, chore.restore()));
     } else if (!folder_) {
       return FailedPrecondition("this shard has no --data-dir");
+    } else if (chore.has_take_back()) {
+      GP_ASSIGN_OR_RETURN(auto models, Read(chore.take_back()));
+      for (auto& [name, share] : models) host_.follower->Offer(job.epoch, name, std::move(share));
     } else if (chore.has_write()) {
       return job.freezer->Write(*folder_, chore.write(), [&] { return CheckWanted(job.epoch); });
     } else if (chore.has_commit()) {
@@ -155,23 +165,29 @@ class FollowerRole final : public Role {
     return "";
   }
 
+  absl::StatusOr<std::map<std::string, cluster::Share>> Read(const v1::Restore& restore) {
+    GP_ASSIGN_OR_RETURN(checkpoint::Contents contents,
+                        folder_->Read(restore.checkpoint(), restore.manifest(), restore.only()));
+    std::map<std::string, cluster::Share> models;
+    for (auto& [name, saved] : contents.models) {
+      const auto identity = restore.models().find(name);
+      if (identity == restore.models().end())
+        return absl::DataLossError("the manifest does not list model " + Quote(name));
+      const auto engine = Engine::Restore(saved, host_.follower->ShardingOf(identity->second),
+                                          identity->second, host_.runtime);
+      if (!engine.ok()) return WithContext(engine.status(), "model " + Quote(name));
+      models[name] = {identity->second, *engine};
+    }
+    return models;
+  }
+
   absl::Status Restore(uint64_t epoch, const v1::Restore& restore) {
     if (restore.saves() != folder_.has_value())
       return FailedPrecondition("either every shard needs a --data-dir, or none");
     std::map<std::string, cluster::Share> models;
     if (!restore.manifest().empty()) {
       AwaitEmptyMemory(host_.runtime.budget);
-      GP_ASSIGN_OR_RETURN(checkpoint::Contents contents,
-                          folder_->Read(restore.checkpoint(), restore.manifest()));
-      for (auto& [name, saved] : contents.models) {
-        const auto identity = restore.models().find(name);
-        if (identity == restore.models().end())
-          return absl::DataLossError("the manifest does not list model " + Quote(name));
-        const auto engine = Engine::Restore(saved, host_.follower->ShardingOf(identity->second),
-                                            identity->second, host_.runtime);
-        if (!engine.ok()) return WithContext(engine.status(), "model " + Quote(name));
-        models[name] = {identity->second, *engine};
-      }
+      GP_ASSIGN_OR_RETURN(models, Read(restore));
       // It may have died before it heard of the commit. Only `inspect` needs the copy.
       folder_->AdoptManifest(restore.checkpoint(), restore.manifest()).IgnoreError();
     } else if (folder_) {

@@ -7,6 +7,7 @@
 #include <vector>
 
 #include "base/clock.h"
+#include "base/out_of_memory.h"
 #include "base/text.h"
 
 namespace gradpool::server {
@@ -28,7 +29,11 @@ absl::StatusOr<T> Await(std::future<absl::StatusOr<T>>& future, const KeepWaitin
   do {
     GP_RETURN_IF_ERROR(keep_waiting());
   } while (future.wait_for(kAskEvery) != std::future_status::ready);
-  return future.get();
+  try {
+    return future.get();
+  } catch (const std::future_error&) {
+    return OutOfMemory();  // The task that had the callback was given up.
+  }
 }
 
 }  // namespace
@@ -59,7 +64,7 @@ absl::StatusOr<std::string> Freezer::Write(checkpoint::Folder& folder, int64_t n
   for (auto& [name, future] : std::exchange(accumulators_, {})) {
     GP_ASSIGN_OR_RETURN(contents.accumulators[name], Await(future, keep_waiting));
   }
-  return folder.WritePart(number, std::move(contents));
+  return UnlessOutOfMemory([&] { return folder.WritePart(number, std::move(contents)); });
 }
 
 absl::StatusOr<std::optional<checkpoint::Folder>> OpenDataDir(const std::string& path,

@@ -64,6 +64,10 @@ absl::Status Dispatch(const CallPtr& call) {
       return Handle(request.stop(), call);
     case Any::kCheckpoint:
       return Handle(request.checkpoint(), call);
+    case Any::kListCheckpoints:
+      return Handle(request.list_checkpoints(), call);
+    case Any::kRestore:
+      return Handle(request.restore(), call);
     case Any::METHOD_NOT_SET:
       break;
   }
@@ -71,27 +75,34 @@ absl::Status Dispatch(const CallPtr& call) {
 }
 
 bool MayBlock(const v1::AnyRequest& request) {
-  return request.has_open_model() || request.has_open_accumulator() || request.has_delete_();
+  return request.has_open_model() || request.has_open_accumulator() || request.has_delete_() ||
+         request.has_list_checkpoints();
 }
 
 bool MayWait(const v1::AnyRequest& request) {
   return request.has_step() || request.pull().min_step() > 0 || request.has_take() ||
          request.has_take_gradient() || request.has_checkpoint() || request.task().wait() ||
-         request.take_batches().wait();
+         request.take_batches().wait() || request.has_restore();
 }
 
 bool OnlyReads(const v1::AnyRequest& request) {
   return request.has_pull() || request.has_export_rows() || request.has_get_state() ||
          request.has_take_gradient() || request.has_describe_model() ||
          request.has_describe_accumulator() || request.has_describe_server() ||
-         request.has_checkpoint() || (request.has_lookup() && request.lookup().read_only()) ||
+         request.has_checkpoint() || request.has_list_checkpoints() ||
+         (request.has_lookup() && request.lookup().read_only()) ||
          (request.has_open_model() && !request.open_model().has_spec());
 }
 
 absl::StatusOr<std::shared_ptr<HostedModel>> FindModel(const std::string& name, Call& call) {
   call.SetSubject("model", name);
   if (call.split().model) return call.split().model;
-  return call.host().registry.FindModel(name);
+  GP_ASSIGN_OR_RETURN(auto model, call.host().registry.FindModel(name));
+  if (call.origin() == 0 || call.origin() == model->origin()) return model;
+  return Failure(absl::StatusCode::kNotFound,
+                 "it has been created anew since this worker opened it, and is at step %d; open it "
+                 "again to train the new one",
+                 model->step());
 }
 
 absl::Status CheckCreated(const Registry::Opened& opened, bool must_create) {

@@ -46,6 +46,8 @@ absl::Status Handle(const v1::DescribeModelRequest& request, const CallPtr& call
 
 absl::Status Handle(const v1::DescribeServerRequest& request, const CallPtr& call);
 absl::Status Handle(const v1::CheckpointRequest& request, const CallPtr& call);
+absl::Status Handle(const v1::ListCheckpointsRequest& request, const CallPtr& call);
+absl::Status Handle(const v1::RestoreRequest& request, const CallPtr& call);
 absl::Status Handle(const v1::DeleteRequest& request, const CallPtr& call);
 absl::Status Handle(const v1::StopRequest& request, const CallPtr& call);
 

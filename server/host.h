@@ -8,6 +8,7 @@
 
 #include "base/runtime.h"
 #include "gradpool/server.h"
+#include "server/pending_stop.h"
 #include "server/registry.h"
 #include "spec/placement.h"
 
@@ -41,9 +42,11 @@ struct Host {
   std::shared_ptr<cluster::Leader> leader;
   std::shared_ptr<cluster::Follower> follower;
 
+  PendingStop pending_stop;
   std::atomic<uint64_t> bytes_received = 0;
   std::atomic<uint64_t> bytes_sent = 0;
-  // Calls in progress that may wait for others. Readers count apart, so as not to shut workers out.
+  // Calls in progress that may wait for others. Readers count apart, so as not to shut workers out:
+  // they are those with the read-only token, and those who pull and hold no lease.
   std::atomic<int64_t> waiters = 0;
   std::atomic<int64_t> waiting_readers = 0;
   // Whether a call since the last checkpoint may have changed what is stored.

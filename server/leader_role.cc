@@ -1,16 +1,17 @@
-// When a lone server, or shard 0 for its cluster, saves and restores.
+// When a lone server, or shard 0 for its cluster, saves, restores and stops.
 #include <algorithm>
-#include <list>
 #include <set>
 #include <thread>
 #include <utility>
 
+#include "absl/time/clock.h"
 #include "base/log.h"
 #include "base/retry.h"
 #include "base/text.h"
 #include "server/archive.h"
 #include "server/checkpointer.h"
 #include "server/cluster/leader.h"
+#include "server/errands.h"
 #include "server/links.h"
 #include "server/role.h"
 
@@ -20,20 +21,26 @@ namespace {
 // A checkpoint is given up when a shard has been silent for this long.
 constexpr absl::Duration kLongestSilence = absl::Seconds(10);
 constexpr absl::Duration kLookAgainAfter = absl::Milliseconds(100);
+// For a last checkpoint, or a recovery, that has failed.
+constexpr absl::Duration kTryAgainAfter = absl::Seconds(2);
 // However many things are being created, the checkpoints for them take at most a fifth of the time.
 constexpr int kRestFactor = 4;
 
 absl::Status NotNow(const std::string& why) { return Retryable(absl::UnavailableError(why)); }
+
+absl::Status SavesNothing() {
+  return FailedPrecondition("the server saves nothing; start it with --data-dir");
+}
 
 class LeaderRole final : public Role, public Checkpointer {
  public:
   LeaderRole(Host& host, std::optional<checkpoint::Folder> folder, std::function<void()> give_up)
       : host_(host),
         saves_(folder.has_value()),
+        path_(folder ? folder->path() : ""),
         give_up_(std::move(give_up)),
         chores_(host),
-        archive_(host, chores_, std::move(folder)),
-        answers_(MonotonicNow()) {}
+        archive_(host, chores_, std::move(folder)) {}
 
   absl::Status Open() {
     host_.checkpointer = this;
@@ -46,28 +53,45 @@ class LeaderRole final : public Role, public Checkpointer {
   }
 
   void Start() override {
-    if (saves_ || host_.links != nullptr) thread_ = std::thread([this] { Run(); });
+    thread_ = std::thread([this] { Run(); });
   }
 
-  absl::Status Stop(bool for_good) override {
+  absl::Status Stop(const Departure& departure) override {
     Change([this] {
       mu_.AssertHeld();
       stopping_ = true;
     });
     if (thread_.joinable()) thread_.join();
-    const absl::Status reason = for_good || !saves_ ? ShuttingDown() : Retryable(ShuttingDown());
-    const absl::Status sealed = Seal(reason);
-    if (for_good) {
+    const auto reason = [&] {
+      return departure.for_good || !saves_ ? ShuttingDown() : Retryable(ShuttingDown());
+    };
+    Seal(reason());
+    while (!IsFinal(sealed_) && departure.is_patient()) {
+      RefuseStops();
+      absl::SleepFor(kLookAgainAfter);
+      if (Locked([this] {
+            mu_.AssertHeld();
+            return ShouldSealAgain();
+          }))
+        Seal(reason());
+    }
+    Change([this] {
+      mu_.AssertHeld();
+      has_stopped_ = true;
+    });
+    AllowStops();
+    if (departure.for_good) {
       v1::Chore stop;
       stop.set_stop(true);
       chores_.Tell(std::move(stop));
     }
-    host_.registry.Clear(reason);
-    return fatal_.ok() ? sealed : fatal_;
+    host_.registry.Clear(reason());
+    return fatal_.ok() ? sealed_ : fatal_;
   }
 
   void OnNote(int shard, const v1::Note& note) override {
     if (note.has_done()) return chores_.Receive(shard, note.done());
+    if (note.has_broken()) return OnBroken(note.model());
     if (!note.has_leaving()) return host_.leader->Receive(shard, note);
     Change([&] {
       mu_.AssertHeld();
@@ -80,37 +104,55 @@ class LeaderRole final : public Role, public Checkpointer {
     Change([&] {
       mu_.AssertHeld();
       const bool was_expected = leaving_.erase(shard) > 0 || !is_serving_;
-      Log(was_expected ? LogLevel::kInfo : LogLevel::kWarning,
+      Log(was_expected && saves_ ? LogLevel::kInfo : LogLevel::kWarning,
           host_.links->NameOf(shard) + " has restarted, so all shards " +
-              (saves_ ? "return to the newest checkpoint"
-                      : "start empty, as there is no --data-dir"));
+              (saves_ ? "return to the newest checkpoint" : "start empty, as they save nothing"));
       must_recover_ = true;
     });
   }
 
-  absl::StatusOr<std::function<bool()>> Request(const CallId& call, std::string tag,
-                                                Done done) override {
-    if (!saves_) return FailedPrecondition("the server saves nothing; start it with --data-dir");
+  void OnBroken(uint64_t model) override {
+    Log(LogLevel::kError,
+        saves_ ? "a model is half changed, so the server returns to the newest checkpoint"
+               : "a model is half changed and is deleted, as the server saves nothing");
+    Change([&] {
+      mu_.AssertHeld();
+      must_recover_ |= saves_;
+      if (!saves_) broken_.insert(model);
+    });
+  }
+
+  absl::StatusOr<std::function<bool()>> Request(Errand errand) override {
+    if (!saves_) return SavesNothing();
     MutexLock lock(mu_);
     // Under the lock, so that no request slips in behind those that a closing refuses.
     GP_RETURN_IF_ERROR(host_.registry.status());
-    const auto request = std::make_shared<Wanted>(call, std::move(tag), std::move(done));
-    requests_.push_back(request);
     changed_.NotifyAll();
-    return [this, weak = std::weak_ptr(request)] {
-      const auto wanted = weak.lock();
-      MutexLock cancelling(mu_);
-      requests_.remove(wanted);
-      return wanted != nullptr;
-    };
+    return errands_.Add(std::move(errand));
   }
 
   void Soon() override {
     Change([this] {
       mu_.AssertHeld();
-      if (saves_) due_ = std::min(due_, rested_);
+      if (saves_) interim_due_ = rested_;
       host_.touched = true;
     });
+  }
+
+  void StopIfSaved(Stopped done) override {
+    const bool is_too_late = Locked([&] {
+      mu_.AssertHeld();
+      stops_.push_back(std::move(done));
+      changed_.NotifyAll();
+      return has_stopped_;
+    });
+    if (is_too_late) AllowStops();
+  }
+
+  absl::StatusOr<std::vector<CheckpointInfo>> List() const override {
+    if (!saves_) return SavesNothing();
+    GP_ASSIGN_OR_RETURN(const auto all, checkpoint::ListCheckpoints(path_));
+    return checkpoint::InfoOf(all);
   }
 
   Report report() const override {
@@ -132,26 +174,14 @@ class LeaderRole final : public Role, public Checkpointer {
   }
 
  private:
-  struct Wanted {
-    CallId call;
-    std::string tag;
-    Done done;
-  };
-  enum class Job { kStop, kSeal, kRecover, kSave };
-
-  static CheckpointInfo InfoOf(const checkpoint::Listed& listed) {
-    return {listed.number, listed.tag, std::max(absl::Now() - listed.written, absl::ZeroDuration()),
-            listed.steps};
-  }
+  using Job = void (LeaderRole::*)();
 
   std::string Trouble() const { return host_.links != nullptr ? host_.links->Trouble() : ""; }
 
-  absl::Status AwaitingReturn() const {
-    std::string who;
+  template <typename Read>
+  auto Locked(Read read) const -> decltype(read()) {
     MutexLock lock(mu_);
-    for (const int shard : leaving_)
-      who += (who.empty() ? " of " : " and ") + host_.links->NameOf(shard);
-    return NotNow("a shard is shutting down, and the cluster waits for the return" + who);
+    return read();
   }
 
   void Change(absl::FunctionRef<void()> change) {
@@ -161,26 +191,43 @@ class LeaderRole final : public Role, public Checkpointer {
   }
 
   void Run() {
-    for (Job job = NextJob(); job != Job::kStop; job = NextJob()) {
-      if (job == Job::kSave) SaveAndAnswer();
-      if (job == Job::kSeal) Seal(AwaitingReturn()).IgnoreError();
-      if (job == Job::kRecover) fatal_ = Recover();
+    while (const Job job = NextJob()) {
+      (this->*job)();
       if (!fatal_.ok()) return give_up_();
     }
   }
 
+  // Null once the server is stopping.
   Job NextJob() {
     MutexLock lock(mu_);
-    while (true) {
-      if (stopping_) return Job::kStop;
-      if (std::exchange(must_seal_, false)) return Job::kSeal;
-      if (must_recover_ && leaving_.empty()) return Job::kRecover;
-      const absl::Duration left = !is_serving_        ? absl::InfiniteDuration()
-                                  : requests_.empty() ? due_ - MonotonicNow()
-                                                      : absl::ZeroDuration();
-      if (left <= absl::ZeroDuration() && Trouble().empty()) return Job::kSave;
-      changed_.WaitFor(mu_, left > absl::ZeroDuration() ? left : kLookAgainAfter);
+    while (!stopping_) {
+      if (!stops_.empty()) return &LeaderRole::TryToStop;
+      if (std::exchange(must_seal_, false)) return &LeaderRole::SealForAFollower;
+      if (must_recover_ && leaving_.empty()) return &LeaderRole::RecoverOrTryAgain;
+      if (ShouldSealAgain()) return &LeaderRole::SealForAFollower;
+      if (!broken_.empty()) return &LeaderRole::DeleteBroken;
+      const absl::Duration left =
+          errands_.empty() ? std::min(due_, interim_due_) - MonotonicNow() : absl::ZeroDuration();
+      const bool is_due = left <= absl::ZeroDuration();
+      if (is_serving_ && is_due && Trouble().empty()) return &LeaderRole::SaveOrRunErrand;
+      changed_.WaitFor(mu_, is_serving_ && !is_due ? left : kLookAgainAfter);
     }
+    return nullptr;
+  }
+
+  // ---- Recovering ----
+
+  void RecoverOrTryAgain() {
+    const absl::Status status = Recover();
+    // A server that has held this state once lacks memory or descriptors only for a while.
+    if (!absl::IsResourceExhausted(status) || !has_served_) {
+      fatal_ = status;
+      return;
+    }
+    Log(LogLevel::kError, std::string(status.message()));
+    MutexLock lock(mu_);
+    must_recover_ = true;
+    changed_.WaitFor(mu_, kTryAgainAfter);
   }
 
   // Fails if the server cannot go on. One that was only interrupted is due again.
@@ -188,13 +235,14 @@ class LeaderRole final : public Role, public Checkpointer {
     const absl::Status reason = NotNow("the cluster is starting or recovering");
     host_.registry.Clear(reason);
     StopServing(reason);
+    sealed_ = absl::OkStatus();
     Change([this] {
       mu_.AssertHeld();
       must_recover_ = false;
     });
     const KeepWaiting keep_waiting = [this] {
       MutexLock lock(mu_);
-      must_recover_ |= stopping_ || !leaving_.empty();
+      must_recover_ |= stopping_ || !leaving_.empty() || !stops_.empty();
       return must_recover_ ? absl::CancelledError("it was interrupted") : absl::OkStatus();
     };
     const absl::StatusOr<Archive::Restored> restored = archive_.Restore(keep_waiting);
@@ -205,6 +253,7 @@ class LeaderRole final : public Role, public Checkpointer {
       Log(LogLevel::kInfo, absl::StrFormat("restored checkpoint %d", restored->from->number));
     host_.touched = false;
     host_.registry.Reopen(restored->objects);
+    has_served_ = true;
     MutexLock lock(mu_);
     last_ = restored->from;
     is_serving_ = true;
@@ -213,28 +262,112 @@ class LeaderRole final : public Role, public Checkpointer {
     return absl::OkStatus();
   }
 
+  void DeleteBroken() {
+    const std::set<uint64_t> broken = Locked([this] {
+      mu_.AssertHeld();
+      return std::exchange(broken_, {});
+    });
+    for (const auto& [name, hosted] : host_.registry.All()) {
+      const auto model = AsModel(hosted);
+      if (model.ok() && broken.contains((*model)->identity()))
+        host_.registry.Delete(name, {}).IgnoreError();
+    }
+  }
+
+  // ---- Stopping ----
+
   // Returns whether it was serving a state that all shards still have. The registry is closed.
   bool StopServing(const absl::Status& reason) {
-    decltype(requests_) refused;
-    bool was_whole = false;
-    {
-      MutexLock lock(mu_);
-      refused.swap(requests_);
-      was_whole = std::exchange(is_serving_, false) && !must_recover_;
-    }
-    for (const auto& request : refused) request->done(reason);
+    const bool was_whole = Locked([this] {
+      mu_.AssertHeld();
+      return std::exchange(is_serving_, false) && !must_recover_;
+    });
+    errands_.RefuseAll(reason);
     return was_whole;
   }
 
-  // Ends the training, saves its last step, and tells the other shards that they may go.
-  absl::Status Seal(const absl::Status& reason) {
+  // Ends the training, tries to save its last step unless that is done, and tells the other shards
+  // how that went. Returns whether it was serving.
+  bool Seal(const absl::Status& reason) {
     host_.registry.Close(reason);
-    if (StopServing(reason)) sealed_ = saves_ ? Save("").status() : absl::OkStatus();
+    const bool was_serving = StopServing(reason);
+    if (saves_ && (was_serving || !IsFinal(sealed_))) sealed_ = Save("").status();
+    if (!sealed_.ok() && Locked([this] {
+          mu_.AssertHeld();
+          return must_recover_;
+        }))
+      sealed_ = absl::DataLossError(sealed_.message());
+    seal_again_at_ = MonotonicNow() + kTryAgainAfter;
     v1::Chore chore;
     cluster::Encode(sealed_, *chore.mutable_sealed());
     chores_.Tell(std::move(chore));
-    return sealed_;
+    return was_serving;
   }
+
+  bool ShouldSealAgain() const ABSL_EXCLUSIVE_LOCKS_REQUIRED(mu_) {
+    if (IsFinal(sealed_)) return false;
+    return must_recover_ || (MonotonicNow() >= seal_again_at_ && Trouble().empty());
+  }
+
+  void SealForAFollower() {
+    std::string who;
+    for (const int shard : Locked([this] {
+           mu_.AssertHeld();
+           return leaving_;
+         }))
+      who += (who.empty() ? " of " : " and ") + host_.links->NameOf(shard);
+    Seal(NotNow("a shard is shutting down, and the cluster waits for the return" + who));
+  }
+
+  void TryToStop() {
+    host_.pending_stop.Begin();
+    const bool was_serving = Seal(Retryable(ShuttingDown()));
+    if (IsFinal(sealed_)) {
+      host_.registry.Close(ShuttingDown());
+      host_.pending_stop.End(ShuttingDown(), /*stops=*/true);
+      Change([this] {
+        mu_.AssertHeld();
+        stopping_ = true;
+      });
+      return AllowStops();
+    }
+    if (was_serving) {
+      // A follower that has begun to leave meanwhile has it sealed again.
+      host_.registry.Reopen(host_.registry.All());
+      Change([this] {
+        mu_.AssertHeld();
+        is_serving_ = true;
+      });
+    }
+    host_.pending_stop.End(NotNow("a stop was called off"), /*stops=*/false);
+    RefuseStops();
+    if (was_serving) sealed_ = absl::OkStatus();
+  }
+
+  std::vector<Stopped> TakeStops() {
+    MutexLock lock(mu_);
+    return std::exchange(stops_, {});
+  }
+
+  void AllowStops() {
+    for (Stopped& done : TakeStops()) {
+      host_.request_stop([done = std::move(done)](const absl::Status& saved) {
+        done(WithContext(saved, "the server has stopped with no last checkpoint"));
+      });
+    }
+  }
+
+  void RefuseStops() {
+    for (const Stopped& done : TakeStops()) {
+      done(
+          FailedPrecondition("the server stays up, since it has steps that it cannot save: %s. "
+                             "Mend that, or lose them "
+                             "with `gradpool stop --force`",
+                             sealed_.message()));
+    }
+  }
+
+  // ---- Saving ----
 
   bool HasChanged() const {
     std::map<std::string, int64_t> saved;
@@ -245,53 +378,60 @@ class LeaderRole final : public Role, public Checkpointer {
     // A deadline may end a step with no call to show for it.
     return host_.touched || std::ranges::any_of(host_.registry.All(), [&](const auto& entry) {
              const auto model = AsModel(entry.second);
-             return model.ok() && (*model)->Info().step != saved[entry.first];
+             return model.ok() && (*model)->step() != saved[entry.first];
            });
   }
 
-  // Serves the first request, with all others that have its tag, or else the timer.
-  void SaveAndAnswer() {
-    decltype(requests_) batch;
-    std::optional<CheckpointInfo> earlier;
-    {
-      MutexLock lock(mu_);
-      if (requests_.empty()) due_ = MonotonicNow() + host_.options.checkpoint_every;
-      if (!requests_.empty()) batch.splice(batch.end(), requests_, requests_.begin());
-      if (!batch.empty()) earlier = EarlierAnswerTo(*batch.front());
-      for (auto next = requests_.begin(); !batch.empty() && !earlier && next != requests_.end();) {
-        const auto request = next++;
-        if ((*request)->tag == batch.front()->tag && !EarlierAnswerTo(**request))
-          batch.splice(batch.end(), requests_, request);
-      }
-    }
-    if (earlier) return batch.front()->done(*earlier);
-    if (batch.empty() && !HasChanged()) return;
-    const absl::StatusOr<CheckpointInfo> saved = Save(batch.empty() ? "" : batch.front()->tag);
-    for (const auto& request : batch) {
-      if (saved.ok()) answers_.Remember(request->call, *saved, MonotonicNow());
-      request->done(saved);
-    }
-  }
-
-  std::optional<CheckpointInfo> EarlierAnswerTo(const Wanted& request) {
-    const CheckpointInfo* earlier = answers_.Find(request.call, MonotonicNow()).value_or(nullptr);
-    return earlier != nullptr ? std::optional(*earlier) : std::nullopt;
-  }
-
-  absl::StatusOr<CheckpointInfo> Save(const std::string& tag) {
-    const absl::Time began = MonotonicNow();
-    Change([&] {
+  void SaveOrRunErrand() {
+    const auto run = [this](const Errand& errand) {
+      return errand.take_back ? TakeBack(*errand.take_back) : Save(errand.tag);
+    };
+    if (errands_.DoFirst(run)) return;
+    const bool is_interim = Locked([this] {
       mu_.AssertHeld();
-      due_ = began + host_.options.checkpoint_every;
-      host_.touched = false;
+      interim_due_ = absl::InfiniteFuture();
+      if (MonotonicNow() < due_) return true;
+      due_ = MonotonicNow() + host_.options.checkpoint_every;
+      return false;
     });
-    const absl::StatusOr<checkpoint::Listed> saved = archive_.Save(tag, [this, began] {
+    if (HasChanged()) Save("", is_interim).IgnoreError();
+  }
+
+  absl::StatusOr<CheckpointInfo> TakeBack(const checkpoint::Wish& wish) {
+    const auto save_what_it_replaces = [&] {
+      const bool exists = host_.registry.Find(wish.name).ok();
+      return exists ? Save("", /*is_interim=*/true).status() : absl::OkStatus();
+    };
+    GP_ASSIGN_OR_RETURN(const checkpoint::Listed source,
+                        archive_.TakeBack(wish, WhileShardsAnswer(), save_what_it_replaces));
+    Log(LogLevel::kWarning,
+        absl::StrFormat("%s was taken back to step %d, from checkpoint %d", Quote(wish.name),
+                        source.steps.at(wish.name), source.number));
+    const absl::Status saved = Save("", /*is_interim=*/true).status();
+    GP_RETURN_IF_ERROR(WithContext(saved, "it has been taken back, but a restart would undo that"));
+    return InfoOf(source);
+  }
+
+  KeepWaiting WhileShardsAnswer() const {
+    return [this, began = MonotonicNow()] {
       const std::string trouble =
           host_.links != nullptr ? host_.links->Trouble(kLongestSilence, began) : "";
       MutexLock lock(mu_);
       if (must_recover_) return NotNow("a shard has restarted");
       return trouble.empty() ? absl::OkStatus() : NotNow(trouble);
+    };
+  }
+
+  absl::StatusOr<CheckpointInfo> Save(const std::string& tag, bool is_interim = false) {
+    const absl::Time began = MonotonicNow();
+    Change([&] {
+      mu_.AssertHeld();
+      if (!is_interim) due_ = began + host_.options.checkpoint_every;
+      interim_due_ = absl::InfiniteFuture();
+      host_.touched = false;
     });
+    const absl::StatusOr<checkpoint::Listed> saved =
+        archive_.Save(tag, is_interim, WhileShardsAnswer());
     const absl::Duration took = MonotonicNow() - began;
     saved.ok() ? Log(LogLevel::kInfo, absl::StrFormat("wrote checkpoint %d in %s", saved->number,
                                                       FormatSeconds(took)))
@@ -299,6 +439,7 @@ class LeaderRole final : public Role, public Checkpointer {
 
     MutexLock lock(mu_);
     rested_ = began + took * (1 + kRestFactor);
+    if (interim_due_ != absl::InfiniteFuture()) interim_due_ = rested_;
     last_failure_ = saved.status();
     if (saved.ok()) return InfoOf(*(last_ = *saved));
     ++failures_;
@@ -308,14 +449,18 @@ class LeaderRole final : public Role, public Checkpointer {
 
   Host& host_;
   const bool saves_;
+  const std::string path_;
   const std::function<void()> give_up_;
   Chores chores_;
+  Errands errands_;
   std::thread thread_;
 
   // These belong to the thread, and once it has ended to Stop.
   Archive archive_;
-  ReplyCache<CheckpointInfo> answers_;
-  absl::Status sealed_;  // How the last checkpoint before a shutdown went.
+  bool has_served_ = false;
+  // How the last checkpoint before a shutdown went. Until that is final, steps are still unsaved.
+  absl::Status sealed_;
+  absl::Time seal_again_at_;
   absl::Status fatal_;
 
   mutable Mutex mu_;  // Before the registry's.
@@ -324,9 +469,12 @@ class LeaderRole final : public Role, public Checkpointer {
   bool must_recover_ ABSL_GUARDED_BY(mu_) = true;
   bool must_seal_ ABSL_GUARDED_BY(mu_) = false;
   bool stopping_ ABSL_GUARDED_BY(mu_) = false;
+  bool has_stopped_ ABSL_GUARDED_BY(mu_) = false;
   std::set<int> leaving_ ABSL_GUARDED_BY(mu_);  // Shards that were told to exit, until they return.
-  std::list<std::shared_ptr<Wanted>> requests_ ABSL_GUARDED_BY(mu_);
+  std::set<uint64_t> broken_ ABSL_GUARDED_BY(mu_);  // Models to delete.
+  std::vector<Stopped> stops_ ABSL_GUARDED_BY(mu_);
   absl::Time due_ ABSL_GUARDED_BY(mu_) = absl::InfiniteFuture();
+  absl::Time interim_due_ ABSL_GUARDED_BY(mu_) = absl::InfiniteFuture();
   absl::Time rested_ ABSL_GUARDED_BY(mu_) = MonotonicNow();
   std::optional<checkpoint::Listed> last_ ABSL_GUARDED_BY(mu_);
   absl::Status last_failure_ ABSL_GUARDED_BY(mu_);

@@ -7,12 +7,8 @@
 #include <grpcpp/security/server_credentials.h>
 #include <grpcpp/server.h>
 #include <grpcpp/server_builder.h>
-#include <netdb.h>
-#include <sys/socket.h>
-#include <unistd.h>
 
 #include <chrono>
-#include <cstring>
 #include <string>
 #include <thread>
 #include <vector>
@@ -20,6 +16,7 @@
 #include "absl/strings/str_cat.h"
 #include "absl/strings/strip.h"
 #include "gradpool/v1/service.pb.h"
+#include "server/acceptor.h"
 #include "server/links.h"
 #include "server/session.h"
 #include "wire/channel.h"
@@ -105,28 +102,6 @@ class RawService final : public grpc::Service {
   const std::vector<Method> raw_methods_;
 };
 
-// gRPC only logs why it could not listen, and is content if one of a name's addresses works.
-absl::Status CheckCanBind(const wire::Address& address) {
-  const addrinfo hints = {.ai_flags = AI_PASSIVE, .ai_socktype = SOCK_STREAM};
-  addrinfo* found = nullptr;
-  const std::string port = std::to_string(address.port);
-  if (const int error = getaddrinfo(address.host.c_str(), port.c_str(), &hints, &found)) {
-    return InvalidArgument("cannot listen on %s: %s", address.ToString(), gai_strerror(error));
-  }
-  int error = 0;
-  bool bound = false;
-  for (const addrinfo* one = found; one != nullptr && error != EADDRINUSE; one = one->ai_next) {
-    const int probe = socket(one->ai_family, one->ai_socktype | SOCK_CLOEXEC, 0);
-    const int on = 1;
-    setsockopt(probe, SOL_SOCKET, SO_REUSEADDR, &on, sizeof on);
-    bind(probe, one->ai_addr, one->ai_addrlen) == 0 ? bound = true : error = errno;
-    close(probe);
-  }
-  freeaddrinfo(found);
-  if (bound && error != EADDRINUSE) return absl::OkStatus();
-  return FailedPrecondition("cannot listen on %s: %s", address.ToString(), std::strerror(error));
-}
-
 // It serves from a completion queue of its own. gRPC 1.51's callback API would be shorter, but
 // after an idle second its pollers sleep, and calls then take up to 100 ms.
 class GrpcListener final : public Listener {
@@ -134,10 +109,13 @@ class GrpcListener final : public Listener {
   GrpcListener(Host& host, Gate& gate) : host_(host), gate_(gate), sessions_(gate) {}
 
   absl::Status Start(const wire::Address& address, int threads) {
-    GP_RETURN_IF_ERROR(CheckCanBind(address));
+    GP_ASSIGN_OR_RETURN(acceptor_, Acceptor::Listen(address));
+    port_ = acceptor_->port();
     grpc::ServerBuilder builder;
     wire::ConfigureServer(builder);
-    builder.AddListeningPort(address.ToString(), gate_.ForListening(), &port_);
+    using Source = grpc::ServerBuilder::experimental_type::ExternalConnectionType;
+    intake_ =
+        builder.experimental().AddExternalConnectionAcceptor(Source::FROM_FD, gate_.ForListening());
     builder.SetOption(std::make_unique<NoPlugins>());
     const auto services = {&parameters_, &shards_, &health_, &reflection_};
     for (RawService* service : services) builder.RegisterService(service);
@@ -147,12 +125,19 @@ class GrpcListener final : public Listener {
 
     for (RawService* service : services) service->Listen(host_, sessions_, *queue_);
     for (int i = 0; i < threads; ++i) threads_.emplace_back([this] { Serve(); });
+    acceptor_->Start([this](int listener, int socket) {
+      grpc::experimental::ExternalConnectionAcceptor::NewConnectionParameters connection;
+      connection.listener_fd = listener;
+      connection.fd = socket;
+      intake_->HandleNewConnection(&connection);
+    });
     return absl::OkStatus();
   }
 
   int port() const override { return port_; }
 
   void Stop() override {
+    acceptor_.reset();
     sessions_.ShutDown();
     server_->Shutdown(std::chrono::system_clock::now() + kShutdownGrace);
     // Nothing may be started on the queue once it is shut down.
@@ -178,6 +163,8 @@ class GrpcListener final : public Listener {
   RawService reflection_{ReflectionMethods()};
   std::unique_ptr<grpc::ServerCompletionQueue> queue_;
   std::unique_ptr<grpc::Server> server_;
+  std::unique_ptr<grpc::experimental::ExternalConnectionAcceptor> intake_;
+  std::unique_ptr<Acceptor> acceptor_;
   int port_ = 0;
   std::vector<std::thread> threads_;
 };

@@ -58,13 +58,13 @@ Labels With(Labels labels, const char* label, const std::string& name) {
   return labels;
 }
 
-// The latest of the lease holders, and the last few to have gone.
+// Those with bad pushes, the latest of the lease holders, and the last few to have gone.
 std::vector<WorkerInfo> WorkersToShow(std::vector<WorkerInfo> workers) {
   std::erase_if(workers, [](const WorkerInfo& worker) {
     return !worker.holds_lease && worker.last_heard > kDepartedFor;
   });
   std::ranges::sort(workers, {}, [](const WorkerInfo& worker) {
-    return std::tuple(!worker.holds_lease,
+    return std::tuple(worker.outlying + worker.overflowing == 0, !worker.holds_lease,
                       worker.holds_lease ? -worker.lateness : worker.last_heard,
                       std::string_view(worker.name));
   });
@@ -77,6 +77,10 @@ void AddWorker(const WorkerInfo& worker, const Labels& model, Scrape& scrape) {
   const Labels labels = With(model, "worker", worker.name);
   scrape.Add("worker_accepted_pushes_total", "Its pushes that counted", labels, worker.accepted);
   scrape.Add("worker_stale_pushes_total", "Its pushes that came too late", labels, worker.stale);
+  scrape.Add("worker_outlying_pushes_total",
+             "Its pushes that counted with a norm far above the rest's", labels, worker.outlying);
+  scrape.Add("worker_overflowing_pushes_total", "Its pushes that were refused as too large", labels,
+             worker.overflowing);
   scrape.Add("worker_holds_lease", "1 if steps wait for it", labels, worker.holds_lease);
   scrape.Add("worker_lateness_seconds", "How long after a step's first gradient its own comes",
              labels, absl::ToDoubleSeconds(worker.lateness));
@@ -97,6 +101,8 @@ void AddModel(const ModelInfo& model, const ServerInfo& server, bool leads, Scra
   scrape.Add("model_waiting_calls", "Calls that wait for a step", labels, model.num_waiting);
   scrape.Add("model_accepted_pushes_total", "Pushes that counted", labels, model.accepted);
   scrape.Add("model_stale_pushes_total", "Pushes that came too late", labels, model.stale);
+  scrape.Add("model_diverging", "1 if its gradients have grown far beyond what they were", labels,
+             model.diverging);
   scrape.Add("model_workers", "Lease holders", labels,
              std::ranges::count_if(model.workers, &WorkerInfo::holds_lease));
   if (server.saves_checkpoints) {

@@ -40,6 +40,7 @@ absl::Status AnswerOpened(Call& call, const HostedModel& model, bool created,
     response.set_created(created);
     response.set_incarnation(model.incarnation());
     response.set_step(model.step());
+    response.set_origin(model.origin());
     wire::Encode(model.spec(), nullptr, *response.mutable_spec());
     response.mutable_warnings()->Assign(warnings.begin(), warnings.end());
   });

@@ -81,6 +81,7 @@ absl::Status Validate(const ServerOptions& options) {
   if (options.keep_checkpoints < 1)
     return InvalidArgument("--keep-checkpoints is %d; it must be 1 or more",
                            options.keep_checkpoints);
+  if (options.max_disk == 0) return InvalidArgument("--max-disk is 0; it must be more");
   GP_RETURN_IF_ERROR(ValidateShards(options));
   return ValidateSecurity(options, address);
 }

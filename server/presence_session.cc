@@ -49,14 +49,19 @@ class PresenceSession final : public Session {
     // A reader has no lease, and must not renew or end those of the worker that it names.
     if (access() != Access::kFull) request.clear_models();
     absl::Duration interval = kLongestInterval;
+    v1::PresenceResponse response;
     for (const std::string& name : request.models()) {
       const auto model = host().registry.FindModel(name);
-      if (!model.ok()) continue;
+      if (absl::IsUnavailable(model.status())) continue;
+      if (!model.ok()) {
+        models_.erase(name);
+        response.add_unknown(name);
+        continue;
+      }
       models_[name] = *model;
       interval =
           std::min(interval, (*model)->Heartbeat(worker_, connection_) / kHeartbeatsPerLease);
     }
-    v1::PresenceResponse response;
     response.set_interval_seconds(absl::ToDoubleSeconds(interval));
     Write(wire::MakeFrame(response), [this] { ReadNext(); });
     return absl::OkStatus();

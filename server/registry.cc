@@ -1,11 +1,16 @@
 #include "server/registry.h"
 
+#include "base/log.h"
+#include "base/retry.h"
 #include "base/text.h"
 #include "server/timeline.h"
 #include "spec/validation.h"
 
 namespace gradpool::server {
 namespace {
+
+// Listing names costs time for each, and is no help among many.
+constexpr size_t kMostToList = 100;
 
 void Abandon(const Hosted& hosted, const absl::Status& reason) {
   if (const auto model = AsModel(hosted); model.ok()) return (*model)->Abandon(reason);
@@ -31,13 +36,17 @@ absl::Status Registry::status() const {
 
 absl::Status Registry::NotFound() const {
   return Failure(absl::StatusCode::kNotFound, "nothing on this server has this name; it holds %s",
-                 QuoteKeys(entries_));
+                 entries_.size() > kMostToList ? absl::StrFormat("%d others", entries_.size())
+                                               : QuoteKeys(entries_));
 }
 
 void Registry::Equip(const std::string& name, const Hosted& hosted) const {
   const auto model = AsModel(hosted);
   if (!model.ok()) return;
   (*model)->LimitWorkers(max_workers_);
+  (*model)->SetLog([name](const std::string& text) {
+    Log(LogLevel::kWarning, absl::StrFormat("model %s: %s", Quote(name), text));
+  });
   if (timeline_ != nullptr) (*model)->SetObserver(timeline_->Observe(name));
 }
 
@@ -105,6 +114,22 @@ absl::Status Registry::Delete(const std::string& name, const CallId& call) {
   return status;
 }
 
+void Registry::Replace(const std::string& name, const Hosted& hosted,
+                       absl::FunctionRef<void()> announce) {
+  Equip(name, hosted);
+  std::visit([](const auto& object) { object->Reopen(); }, hosted);
+  decltype(entries_)::node_type replaced;
+  {
+    MutexLock no_creation(creating_);
+    announce();
+    MutexLock lock(mu_);
+    replaced = entries_.extract(name);
+    entries_.emplace(name, Entry{hosted});
+  }
+  if (replaced)
+    Abandon(replaced.mapped().hosted, Retryable(absl::UnavailableError("it is being restored")));
+}
+
 void Registry::Close(const absl::Status& reason) {
   {
     MutexLock no_creation(creating_);
@@ -130,7 +155,7 @@ void Registry::Clear(const absl::Status& reason) {
 void Registry::Reopen(const std::map<std::string, Hosted>& objects) {
   for (const auto& [name, hosted] : objects) {
     Equip(name, hosted);
-    if (const auto model = AsModel(hosted); model.ok()) (*model)->Reopen();
+    std::visit([](const auto& object) { object->Reopen(); }, hosted);
   }
   MutexLock lock(mu_);
   for (const auto& [name, hosted] : objects) entries_.emplace(name, Entry{hosted});

@@ -57,11 +57,15 @@ class Registry {
 
   absl::Status Delete(const std::string& name, const CallId& call);
 
+  // Puts what has been restored in the place of whatever has the name, whose waiting calls then try
+  // again. `announce` runs first, with no creation between the two. Requires that it is not closed.
+  void Replace(const std::string& name, const Hosted& hosted, absl::FunctionRef<void()> announce);
+
   // Fails the waiting calls, and all later ones, with `reason`. What it holds can still be saved.
   void Close(const absl::Status& reason);
   // As Close, and drops what it holds.
   void Clear(const absl::Status& reason);
-  // After Clear: takes calls again, for these.
+  // Takes calls again, for these: after Clear any, and after Close those that it holds.
   void Reopen(const std::map<std::string, Hosted>& objects);
 
  private:

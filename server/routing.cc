@@ -47,8 +47,9 @@ absl::Status BeginGathering(const CallPtr& call) {
   }
   const auto on_gathered = [call](const cluster::Leader::Gathered& gathered) {
     if (!gathered.failure.ok()) return call->Answer(gathered.failure);
-    call->Continue([call, refusal = gathered.refusal] {
-      call->split().refusal = refusal;
+    call->Continue([call, gathered] {
+      call->split().refusal = gathered.refusal;
+      call->split().size = gathered.size;
       call->Resume();
     });
   };

@@ -4,7 +4,6 @@
 #include <poll.h>
 #include <sys/epoll.h>
 #include <sys/eventfd.h>
-#include <sys/resource.h>
 #include <sys/socket.h>
 
 #include <cerrno>
@@ -12,6 +11,7 @@
 #include <utility>
 #include <vector>
 
+#include "base/machine.h"
 #include "base/random.h"
 #include "base/status.h"
 #include "gradpool/v1/service.pb.h"
@@ -32,10 +32,7 @@ std::string RandomWord() { return absl::StrFormat("%016x%016x", RandomId(), Rand
 
 // gRPC's connections come first, since a client can do without all else. The lowest number that is
 // free is always the next to be given.
-bool HasDescriptorsToSpare(int newest) {
-  rlimit limit = {};
-  return getrlimit(RLIMIT_NOFILE, &limit) == 0 && std::cmp_less(newest, limit.rlim_cur / 2);
-}
+bool HasDescriptorsToSpare(int newest) { return newest < DescriptorLimit() / 2; }
 
 bool Listen(const Descriptor& events, const Descriptor& socket, uint32_t how) {
   epoll_event event = {.events = how, .data = {.fd = socket.number()}};

@@ -1,7 +1,6 @@
 #include "gradpool/server.h"
 
 #include <algorithm>
-#include <atomic>
 #include <mutex>
 #include <thread>
 #include <tuple>
@@ -56,7 +55,7 @@ struct Shutdown {
   }
 
   Event asked;
-  std::atomic<bool> for_good = false;
+  server::Departure departure;
   absl::Status outcome;  // Set before `saved`.
   Event saved;
   Event done;
@@ -70,9 +69,12 @@ struct Parts {
       : budget(std::make_shared<MemoryBudget>(
             options.max_memory.value_or(UsableMemory() * kShareOfMemory))),
         pool(std::make_unique<ThreadPool>(std::max(2, UsableCores()))),
-        host{options, {clock, *pool, *budget}, [shutdown](Shutdown::Callback when_saved) {
+        host{options,
+             {clock, *pool, *budget, [this](uint64_t model) { role->OnBroken(model); }},
+             [shutdown](Shutdown::Callback when_saved) {
                shutdown->WhenSaved(std::move(when_saved));
-               shutdown->for_good = true;
+               shutdown->departure.for_good = true;
+               shutdown->departure.gives_up = true;
                shutdown->asked.Set();
              }} {
     KeepHouse();
@@ -162,7 +164,7 @@ class Server::Impl {
     if (parts->metrics) metrics_address_ = parts->metrics->address();
     keeper_ = std::thread([parts = std::move(parts), shutdown = shutdown_]() mutable {
       shutdown->asked.WaitFor(absl::InfiniteDuration());
-      shutdown->SetSaved(parts->role->Stop(shutdown->for_good));
+      shutdown->SetSaved(parts->role->Stop(shutdown->departure));
       parts.reset();
       shutdown->done.Set();
     });
@@ -178,14 +180,20 @@ class Server::Impl {
   const std::string& metrics_address() const { return metrics_address_; }
 
   absl::Status Wait() {
-    shutdown_->asked.WaitFor(absl::InfiniteDuration());
+    shutdown_->saved.WaitFor(absl::InfiniteDuration());
     Close();
     return shutdown_->outcome;
+  }
+
+  void CloseWhenSaved() {
+    shutdown_->departure.keeps_trying = true;
+    shutdown_->asked.Set();
   }
 
   // gRPC cannot close a connection in the middle of a write to a frozen client until TCP gives up.
   // The keeper is then left to finish by itself.
   bool Close() {
+    shutdown_->departure.gives_up = true;
     shutdown_->asked.Set();
     shutdown_->saved.WaitFor(absl::InfiniteDuration());
     std::call_once(closing_, [this] { shutdown_->done.WaitFor(kLongestClose); });
@@ -221,6 +229,10 @@ const std::string& Server::metrics_address() const { return impl_->metrics_addre
 absl::Status Server::Wait() {
   GP_RETURN_IF_ERROR(wire::CheckNotForked());
   return impl_->Wait();
+}
+
+void Server::CloseWhenSaved() {
+  if (wire::CheckNotForked().ok()) impl_->CloseWhenSaved();
 }
 
 void Server::Close() {

@@ -9,6 +9,15 @@
 #include "wire/messages.h"
 
 namespace gradpool::server {
+namespace {
+
+absl::Status Await(Checkpointer::Errand errand, Call& call) {
+  GP_ASSIGN_OR_RETURN(auto cancel, call.host().checkpointer->Request(std::move(errand)));
+  call.Await({std::move(cancel), [&host = call.host()] { return host.checkpointer->Explain(); }});
+  return absl::OkStatus();
+}
+
+}  // namespace
 
 void Describe(const std::string& name, const Engine& share, v1::ModelInfo& info) {
   const Store::Usage usage = share.usage();
@@ -52,11 +61,30 @@ absl::Status Handle(const v1::CheckpointRequest& request, const CallPtr& call) {
   const auto fill = [](const CheckpointInfo& info, Reply& reply) {
     wire::Encode(info, *reply.message.mutable_checkpoint()->mutable_checkpoint());
   };
-  GP_ASSIGN_OR_RETURN(auto cancel,
-                      call->host().checkpointer->Request(call->id(), request.tag(),
-                                                         AnswerLater<CheckpointInfo>(call, fill)));
-  call->Await({std::move(cancel), [&host = call->host()] { return host.checkpointer->Explain(); }});
-  return absl::OkStatus();
+  return Await(
+      {.call = call->id(), .tag = request.tag(), .done = AnswerLater<CheckpointInfo>(call, fill)},
+      *call);
+}
+
+absl::Status Handle(const v1::ListCheckpointsRequest& /*request*/, const CallPtr& call) {
+  GP_ASSIGN_OR_RETURN(const std::vector<CheckpointInfo> all, call->host().checkpointer->List());
+  return AnswerWith(*call, [&](v1::AnyResponse& message) {
+    auto& listed = *message.mutable_list_checkpoints();
+    for (const CheckpointInfo& info : all) wire::Encode(info, *listed.add_checkpoints());
+  });
+}
+
+absl::Status Handle(const v1::RestoreRequest& request, const CallPtr& call) {
+  call->SetSubject("restoring", request.name());
+  checkpoint::Wish wish = {.name = request.name(), .tag = request.tag()};
+  if (request.has_checkpoint()) wish.number = request.checkpoint();
+  const auto fill = [](const CheckpointInfo& info, Reply& reply) {
+    wire::Encode(info, *reply.message.mutable_restore()->mutable_checkpoint());
+  };
+  return Await({.call = call->id(),
+                .take_back = std::move(wish),
+                .done = AnswerLater<CheckpointInfo>(call, fill)},
+               *call);
 }
 
 absl::Status Handle(const v1::DeleteRequest& request, const CallPtr& call) {
@@ -66,17 +94,26 @@ absl::Status Handle(const v1::DeleteRequest& request, const CallPtr& call) {
   return AnswerWith(*call, [](v1::AnyResponse& message) { message.mutable_delete_(); });
 }
 
-absl::Status Handle(const v1::StopRequest& /*request*/, const CallPtr& call) {
+absl::Status Handle(const v1::StopRequest& request, const CallPtr& call) {
   call->Await({[] { return true; },
                [&host = call->host()] {
                  return "the server is stopping, but " + host.checkpointer->Explain();
                }});
-  call->host().request_stop([answer = AnswerEmpty(call)](const absl::Status& saved) {
-    // Whatever the cause, no server will be there for a retry.
-    answer(saved.ok() ? saved
-                      : FailedPrecondition("the server has stopped with no last checkpoint: %s",
-                                           saved.message()));
-  });
+  if (request.force()) {
+    call->host().request_stop([call](const absl::Status& saved) {
+      auto reply = call->NewReply();
+      v1::StopResponse& response = *reply->message.mutable_stop();
+      if (!saved.ok())
+        response.set_warning(
+            absl::StrFormat("the server has stopped with no last checkpoint: %s", saved.message()));
+      call->Answer(std::move(reply));
+    });
+  } else {
+    call->host().checkpointer->StopIfSaved([answer = AnswerEmpty(call)](const absl::Status& saved) {
+      // Whatever the cause, a retry is for the caller to decide on.
+      answer(saved.ok() ? saved : absl::FailedPreconditionError(saved.message()));
+    });
+  }
   return absl::OkStatus();
 }
 

@@ -60,6 +60,10 @@ Session::~Session() {
 
 void Session::Listen(absl::FunctionRef<void(grpc::ServerContext*, Stream*, Completion*)> request,
                      std::function<void()> accepted) {
+  // The client then sends its call again.
+  strand_->OnOutOfMemory([weak = weak_from_this()] {
+    if (const auto self = weak.lock()) self->context_.TryCancel();
+  });
   write_alarm_.OnRing(IfAlive([this] { CheckOnWrite(); }));
   Completion* closed = OnStrand([this](bool) {
     closed_ = true;

@@ -19,7 +19,9 @@ absl::StatusOr<PushRequest> DecodePush(const v1::PushRequest& request, Call& cal
       .digest = request.digest(),
       .reservation = call.TakeReservation(),
       .is_preview = call.is_preview(),
-      .refusal = call.split().refusal};
+      .refusal = call.split().refusal,
+      .elsewhere = call.split().size};
+  if (request.has_revision()) push.revision = request.revision();
   GP_ASSIGN_OR_RETURN(push.bundle, DecodeBundle(request, call.payload()));
   return push;
 }
@@ -143,7 +145,7 @@ absl::Status Handle(const v1::AssignRequest& request, const CallPtr& call) {
 
 absl::Status Handle(const v1::EditRequest& request, const CallPtr& call) {
   GP_ASSIGN_OR_RETURN(const auto model, FindModel(request.name(), *call));
-  EditRequest edit = {.extras = wire::DecodeEach(request.extras())};
+  EditRequest edit = {.extras = wire::DecodeEach(request.extras()), .worker = request.worker()};
   GP_ASSIGN_OR_RETURN(edit.variables, DecodeEdit(request, call->payload()));
   if (call->is_preview()) {
     GP_RETURN_IF_ERROR(model->checks().CheckEdit(edit.variables));

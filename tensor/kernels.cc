@@ -198,6 +198,39 @@ double Squares(std::span<const T> values) {
 double SquareFloats(std::span<const float> values) { return Squares(values); }
 double SquareDoubles(std::span<const double> values) { return Squares(values); }
 
+template <typename T>
+HWY_INLINE double WideSquares(DType dtype, const std::byte* bytes, size_t count) {
+  double total = 0;
+  WithElements<T>(dtype, bytes, [&](const auto* in) HWY_ATTR {
+    const hn::ScalableTag<T> d;
+    const size_t lanes = hn::Lanes(d);
+    auto sum0 = hn::Zero(d), sum1 = sum0, sum2 = sum0, sum3 = sum0;
+    const auto add = [&](size_t at, auto& sum) HWY_ATTR {
+      const auto value = LoadWide(d, in + at);
+      sum = hn::MulAdd(value, value, sum);
+    };
+    size_t i = 0;
+    for (; i + 4 * lanes <= count; i += 4 * lanes) {
+      add(i, sum0);
+      add(i + lanes, sum1);
+      add(i + 2 * lanes, sum2);
+      add(i + 3 * lanes, sum3);
+    }
+    for (; i + lanes <= count; i += lanes) add(i, sum0);
+    total = hn::GetLane(hn::SumOfLanes(d, hn::Add(hn::Add(sum0, sum1), hn::Add(sum2, sum3))));
+    for (; i < count; ++i) {
+      const double value = hn::GetLane(LoadWide(hn::CappedTag<T, 1>(), in + i));
+      total += value * value;
+    }
+  });
+  return total;
+}
+
+double SquareAny(DType dtype, const std::byte* in, size_t count) {
+  return dtype == DType::kFloat64 ? WideSquares<double>(dtype, in, count)
+                                  : WideSquares<float>(dtype, in, count);
+}
+
 // Adds a term's four vectors from element `at` on to four sums, or if kFirst begins them.
 template <bool kFirst, class D, class V>
 HWY_INLINE void AddTerm(D d, const Term& term, size_t at, V& sum0, V& sum1, V& sum2, V& sum3) {
@@ -334,6 +367,7 @@ HWY_EXPORT(DivideFloats);
 HWY_EXPORT(DivideDoubles);
 HWY_EXPORT(SquareFloats);
 HWY_EXPORT(SquareDoubles);
+HWY_EXPORT(SquareAny);
 HWY_EXPORT(AddFloats);
 HWY_EXPORT(AddDoubles);
 HWY_EXPORT(Finite);
@@ -381,6 +415,10 @@ double SumOfSquares(std::span<const float> values) {
 
 double SumOfSquares(std::span<const double> values) {
   return HWY_DYNAMIC_DISPATCH(SquareDoubles)(values);
+}
+
+double RoughSquares(DType dtype, const std::byte* in, size_t count) {
+  return HWY_DYNAMIC_DISPATCH(SquareAny)(dtype, in, count);
 }
 
 void Sum(std::span<const Term> terms, size_t begin, std::span<float> out) {

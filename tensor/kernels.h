@@ -46,6 +46,10 @@ void Divide(std::span<double> values, double divisor);
 double SumOfSquares(std::span<const float> values);
 double SumOfSquares(std::span<const double> values);
 
+// The sum of the squares of `count` floats, in their wide type and so as fast as they can be read.
+// Not finite if an element is not, or if it overflows.
+double RoughSquares(DType dtype, const std::byte* in, size_t count);
+
 // Floats, and what to multiply them by.
 struct Term {
   const std::byte* values;

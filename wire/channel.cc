@@ -5,6 +5,8 @@
 #include <grpcpp/grpcpp.h>
 #include <grpcpp/security/credentials.h>
 #include <grpcpp/server_builder.h>
+#include <netinet/in.h>
+#include <netinet/tcp.h>
 #include <pthread.h>
 
 #include <atomic>
@@ -42,6 +44,9 @@ constexpr std::pair<const char*, int> kAtBothEnds[] = {
 constexpr absl::Duration kProbeEvery = absl::Seconds(1);
 constexpr absl::Duration kFindingLasts = absl::Milliseconds(1500);
 
+// After failed lookups gRPC backs off for up to two minutes, which a new channel does not inherit.
+constexpr absl::Duration kRedialAfter = absl::Seconds(2);
+
 // A connection keeps one between its reads. Larger ones were no faster.
 constexpr int kLargestReadBuffer = 256 << 10;
 
@@ -69,7 +74,7 @@ std::shared_ptr<grpc::Channel> NewGrpcChannel(const Address& address, bool uses_
 class GrpcChannel final : public Channel {
  public:
   GrpcChannel(Address address, std::shared_ptr<Credentials> credentials)
-      : address_(std::move(address)), credentials_(std::move(credentials)) {}
+      : address_(std::move(address)), credentials_(std::move(credentials)), name_(address_.host) {}
   ~GrpcChannel() override { closing_ = true; }
 
   std::shared_ptr<grpc::Channel> Prepare(grpc::ClientContext& stream) override {
@@ -77,10 +82,13 @@ class GrpcChannel final : public Channel {
     const auto secrets = credentials_->secrets();
     if (!secrets->token.empty()) stream.AddMetadata(kTokenKey, kTokenScheme + secrets->token);
     MutexLock lock(mu_);
-    if (std::exchange(must_dial_, false) || pems_ != secrets->pems) {
+    const uint64_t moves = name_.moves();
+    if (pems_ != secrets->pems) probed_ = absl::InfinitePast();
+    if (std::exchange(must_dial_, false) || pems_ != secrets->pems || moves != moves_) {
       pems_ = secrets->pems;
+      moves_ = moves;
+      dialled_ = MonotonicNow();
       channel_ = NewGrpcChannel(address_, credentials_->uses_tls(), pems_);
-      probed_ = absl::InfinitePast();
     }
     return channel_;
   }
@@ -94,12 +102,15 @@ class GrpcChannel final : public Channel {
     const bool cannot_connect =
         channel_->GetState(/*try_to_connect=*/false) == GRPC_CHANNEL_TRANSIENT_FAILURE;
     if (!absl::IsUnavailable(failure) || !cannot_connect) return failure;
+    must_dial_ |= MonotonicNow() - dialled_ > kRedialAfter;
     const absl::Duration age = MonotonicNow() - probed_;
     if (age >= kProbeEvery && !std::exchange(is_probing_, true)) {
       probe_ = std::async(std::launch::async, &GrpcChannel::Probe, this, pems_);
     }
     return age < kFindingLasts && !finding_.ok() ? finding_ : failure;
   }
+
+  const NameWatch& name() const override { return name_; }
 
  private:
   void Probe(const Pems& pems) {
@@ -113,12 +124,15 @@ class GrpcChannel final : public Channel {
 
   const Address address_;
   const std::shared_ptr<Credentials> credentials_;
+  const NameWatch name_;
   std::atomic<bool> closing_ = false;
 
   Mutex mu_;
   std::shared_ptr<grpc::Channel> channel_ ABSL_GUARDED_BY(mu_);
   bool must_dial_ ABSL_GUARDED_BY(mu_) = true;
-  Pems pems_ ABSL_GUARDED_BY(mu_);  // With which it was made.
+  Pems pems_ ABSL_GUARDED_BY(mu_);  // With which it was made, and then when.
+  absl::Time dialled_ ABSL_GUARDED_BY(mu_);
+  uint64_t moves_ ABSL_GUARDED_BY(mu_) = 0;
   bool is_probing_ ABSL_GUARDED_BY(mu_) = false;
   absl::Status finding_ ABSL_GUARDED_BY(mu_);
   absl::Time probed_ ABSL_GUARDED_BY(mu_);
@@ -136,10 +150,14 @@ void ConfigureServer(grpc::ServerBuilder& builder) {
   builder.AddChannelArgument(GRPC_ARG_KEEPALIVE_TIMEOUT_MS, kPingTimeoutMs);
   builder.AddChannelArgument(GRPC_ARG_HTTP2_MIN_RECV_PING_INTERVAL_WITHOUT_DATA_MS,
                              kPingsToleratedEveryMs);
-  // Or a second server could bind the same port, and split the workers between the two.
-  builder.AddChannelArgument(GRPC_ARG_ALLOW_REUSEPORT, 0);
   builder.AddChannelArgument(GRPC_ARG_TCP_MAX_READ_CHUNK_SIZE, kLargestReadBuffer);
   builder.SetMaxReceiveMessageSize(kMaxRequestBytes);
+}
+
+void ConfigureAccepted(int socket) {
+  const int on = 1;
+  setsockopt(socket, IPPROTO_TCP, TCP_NODELAY, &on, sizeof on);
+  setsockopt(socket, IPPROTO_TCP, TCP_USER_TIMEOUT, &kPingTimeoutMs, sizeof kPingTimeoutMs);
 }
 
 void BoundReadBuffers() {

@@ -5,6 +5,7 @@
 
 #include "absl/status/status.h"
 #include "wire/address.h"
+#include "wire/name_watch.h"
 
 namespace grpc {
 class Channel;
@@ -35,11 +36,16 @@ class Channel {
   // OutOfRange is a server's word for being another shard than the one wanted, as when shards have
   // come back at each other's addresses. Later streams then look the name up anew.
   virtual absl::Status Explain(absl::Status failure) = 0;
+
+  // Of the server's name. After it has moved, new streams go to the new address.
+  virtual const NameWatch& name() const = 0;
 };
 
 std::shared_ptr<Channel> Dial(const Address& address, std::shared_ptr<Credentials> credentials);
 
 void ConfigureServer(grpc::ServerBuilder& builder);
+// What gRPC would set on a connection that it had accepted itself.
+void ConfigureAccepted(int socket);
 
 // Keeps each connection's read buffers from growing to the size of its largest push, if this gRPC
 // allows that. It sets a variable, so call it from a program of our own, before any thread starts.

@@ -9,6 +9,8 @@ namespace gradpool::wire {
 // Well below the 4 MiB that a stock gRPC client accepts.
 inline constexpr uint64_t kChunkBytes = uint64_t{2} << 20;
 inline constexpr uint64_t kSmallestChunkBytes = uint64_t{32} << 10;
+// What a client uses until its link has shown its speed. Less says that the link is slow.
+inline constexpr uint64_t kFirstChunkBytes = uint64_t{128} << 10;
 // A payload up to this size rides with its header, which saves a round trip.
 inline constexpr uint64_t kEagerPayloadBytes = uint64_t{5} << 18;
 

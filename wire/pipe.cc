@@ -17,6 +17,9 @@ namespace {
 // A cancelled stream normally winds up at once.
 constexpr absl::Duration kTimeToWindUp = absl::Milliseconds(20);
 
+// After this, the pipe asks whether its servers are still where their names point.
+constexpr absl::Duration kSuspectSilence = absl::Milliseconds(1500);
+
 gpr_timespec In(absl::Duration timeout) {
   return gpr_time_add(gpr_now(GPR_CLOCK_MONOTONIC),
                       gpr_time_from_nanos(absl::ToInt64Nanoseconds(timeout), GPR_TIMESPAN));
@@ -34,6 +37,7 @@ struct Stream {
   Operation start, write, read, finish;
   bool failed = false;
   std::shared_ptr<Channel> channel;
+  uint64_t moves = 0;  // Of its name, when it began.
   grpc::ClientContext context;
   std::unique_ptr<grpc::GenericClientAsyncReaderWriter> call;
   grpc::ByteBuffer incoming;
@@ -46,6 +50,19 @@ struct Pipe::State {
   grpc::CompletionQueue queue;
   std::deque<Stream> streams;
   int under_way = 0;
+  absl::Duration silence;  // How long Next has waited in vain since the last event.
+
+  // kBroken for a stream whose server has moved away.
+  Event LookForMoves() {
+    for (const Stream& stream : streams) {
+      stream.channel->name().LookAgain();
+      if (stream.channel->name().moves() == stream.moves) continue;
+      return {.kind = Event::Kind::kBroken,
+              .stream = stream.start.stream,
+              .status = absl::UnavailableError("its name now stands for another address")};
+    }
+    return {};
+  }
 
   Operation* Begin(Operation& operation) {
     operation.under_way = true;
@@ -77,6 +94,7 @@ Pipe::Pipe(const std::vector<std::shared_ptr<Channel>>& channels, const char* me
   for (const auto& channel : channels) {
     Stream& stream = state_->streams.emplace_back(state_->streams.size());
     stream.channel = channel;
+    stream.moves = channel->name().moves();
     stream.call = grpc::GenericStub(channel->Prepare(stream.context))
                       .PrepareCall(&stream.context, method, &state_->queue);
     stream.call->StartCall(state_->Begin(stream.start));
@@ -96,7 +114,8 @@ Pipe::Event Pipe::Next(absl::Duration timeout) {
   bool ok = false;
   const Operation* ended = state_->Await(timeout, ok);
   Event event;
-  if (ended == nullptr) return event;
+  state_->silence = ended == nullptr ? state_->silence + timeout : absl::ZeroDuration();
+  if (ended == nullptr) return state_->silence < kSuspectSilence ? event : state_->LookForMoves();
   Stream& stream = state_->streams[event.stream = ended->stream];
   if (ended == &stream.finish) {
     event.kind = Event::Kind::kBroken;

@@ -136,10 +136,13 @@ void Encode(const ModelInfo& info, v1::ModelInfo& message) {
     encoded.set_stale(worker.stale);
     encoded.set_last_heard_seconds(absl::ToDoubleSeconds(worker.last_heard));
     encoded.set_lateness_seconds(absl::ToDoubleSeconds(worker.lateness));
+    encoded.set_outlying(worker.outlying);
+    encoded.set_overflowing(worker.overflowing);
   }
   Encode(info.table_rows, *message.mutable_table_rows());
   message.set_steps_per_second(info.steps_per_second);
   message.set_memory(info.memory);
+  message.set_diverging(info.diverging);
   EncodeEach(info.epochs, *message.mutable_epochs());
 }
 
@@ -155,12 +158,14 @@ absl::StatusOr<ModelInfo> Decode(const v1::ModelInfo& message) {
                     .table_rows = Decode(message.table_rows()),
                     .steps_per_second = message.steps_per_second(),
                     .memory = message.memory(),
-                    .epochs = DecodeEach(message.epochs())};
+                    .epochs = DecodeEach(message.epochs()),
+                    .diverging = message.diverging()};
   GP_ASSIGN_OR_RETURN(info.spec, Decode(message.spec(), nullptr));
   for (const v1::WorkerInfo& worker : message.workers()) {
     info.workers.push_back({worker.name(), worker.holds_lease(), worker.pushed(), worker.accepted(),
                             worker.stale(), absl::Seconds(worker.last_heard_seconds()),
-                            absl::Seconds(worker.lateness_seconds())});
+                            absl::Seconds(worker.lateness_seconds()), worker.outlying(),
+                            worker.overflowing()});
   }
   return info;
 }

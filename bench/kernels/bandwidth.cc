@@ -87,7 +87,7 @@ class Bandwidth {
 
   void MeasureCheckAndFold() {
     const Trained model(Sgd{}, kElements, executor_);
-    const Bundle push = {"", {{"w", gradients_[0]}}};
+    Bundle push = {"", {{"w", gradients_[0]}}};
     Compare("finite check", {.reads = 1}, kElements,
             [&] { GP_CHECK(model.kind().Validate(push).ok()); });
 

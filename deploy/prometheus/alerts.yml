@@ -37,6 +37,21 @@ groups:
         annotations:
           summary: "Most pushes of worker {{ $labels.worker }} to model {{ $labels.model }} are stale."
 
+      - alert: GradpoolBadPushes
+        expr: >
+          increase(gradpool_worker_outlying_pushes_total[15m]) > 0
+          or increase(gradpool_worker_overflowing_pushes_total[15m]) > 0
+        labels: {severity: warning}
+        annotations:
+          summary: "Worker {{ $labels.worker }} has pushed huge gradients to model {{ $labels.model }}."
+
+      - alert: GradpoolDiverging
+        expr: gradpool_model_diverging == 1
+        for: 1m
+        labels: {severity: critical}
+        annotations:
+          summary: "Model {{ $labels.model }} seems to diverge; gradpool restore takes it back."
+
       - alert: GradpoolMemoryNearlyFull
         expr: gradpool_memory_stored_bytes / gradpool_memory_limit_bytes > 0.9
         for: 5m

@@ -105,3 +105,22 @@ tests:
           - exp_labels: {severity: warning, model: unsaved}
             exp_annotations:
               summary: "Model unsaved has steps from 30 minutes ago that are in no checkpoint."
+
+  - name: a worker with a bad push and a model that diverges, and not those that are well
+    interval: 1m
+    input_series:
+      - {series: 'gradpool_worker_outlying_pushes_total{model="m", worker="bad"}', values: 0 0 1x8}
+      - {series: 'gradpool_worker_outlying_pushes_total{model="m", worker="good"}', values: 0x10}
+      - {series: 'gradpool_model_diverging{model="m"}', values: 0 0 1x8}
+      - {series: 'gradpool_model_diverging{model="well"}', values: 0x10}
+    alert_rule_test:
+      - eval_time: 5m
+        alertname: GradpoolBadPushes
+        exp_alerts:
+          - exp_labels: {severity: warning, model: m, worker: bad}
+            exp_annotations: {summary: "Worker bad has pushed huge gradients to model m."}
+      - eval_time: 5m
+        alertname: GradpoolDiverging
+        exp_alerts:
+          - exp_labels: {severity: critical, model: m}
+            exp_annotations: {summary: "Model m seems to diverge; gradpool restore takes it back."}

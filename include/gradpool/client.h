@@ -10,6 +10,7 @@
 #include <memory>
 #include <optional>
 #include <string>
+#include <vector>
 
 #include "absl/status/statusor.h"
 #include "absl/time/time.h"
@@ -67,6 +68,14 @@ struct OpenOptions {
   CallOptions call;
 };
 
+// Of the checkpoints that have these, the newest is taken. With neither, one in which the model was
+// diverging is passed over.
+struct RestoreOptions {
+  std::optional<int64_t> checkpoint;  // Its number.
+  std::string tag;
+  CallOptions call;
+};
+
 // One worker's connection. Thread-safe; copies are the same client. It closes when the last copy
 // and the last handle are gone. In a forked child every call fails at once.
 class Client {
@@ -92,7 +101,8 @@ class Client {
   // Joins a model that exists, as an evaluator would. NotFound if it does not.
   absl::StatusOr<Model> JoinModel(const std::string& name, const CallOptions& options = {}) const;
 
-  // Deletes a model or an accumulator. Calls that wait on it fail with NotFound.
+  // Deletes a model or an accumulator. Calls on it fail with NotFound, and for a model
+  // they go on doing so if another takes its name.
   absl::Status Delete(const std::string& name, const CallOptions& options = {}) const;
 
   // Covers every shard. One that does not answer is reported as down, unless it is shard 0.
@@ -103,8 +113,21 @@ class Client {
   absl::StatusOr<CheckpointInfo> Checkpoint(const std::string& tag = "",
                                             const CallOptions& options = {}) const;
 
-  // Shuts the server down, with all its shards. Waits for its last checkpoint, and fails with it.
+  // Those that are kept, newest first.
+  absl::StatusOr<std::vector<CheckpointInfo>> ListCheckpoints(
+      const CallOptions& options = {}) const;
+
+  // Takes a model or an accumulator back from a checkpoint, which it returns, also after Delete.
+  // What it replaces is saved first. Its workers carry on, and nothing else on the server is
+  // disturbed.
+  absl::StatusOr<CheckpointInfo> Restore(const std::string& name,
+                                         const RestoreOptions& options = {}) const;
+
+  // Shuts the server down, with all its shards, once it has written its last checkpoint. If it
+  // cannot, this fails with FailedPrecondition and the server goes on.
   absl::Status StopServer(const CallOptions& options = {}) const;
+  // The same, but a server that cannot save stops too, with a warning.
+  absl::Status ForceStopServer(const CallOptions& options = {}) const;
 
   // Gives up this worker's leases. Calls in progress fail with Cancelled, and so do later ones.
   void Close() const;

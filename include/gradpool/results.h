@@ -151,6 +151,8 @@ struct WorkerInfo {
   absl::Duration last_heard;  // How long ago.
   // How long after a step's first gradient its own comes, averaged over its recent pushes.
   absl::Duration lateness;
+  int64_t outlying = 0;     // Its pushes that counted although their norm was far above the rest's.
+  int64_t overflowing = 0;  // Those that were refused because they would overflow.
 };
 
 struct ModelInfo {
@@ -168,6 +170,7 @@ struct ModelInfo {
   double steps_per_second = 0;               // Lately.
   uint64_t memory = 0;                       // Bytes of stored state, on all shards.
   std::map<std::string, EpochCount> epochs;  // By the name of a dataset.
+  bool diverging = false;                    // Its gradients have grown far beyond what they were.
 };
 
 struct CheckpointInfo {
@@ -175,6 +178,8 @@ struct CheckpointInfo {
   std::string tag;
   absl::Duration age;
   std::map<std::string, int64_t> steps;  // Of each model and accumulator in it.
+  std::vector<std::string> diverging;    // The models in it that were diverging.
+  uint64_t bytes = 0;                    // On disk, in shard 0's folder.
 };
 
 struct ShardInfo {

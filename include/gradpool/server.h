@@ -27,7 +27,7 @@ struct ServerOptions {
   // saved.
   std::string data_dir;
   absl::Duration checkpoint_every = absl::Seconds(60);  // It may be infinite.
-  int64_t keep_checkpoints = 3;                         // Besides those with a tag.
+  int64_t keep_checkpoints = 3;  // Of the newest, besides older history and those with a tag.
 
   // The addresses of a cluster's servers, in the same order for each, and this one's place in them.
   std::vector<std::string> shards;
@@ -55,6 +55,10 @@ struct ServerOptions {
   bool shared_memory = true;
   // Allows metrics, which have no TLS and no token, on an address other than loopback.
   bool insecure_metrics = false;
+
+  // Bytes for the checkpoints with no tag in shard 0's folder. The newest is kept in any case. By
+  // default half of the room that the disk has for them, and enough for `keep_checkpoints`.
+  std::optional<uint64_t> max_disk;
 };
 
 // Thread-safe.
@@ -81,6 +85,9 @@ class Server {
   // Tells every waiting call that the server is shutting down, and stops. Destruction does too.
   // With a data folder it first writes a checkpoint, and the calls wait for the server to return.
   void Close();
+  // Begins the same, and returns at once. If the checkpoint fails or another shard is silent, the
+  // server keeps trying, until it succeeds, Close is called, or a client forces it to stop.
+  void CloseWhenSaved();
 
  private:
   class Impl;

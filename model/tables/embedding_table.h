@@ -64,6 +64,11 @@ class EmbeddingTable final : public Trainable {
   // About the most memory that an update of so many ids can add to such a table.
   static uint64_t MostGrowth(const Table& options, const Rule* rule, uint64_t ids);
 
+  // How many different ones of these have no row. Any thread.
+  size_t CountAbsent(std::span<const int64_t> ids) const {
+    return rows_.CountAbsent({ids.begin(), ids.end()});
+  }
+
   absl::StatusOr<Plan> PlanLookup(std::span<const int64_t> ids, bool create,
                                   Executor& executor = InlineExecutor()) const;
   // Fills `out` with a row for each id.

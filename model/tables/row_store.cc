@@ -77,7 +77,15 @@ void RowStore::FindInBatches(std::span<const int64_t> ids, std::span<RowNumber> 
   }
 }
 
+size_t RowStore::CountAbsent(std::vector<int64_t> ids) const {
+  std::ranges::sort(ids);
+  ids.erase(std::ranges::unique(ids).begin(), ids.end());
+  MutexLock lock(mu_);
+  return std::ranges::count(FindAll(ids), kNoRow);
+}
+
 RowNumber RowStore::Insert(int64_t id, uint32_t now) {
+  MutexLock lock(mu_);
   if (size_ == pages_.size() << page_shift_) {
     const size_t count = PagesFor(size_ + 1) - pages_.size();
     const std::shared_ptr<std::byte> run = AllocateBuffer(count == 1 ? page_bytes() : run_bytes_);
@@ -126,6 +134,7 @@ void RowStore::Touch(std::span<const RowNumber> rows, uint32_t now) {
 }
 
 void RowStore::EraseOldest() {
+  MutexLock lock(mu_);
   const RowNumber row = oldest_;
   Unlink(row);
   index_.Erase(hash_(id(row)), row);

@@ -10,6 +10,7 @@
 #include <vector>
 
 #include "base/executor.h"
+#include "base/mutex.h"
 #include "model/tables/id_hash.h"
 #include "model/tables/row_index.h"
 #include "tensor/prefetch.h"
@@ -36,6 +37,9 @@ class RowStore {
   RowNumber Find(int64_t id) const;
   std::vector<RowNumber> FindAll(std::span<const int64_t> ids,
                                  Executor& executor = InlineExecutor()) const;
+
+  // How many different ones of these have no row. Any thread, even while the store changes.
+  size_t CountAbsent(std::vector<int64_t> ids) const;
 
   // Adds a row for a new id, as the newest. Its payload is not initialised.
   RowNumber Insert(int64_t id, uint32_t now);
@@ -102,6 +106,7 @@ class RowStore {
   const size_t pages_in_run_;
   const IdHash hash_;
 
+  mutable Mutex mu_;  // Innermost. Held while rows come or go, for the sake of CountAbsent.
   std::vector<std::shared_ptr<std::byte>> pages_;
   size_t size_ = 0;
   RowIndex index_;

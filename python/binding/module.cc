@@ -107,8 +107,20 @@ void BindClient(nb::module_& module) {
   client.def("checkpoint", [](Self& self, const std::string& tag, Timeout timeout) {
     return ToPython(Call(timeout, self, &Client::Checkpoint, tag));
   });
-  client.def("stop_server",
-             [](Self& self, Timeout timeout) { Call(timeout, self, &Client::StopServer); });
+  client.def("list_checkpoints", [](Self& self, Timeout timeout) {
+    nb::list all;
+    for (const CheckpointInfo& info : Call(timeout, self, &Client::ListCheckpoints))
+      all.append(ToPython(info));
+    return all;
+  });
+  client.def("restore", [](Self& self, const std::string& name, std::optional<int64_t> checkpoint,
+                           const std::string& tag, Timeout timeout) {
+    return ToPython(
+        CallWith(RestoreOptions{checkpoint, tag}, timeout, self, &Client::Restore, name));
+  });
+  client.def("stop_server", [](Self& self, bool force, Timeout timeout) {
+    Call(timeout, self, force ? &Client::ForceStopServer : &Client::StopServer);
+  });
   client.def("close", [](Self& self) {
     const Unlocked unlocked;
     self->Close();
@@ -148,7 +160,7 @@ void BindServer(nb::module_& module) {
                                 const std::string& metrics, const nb::dict& paths,
                                 absl::Duration checkpoint_every, int64_t keep_checkpoints,
                                 int shard, const std::vector<std::string>& shards,
-                                bool shared_memory, bool insecure_metrics) {
+                                bool shared_memory, bool insecure_metrics, const Text& max_disk) {
     ServerOptions options = {.listen = listen,
                              .insecure = insecure,
                              .data_dir = PathOf(paths, "data_dir"),
@@ -166,6 +178,7 @@ void BindServer(nb::module_& module) {
                              .shared_memory = shared_memory,
                              .insecure_metrics = insecure_metrics};
     if (max_memory) options.max_memory = Unwrap(ParseBytes(*max_memory));
+    if (max_disk) options.max_disk = Unwrap(ParseBytes(*max_disk));
     return Owned(Blocking({}, [&](const CallOptions&) { return Server::Start(options); }));
   });
 }

@@ -41,6 +41,8 @@ nb::dict ToPython(const WorkerInfo& worker) {
   fields["stale"] = worker.stale;
   fields["last_heard"] = worker.last_heard;
   fields["lateness"] = worker.lateness;
+  fields["outlying"] = worker.outlying;
+  fields["overflowing"] = worker.overflowing;
   return fields;
 }
 
@@ -215,6 +217,7 @@ nb::dict ToPython(const ModelInfo& info) {
   fields["workers"] = ToPython(info.workers);
   fields["table_rows"] = info.table_rows;
   fields["steps_per_second"] = info.steps_per_second;
+  fields["diverging"] = info.diverging;
   fields["memory"] = info.memory;
   fields["epochs"] = ToPython(info.epochs);
   return fields;
@@ -226,6 +229,8 @@ nb::dict ToPython(const CheckpointInfo& info) {
   fields["tag"] = info.tag;
   fields["age"] = info.age;
   fields["steps"] = info.steps;
+  fields["diverging"] = info.diverging;
+  fields["bytes"] = info.bytes;
   return fields;
 }
 

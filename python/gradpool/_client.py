@@ -64,7 +64,9 @@ class Server(_Endpoint):
     data_dir: The folder for checkpoints, of which the newest is restored. With None nothing is
         saved.
     checkpoint_every: In seconds. It may be math.inf.
-    keep_checkpoints: Besides those with a tag.
+    keep_checkpoints: Of the newest, besides older history and those with a tag.
+    max_disk: For the checkpoints with no tag, in bytes or as "100GiB". By default half of the room
+        that the disk has for them.
     shards, shard: The addresses of a cluster's servers, in the same order for each, and this one's
         place in them.
     tls_cert, tls_key: PEM files with which to serve TLS.
@@ -86,6 +88,7 @@ class Server(_Endpoint):
         data_dir: Path | None = None,
         checkpoint_every: float = 60,
         keep_checkpoints: int = 3,
+        max_disk: int | str | None = None,
         shard: int = 0,
         shards: Sequence[str] = (),
         tls_cert: Path | None = None,
@@ -121,6 +124,7 @@ class Server(_Endpoint):
                 _check.each("shards", shards, _check.text),
                 _check.flag("shared_memory", shared_memory),
                 _check.flag("insecure_metrics", insecure_metrics),
+                None if max_disk is None else _check.text("max_disk", str(max_disk)),
             )
         )
         self._saving_process = None if data_dir is None else os.getpid()
@@ -308,9 +312,36 @@ class Client(_Endpoint):
         """`checkpoint` in the background."""
         return Future(lambda: self.checkpoint(tag, timeout=timeout))
 
-    def stop_server(self, *, timeout: float | None = None) -> None:
-        """Shuts the server down. Waits for its last checkpoint, and raises if that fails."""
-        self._native.stop_server(_check.timeout(timeout))
+    def list_checkpoints(self, *, timeout: float | None = None) -> list[CheckpointInfo]:
+        """Those that are kept, newest first."""
+        all_fields = self._native.list_checkpoints(_check.timeout(timeout))
+        return [CheckpointInfo(**fields) for fields in all_fields]
+
+    def restore(
+        self,
+        name: str,
+        *,
+        checkpoint: int | None = None,
+        tag: str | None = None,
+        timeout: float | None = None,
+    ) -> CheckpointInfo:
+        """Takes a model or an accumulator back from a checkpoint, which it returns.
+
+        What it replaces is saved first, and its workers carry on. It works after `delete` too.
+
+        checkpoint, tag: Its number or its tag. By default the newest in which the model was not
+            diverging.
+        """
+        number = _check.optional(_check.integer)("checkpoint", checkpoint)
+        wish = _check.text("name", name), number, _check.tag(tag)
+        return CheckpointInfo(**self._native.restore(*wish, _check.timeout(timeout)))
+
+    def stop_server(self, *, force: bool = False, timeout: float | None = None) -> None:
+        """Shuts the server down once it has written its last checkpoint.
+
+        If it cannot, this raises and the server goes on. With `force` it stops, and this warns.
+        """
+        self._native.stop_server(_check.flag("force", force), _check.timeout(timeout))
 
     def close(self) -> None:
         """Gives up this worker's leases. Calls in progress, and later ones, fail with CANCELLED."""

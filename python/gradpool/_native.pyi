@@ -36,6 +36,7 @@ def start_server(
     shards: list[str],
     shared_memory: bool,
     insecure_metrics: bool,
+    max_disk: str | None,
     /,
 ) -> Any: ...
 def rounding_of(compression: str, /) -> str | None: ...

@@ -125,6 +125,8 @@ class WorkerInfo:
     stale: int
     last_heard: float  # Seconds ago.
     lateness: float  # Seconds from a step's first gradient to its own, over its recent pushes.
+    outlying: int  # Its pushes that counted although their norm was far above the rest's.
+    overflowing: int  # Those that were refused because they would overflow.
 
 
 @dataclass(frozen=True)
@@ -146,6 +148,7 @@ class ModelInfo:
     steps_per_second: float  # Lately.
     memory: int  # Bytes of stored state, on all shards.
     epochs: dict[str, EpochCount]  # By the name of a dataset.
+    diverging: bool  # Its gradients have grown far beyond what they were.
 
 
 @dataclass(frozen=True)
@@ -156,6 +159,8 @@ class CheckpointInfo:
     tag: str
     age: float  # In seconds.
     steps: dict[str, int]  # Of each model and accumulator in it.
+    diverging: list[str]  # The models in it that were diverging.
+    bytes: int  # On disk, in shard 0's folder.
 
 
 @dataclass(frozen=True)

@@ -30,12 +30,14 @@ Follower::Follower(Shard shard, Runtime runtime, Send send, OnSave on_save)
 void Follower::BeginEpoch(uint64_t epoch, const absl::Status& reason) {
   decltype(staged_) staged;
   decltype(models_) models;
+  decltype(offered_) offered;
   {
     MutexLock lock(mu_);
     epoch_ = epoch;
     if (!is_final_) closed_ = reason;
     staged.swap(staged_);
     models.swap(models_);
+    offered.swap(offered_);
     by_name_.clear();
     norms_.clear();
   }
@@ -49,6 +51,31 @@ void Follower::Open(uint64_t epoch, std::map<std::string, Share> models) {
   if (!is_final_) closed_ = absl::OkStatus();
   by_name_.swap(models);
   for (const auto& [name, share] : by_name_) models_[share.identity] = {name, share.engine};
+}
+
+void Follower::Offer(uint64_t epoch, std::string name, Share share) {
+  decltype(offered_) other = {std::move(name),
+                              std::move(share)};  // Destroyed after the lock is released.
+  MutexLock lock(mu_);
+  if (epoch == epoch_) offered_.swap(other);
+}
+
+void Follower::SettleOffer(const v1::Note& note) {
+  decltype(offered_) offered;  // Destroyed after the lock is released.
+  MutexLock lock(mu_);
+  if (offered_.second.identity != note.model()) return;
+  offered.swap(offered_);
+  if (!note.has_adopt()) return;
+  models_[note.model()] = {offered.first, offered.second.engine};
+  by_name_[offered.first] = offered.second;
+}
+
+void Follower::ReportBroken(uint64_t model) {
+  v1::Note note;
+  note.set_model(model);
+  note.set_broken(true);
+  MutexLock lock(mu_);
+  Tell(std::move(note));
 }
 
 void Follower::Close(const absl::Status& reason) {
@@ -105,6 +132,12 @@ absl::Status Follower::Stage(const CallId& call, Part part) {
   v1::Note note = NoteAbout(TicketOf(call), part.share.identity);
   Encode(part.refusal, *note.mutable_receipt()->mutable_outcome());
   note.mutable_receipt()->set_digest(part.digest);
+  if (part.push) {
+    const PushSize& size = part.push->gradient.size;
+    note.mutable_receipt()->set_squares(size.squares);
+    note.mutable_receipt()->set_overflow(size.overflow);
+    note.mutable_receipt()->set_overflow_unless_clipped(size.overflow_unless_clipped);
+  }
   const auto kept = std::make_shared<Part>(std::move(part));
   MutexLock lock(mu_);
   GP_RETURN_IF_ERROR(closed_);
@@ -125,6 +158,8 @@ void Follower::Withdraw(const CallId& call, bool was_staged) {
 
 void Follower::Receive(const v1::Note& note) {
   if (note.has_close()) return ClosePart(note);
+  if (note.has_adopt()) return SettleOffer(note);
+  if (note.has_forget()) SettleOffer(note);
   if (note.has_flush() || note.has_save() || note.has_forget() || note.has_total_squares()) {
     return ChangeModel(note);
   }
@@ -167,6 +202,7 @@ void Follower::UsePart(const v1::Note& note, Part& part) {
   Engine& engine = *part.share.engine;
   if (note.has_add() && part.push) {
     part.push->gradient.discount = note.add();
+    for (const std::string& buffer : note.outdated()) part.push->gradient.gradients.erase(buffer);
     engine.Add({}, *part.push);
   }
   if (note.has_assign() && part.assignment) engine.Assign(std::move(part.assignment));
@@ -210,7 +246,8 @@ void Follower::ChangeModel(const v1::Note& note) {
     if (note.has_forget()) {
       models_.erase(found);
       // A new model may have taken the name already.
-      std::erase_if(by_name_, [&](const auto& entry) { return entry.second.engine == engine; });
+      const auto named = by_name_.find(name);
+      if (named != by_name_.end() && named->second.engine == engine) by_name_.erase(named);
     }
   }
   if (note.flush().count() > 0) engine->Flush(note.flush().count(), UpdateOf(note.flush()));

@@ -66,6 +66,10 @@ class Follower : public std::enable_shared_from_this<Follower> {
   void BeginEpoch(uint64_t epoch, const absl::Status& reason);
   // Does nothing if a later epoch has begun.
   void Open(uint64_t epoch, std::map<std::string, Share> models);
+  // Keeps a model that has been read from a checkpoint, until shard 0 adopts or forgets it.
+  void Offer(uint64_t epoch, std::string name, Share share);
+  // Tells shard 0 that a change to the model was left half done here.
+  void ReportBroken(uint64_t model);
   // Takes no more parts. Those that it has may have counted, so they still await shard 0.
   void Close(const absl::Status& reason);
   Sharding ShardingOf(uint64_t model);
@@ -92,6 +96,7 @@ class Follower : public std::enable_shared_from_this<Follower> {
   void UsePart(const v1::Note& note, Part& part);
   void ClosePart(const v1::Note& note);
   void ChangeModel(const v1::Note& note);
+  void SettleOffer(const v1::Note& note);
 
   const Shard shard_;
   const Runtime runtime_;
@@ -104,6 +109,7 @@ class Follower : public std::enable_shared_from_this<Follower> {
   bool is_final_ ABSL_GUARDED_BY(mu_) = false;  // No epoch will open it again.
   std::map<std::string, Share> by_name_ ABSL_GUARDED_BY(mu_);
   std::map<uint64_t, std::pair<std::string, std::shared_ptr<Engine>>> models_ ABSL_GUARDED_BY(mu_);
+  std::pair<std::string, Share> offered_ ABSL_GUARDED_BY(mu_);
   // The parts themselves belong to whoever receives the notes.
   std::map<Ticket, std::shared_ptr<Part>> staged_ ABSL_GUARDED_BY(mu_);
   std::map<uint64_t, std::function<void(double)>> norms_ ABSL_GUARDED_BY(mu_);  // By model.

@@ -92,6 +92,9 @@ void Leader::Receive(int shard, const v1::Note& note) {
       gathering.models[shard] = note.model();
       gathering.digests[shard] = note.receipt().digest();
       gathering.outcome.refusal.Update(Decode(note.receipt().outcome()));
+      const v1::Receipt& receipt = note.receipt();
+      gathering.outcome.size.Add(
+          {receipt.squares(), receipt.overflow(), receipt.overflow_unless_clipped()});
     } else {
       if (part == Part::kArriving) part = Part::kAbsent;
       gathering.outcome.failure.Update(TryAgain("shard %d has lost its part of the call", shard));
@@ -232,6 +235,7 @@ void Leader::Announce(uint64_t model, const Decision& decision) {
       break;
     case kAdd:
       note.set_add(decision.discount);
+      note.mutable_outdated()->Assign(decision.outdated.begin(), decision.outdated.end());
       break;
     case kDrop:
       note.set_drop(true);
@@ -253,6 +257,9 @@ void Leader::Announce(uint64_t model, const Decision& decision) {
       break;
     case kSave:
       note.set_save(true);
+      break;
+    case kAdopt:
+      note.set_adopt(true);
       break;
     case kForget: {
       note.set_forget(true);

@@ -28,6 +28,7 @@ class Leader : public std::enable_shared_from_this<Leader> {
   struct Gathered {
     absl::Status failure;
     absl::Status refusal;
+    PushSize size;  // Of the followers' parts, if it is a push.
   };
   using OnGathered = std::function<void(const Gathered&)>;
 

@@ -1,11 +1,8 @@
 // How daemons look after their folder: when they write, what they keep, and what they refuse.
-#include <sched.h>
-#include <sys/mount.h>
-#include <sys/resource.h>
-
 #include <thread>
 
 #include "tests/checkpoint/daemons.h"
+#include "tests/checkpoint/small_disk.h"
 
 namespace gradpool::test {
 namespace {
@@ -182,39 +179,6 @@ TEST_P(DurableFolderKeeping, ANewerFormatIsRefusedAndLeftAsItIs) {
   EXPECT_EQ(FilesUnder(folder_.path()), before);
 }
 
-// Makes a folder a small disk of its own where this process may mount one. Elsewhere a limit on the
-// size of the daemons' files stands in for that.
-class SmallDisk {
- public:
-  explicit SmallDisk(std::string folder) : folder_(std::move(folder)) {
-    mounted_ = unshare(CLONE_NEWNS) == 0 &&
-               mount(nullptr, "/", nullptr, MS_REC | MS_PRIVATE, nullptr) == 0 &&
-               mount("tmpfs", folder_.c_str(), "tmpfs", 0, "size=16m") == 0;
-  }
-  ~SmallDisk() {
-    if (mounted_) umount2(folder_.c_str(), MNT_DETACH);
-  }
-
-  const char* complaint() const { return mounted_ ? "No space left" : "File too large"; }
-
-  // Leaves room for a small file, or makes room again.
-  void SetFull(const Daemons& daemons, bool full) const {
-    constexpr uint64_t kRoom = 64 << 10;
-    if (mounted_) {
-      WriteFile(folder_ + "/ballast", std::string(full ? fs::space(folder_).free - kRoom : 0, 'x'));
-      return;
-    }
-    const rlimit limit = {full ? kRoom : RLIM_INFINITY, RLIM_INFINITY};
-    for (int i = 0; i < daemons.size(); ++i) {
-      ASSERT_EQ(prlimit(daemons[i].id(), RLIMIT_FSIZE, &limit, nullptr), 0);
-    }
-  }
-
- private:
-  std::string folder_;
-  bool mounted_;
-};
-
 TEST_P(DurableFolderKeeping, AFullDiskFailsThatCheckpointLoudlyAndHarmsNothingElse) {
   const SmallDisk disk(folder_.path());
   Daemons daemons = Launch({{"--keep-checkpoints", "1"}});
@@ -239,23 +203,9 @@ TEST_P(DurableFolderKeeping, AFullDiskFailsThatCheckpointLoudlyAndHarmsNothingEl
   WaitUntil("the old one is pruned", [&] { return FoldersIn(folder_.path()).size() == 1; });
   disk.SetFull(daemons, true);
   StepOnce(model);
-  EXPECT_EQ(daemons.Terminate().front(), 1);
-  daemons.Start();
+  EXPECT_TRUE(Fails(model.Checkpoint(), kResourceExhausted));
+  daemons.CrashAndRestart();
   EXPECT_TRUE(IsAll(Must(model.Pull()).variables.at("w"), -3));
-}
-
-TEST_P(DurableFolderKeeping, StopFailsIfTheLastCheckpointDoes) {
-  const SmallDisk disk(folder_.path());
-  Daemons daemons = Launch();
-  StepOnce(Open(daemons, "a", VectorAndTable(100'000)));
-  disk.SetFull(daemons, true);
-
-  const Outcome stopped = RunGradpool({"stop", daemons.address()});
-
-  EXPECT_EQ(stopped.status, 1);
-  EXPECT_THAT(stopped.text, HasSubstr("stopped with no last checkpoint"));
-  EXPECT_THAT(stopped.text, HasSubstr(disk.complaint()));
-  EXPECT_EQ(daemons.Wait().front(), 1);
 }
 
 TEST_P(DurableFolderKeeping, InspectTakesNoWritingOrPruningForDamage) {

@@ -98,7 +98,7 @@ TEST(CommandTest, AWrongCommandLineNamesItsFault) {
       {{"sevre"}, 2, "\"sevre\"; did you mean serve?"},
       {{"--config", "a", "serve"}, 2, "flags go after the command"},
       {{"serve", "--max-memroy=1g"}, 2, "--max-memroy; did you mean --max-memory?"},
-      {{"serve", "--memory", "1g"}, 2, "did you mean --max-memory?"},
+      {{"serve", "--memory", "1g"}, 2, "did you mean --in-memory or --max-memory?"},
       {{"serve", "--data_dir", "a"}, 2, "did you mean --data-dir?"},
       {{"serve", "--\x1b[2J"}, 2, "--\\x1b[2J"},
       {{"serve", "7411"}, 2, "no use for \"7411\""},

@@ -50,6 +50,29 @@ TEST(ConfigurationTest, TheDefaultMemoryIsAShareOfTheLowestCgroupLimit) {
   EXPECT_NEAR(MebibytesOf(Served()), 0.8 * (UsableMemory() >> 20), 2);
 }
 
+TEST(ConfigurationTest, TheCoresAreThoseOfTheLowestCgroupQuota) {
+  const Scratch root;
+  for (const char* folder : {"proc/self", "sys/fs/cgroup/pod/job", "sys/fs/cgroup/cpu/old"})
+    std::filesystem::create_directories(root / folder);
+  root.Write("sys/fs/cgroup/cpu.max", "100000000 100000\n");
+  root.Write("sys/fs/cgroup/pod/cpu.max", "50000 100000\n");
+  root.Write("sys/fs/cgroup/pod/job/cpu.max", "max 100000\n");
+  root.Write("sys/fs/cgroup/cpu/cpu.cfs_quota_us", "-1\n");
+  root.Write("sys/fs/cgroup/cpu/cpu.cfs_period_us", "100000\n");
+  root.Write("sys/fs/cgroup/cpu/old/cpu.cfs_quota_us", "100000\n");
+  root.Write("sys/fs/cgroup/cpu/old/cpu.cfs_period_us", "100000\n");
+  const auto cores_in = [&](const std::string& groups) {
+    root.Write("proc/self/cgroup", groups);
+    return UsableCores(root.path());
+  };
+  const int allowed = cores_in("");
+
+  EXPECT_EQ(cores_in("0::/pod/job\n"), 1);
+  EXPECT_EQ(cores_in("5:cpuacct,cpu:/old\n"), 1);
+  EXPECT_EQ(cores_in("5:cpu:/\n4:cpuset:/old\n"), allowed);
+  EXPECT_EQ(cores_in("0::/\n"), std::min(allowed, 1000));
+}
+
 TEST(ConfigurationTest, EachKeyReachesItsOption) {
   const Scratch scratch;
   const std::string file = scratch.Write("a.toml",
@@ -83,10 +106,10 @@ TEST(ConfigurationTest, EachKeyReachesItsOption) {
       token-file = "/token"
       [run]
       listen = "elsewhere")");
-  ServerOptions options;
-  LogOptions log;
+  cli::ServerFlags values;
+  const ServerOptions& options = values.server;
   cli::Command serve = {.name = "serve"};
-  cli::AddServerFlags(serve, options, log);
+  cli::AddServerFlags(serve, values, "none");
 
   const cli::GivenByFlag given = Must(cli::ReadConfigFile(file, serve, cli::AllCommands()));
   for (const cli::Flag& flag : serve.flags) {
@@ -177,7 +200,8 @@ TEST(LogTest, IsQuietWhenAllIsWell) {
   Must(model.Step(ScalarGradient(1), 0));
   served.process.Signal(SIGTERM);
   EXPECT_EQ(served.process.Wait(), 0);
-  EXPECT_EQ(served.log(), "");
+  EXPECT_THAT(served.log(),
+              testing::MatchesRegex("[^ ]+ gradpool info: checkpoints are saved in [^\n]+\n"));
 }
 
 TEST(LogTest, SaysThatNothingIsSavedUnlessOnlyErrorsAreWanted) {

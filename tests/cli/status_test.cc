@@ -84,13 +84,13 @@ TEST(StatusTest, TheJsonKeepsItsShape) {
     "models": [
       {"name": "net", "optimizer": "SGD", "step": 41, "steps_per_second": 12.5,
        "waiting_for": "step 41 has 1 of 2 gradients", "num_accumulated": 1, "num_waiting": 2,
-       "accepted": 83, "stale": 7, "memory": 2097152, "table_rows": {"user": 9},
+       "accepted": 83, "stale": 7, "diverging": false, "memory": 2097152, "table_rows": {"user": 9},
        "epochs": {"train": {"finished": 3, "unfinished": 1}},
        "warnings": ["mind this"], "workers": [
          {"name": "工作者", "holds_lease": true, "pushed": true, "accepted": 42, "stale": 0,
-          "lateness_seconds": 0, "last_heard_seconds": 0.003},
+          "outlying": 0, "overflowing": 0, "lateness_seconds": 0, "last_heard_seconds": 0.003},
          {"name": "w1", "holds_lease": true, "pushed": false, "accepted": 41, "stale": 7,
-          "lateness_seconds": 1.5, "last_heard_seconds": 180}]}],
+          "outlying": 0, "overflowing": 0, "lateness_seconds": 1.5, "last_heard_seconds": 180}]}],
     "accumulators": [
       {"name": "g", "sparse": true, "dtype": "float32", "global_step": 1, "num_accumulated": 2,
        "num_waiting": 3, "accepted": 4, "stale": 5}]})"));

@@ -3,6 +3,7 @@
 
 #include <sys/wait.h>
 
+#include <algorithm>
 #include <csignal>
 #include <cstdint>
 #include <fstream>
@@ -63,6 +64,7 @@ class Daemon {
  private:
   static Process Start(const std::string& listen, std::vector<std::string> flags) {
     flags.insert(flags.begin(), {ProgramFolder() + "gradpool", "serve", "--listen", listen});
+    if (std::ranges::count(flags, "--data-dir") == 0) flags.emplace_back("--in-memory");
     return Must(Process::Start(flags));
   }
 

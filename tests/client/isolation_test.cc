@@ -196,9 +196,10 @@ TEST(UntornTest, ASlowReaderGetsTheStepThatItBeganWith) {
 }
 
 // Each freezes in the middle of another step's variables, and only the oldest of those is kept.
-TEST(UntornTest, FrozenReadersHoldOneOldVersionAndTheOthersStartAgain) {
+TEST(UntornTest, FrozenReadersHoldTheOldVersionsThatFitAndTheOthersStartAgain) {
   constexpr int kReaders = 4;
-  const LocalServer server({.stall_timeout = kNever});
+  // The weights, their sum, a push, and two versions.
+  const LocalServer server({.max_memory = 5 * kLargeBytes + kMiB, .stall_timeout = kNever});
   const Client client = server.Connect("writer");
   const Model writer = Must(client.OpenModel("m", TwoVectors(kLargeSize)));
   std::vector<std::future<absl::StatusOr<Snapshot>>> pulls;
@@ -211,13 +212,13 @@ TEST(UntornTest, FrozenReadersHoldOneOldVersionAndTheOthersStartAgain) {
     AwaitStrike(proxy);
     ExpectOneStep(Must(writer.Step(Ones(kLargeSize), step)).variables, step + 1);
   }
-  WaitUntil("one version is held", [&] { return InFlight(client) == kLargeBytes; });
+  WaitUntil("two versions are held", [&] { return InFlight(client) == 2 * kLargeBytes; });
 
   for (Proxy& proxy : proxies) proxy.Heal();
 
   for (int i = 0; i < kReaders; ++i) {
     const Snapshot snapshot = Must(pulls[i].get());
-    EXPECT_EQ(snapshot.step, i == 0 ? 0 : kReaders);
+    EXPECT_EQ(snapshot.step, i < 2 ? i : kReaders);
     ExpectOneStep(snapshot.variables, snapshot.step);
   }
   WaitUntil("no version is held", [&] { return InFlight(client) == 0; });

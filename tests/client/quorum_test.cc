@@ -290,16 +290,15 @@ TEST(FreshTest, ALoadEndsAWaitingStepWithTheNewWeights) {
   EXPECT_TRUE(Push(job.a, 1, 7));
 }
 
-TEST(FreshTest, AModelOfTheSameNameIsANewIncarnation) {
+TEST(FreshTest, AModelOfTheSameNameTakesNothingFromTheOldOnesWorkers) {
   const Trio job({.quorum = 1});
   Must(job.server.Connect().Delete("m"));
   const Model again = Open(job.server, "d", ScalarModel({.quorum = 1}));
 
-  const StepResult result = Must(job.a.Step(ScalarGradient(1), 0));
-
-  EXPECT_FALSE(result.accepted);
+  EXPECT_TRUE(Fails(job.a.Step(ScalarGradient(1), 0), kNotFound, {"created anew"}));
+  EXPECT_TRUE(Fails(job.a.Pull(), kNotFound, {"created anew"}));
   EXPECT_EQ(W(again), 0);
-  EXPECT_TRUE(Push(job.a, 1, result.step));
+  EXPECT_TRUE(Push(again, 1, 0));
 }
 
 TEST(FreshTest, AHandleWithNothingToPullAdoptsTheIncarnationFromAStaleReply) {

@@ -330,7 +330,7 @@ TEST(ShardsTest, AModelThatIsMadeAgainUnderItsNameIsWholeOnEveryShard) {
       EXPECT_EQ(Must(Open(server, "", VectorModel(size)).Pull()).variables.at("w").size(), size);
     });
   }
-  EXPECT_TRUE(Fails(old.Pull(), kFailedPrecondition, {"replaced", "open it again"}));
+  EXPECT_TRUE(Fails(old.Pull(), kNotFound, {"created anew", "open it again"}));
   Must(client.Delete("m"));
   WaitUntil("every shard has let go", [&] { return Must(client.Info()).memory_stored == 0; });
 }

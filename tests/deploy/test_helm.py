@@ -79,7 +79,7 @@ def test_it_installs_upgrades_and_keeps_the_volumes_at_the_end(helm, namespace):
     # None becomes ready here, so three pods show that they start in parallel.
     for pod in namespace.wait_for(3, "pods", "shard"):
         shard = container_of(pod)
-        assert pod["spec"]["terminationGracePeriodSeconds"] == 300
+        assert pod["spec"]["terminationGracePeriodSeconds"] == 1800
         assert "--insecure" not in shard["args"]
         assert "--insecure-metrics" in shard["args"]
         assert shard["image"] == run(PROGRAMS / "gradpool", "--version").strip().replace(" ", ":")
@@ -122,6 +122,26 @@ def test_shards_that_share_a_claim_change_in_number_once_they_have_stopped(helm,
     helm(values | {"shards": 2})
     for pod in namespace.wait_for(2, "pods", "shard"):
         assert pod["spec"]["volumes"][0]["persistentVolumeClaim"]["claimName"] == "all"
+
+
+def test_a_worker_is_replaced_after_another_has_ended_well(helm, namespace):
+    def end(pod, phase):
+        status = json.dumps({"status": {"phase": phase}})
+        name = pod["metadata"]["name"]
+        namespace.kubectl("patch", "pod", name, "--subresource=status", f"--patch={status}")
+
+    values = INSECURE | {"worker": {"image": "train", "replicas": 3}}
+    helm(values)
+    done, failing, _ = namespace.wait_for(3, "pods", "worker")
+    end(done, "Succeeded")
+    poll(lambda: namespace.get("jobs")["items"][0]["status"].get("succeeded"), "one has ended")
+    end(failing, "Failed")
+    pods = namespace.wait_for(4, "pods", "worker")
+    assert [pod["status"]["phase"] for pod in pods].count("Pending") == 2
+
+    values["worker"]["replicas"] = 0
+    helm(values)
+    poll(lambda: not namespace.get("jobs")["items"][0]["status"].get("active"), "they are paused")
 
 
 def test_the_longest_name_of_a_release_works(helm, namespace):

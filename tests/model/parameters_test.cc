@@ -176,14 +176,15 @@ TEST(BundleTest, RefusesBadPushesByName) {
       {{"a", {{"t", one}}}, "must have shape [1, 1]"},
       {{"a", {{"t", Column({-1}, {INFINITY})}}}, "table \"t\": there is NaN or infinity"},
   };
-  for (const auto& [bundle, message] : kCases) {
+  for (auto [bundle, message] : kCases) {
     absl::Status status = learner.kind.CheckType(bundle);
     if (status.ok()) status = learner.kind.Validate(bundle).status();
     EXPECT_TRUE(Fails(status, kInvalid, {message}));
   }
   const IndexedSlices outline = {Tensor::Outline(DType::kInt64, {1}),
                                  Tensor::Outline(DType::kFloat32, {1})};
-  EXPECT_TRUE(learner.kind.Validate({"a", {{"w", outline}}}).ok());
+  Bundle preview = {"a", {{"w", outline}}};
+  EXPECT_TRUE(learner.kind.Validate(preview).ok());
 }
 
 TEST(CallersOptimizerTest, GetsItsShareAndAssignAppliesTheRest) {
@@ -256,11 +257,12 @@ TEST(StateTest, AnEditedWeightOutranksItsOldMaster) {
 TEST(FootprintTest, CountsWeightsStateAndTheSum) {
   ModelSpec spec = {.variables = {{"w", Tensor::Outline(DType::kFloat16, {10})}},
                     .optimizer = Adam{}};
-  EXPECT_EQ(Parameters::FootprintOf(spec).stored, 10 * (2 + 4 + 8 + 4));
+  constexpr uint64_t kForW = Parameters::kBookkeepingBytes + Parameters::kCopiesOfName;
+  EXPECT_EQ(Parameters::FootprintOf(spec).stored - kForW, 10 * (2 + 4 + 8 + 4));
   EXPECT_EQ(Parameters::FootprintOf(spec).push, 20);
   spec.deterministic = true;
   spec.settings.quorum = 5;
-  EXPECT_EQ(Parameters::FootprintOf(spec).stored, 10 * (2 + 4 + 8) + 5 * 20);
+  EXPECT_EQ(Parameters::FootprintOf(spec).stored - kForW, 10 * (2 + 4 + 8) + 5 * 20);
   spec.settings.quorum = INT64_MAX;
   EXPECT_GE(Parameters::FootprintOf(spec).stored, uint64_t{1} << 60);
 }

@@ -147,7 +147,8 @@ TEST_F(Once, ARetriedLoadSucceedsThoughThereIsNoRoomForItsRowsTwice) {
   Must(model_->Load({1, 1, 0}, state, 2));
   executor.RunAll();
   const MemoryBudget::Usage usage = budget->usage();
-  const Charge rest = Must(budget->Store(usage.limit - usage.stored, 0, "the rest"));
+  Charge rest = budget->StoreNothing();
+  rest.ForceResize(usage.limit - usage.stored);
 
   EXPECT_EQ(model_->Load({1, 1, 1}, state, 3), absl::OkStatus());
   EXPECT_TRUE(Fails(model_->Load({1, 2, 0}, state, 4), kResourceExhausted));
@@ -176,8 +177,22 @@ TEST_F(Untorn, AReadSeesTheStepAtWhichItWasDueThoughTheSumsAreBehind) {
   EXPECT_EQ(W(second.value().reading), -2);
 }
 
-TEST_F(Unblocked, StepsGoOnPastSlowReadersAndOneOlderVersionIsHeld) {
+TEST_F(Unblocked, StepsGoOnPastSlowReadersAndEachKeepsItsVersion) {
   Create({});
+  std::vector<SlowReader> readers;
+  for (int i = 0; i < 5; ++i) {
+    readers.emplace_back(std::move(Pull().value()));
+    Push("a");
+    EXPECT_EQ(budget->usage().in_flight, readers.size() * sizeof(double));
+  }
+  for (int i = 0; i < 5; ++i) EXPECT_EQ(readers[i].Read(), -i);
+  readers.clear();
+  EXPECT_EQ(budget->usage().in_flight, 0);
+}
+
+TEST_F(Unblocked, StepsGoOnPastSlowReadersWhenThereIsRoomForOneOlderVersion) {
+  Create({});
+  const Charge rest = LendAllBut(sizeof(double));
   std::vector<SlowReader> readers;
   for (int i = 0; i < 5; ++i) {
     readers.emplace_back(std::move(Pull().value()));

@@ -3,22 +3,12 @@
 import json
 import math
 import shutil
-import socket
 
 import safetensors.torch
 
 import gradpool
 
-from support import GRADPOOL, run
-
-
-def reserve_ports(count):
-    """Sockets and their addresses. Bound but not listening, they keep the ports from others."""
-    ports = [socket.socket() for _ in range(count)]
-    for port in ports:
-        port.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
-        port.bind(("127.0.0.1", 0))
-    return ports, [f"127.0.0.1:{port.getsockname()[1]}" for port in ports]
+from support import GRADPOOL, reserve_ports, run
 
 
 class Cluster:

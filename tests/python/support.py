@@ -1,6 +1,7 @@
 """What several test files share."""
 
 import contextlib
+import socket
 import subprocess
 import sys
 import textwrap
@@ -75,3 +76,12 @@ def neighbours_script(order: str) -> str:
         assert acc.take(1).tolist() == [2, 2]
         print("ok")
     """
+
+
+def reserve_ports(count):
+    """Sockets and their addresses. Bound but not listening, they keep the ports from others."""
+    ports = [socket.socket() for _ in range(count)]
+    for port in ports:
+        port.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
+        port.bind(("127.0.0.1", 0))
+    return ports, [f"127.0.0.1:{port.getsockname()[1]}" for port in ports]

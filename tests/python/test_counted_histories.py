@@ -9,9 +9,8 @@ import pytest
 
 import gradpool
 
-from cluster import reserve_ports
 from counting import Fate, Script, work
-from support import GRADPOOL, PATIENCE, wait_until
+from support import GRADPOOL, PATIENCE, reserve_ports, wait_until
 
 FEW = range(6)
 

@@ -34,6 +34,7 @@ const std::map<std::string, bool> kMayRead = {{"Exchange", true},
                                               {"GetState", true},
                                               {"DescribeModel", true},
                                               {"DescribeServer", true},
+                                              {"ListCheckpoints", true},
                                               {"Link", false},
                                               {"OpenAccumulator", false},
                                               {"Apply", false},
@@ -56,6 +57,7 @@ const std::map<std::string, bool> kMayRead = {{"Exchange", true},
                                               {"LoadState", false},
                                               {"Delete", false},
                                               {"Checkpoint", false},
+                                              {"Restore", false},
                                               {"Stop", false}};
 
 // The name and the path of every method of every service.

@@ -67,6 +67,15 @@ class DeferredExecutor final : public Executor {
 struct FakeRuntime {
   Runtime runtime() { return {clock, executor, *budget}; }
 
+  // Takes the room for readers' old versions, all but `bytes` of it.
+  Charge LendAllBut(uint64_t bytes) const {
+    uint64_t room = 0;
+    for (uint64_t more = budget->usage().limit; more > 0; more /= 2) {
+      if (budget->TryLend(room + more)) room += more;
+    }
+    return budget->TryLend(room - bytes).value_or(Charge());
+  }
+
   std::shared_ptr<MemoryBudget> budget = std::make_shared<MemoryBudget>(uint64_t{1} << 30);
   FakeClock clock;
   DeferredExecutor executor;

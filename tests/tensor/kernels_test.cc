@@ -67,6 +67,7 @@ TEST_P(KernelsTest, ScalesAddsAndDividesWholeVectorsAndTails) {
       EXPECT_THAT(out, testing::ElementsAreArray(ramp));
       EXPECT_EQ(kernels::SumOfSquares(std::span<const T>(out)), 66 * 67 * 133 / 6);
     });
+    EXPECT_EQ(kernels::RoughSquares(dtype, in.data(), ramp.size()), 66 * 67 * 133 / 6);
   }
 }
 

@@ -20,8 +20,9 @@ security:
   insecure: false
 
 checkpointEvery: 60s
-# A shard that is told to stop first has the cluster write a checkpoint. Allow for that.
-terminationGracePeriodSeconds: 300
+# A shard that is told to stop first has the cluster write a checkpoint, and keeps trying for this
+# long. It goes as soon as that is written.
+terminationGracePeriodSeconds: 1800
 # How long a shard may take before it listens. A lone one restores its checkpoint first.
 startupSeconds: 600
 
@@ -55,7 +56,7 @@ worker:
   # By default the image's.
   command: []
   replicas: 4
-  # Failures after which the Job gives up. Pre-emptions and evictions do not count.
+  # Failures after which one worker is given up. Pre-emptions and evictions do not count.
   backoffLimit: 20
   env: []
   resources: {}

@@ -253,7 +253,7 @@ class ModelWorld {
     Answer answer = {
         .incarnation = version.incarnation, .step = version.step, .count = version.count};
     for (const auto& [name, value] : version.variables) AddTo(answer.values, name, value);
-    if (history_.Percent(15)) readers_.Begin(std::move(reading));
+    if (history_.Percent(15)) readers_.Begin(std::move(reading), has_room_for_readers_);
     return answer;
   }
 
@@ -362,8 +362,8 @@ class ModelWorld {
     const bool at_rest = fake_.executor.is_idle();
     CheckAnswers(history_, waits_, at_rest);
     if (!at_rest) return;
-    history_.Expect(fake_.budget->usage().in_flight <= (readers_.empty() ? 0 : kVersionBytes),
-                    "Bounded: at rest, only a reader's one older version is in flight");
+    history_.Expect(fake_.budget->usage().in_flight <= readers_.size() * kVersionBytes,
+                    "Bounded: at rest, only each reader's version is in flight");
   }
 
   void End() {
@@ -385,6 +385,8 @@ class ModelWorld {
   std::shared_ptr<HostedModel> model_;
   ReferenceModel reference_;
   Network network_{history_};
+  const bool has_room_for_readers_ = history_.Percent(50);
+  const Charge lent_ = has_room_for_readers_ ? Charge() : fake_.LendAllBut(kVersionBytes);
   SlowReaders readers_{history_};
   std::vector<Worker> workers_;
   std::vector<WaitPtr> waits_;

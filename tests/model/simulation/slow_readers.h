@@ -14,8 +14,9 @@ class SlowReaders {
  public:
   explicit SlowReaders(History& history) : history_(history) {}
 
-  void Begin(Reading reading) {
-    Reader reader = {.loan = std::move(reading.loan), .is_oldest = readers_.empty()};
+  // With `has_room`, the budget can keep the reader's version.
+  void Begin(Reading reading, bool has_room) {
+    Reader reader = {.loan = std::move(reading.loan), .has_room = has_room};
     for (const auto& [name, tensor] : reading.version->variables) {
       reader.pieces.push_back({tensor.data(), tensor.Clone()});
     }
@@ -34,13 +35,13 @@ class SlowReaders {
       reader.pieces.pop_back();
     } else {
       history_.Reached("a reader is overtaken");
-      history_.Expect(!reader.is_oldest, "the oldest reader has lost its version");
+      history_.Expect(!reader.has_room, "Unblocked: a reader has lost a version that had room");
       reader.pieces.clear();
     }
     std::erase_if(readers_, [](const Reader& done) { return done.pieces.empty(); });
   }
 
-  bool empty() const { return readers_.empty(); }
+  size_t size() const { return readers_.size(); }
   void Clear() { readers_.clear(); }
 
  private:
@@ -51,7 +52,7 @@ class SlowReaders {
 
   struct Reader {
     Loan loan;
-    bool is_oldest;
+    bool has_room;
     std::vector<Piece> pieces;
   };
 

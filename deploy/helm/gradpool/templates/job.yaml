@@ -42,15 +42,18 @@ spec:
 apiVersion: batch/v1
 kind: Job
 metadata:
-  # A Job's pods cannot be changed, so other pods make another Job.
-  name: {{ printf "%s-worker-%s" (include "gradpool.name" .) (sha256sum $pod | trunc 8) | quote }}
+  # Neither a Job's pods nor its limit can be changed, so others make another Job.
+  name: {{ printf "%s-worker-%s" (include "gradpool.name" .) (printf "%s %d" $pod (int .Values.worker.backoffLimit) | sha256sum | trunc 8) | quote }}
   labels:
     {{- include "gradpool.labels" . | nindent 4 }}
     app.kubernetes.io/component: worker
 spec:
-  # With no number of completions, the Job is done when its workers have ended, one of them well.
-  parallelism: {{ int .Values.worker.replicas }}
-  backoffLimit: {{ int .Values.worker.backoffLimit }}
+  # With an index, a worker is replaced until it has ended well, whatever has become of the others.
+  completionMode: Indexed
+  completions: {{ max 1 (int .Values.worker.replicas) }}
+  parallelism: {{ max 1 (int .Values.worker.replicas) }}
+  suspend: {{ eq (int .Values.worker.replicas) 0 }}
+  backoffLimitPerIndex: {{ int .Values.worker.backoffLimit }}
   podFailurePolicy:
     rules:
       - action: Ignore

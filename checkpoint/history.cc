@@ -1,0 +1,126 @@
+#include "checkpoint/history.h"
+
+#include <algorithm>
+#include <functional>
+#include <map>
+#include <string>
+
+namespace gradpool::checkpoint {
+namespace {
+
+using List = std::vector<const Listed*>;  // Newest first, unless a function says otherwise.
+
+// The newest of each of the latest periods is kept. With the one in progress, seven cover an hour
+// or a day.
+constexpr absl::Duration kPeriodLengths[] = {absl::Minutes(10), absl::Hours(4)};
+constexpr size_t kPeriods = 7;
+constexpr size_t kMostEndings = 8;
+constexpr absl::Duration kEndingsKeptFor = absl::Hours(24);
+
+// Those that stand for the passing of training, and in which `model` was not diverging.
+List RegularOnes(const List& all, const std::string& model) {
+  List regular;
+  for (const Listed* one : all) {
+    if (!one->tag.empty() || std::ranges::count(one->diverging, model) > 0) continue;
+    const bool is_repeated = !regular.empty() && regular.back()->steps == one->steps;
+    if (!one->is_interim && !is_repeated) regular.push_back(one);
+  }
+  return regular;
+}
+
+List NewestOfEachPeriod(const List& list, absl::Duration length) {
+  const auto period = [&](const Listed* one) {
+    return absl::Floor(one->written - one->since, length);
+  };
+  List newest;
+  for (const Listed* one : list) {
+    if (newest.size() == kPeriods) break;
+    if (newest.empty() || period(newest.back()) != period(one)) newest.push_back(one);
+  }
+  return newest;
+}
+
+// The last ones before something was deleted or went back, by the steps at stake, most first.
+List Endings(const List& all) {
+  std::multimap<int64_t, const Listed*, std::greater<>> by_steps;
+  for (size_t i = 1; i < all.size() && all[i - 1]->written > all[0]->written - kEndingsKeptFor;
+       ++i) {
+    int64_t most = 0;
+    for (const auto& [name, step] : all[i]->steps) {
+      const auto later = all[i - 1]->steps.find(name);
+      if (later == all[i - 1]->steps.end() || later->second < step) most = std::max(most, step);
+    }
+    if (most > 0) by_steps.emplace(most, all[i]);
+  }
+  List endings;
+  for (const auto& [steps, one] : by_steps) {
+    if (endings.size() < kMostEndings) endings.push_back(one);
+  }
+  return endings;
+}
+
+// Appends the first of each list, then the second of each, and so on up to `count`.
+void Interleave(const std::vector<List>& lists, size_t count, List& out) {
+  for (size_t place = 0, added = 1; place < count && added > 0; ++place) {
+    added = 0;
+    for (const List& list : lists) {
+      if (place >= list.size()) continue;
+      out.push_back(list[place]);
+      ++added;
+    }
+  }
+}
+
+// Those that are worth keeping, the most valuable first. Some come more than once.
+List ByValue(const List& all, int64_t newest) {
+  // Each model that has diverged has a history of its own, which ends where it began to.
+  std::set<std::string> diverged;
+  List untagged;
+  for (const Listed* one : all) {
+    diverged.insert(one->diverging.begin(), one->diverging.end());
+    if (one->tag.empty()) untagged.push_back(one);
+  }
+  std::vector<List> histories;
+  List by_value;
+  for (const std::string& model : diverged) {
+    histories.push_back(RegularOnes(all, model));
+    const auto sound = std::ranges::find_if(all, [&](const Listed* one) {
+      return one->steps.contains(model) && std::ranges::count(one->diverging, model) == 0;
+    });
+    if (sound != all.end()) by_value.push_back(*sound);
+  }
+  histories.push_back(RegularOnes(all, ""));
+  std::vector<List> periods;
+  for (const List& history : histories) {
+    for (const absl::Duration length : kPeriodLengths)
+      periods.push_back(NewestOfEachPeriod(history, length));
+  }
+  const List endings = Endings(all);
+
+  Interleave({endings}, 1, by_value);
+  Interleave(histories, newest, by_value);
+  Interleave({untagged}, newest, by_value);
+  Interleave(periods, kPeriods, by_value);
+  Interleave({endings}, kMostEndings, by_value);
+  return by_value;
+}
+
+}  // namespace
+
+std::set<int64_t> ChooseKept(const std::vector<Listed>& all, const Retention& retention) {
+  std::set<int64_t> kept;
+  List readable;
+  for (const Listed& one : all) {
+    if (!one.manifest.ok() || !one.tag.empty()) kept.insert(one.number);
+    if (one.manifest.ok()) readable.push_back(&one);
+  }
+  if (readable.empty()) return kept;
+  uint64_t bytes = kept.insert(readable.front()->number).second ? readable.front()->bytes : 0;
+  for (const Listed* one : ByValue(readable, retention.newest)) {
+    if (bytes + one->bytes <= retention.bytes && kept.insert(one->number).second)
+      bytes += one->bytes;
+  }
+  return kept;
+}
+
+}  // namespace gradpool::checkpoint

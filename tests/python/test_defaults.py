@@ -1,0 +1,174 @@
+"""What a daemon does with no flags, and with the surroundings that it is run in."""
+
+import json
+import signal
+import urllib.request
+from pathlib import Path
+
+import numpy as np
+import pytest
+from daemons import COMMAND, Daemon
+
+import gradpool
+
+from support import PATIENCE, attempt, fails, python, reserve_ports, run
+
+SGD = gradpool.SGD(lr=1)
+
+
+@pytest.fixture
+def address():
+    (port,), (address,) = reserve_ports(1)
+    with port:
+        yield address
+
+
+def train(client, steps):
+    model = client.model("m", {"w": 0.0}, optimizer=SGD)
+    for step in range(steps):
+        model.step({"w": 1}, step)
+    return model
+
+
+def test_durable_on_a_fixed_port_it_saves_unasked_and_says_where(tmp_path, address):
+    with Daemon(tmp_path, listen=address) as daemon, gradpool.connect(address) as client:
+        folder = tmp_path / "gradpool-data" / address.split(":")[1]
+        assert f'checkpoints are saved in "{folder}"' in daemon.log()
+        model = train(client, 3)
+        assert daemon.end(signal.SIGTERM) == 0
+        daemon.start()
+        assert model.pull().variables["w"] == -3
+
+
+def test_in_memory_a_worker_hears_how_many_steps_a_restart_has_lost(tmp_path, address, monkeypatch):
+    monkeypatch.setenv("GRADPOOL_DATA_DIR", "overruled")
+    with Daemon(tmp_path, "--in-memory", listen=address) as daemon:
+        client = gradpool.connect(address)
+        model = train(client, 20)
+        daemon.end(signal.SIGTERM)
+        daemon.start()
+        with fails("NOT_FOUND", "The 20 steps that this worker knew of are lost"):
+            model.step({"w": 1}, 20)
+        train(gradpool.connect(address), 0)
+        with fails("NOT_FOUND", "created anew.*The 20 steps"):
+            model.step({"w": 1}, 20)
+    assert [path.suffix for path in tmp_path.iterdir()] == [".log"]
+
+
+def test_it_says_what_to_do_about_a_folder_that_it_cannot_have(tmp_path, address):
+    both = attempt(COMMAND, "serve", "--in-memory", "--data-dir=a", cwd=tmp_path)
+    assert both.returncode == 2 and "only one of them" in both.stderr
+    (tmp_path / "gradpool-data").touch()
+    refused = attempt(COMMAND, "serve", f"--listen={address}", cwd=tmp_path)
+    assert refused.returncode == 1 and "--data-dir, or pass --in-memory" in refused.stderr
+
+
+@pytest.mark.parametrize("flags", [[], ["--in-memory"], ["--data-dir=data"]])
+def test_run_says_once_that_it_saves_nothing_unless_it_was_told_what_to_do(
+    tmp_path, address, flags
+):
+    result = attempt(
+        COMMAND, "run", "-n", 2, f"--listen={address}", *flags, "--", "true", cwd=tmp_path
+    )
+    assert result.returncode == 0
+    assert result.stderr.count("saves nothing; pass --data-dir") == (not flags)
+    assert not (tmp_path / "gradpool-data").exists()
+
+
+@pytest.mark.parametrize(("restarts", "status", "steps"), [(None, 3, 1), (1, 3, 2), (5, 0, 3)])
+def test_run_starts_a_failed_worker_again_as_often_as_it_may(restarts, status, steps):
+    worker = """
+        import sys, gradpool
+        model = gradpool.connect().model("m", {"w": 0.0}, optimizer=gradpool.SGD(lr=1))
+        step = model.step({"w": 1}, model.pull().step).step
+        print(step)
+        sys.exit(3 if step < 3 else 0)
+    """
+    flags = [f"--restarts={restarts}"] if restarts else []
+    result = attempt(COMMAND, "run", *flags, "--", *python(worker))
+    assert result.returncode == status
+    assert result.stdout.splitlines() == [f"[0] {step + 1}" for step in range(steps)]
+
+
+def test_status_the_log_and_the_metrics_name_the_worker_of_a_bad_push(tmp_path):
+    with Daemon(tmp_path, "--metrics=127.0.0.1:0") as daemon:
+        clients = [gradpool.connect(daemon.address, worker=name) for name in ("bad", "good")]
+        bad, good = (
+            c.model("m", {"w": np.zeros(4, "f4")}, optimizer=SGD, quorum=2) for c in clients
+        )
+        bad.push({"w": np.full(4, 1e6)}, 0)
+        good.step({"w": np.ones(4)}, 0)
+        with fails("INVALID_ARGUMENT", "overflow"):
+            bad.push({"w": np.full(4, 1e38)}, 1, weight=32)
+
+        assert 'model "m": a push of worker "bad" counted in step 0' in daemon.log()
+        assert 'warning: a push of worker "bad"' in run(COMMAND, "status", daemon.address)
+        (model,) = json.loads(run(COMMAND, "status", daemon.address, "--json"))["models"]
+        assert [(w["outlying"], w["overflowing"]) for w in model["workers"]] == [(1, 1), (0, 0)]
+        url = daemon.log().split("metrics are at ")[1].split()[0]
+        opener = urllib.request.build_opener(urllib.request.ProxyHandler({}))
+        with opener.open(url, timeout=PATIENCE) as page:
+            metrics = page.read().decode()
+        for kind in "outlying", "overflowing":
+            assert f'gradpool_worker_{kind}_pushes_total{{model="m",worker="bad"}} 1' in metrics
+
+
+def test_python_lists_restores_and_forces_a_stop(tmp_path):
+    folder = tmp_path / "data"
+    with Daemon(tmp_path, f"--data-dir={folder}") as daemon:
+        client = gradpool.connect(daemon.address)
+        model = train(client, 2)
+        saved = client.checkpoint("two")
+        model.step({"w": 1}, 2)
+        assert client.list_checkpoints()[0].number == saved.number
+        assert client.restore("m", checkpoint=saved.number).tag == "two"
+        assert model.pull().variables["w"] == -2
+
+        folder.rename(tmp_path / "away")
+        with fails("FAILED_PRECONDITION", "stays up"):
+            client.stop_server()
+        assert model.step({"w": 1}, 2).accepted
+        with pytest.warns(gradpool.GradpoolWarning, match="no last checkpoint"):
+            client.stop_server(force=True)
+        assert daemon.process.wait(PATIENCE) == 1
+
+
+MOVING = """
+    import os, signal, subprocess, sys
+    from pathlib import Path
+    import gradpool
+    from daemons import Daemon
+
+    how, port, hosts = sys.argv[1], sys.argv[2], Path("hosts")
+    hosts.write_text("127.0.0.2 trainer.test\\n")
+    Path("nsswitch.conf").write_text("hosts: files\\n")
+    for file in hosts, Path("nsswitch.conf"):
+        subprocess.run(["mount", "--bind", file, Path("/etc") / file], check=True)
+
+    def serve(host, folder):
+        return Daemon(Path(), f"--data-dir={folder}", "--insecure", listen=f"{host}:{port}")
+
+    with serve("127.0.0.2", "old") as old:
+        client = gradpool.connect(f"trainer.test:{port}", transport="grpc")
+        model = client.model("m", {"w": 0.0}, optimizer=gradpool.SGD(lr=1))
+        model.step({"w": 1}, 0)
+        model.checkpoint()
+        subprocess.run(["cp", "-r", "old", "new"], check=True)
+        # A machine that vanishes closes nothing, as a frozen process does not.
+        old.process.send_signal(signal.SIGSTOP if how == "vanishes" else signal.SIGKILL)
+        os.waitid(os.P_PID, old.process.pid, os.WSTOPPED | os.WEXITED | os.WNOWAIT)
+        # gRPC alone would take half a minute to give the old connection up.
+        pull = model.pull_async(timeout=15)
+        with serve("127.0.0.3", "new"):
+            hosts.write_text("127.0.0.3 trainer.test\\n")
+            print(pull.result().step)
+"""
+
+
+@pytest.mark.parametrize("how", ["exits", "vanishes"])
+def test_a_worker_follows_its_daemons_name_to_a_new_address(tmp_path, address, how, monkeypatch):
+    alone = "unshare", "--map-root-user", "--mount"
+    if attempt(*alone, "true").returncode != 0:
+        pytest.skip("this process may not have an /etc/hosts of its own")
+    monkeypatch.setenv("PYTHONPATH", str(Path(__file__).parent))
+    assert run(*alone, *python(MOVING), how, address.split(":")[1], cwd=tmp_path) == "1\n"
