@@ -361,8 +361,7 @@ class LeaderRole final : public Role, public Checkpointer {
     for (const Stopped& done : TakeStops()) {
       done(
           FailedPrecondition("the server stays up, since it has steps that it cannot save: %s. "
-                             "Mend that, or lose them "
-                             "with `gradpool stop --force`",
+                             "Mend that, or lose them with `gradpool stop --force`",
                              sealed_.message()));
     }
   }

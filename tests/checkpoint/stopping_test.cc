@@ -115,8 +115,9 @@ TEST_P(DurableStoppingInACluster, AShardOutwaitsAnotherThatIsFrozen) {
 
   daemons[1 - leaving].Signal(SIGSTOP);
   daemons[leaving].Signal(SIGTERM);
+  const std::string report = leaving == 0 ? "has not answered for 10" : "has not answered for 30";
   WaitUntil("the silence is reported",
-            [&] { return daemons.log().find("has not answered for 10") != std::string::npos; });
+            [&] { return daemons.log().find(report) != std::string::npos; });
   daemons[1 - leaving].Signal(SIGCONT);
 
   EXPECT_EQ(daemons.Wait(leaving), 0);
