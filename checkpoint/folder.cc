@@ -78,6 +78,12 @@ std::vector<CheckpointInfo> InfoOf(const std::vector<Listed>& all) {
   return infos;
 }
 
+uint64_t BytesWithNoTag(const std::vector<Listed>& all) {
+  uint64_t bytes = 0;
+  for (const Listed& one : all) bytes += one.tag.empty() ? one.bytes : 0;
+  return bytes;
+}
+
 absl::StatusOr<std::vector<Listed>> ListCheckpoints(const std::string& folder,
                                                     const std::map<int64_t, uint64_t>& sizes) {
   GP_ASSIGN_OR_RETURN(const std::vector<Found> all, FindCheckpoints(folder));
@@ -206,6 +212,12 @@ absl::StatusOr<std::vector<Listed>> Folder::List() {
   sizes_.clear();
   for (const Listed& listed : list) sizes_[listed.number] = listed.bytes;
   return list;
+}
+
+uint64_t Folder::Room() {
+  const std::optional<uint64_t> free = FreeBytesAt(path_);
+  const absl::StatusOr<std::vector<Listed>> all = List();
+  return free && all.ok() ? *free + BytesWithNoTag(*all) : UINT64_MAX;
 }
 
 absl::StatusOr<bool> Folder::HasRemains() {

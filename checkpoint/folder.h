@@ -34,6 +34,8 @@ CheckpointInfo InfoOf(const Listed& listed);
 // Leaves out those whose manifest cannot be read.
 std::vector<CheckpointInfo> InfoOf(const std::vector<Listed>& all);
 
+uint64_t BytesWithNoTag(const std::vector<Listed>& all);
+
 // As Folder::List, with no lock, so a server may be using the folder. Checkpoints that are in
 // `sizes`, by their numbers, are not measured again.
 absl::StatusOr<std::vector<Listed>> ListCheckpoints(const std::string& folder,
@@ -68,6 +70,9 @@ class Folder {
 
   // Those that have a manifest, newest first.
   absl::StatusOr<std::vector<Listed>> List();
+  // The bytes that the disk has for checkpoints with no tag, with those that they use. UINT64_MAX
+  // if that is not known.
+  uint64_t Room();
   // Whether there is anything that is, or may have been, a committed checkpoint.
   absl::StatusOr<bool> HasRemains();
 

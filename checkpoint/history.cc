@@ -115,10 +115,15 @@ std::set<int64_t> ChooseKept(const std::vector<Listed>& all, const Retention& re
     if (one.manifest.ok()) readable.push_back(&one);
   }
   if (readable.empty()) return kept;
-  uint64_t bytes = kept.insert(readable.front()->number).second ? readable.front()->bytes : 0;
-  for (const Listed* one : ByValue(readable, retention.newest)) {
-    if (bytes + one->bytes <= retention.bytes && kept.insert(one->number).second)
-      bytes += one->bytes;
+  List by_value = ByValue(readable, retention.newest);
+  by_value.insert(by_value.begin(), readable.front());
+  int64_t owed = retention.at_least - (readable.front()->tag.empty() ? 0 : 1);
+  uint64_t bytes = 0;
+  for (const Listed* one : by_value) {
+    const bool fits = owed > 0 || bytes + one->bytes <= retention.bytes;
+    if (!fits || !kept.insert(one->number).second) continue;
+    bytes += one->bytes;
+    --owed;
   }
   return kept;
 }

@@ -11,7 +11,8 @@ namespace gradpool::checkpoint {
 
 struct Retention {
   int64_t newest = 1;           // How many of those to keep.
-  uint64_t bytes = UINT64_MAX;  // For all with no tag. The very newest is kept in any case.
+  uint64_t bytes = UINT64_MAX;  // For all with no tag.
+  int64_t at_least = 1;         // So many are kept whatever their size, the very newest among them.
 };
 
 // The numbers of those to keep, of a folder's checkpoints, newest first. It reads no clock, so a

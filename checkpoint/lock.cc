@@ -1,5 +1,6 @@
 #include "checkpoint/lock.h"
 
+#include <sys/stat.h>
 #include <unistd.h>
 
 #include <algorithm>
@@ -34,23 +35,29 @@ struct Holder {
   int process = 0;
   uint64_t token = 0;
   int64_t beat = kReleased;
-  std::string boot;  // Names the running kernel.
+  std::string mount;  // As MountOf gives it.
   std::string host;
 };
 
-std::string Boot() {
+// The running kernel, and the file as it knows it. Two mounts of one store may each have a flock of
+// their own, even on one machine.
+std::string MountOf(const std::string& path) {
   std::string boot;
   std::ifstream("/proc/sys/kernel/random/boot_id") >> boot;
-  return boot.empty() ? "-" : boot;
+  struct stat about = {};
+  if (boot.empty() || stat(path.c_str(), &about) != 0) return "-";
+  return absl::StrFormat("%s:%d:%d", boot, about.st_dev, about.st_ino);
 }
 
-bool IsOnThisMachine(const Holder& holder) { return holder.boot != "-" && holder.boot == Boot(); }
+bool SharesMount(const Holder& holder, const std::string& path) {
+  return holder.mount != "-" && holder.mount == MountOf(path);
+}
 
 // As by Ctrl-Z, after which it does not count up and yet will go on.
 bool IsStopped(int process) {
-  std::string stat;
-  std::getline(std::ifstream(absl::StrFormat("/proc/%d/stat", process)), stat);
-  return stat.find(") T ") != std::string::npos;
+  std::string line;
+  std::getline(std::ifstream(absl::StrFormat("/proc/%d/stat", process)), line);
+  return line.find(") T ") != std::string::npos;
 }
 
 // It opens the file anew, since network mounts show others' writes only then.
@@ -61,7 +68,7 @@ absl::StatusOr<Holder> ReadHolder(const std::string& path) {
   GP_ASSIGN_OR_RETURN(const File file, File::Open(path));
   GP_ASSIGN_OR_RETURN(const std::string text,
                       file.ReadText(0, std::min<uint64_t>(file.size(), kRecordBytes)));
-  std::istringstream(text) >> holder.process >> holder.token >> holder.beat >> holder.boot >>
+  std::istringstream(text) >> holder.process >> holder.token >> holder.beat >> holder.mount >>
       holder.host;
   return holder;
 }
@@ -72,7 +79,7 @@ absl::Status HeldBy(const Holder& holder, const std::string& path) {
 }
 
 absl::Status AwaitDeath(const Holder& holder, const std::string& path) {
-  if (IsOnThisMachine(holder) && IsStopped(holder.process)) return HeldBy(holder, path);
+  if (SharesMount(holder, path) && IsStopped(holder.process)) return HeldBy(holder, path);
   for (absl::Duration waited; waited < kDeadAfter; waited += kLookEvery) {
     absl::SleepFor(kLookEvery);
     GP_ASSIGN_OR_RETURN(const Holder now, ReadHolder(path));
@@ -94,7 +101,7 @@ absl::StatusOr<std::unique_ptr<FolderLock>> FolderLock::Take(const std::string& 
   GP_ASSIGN_OR_RETURN(const Holder holder, ReadHolder(path));
   if (locked == File::Locked::kByAnother) return HeldBy(holder, path);
   const bool has_flock = file.has_value();
-  const bool is_free = holder.beat == kReleased || (has_flock && IsOnThisMachine(holder));
+  const bool is_free = holder.beat == kReleased || (has_flock && SharesMount(holder, path));
   if (!is_free) GP_RETURN_IF_ERROR(AwaitDeath(holder, path));
 
   std::unique_ptr<FolderLock> lock(new FolderLock(path, std::move(file)));
@@ -142,7 +149,7 @@ absl::Status FolderLock::Write(int64_t beat) const {
   std::array<char, 65> host = {};
   gethostname(host.data(), host.size() - 1);
   const std::string record =
-      absl::StrFormat("%-11d\n%d %d %s %s", getpid(), token_, beat, Boot(), host.data());
+      absl::StrFormat("%-11d\n%d %d %s %s", getpid(), token_, beat, MountOf(path_), host.data());
   GP_ASSIGN_OR_RETURN(const File file, File::OpenToChange(path_));
   return file.Write(0, absl::StrFormat("%-*s\n", kRecordBytes - 1, record));
 }

@@ -22,7 +22,7 @@ namespace gradpool::checkpoint {
 class FolderLock {
  public:
   // AlreadyExists, naming the holder, if there is one. After a holder's crash this takes a few
-  // seconds, unless that was on this machine and flock works.
+  // seconds, unless that used the same mount and flock works.
   static absl::StatusOr<std::unique_ptr<FolderLock>> Take(const std::string& path);
   ~FolderLock();
 

@@ -82,7 +82,8 @@ absl::StatusOr<CheckpointInfo> TakeBack(const Options& options) {
 absl::Status Restore(Options options) {
   checkpoint::Wish& wish = options.wish;
   const bool is_chosen = wish.number || !wish.tag.empty();
-  if (EndsInPort(wish.name) && !is_chosen && !options.only_list)
+  const bool has_place = !options.daemon.address.empty() || !options.data_dir.empty();
+  if (EndsInPort(wish.name) && !has_place && !is_chosen && !options.only_list)
     options.daemon.address = std::exchange(wish.name, "");
   if (wish.name.empty() || options.only_list) {
     if (is_chosen) return InvalidArgument("--checkpoint and --tag are for taking back a NAME");

@@ -93,9 +93,19 @@ void EncodeNames(const std::optional<std::vector<std::string>>& names, Message& 
   if (names) message.mutable_names()->Assign(names->begin(), names->end());
 }
 
+// Before the handle moves to `incarnation`.
+void NoteStep(Handle& handle, int64_t step, uint64_t incarnation) {
+  const int64_t before = handle.reached_step.exchange(step);
+  if (step > 0 || before == 0 || incarnation == handle.incarnation) return;
+  handle.connection->options().on_warning(absl::StrFormat(
+      "model %s has gone back from step %d to its start, by a load or a restore or because the "
+      "server crashed before it had saved a step",
+      Quote(handle.name), before));
+}
+
 Verdict DecodeVerdict(Handle& handle, const v1::PushResponse& response) {
   const ClientOptions& options = handle.connection->options();
-  handle.reached_step = response.step();
+  NoteStep(handle, response.step(), response.incarnation());
   if (!response.warning().empty()) {
     options.on_warning(absl::StrFormat("model %s: %s", Quote(handle.name), response.warning()));
   }
@@ -133,8 +143,8 @@ absl::StatusOr<Snapshot> DecodeSnapshot(Handle& handle, std::vector<Answer>& ans
   GP_ASSIGN_OR_RETURN(NamedTensors variables,
                       client::Gather<NamedTensors>(handle, answers, decode));
   const v1::PullResponse& first = pull(answers.front().message);
+  NoteStep(handle, first.step(), first.incarnation());
   handle.incarnation = first.incarnation();
-  handle.reached_step = first.step();
   Snapshot snapshot = {DecodeSummary(answers, pull), first.step(), std::move(variables),
                        first.incarnation(), wire::Decode(first.news())};
   MutexLock lock(handle.mu);

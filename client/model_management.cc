@@ -180,7 +180,9 @@ absl::Status Model::LoadStateDict(const ModelState& state, const CallOptions& op
     request.message.mutable_load_state()->set_name(name());
     wire::Encode(share, request.payload, *request.message.mutable_load_state()->mutable_state());
   };
-  return client::Scatter(*handle_, state, options, fill).status();
+  GP_RETURN_IF_ERROR(client::Scatter(*handle_, state, options, fill).status());
+  handle_->reached_step = state.step;
+  return absl::OkStatus();
 }
 
 absl::StatusOr<int64_t> Model::Checkpoint(const std::string& tag,

@@ -163,7 +163,7 @@ absl::StatusOr<std::optional<PushVerdict>> HostedModel::Admit(PushRequest& push,
               .call = push.call,
               .discount = offer.gradient.discount,
               .outdated = LeaveOutEdited(push, offer.gradient)});
-    norms_.Hear(worker, std::sqrt(offer.gradient.size.squares));
+    HearSize(offer.gradient);
     engine_->Add(push.stamp, offer);
     if (round_.count++ == 0) round_.first_gradient = now;
     bulletin_.Ride(std::move(push.riders), local_step, round_.step);
@@ -259,7 +259,7 @@ void HostedModel::Flush(absl::Time now) {
   Announce({.kind = Decision::Kind::kFlush, .count = round_.count, .update = &update});
   engine_->Flush(round_.count, std::move(update));
   pace_.Stepped(now);
-  JudgeNorms(now);
+  JudgeSizes(now);
   if (observer_)
     observer_->OnStep(round_.step, round_.count, round_.began, round_.first_gradient, now);
   round_.is_first = false;

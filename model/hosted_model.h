@@ -20,6 +20,7 @@
 #include "model/norm_watch.h"
 #include "model/observer.h"
 #include "model/pace.h"
+#include "model/peer_watch.h"
 #include "model/quorum.h"
 #include "model/roster.h"
 #include "model/twins.h"
@@ -246,8 +247,10 @@ class HostedModel : public std::enable_shared_from_this<HostedModel> {
 
   // Refuses a push that would overflow, and notes whose it was.
   absl::Status CheckSize(const Bundle& bundle, absl::Time now) ABSL_EXCLUSIVE_LOCKS_REQUIRED(mu_);
+  // For a push that counts.
+  void HearSize(const Bundle& bundle) ABSL_EXCLUSIVE_LOCKS_REQUIRED(mu_);
   // For the step that is ending.
-  void JudgeNorms(absl::Time now) ABSL_EXCLUSIVE_LOCKS_REQUIRED(mu_);
+  void JudgeSizes(absl::Time now) ABSL_EXCLUSIVE_LOCKS_REQUIRED(mu_);
   void Blame(BadPushes& record, std::string what, absl::Time now)
       ABSL_EXCLUSIVE_LOCKS_REQUIRED(mu_);
   void LogAtMostEveryMinute(const std::string& text, absl::Time& last, absl::Time now)
@@ -332,6 +335,8 @@ class HostedModel : public std::enable_shared_from_this<HostedModel> {
   std::set<std::string> awaited_ ABSL_GUARDED_BY(mu_);  // Their passes ended on unpushed batches.
   Twins twins_ ABSL_GUARDED_BY(mu_);
   NormWatch norms_ ABSL_GUARDED_BY(mu_);
+  PeerWatch peers_norms_ ABSL_GUARDED_BY(mu_){100};
+  PeerWatch peers_weights_ ABSL_GUARDED_BY(mu_){10'000};  // Workers' shares of data differ widely.
   std::function<void(const std::string&)> log_ ABSL_GUARDED_BY(mu_);
   absl::Time divergence_logged_at_ ABSL_GUARDED_BY(mu_) = absl::InfinitePast();
   std::map<WaitId, Waiter> waiters_ ABSL_GUARDED_BY(mu_);

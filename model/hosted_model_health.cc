@@ -42,18 +42,29 @@ absl::Status HostedModel::CheckSize(const Bundle& bundle, absl::Time now) {
   return status;
 }
 
-void HostedModel::JudgeNorms(absl::Time now) {
-  const bool was_diverging = norms_.level().is_diverging();
-  for (const NormWatch::Outlier& push : norms_.EndStep()) {
-    BadPushes& record = roster_.BadPushesOf(push.worker);
-    ++record.outlying;
-    Blame(
-        record,
-        absl::StrFormat("a push of worker %s counted in step %d with a norm of %.3g, where others "
-                        "have about %.3g",
-                        Quote(push.worker), round_.step, push.norm, push.typical),
-        now);
+void HostedModel::HearSize(const Bundle& bundle) {
+  const double norm = std::sqrt(bundle.size.squares);
+  norms_.Hear(norm);
+  peers_norms_.Hear(bundle.worker, norm);
+  peers_weights_.Hear(bundle.worker, bundle.weight);
+}
+
+void HostedModel::JudgeSizes(absl::Time now) {
+  for (const auto& [what, peers] :
+       {std::pair("norm", &peers_norms_), {"weight", &peers_weights_}}) {
+    for (const PeerWatch::Outlier& push : peers->EndStep()) {
+      BadPushes& record = roster_.BadPushesOf(push.worker);
+      ++record.outlying;
+      Blame(
+          record,
+          absl::StrFormat("a push of worker %s counted in step %d with a %s of %.3g, where others "
+                          "reach about %.3g",
+                          Quote(push.worker), round_.step, what, push.measure, push.typical),
+          now);
+    }
   }
+  const bool was_diverging = norms_.level().is_diverging();
+  norms_.EndStep();
   if (norms_.level().is_diverging() && !was_diverging)
     LogAtMostEveryMinute(DescribeDivergence(), divergence_logged_at_, now);
 }

@@ -1,9 +1,7 @@
-// Tells from the norms of pushes which worker is far from the rest, and whether a job diverges.
+// Tells from the norms of pushes whether a job diverges.
 #pragma once
 
 #include <cstdint>
-#include <deque>
-#include <string>
 #include <vector>
 
 namespace gradpool {
@@ -25,31 +23,17 @@ struct NormLevel {
 // Not thread-safe.
 class NormWatch {
  public:
-  // A push is outlying at this many times the norm of both its step and the steps before.
-  static constexpr double kOutlyingFactor = 100;
-
-  struct Outlier {
-    std::string worker;
-    double norm = 0;
-    double typical = 0;
-  };
-
   explicit NormWatch(NormLevel level = {}) : level_(level) {}
 
   // For a push that counts. A norm of 0 says nothing.
-  void Hear(const std::string& worker, double norm);
-  // Returns the step's outlying pushes.
-  std::vector<Outlier> EndStep();
+  void Hear(double norm);
+  void EndStep();
 
   const NormLevel& level() const { return level_; }
 
  private:
-  void MoveLevel(double norm);
-
   NormLevel level_;
-  std::vector<Outlier> pushes_;  // All those of the step in progress.
-  std::deque<double> recent_;    // The norms of the latest steps.
-  double last_of_several_ = 0;   // The norm of the latest step that had more than one push.
+  std::vector<double> norms_;  // Of the step in progress.
 };
 
 }  // namespace gradpool

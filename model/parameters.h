@@ -8,6 +8,7 @@
 #include <string>
 #include <vector>
 
+#include "absl/functional/function_ref.h"
 #include "absl/status/statusor.h"
 #include "base/executor.h"
 #include "base/memory_budget.h"
@@ -92,7 +93,9 @@ class Parameters : public ModelChecks {
   uint64_t GrowthOf(const NamedGradients& gradients, bool exact) const;
 
   // ResourceExhausted if new rows do not fit.
-  absl::StatusOr<NamedTensors> Lookup(const NamedTensors& ids, bool create, int64_t step);
+  absl::StatusOr<NamedTensors> Lookup(
+      const NamedTensors& ids, bool create, int64_t step,
+      absl::FunctionRef<void()> before_changing = [] {});
   // Any thread. Room for rows that have passed CheckImport, as if their ids were all new. Release
   // it just before the Import.
   absl::StatusOr<Charge> ReserveForImport(const std::string& table, const TableRows& rows) const;

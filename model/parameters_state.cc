@@ -83,8 +83,8 @@ uint64_t Parameters::GrowthOf(const NamedGradients& gradients, bool exact) const
   return bytes;
 }
 
-absl::StatusOr<NamedTensors> Parameters::Lookup(const NamedTensors& ids, bool create,
-                                                int64_t step) {
+absl::StatusOr<NamedTensors> Parameters::Lookup(const NamedTensors& ids, bool create, int64_t step,
+                                                absl::FunctionRef<void()> before_changing) {
   GP_RETURN_IF_ERROR(CheckLookup(ids).status());
   // No table changes until all of them have their memory.
   std::vector<EmbeddingTable::Plan> plans;
@@ -94,12 +94,13 @@ absl::StatusOr<NamedTensors> Parameters::Lookup(const NamedTensors& ids, bool cr
                         TableNamed(name).PlanLookup(wanted.values<int64_t>(), create, executor_));
   }
   NamedTensors rows;
-  auto plan = plans.begin();
   for (const auto& [name, wanted] : ids) {
     const Layout::Entry& table = layout_[layout_.NumberOf(name)];
-    Tensor& out = rows[name] = Tensor::Uninitialized(table.dtype, RowsShape(wanted, table));
-    TableNamed(name).Lookup(std::move(*plan++), step, out, executor_);
+    rows[name] = Tensor::Uninitialized(table.dtype, RowsShape(wanted, table));
   }
+  if (create) before_changing();
+  auto plan = plans.begin();
+  for (auto& [name, out] : rows) TableNamed(name).Lookup(std::move(*plan++), step, out, executor_);
   return rows;
 }
 

@@ -62,7 +62,9 @@ absl::StatusOr<LookupResult> Store::Lookup(const CallId& call, const NamedTensor
   // Reading again does no harm, but a retry must not count as another sighting.
   const auto earlier = table_calls_.Find(call, now);
   create = create && earlier.ok() && *earlier == nullptr;
-  GP_ASSIGN_OR_RETURN(NamedTensors rows, parameters_.Lookup(ids, create, step_));
+  GP_ASSIGN_OR_RETURN(NamedTensors rows,
+                      parameters_.Lookup(ids, create, step_, [this] { is_changing_ = true; }));
+  is_changing_ = false;
   if (create) {
     table_calls_.Remember(call, absl::OkStatus(), now);
     NoteUsage();

@@ -10,7 +10,6 @@
 #include "base/out_of_memory.h"
 #include "base/random.h"
 #include "base/text.h"
-#include "checkpoint/history.h"
 #include "server/cluster/leader.h"
 
 namespace gradpool::server {
@@ -21,20 +20,6 @@ using checkpoint::Listed;
 absl::StatusOr<Hosted> RestoreAccumulator(SavedAccumulator saved, Runtime runtime) {
   if (saved.sparse) return HostedSparse::Restore(std::move(saved), RandomId(), runtime);
   return HostedDense::Restore(std::move(saved), RandomId(), runtime);
-}
-
-// Half of the room that there is for checkpoints, and at least that of the newest few.
-uint64_t DefaultMaxDisk(const std::vector<Listed>& all, std::optional<uint64_t> free,
-                        int64_t newest) {
-  if (!free) return UINT64_MAX;
-  uint64_t used = 0;
-  uint64_t least = 0;
-  for (const Listed& one : all) {
-    if (!one.tag.empty()) continue;
-    used += one.bytes;
-    if (newest-- > 0) least = used;
-  }
-  return std::max(least, *free / 2 + used / 2);
 }
 
 }  // namespace
@@ -50,9 +35,9 @@ absl::StatusOr<Listed> Archive::Save(const std::string& tag, bool is_interim,
     chores_.Tell(std::move(discard));
     folder_->Discard(number);
   }
-  // On a disk that has filled up, the history shrinks and so makes room for the next attempt.
   const bool is_short_of_room = absl::IsResourceExhausted(saved.status());
-  const absl::Status pruned = saved.ok() || is_short_of_room ? Prune() : absl::OkStatus();
+  const absl::Status pruned =
+      saved.ok() || is_short_of_room ? Prune(is_short_of_room) : absl::OkStatus();
   if (!pruned.ok()) {
     Log(LogLevel::kWarning,
         absl::StrFormat("older checkpoints were not removed: %s", pruned.message()));
@@ -84,18 +69,32 @@ absl::StatusOr<Listed> Archive::Write(int64_t number, const std::string& tag, bo
   GP_RETURN_IF_ERROR(own.status());
   GP_RETURN_IF_ERROR(others.status());
   std::vector<std::string> receipts = {*own};
-  for (const v1::Done& done : *others) receipts.push_back(done.receipt());
+  others_room_ = UINT64_MAX;
+  for (const v1::Done& done : *others) {
+    receipts.push_back(done.receipt());
+    others_room_ = std::min(others_room_, done.room());
+  }
   return folder_->Commit(number, receipts, tag, is_interim);
 }
 
-absl::Status Archive::Prune() {
+checkpoint::Retention Archive::RetentionOf(const std::vector<Listed>& all, bool is_short_of_room) {
+  const int64_t newest = host_.options.keep_checkpoints;
+  if (is_short_of_room) {
+    // The least valuable make room for the next attempt.
+    const uint64_t used = checkpoint::BytesWithNoTag(all);
+    return {newest, used - std::min(used, all.front().bytes), /*at_least=*/newest};
+  }
+  if (host_.options.max_disk) return {newest, *host_.options.max_disk};
+  // The shards' parts are of about one size.
+  return {newest, std::min(folder_->Room(), others_room_) / 2, /*at_least=*/newest};
+}
+
+absl::Status Archive::Prune(bool is_short_of_room) {
   GP_ASSIGN_OR_RETURN(const std::vector<Listed> all, folder_->List());
   if (all.empty() || !all.front().manifest.ok()) return absl::OkStatus();
   const Listed& newest = all.front();
-  const int64_t count = host_.options.keep_checkpoints;
-  const uint64_t bytes = host_.options.max_disk.value_or(
-      DefaultMaxDisk(all, checkpoint::FreeBytesAt(folder_->path()), count));
-  const std::set<int64_t> keep = checkpoint::ChooseKept(all, {count, bytes});
+  std::set<int64_t> keep = checkpoint::ChooseKept(all, RetentionOf(all, is_short_of_room));
+  if (taking_back_from_) keep.insert(*taking_back_from_);
   v1::Chore chore;
   chore.mutable_commit()->set_checkpoint(newest.number);
   chore.mutable_commit()->set_manifest(newest.manifest.value_or(""));
@@ -125,7 +124,9 @@ absl::StatusOr<Listed> Archive::TakeBack(const checkpoint::Wish& wish,
                      "%s. There must be room beside what it replaces, so delete that first",
                      status.message());
   }
+  taking_back_from_ = source.number;
   if (status.ok()) status = before_replacing();
+  taking_back_from_.reset();
 
   const auto announce = [&](Decision::Kind kind) {
     if (host_.leader) host_.leader->ShardingOf(identity).announce({kind});

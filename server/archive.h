@@ -6,6 +6,7 @@
 #include <string>
 
 #include "checkpoint/folder.h"
+#include "checkpoint/history.h"
 #include "checkpoint/take_back.h"
 #include "server/chores.h"
 
@@ -40,7 +41,9 @@ class Archive {
  private:
   absl::StatusOr<checkpoint::Listed> Write(int64_t number, const std::string& tag, bool is_interim,
                                            const KeepWaiting& keep_waiting);
-  absl::Status Prune();
+  checkpoint::Retention RetentionOf(const std::vector<checkpoint::Listed>& all,
+                                    bool is_short_of_room);
+  absl::Status Prune(bool is_short_of_room);
   absl::StatusOr<Restored> RestoreFrom(std::optional<checkpoint::Listed> from,
                                        const KeepWaiting& keep_waiting);
   absl::StatusOr<std::map<std::string, Hosted>> Load(const v1::Restore& restore);
@@ -49,7 +52,9 @@ class Archive {
   Host& host_;
   Chores& chores_;
   std::optional<checkpoint::Folder> folder_;
-  int64_t least_number_ = 0;  // Above those in the other shards' folders.
+  int64_t least_number_ = 0;                 // Above those in the other shards' folders.
+  uint64_t others_room_ = UINT64_MAX;        // The least Folder::Room of the other shards.
+  std::optional<int64_t> taking_back_from_;  // It is not pruned meanwhile.
 };
 
 }  // namespace gradpool::server

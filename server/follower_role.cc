@@ -120,6 +120,7 @@ class FollowerRole final : public Role {
       note.mutable_done()->set_id(job->chore.id());
       note.mutable_done()->set_receipt(receipt.value_or(""));
       if (folder_) note.mutable_done()->set_next_checkpoint(folder_->NextNumber().value_or(0));
+      if (receipt.ok() && job->chore.has_write()) note.mutable_done()->set_room(folder_->Room());
       cluster::Encode(receipt.status(), *note.mutable_done()->mutable_outcome());
       host_.links->Send(0, note);
     }

@@ -291,17 +291,24 @@ class LeaderRole final : public Role, public Checkpointer {
   bool Seal(const absl::Status& reason) {
     host_.registry.Close(reason);
     const bool was_serving = StopServing(reason);
-    if (saves_ && (was_serving || !IsFinal(sealed_))) sealed_ = Save("").status();
-    if (!sealed_.ok() && Locked([this] {
-          mu_.AssertHeld();
-          return must_recover_;
-        }))
-      sealed_ = absl::DataLossError(sealed_.message());
+    if (saves_ && (was_serving || !IsFinal(sealed_))) sealed_ = SaveForTheLastTime();
     seal_again_at_ = MonotonicNow() + kTryAgainAfter;
     v1::Chore chore;
     cluster::Encode(sealed_, *chore.mutable_sealed());
     chores_.Tell(std::move(chore));
     return was_serving;
+  }
+
+  // DataLoss only if what was not saved is gone, and never for a disk's own errors.
+  absl::Status SaveForTheLastTime() {
+    const absl::Status saved = Save("").status();
+    // After any other failure than a full disk, the last checkpoint may be gone too.
+    const bool is_needless =
+        (absl::IsResourceExhausted(saved) || host_.registry.All().empty()) && !HasChanged();
+    if (saved.ok() || is_needless) return absl::OkStatus();
+    MutexLock lock(mu_);
+    return must_recover_ ? absl::DataLossError(saved.message())
+                         : absl::UnavailableError(saved.message());
   }
 
   bool ShouldSealAgain() const ABSL_EXCLUSIVE_LOCKS_REQUIRED(mu_) {
@@ -386,14 +393,16 @@ class LeaderRole final : public Role, public Checkpointer {
       return errand.take_back ? TakeBack(*errand.take_back) : Save(errand.tag);
     };
     if (errands_.DoFirst(run)) return;
-    const bool is_interim = Locked([this] {
+    bool has_failed = false;
+    const bool is_interim = Locked([&] {
       mu_.AssertHeld();
+      has_failed = !last_failure_.ok();
       interim_due_ = absl::InfiniteFuture();
       if (MonotonicNow() < due_) return true;
       due_ = MonotonicNow() + host_.options.checkpoint_every;
       return false;
     });
-    if (HasChanged()) Save("", is_interim).IgnoreError();
+    if (HasChanged() || has_failed) Save("", is_interim).IgnoreError();
   }
 
   absl::StatusOr<CheckpointInfo> TakeBack(const checkpoint::Wish& wish) {
@@ -403,6 +412,7 @@ class LeaderRole final : public Role, public Checkpointer {
     };
     GP_ASSIGN_OR_RETURN(const checkpoint::Listed source,
                         archive_.TakeBack(wish, WhileShardsAnswer(), save_what_it_replaces));
+    host_.touched = true;
     Log(LogLevel::kWarning,
         absl::StrFormat("%s was taken back to step %d, from checkpoint %d", Quote(wish.name),
                         source.steps.at(wish.name), source.number));
@@ -423,11 +433,12 @@ class LeaderRole final : public Role, public Checkpointer {
 
   absl::StatusOr<CheckpointInfo> Save(const std::string& tag, bool is_interim = false) {
     const absl::Time began = MonotonicNow();
+    bool was_touched = false;
     Change([&] {
       mu_.AssertHeld();
       if (!is_interim) due_ = began + host_.options.checkpoint_every;
       interim_due_ = absl::InfiniteFuture();
-      host_.touched = false;
+      was_touched = host_.touched.exchange(false);
     });
     const absl::StatusOr<checkpoint::Listed> saved =
         archive_.Save(tag, is_interim, WhileShardsAnswer());
@@ -442,7 +453,7 @@ class LeaderRole final : public Role, public Checkpointer {
     last_failure_ = saved.status();
     if (saved.ok()) return InfoOf(*(last_ = *saved));
     ++failures_;
-    host_.touched = true;
+    if (was_touched) host_.touched = true;
     return saved.status();
   }
 

@@ -12,8 +12,10 @@ namespace gradpool::server {
 namespace {
 
 absl::Status Await(Checkpointer::Errand errand, Call& call) {
+  const char* before = errand.take_back ? "the restore goes on if it has begun, but " : "";
   GP_ASSIGN_OR_RETURN(auto cancel, call.host().checkpointer->Request(std::move(errand)));
-  call.Await({std::move(cancel), [&host = call.host()] { return host.checkpointer->Explain(); }});
+  call.Await({std::move(cancel),
+              [before, &host = call.host()] { return before + host.checkpointer->Explain(); }});
   return absl::OkStatus();
 }
 

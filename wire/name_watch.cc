@@ -36,7 +36,8 @@ struct NameWatch::State {
     MutexLock lock(mu);
     next_look = MonotonicNow() + kLookEvery;
     if (known && now.empty()) return;
-    if (known && (known->empty() || !std::ranges::includes(now, *known))) ++moves;
+    // Some names are answered with another few of their addresses each time.
+    if (known && std::ranges::find_first_of(now, *known) == now.end()) ++moves;
     known = std::move(now);
   }
 

@@ -15,7 +15,7 @@ class NameWatch {
 
   // Looks the name up in the background, unless that was done within a second or it is an address.
   void LookAgain() const;
-  // How often the name has lost an address that it had, or gained its first.
+  // How often the name has lost all the addresses that it had, or gained its first.
   uint64_t moves() const;
 
  private:

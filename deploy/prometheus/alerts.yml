@@ -37,10 +37,15 @@ groups:
         annotations:
           summary: "Most pushes of worker {{ $labels.worker }} to model {{ $labels.model }} are stale."
 
+      # A worker whose first push is bad has no series that increases.
       - alert: GradpoolBadPushes
         expr: >
           increase(gradpool_worker_outlying_pushes_total[15m]) > 0
           or increase(gradpool_worker_overflowing_pushes_total[15m]) > 0
+          or (gradpool_worker_outlying_pushes_total > 0
+              unless gradpool_worker_outlying_pushes_total offset 15m)
+          or (gradpool_worker_overflowing_pushes_total > 0
+              unless gradpool_worker_overflowing_pushes_total offset 15m)
         labels: {severity: warning}
         annotations:
           summary: "Worker {{ $labels.worker }} has pushed huge gradients to model {{ $labels.model }}."

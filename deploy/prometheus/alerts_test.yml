@@ -111,6 +111,7 @@ tests:
     input_series:
       - {series: 'gradpool_worker_outlying_pushes_total{model="m", worker="bad"}', values: 0 0 1x8}
       - {series: 'gradpool_worker_outlying_pushes_total{model="m", worker="good"}', values: 0x10}
+      - {series: 'gradpool_worker_overflowing_pushes_total{model="m", worker="new"}', values: _ _ 1x8}
       - {series: 'gradpool_model_diverging{model="m"}', values: 0 0 1x8}
       - {series: 'gradpool_model_diverging{model="well"}', values: 0x10}
     alert_rule_test:
@@ -119,6 +120,8 @@ tests:
         exp_alerts:
           - exp_labels: {severity: warning, model: m, worker: bad}
             exp_annotations: {summary: "Worker bad has pushed huge gradients to model m."}
+          - exp_labels: {severity: warning, model: m, worker: new}
+            exp_annotations: {summary: "Worker new has pushed huge gradients to model m."}
       - eval_time: 5m
         alertname: GradpoolDiverging
         exp_alerts:

@@ -57,7 +57,8 @@ struct ServerOptions {
   bool insecure_metrics = false;
 
   // Bytes for the checkpoints with no tag in shard 0's folder. The newest is kept in any case. By
-  // default half of the room that the disk has for them, and enough for `keep_checkpoints`.
+  // default half of the room that the smallest of the shards' disks has for them, and enough for
+  // `keep_checkpoints`.
   std::optional<uint64_t> max_disk;
 };
 

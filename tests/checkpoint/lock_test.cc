@@ -66,6 +66,15 @@ TEST(DurableWithoutFlock, AHolderOnAnotherMachineIsRespectedThoughFlockSucceeds)
                     {"process 77 on \"far\""}));
 }
 
+TEST(DurableWithoutFlock, AHolderWithAnotherMountOnThisMachineIsRespectedToo) {
+  const Scratch folder;
+  const Daemons daemons(folder.path(), 1);
+  // The same text in another file, whose flock is free.
+  fs::copy(folder / "shard-0.lock", folder / "copy");
+  fs::rename(folder / "copy", folder / "shard-0.lock");
+  ExpectRefused(folder, daemons);
+}
+
 TEST(DurableWithoutFlock, ADaemonWhoseFolderWasTakenWhileItWasFrozenChangesNothingInIt) {
   const Scratch folder;
   const Daemons daemons(folder.path(), 1);

@@ -57,6 +57,27 @@ TEST_P(DurableStopping, AStopThatCannotSaveFailsAndWaitingCallsGoOn) {
   EXPECT_TRUE(IsAll(Must(a_.Pull()).variables.at("w"), -2));
 }
 
+TEST_P(DurableStopping, AFullDiskHoldsUpNoStopThatHasNothingToSave) {
+  Must(a_.Checkpoint());
+  disk_.SetFull(daemons_, true);
+  EXPECT_EQ(RunGradpool({"stop", daemons_.address()}).status, 0);
+  EXPECT_EQ(daemons_.Wait(), Everywhere(0));
+}
+
+TEST_P(DurableStopping, ADiskThatCannotBeReadIsNoReasonToGiveUp) {
+  const std::string lock = folder_ / "shard-0.lock";
+  WaitUntil("a folder is in the lock's place", [&] {
+    std::error_code beaten_to_it;
+    return fs::remove(lock) && fs::create_directory(lock, beaten_to_it);
+  });
+  EXPECT_EQ(RunGradpool({"stop", daemons_.address()}).status, 1);
+  fs::remove(lock);
+  EXPECT_EQ(RunGradpool({"stop", daemons_.address()}).status, 0);
+  daemons_.Wait();
+  daemons_.Start();
+  EXPECT_TRUE(IsAll(Must(a_.Pull()).variables.at("w"), -1));
+}
+
 TEST_P(DurableStopping, ForceEndsItAnywayAndSaysWhatIsLost) {
   disk_.SetFull(daemons_, true);
 

@@ -1,5 +1,6 @@
 // `gradpool restore`, and what a worker hears of a model that is gone.
 #include "tests/checkpoint/daemons.h"
+#include "tests/checkpoint/small_disk.h"
 
 namespace gradpool::test {
 namespace {
@@ -150,6 +151,31 @@ TEST_P(DurableTakingBack, AWorkerIsToldHowManyStepsAreLostWhenItsModelIsCreatedA
     EXPECT_TRUE(Fails(status, kNotFound, {"created anew", "The 4 steps"}));
   }
   EXPECT_EQ(Must(anew.Info()).accepted, 0);
+}
+
+TEST_P(DurableTakingBack, AFullDiskTakesNeitherTheSourceNorTheNewestFew) {
+  const SmallDisk disk(folder_.path());
+  const Daemons daemons = Launch({{"--keep-checkpoints", "2"}});
+  const Client client = daemons.Connect();
+  Must(client.OpenModel("large", VectorModel(100'000)));
+  std::vector<int64_t> endings;
+  for (int steps = 1; steps <= 4; ++steps) {
+    Train(Must(client.OpenModel("m", AdamWithATable())), steps);
+    endings.push_back(Must(client.Checkpoint()).number);
+    Must(client.Delete("m"));
+    Must(client.Checkpoint());
+  }
+  Train(Must(client.OpenModel("m", AdamWithATable())), 1);
+  Must(client.Checkpoint());
+
+  for (int attempt = 0; attempt < 8; ++attempt) {
+    disk.SetFull(daemons, false);
+    disk.SetFull(daemons, true);
+    EXPECT_TRUE(Fails(client.Restore("m", {.checkpoint = endings[0]}), kResourceExhausted));
+    const std::vector<CheckpointInfo> kept = Must(client.ListCheckpoints());
+    ASSERT_GE(kept.size(), 3);
+    ASSERT_EQ(kept.back().number, endings[0]);
+  }
 }
 
 TEST_P(DurableTakingBack, TheHistoryStaysWithinItsBoundOnDisk) {

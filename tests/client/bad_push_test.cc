@@ -78,6 +78,38 @@ TEST(BadPushTest, OneFarFromTheRestCountsAndOnlyItsWorkerIsNamed) {
   }
 }
 
+TEST(BadPushTest, AWeightFarFromTheRestIsNamedEvenWithNoGradient) {
+  const LocalServer server;
+  const Model bad = Open(server, "bad", ScalarModel({.quorum = 2}));
+  const Model good = Open(server, "good", ScalarModel({.quorum = 2}));
+  for (int step = 0; const double weight : {1., 5000., 1e20}) {
+    Must(bad.Push(ScalarGradient(0), step, {.weight = weight}));
+    Must(good.Step(ScalarGradient(1), step++));
+  }
+  EXPECT_EQ(InfoOf(good, "bad").outlying, 1);
+  EXPECT_THAT(Must(good.Info()).warnings, ElementsAre(HasSubstr("a weight of 1e+20")));
+}
+
+TEST(BadPushTest, AWorkerThatMakesMostOfThePushesIsNamedAllTheSame) {
+  const LocalServer server;
+  const Model bad = Open(server, "bad", ScalarModel({.quorum = 1}));
+  const Model good = Open(server, "good", ScalarModel({.quorum = 1}));
+  for (int step = 0; step < 40; ++step) step % 4 == 3 ? Push(good, 1, step) : Push(bad, 1e8, step);
+  EXPECT_EQ(InfoOf(good, "bad").outlying, 27);
+  EXPECT_EQ(InfoOf(good, "good").outlying, 0);
+}
+
+TEST(BadPushTest, NobodyIsNamedForAHardBatchAmongManyThatAreLearned) {
+  const LocalServer server;
+  const Model a = Open(server, "a", ScalarModel({.quorum = 2}));
+  const Model b = Open(server, "b", ScalarModel({.quorum = 2}));
+  for (int step = 0; step < 200; ++step) {
+    Push(a, step == 0 ? 1 : 1e-4F, step);
+    Push(b, step % 50 == 0 ? 3 : 1e-4F, step);
+  }
+  EXPECT_THAT(Must(a.Info()).warnings, IsEmpty());
+}
+
 TEST(BadPushTest, NobodyIsNamedForGradientsThatVanishComeBackOrRiseTogether) {
   const LocalServer server;
   const Model a = Open(server, "a", ScalarModel({.quorum = 2}));

@@ -172,3 +172,60 @@ def test_a_worker_follows_its_daemons_name_to_a_new_address(tmp_path, address, h
         pytest.skip("this process may not have an /etc/hosts of its own")
     monkeypatch.setenv("PYTHONPATH", str(Path(__file__).parent))
     assert run(*alone, *python(MOVING), how, address.split(":")[1], cwd=tmp_path) == "1\n"
+
+
+def test_a_worker_is_warned_of_a_crash_that_came_before_any_step_was_saved(tmp_path, address):
+    with Daemon(tmp_path, listen=address):
+        client = gradpool.connect(address)
+        train(client, 0).checkpoint()
+        model = train(client, 7)
+    with (
+        Daemon(tmp_path, listen=address),
+        pytest.warns(gradpool.GradpoolWarning, match="from step 7 to its start"),
+    ):
+        assert model.pull().step == 0
+
+
+def test_restore_takes_a_name_that_looks_like_an_address(tmp_path):
+    with gradpool.Server(data_dir=tmp_path) as server:
+        client = gradpool.connect(server.address)
+        client.model("resnet:50", {"w": 0.0}, optimizer=gradpool.SGD(lr=1)).checkpoint()
+        assert "is back at step 0" in run(COMMAND, "restore", "resnet:50", server.address)
+
+
+def test_the_history_fits_the_smallest_of_the_shards_disks(tmp_path):
+    if attempt("unshare", "-rm", "true").returncode:
+        pytest.skip("this user cannot mount a disk")
+    (tmp_path / "small").mkdir()
+    on_small_disk = [
+        "unshare",
+        "-rm",
+        "sh",
+        "-c",
+        'mount -t tmpfs -o size=4m x small && exec "$@"',
+        "-",
+    ]
+    ports, addresses = reserve_ports(2)
+    flags = [f"--shards={','.join(addresses)}", "--keep-checkpoints=2"]
+    with (
+        ports[0],
+        ports[1],
+        Daemon(tmp_path, *flags, "--shard=0", listen=addresses[0]),
+        Daemon(
+            tmp_path,
+            *flags,
+            "--shard=1",
+            "--data-dir=small",
+            listen=addresses[1],
+            prefix=on_small_disk,
+        ),
+    ):
+        client = gradpool.connect(addresses[0])
+        client.model("large", {"w": np.zeros(1 << 18, np.float32)}, optimizer=SGD)
+        for _ in range(10):
+            # The last checkpoint before each deletion is worth keeping.
+            train(client, 1).checkpoint()
+            client.delete("m")
+            client.checkpoint()
+        assert client.info().failed_checkpoints == 0
+        assert len(client.list_checkpoints()) == 3

@@ -104,6 +104,16 @@ def test_a_read_that_the_system_has_no_memory_for_fails_and_harms_nothing(serve,
     assert (model.lookup({"t": [1]}).rows["t"] == before).all()
 
 
+def test_a_lookup_that_the_system_has_no_memory_for_leaves_no_half_made_row(serve, join):
+    daemon = serve("--data-dir=data")
+    model = join(daemon).model("m", tables={"t": gradpool.Table(dim=4096)}, optimizer=SGD)
+    model.lookup({"t": [-1]})
+    model.checkpoint()
+    with daemon.short_of_memory(128 * MIB), fails("RESOURCE_EXHAUSTED", "system refused"):
+        model.lookup({"t": np.arange(5000)})
+    assert model.export_rows("t").ids.tolist() == [-1]
+
+
 @pytest.mark.parametrize("saves", [False, True])
 def test_a_step_that_the_system_has_no_memory_for_is_undone_and_the_daemon_lives(
     serve, join, saves
