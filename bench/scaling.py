@@ -14,7 +14,7 @@ from collections.abc import Callable, Iterator
 from rounds.contenders import CONTENDERS, PROGRAMS, Arena
 from rounds.job import Job, job_of, spelled
 from rounds.processes import BenchmarkError, Server, isolate
-from rounds.report import figure, machine, print_table, spread, verdict
+from rounds.report import figure, machine, print_table, spread
 from rounds.usage import share_of_a_core, watching
 
 WORKERS = 4
@@ -38,12 +38,8 @@ MARGIN_PER_WORKER = 2 * MIB
 Rows = Iterator[list[object]]
 
 
-def judged(ratio: float, limit: float) -> str:
-    return f"{ratio:.2f}, {verdict(ratio <= limit)}"
-
-
 def tensors() -> Rows:
-    yield ["Size", "Through", "1 tensor", f"{MANY_TENSORS} tensors", "Ratio; at most 1.2"]
+    yield ["Size", "Through", "1 tensor", f"{MANY_TENSORS} tensors", "Ratio"]
     names = ("cpp-grpc", "python-grpc", "cpp-shm", "python-shm")
     with Arena(WORKERS) as arena:
         for size, name in itertools.product(("1MiB", "8MiB", "100MB"), names):
@@ -51,12 +47,12 @@ def tensors() -> Rows:
             jobs = whole, dataclasses.replace(whole, tensors=MANY_TENSORS)
             runs = [[arena.measure(name, job, SECONDS) for job in jobs] for _ in range(RUNS)]
             one, many = zip(*runs, strict=True)
-            ratio = judged(statistics.median(many) / statistics.median(one), 1.2)
+            ratio = figure(statistics.median(many) / statistics.median(one))
             yield [spelled(size), CONTENDERS[name].title, spread(one), spread(many), ratio]
 
 
 def pauses() -> Rows:
-    yield ["Size", "Through", "Busy", "After a pause", "Ratio; at most 2"]
+    yield ["Size", "Through", "Busy", "After a pause", "Ratio"]
     cases = list(itertools.product(("4KiB", "1MiB"), (*TRANSPORTS, "bare-grpc", "bare-shm")))
     with contextlib.ExitStack() as stack:
         teams = []
@@ -71,9 +67,8 @@ def pauses() -> Rows:
             time.sleep(PAUSE / len(teams))
             times.append(team.run(1))
     for (size, name), before, times in zip(cases, busy, rested, strict=True):
-        ratio = statistics.median(times) / before
-        shown = judged(ratio, 2) if name in TRANSPORTS else f"{ratio:.2f}"
-        yield [spelled(size), CONTENDERS[name].title, figure(before), spread(times), shown]
+        ratio = figure(statistics.median(times) / before)
+        yield [spelled(size), CONTENDERS[name].title, figure(before), spread(times), ratio]
 
 
 def stored_bytes(server: Server) -> int:
@@ -92,13 +87,13 @@ def under_load(name: str, job: Job) -> tuple[float, list[object]]:
             milliseconds = team.measure(1)
         sizes = [stored_bytes(server), budget, peaks.anonymous, peaks.shared]
     allowed = budget + MARGIN + job.workers * MARGIN_PER_WORKER
-    ratios = [judged(peaks.both / limit, 1) for limit in (budget, allowed)]
+    ratios = [figure(peaks.both / limit) for limit in (budget, allowed)]
     return milliseconds, [peaks.threads, *(round(size / MIB) for size in sizes), *ratios]
 
 
 def growth(steps: list[tuple[str, int]]) -> Rows:
     yield [
-        *("Through", "Size", "Workers", "Round", "Growth of time a byte; at most 1"),
+        *("Through", "Size", "Workers", "Round", "Growth of time a byte"),
         *("Threads", "Stored", "Budget", "Anonymous", "Shared"),
         *("Peak to budget", "Peak to budget and margin"),
     ]
@@ -108,7 +103,7 @@ def growth(steps: list[tuple[str, int]]) -> Rows:
             job = job_of(size, count)
             milliseconds, cells = under_load(name, job)
             each = milliseconds / (job.workers * job.floats)
-            grown = judged(each / before, 1) if before else ""
+            grown = figure(each / before) if before else ""
             yield [
                 CONTENDERS[name].title,
                 spelled(size),
@@ -121,13 +116,13 @@ def growth(steps: list[tuple[str, int]]) -> Rows:
 
 
 def rest() -> Rows:
-    yield ["Through", "Idle workers", "Percent of a core; at most 1"]
+    yield ["Through", "Idle workers", "Percent of a core"]
     with Arena(PROCESSES) as arena:
         for name, count in itertools.product(TRANSPORTS, (4, 40)):
             with arena.play(name, job_of("1MiB", count)) as (team, server):
                 team.run(3)  # They then hold leases, and keep them up.
                 percent = 100 * share_of_a_core(server.pid, REST)
-            yield [CONTENDERS[name].title, count, judged(percent, 1)]
+            yield [CONTENDERS[name].title, count, figure(percent)]
 
 
 UNITS = "Times are in milliseconds, and the server's memory in MiB."

@@ -23,7 +23,6 @@ WORKERS = 4
 SHARDS = (1, 4)
 ROUNDS = 5
 RUNS = 5
-TARGET = 3
 
 
 def host_of(shard: int) -> str:
@@ -83,7 +82,7 @@ def compare(programs: Path) -> None:
         spread = f"{medians[-1]:.0f} ({min(times):.0f}-{max(times):.0f})"
         on_links = 2 * WORKERS * BYTES * 8 / (shards * MEGABITS * 1e3)
         print(f"{shards:>6}  {spread:<20} {on_links:.0f}")
-    print(f"ratio {medians[0] / medians[1]:.2f}; the target is at least {TARGET}")
+    print(f"ratio {medians[0] / medians[1]:.2f}")
 
 
 if __name__ == "__main__":

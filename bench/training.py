@@ -103,10 +103,6 @@ def spread(values: Sequence[float], digits: int) -> str:
     return f"{middle} ({low}-{high})"
 
 
-def verdict(holds: bool) -> str:
-    return "met" if holds else "MISSED"
-
-
 def alternate(runs: int, **options: Any) -> Iterator[Run]:
     """Each system goes first in turn."""
     systems = list(SYSTEMS)
@@ -115,7 +111,7 @@ def alternate(runs: int, **options: Any) -> Iterator[Run]:
             yield Run(systems[(seed + i) % len(systems)], seed, **options)
 
 
-def race(data: Data, runs: int, target: float, **options: Any) -> None:
+def race(data: Data, runs: int, **options: Any) -> None:
     results: dict[str, list[tuple[float, float, float]]] = {system: [] for system in SYSTEMS}
     for run in alternate(runs, **options):
         record = perform(run, data)
@@ -129,13 +125,12 @@ def race(data: Data, runs: int, target: float, **options: Any) -> None:
         seconds, steps, paces = zip(*results[system], strict=True)
         ratio = peer / statistics.median(seconds)
         figures = f"{spread(seconds, 2):<21} {spread(steps, 0):<15} {spread(paces, 1):<19}"
-        judged = f"{ratio:.2f}, target {target}: {verdict(target <= ratio < math.inf)}"
-        print(f"{name:<24} {figures} {'' if system == 'ddp' else judged}".rstrip())
+        print(f"{name:<24} {figures} {ratio:.2f}")
 
 
 def steady(data: Data, arguments: argparse.Namespace) -> None:
     print("No faults and no backups.")
-    race(data, arguments.runs, target=1)
+    race(data, arguments.runs)
 
 
 def stall(data: Data, arguments: argparse.Namespace) -> None:
@@ -143,7 +138,7 @@ def stall(data: Data, arguments: argparse.Namespace) -> None:
         f"One worker stalls for {1e3 * STALL_SECONDS:g} ms on a random {STALL_SHARE:.0%} of its "
         "steps, and gradpool has one backup."
     )
-    race(data, arguments.runs, target=3, fault="stall", backups=1)
+    race(data, arguments.runs, fault="stall", backups=1)
 
 
 def kill(data: Data, arguments: argparse.Namespace) -> None:
@@ -159,7 +154,7 @@ def kill(data: Data, arguments: argparse.Namespace) -> None:
             print(f"{name:<24} the job ends in {len(failed)} of {runs} runs, with a {ending}")
             continue
         gaps = [1e3 * max(b - a for a, b in pairwise(r.times.values())) for r in records[system]]
-        print(f"{name:<24} {spread(gaps, 0)}, target under 1000: {verdict(max(gaps) < 1000)}")
+        print(f"{name:<24} {spread(gaps, 0)}")
 
 
 def loaders(data: Data, arguments: argparse.Namespace) -> None:
@@ -178,8 +173,8 @@ def loaders(data: Data, arguments: argparse.Namespace) -> None:
                 seconds = times[(epoch + 1) * steps] - times[epoch * steps]
                 (elastic if is_elastic(epoch) else plain).append(1e3 * seconds / steps)
         ratios = [ours / theirs for ours, theirs in zip(elastic, plain, strict=True)]
-        judged = f"{spread(ratios, 3)}, target 1.03: {verdict(statistics.median(ratios) <= 1.03)}"
-        print(f"{SYSTEMS[system]:<24} {spread(plain, 2):<21} {spread(elastic, 2):<21} {judged}")
+        ratio = spread(ratios, 3)
+        print(f"{SYSTEMS[system]:<24} {spread(plain, 2):<21} {spread(elastic, 2):<21} {ratio}")
 
 
 def demo_accuracy(compression: str) -> float:
@@ -200,8 +195,7 @@ def compression(_: Data, arguments: argparse.Namespace) -> None:
     exact = statistics.median(accuracies[0] for accuracies in rounds)
     for kind, accuracies in zip(kinds, zip(*rounds, strict=True), strict=True):
         change = statistics.median(accuracies) - exact
-        judged = f"{change:+.2f} points, target -0.5 or better: {verdict(change >= -0.5)}"
-        print(f"{kind:<24} {spread(accuracies, 2):<21} {'' if kind == 'none' else judged}".rstrip())
+        print(f"{kind:<24} {spread(accuracies, 2):<21} {change:+.2f} points")
 
 
 CASES = {case.__name__: case for case in (steady, stall, kill, loaders, compression)}

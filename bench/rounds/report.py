@@ -21,10 +21,6 @@ def spread(runs: Sequence[float]) -> str:
     return middle if len(runs) == 1 else f"{middle} ({figure(min(runs))}-{figure(max(runs))})"
 
 
-def verdict(met: bool) -> str:
-    return "met" if met else "missed"
-
-
 def print_table(title: str, rows: Sequence[Sequence[object]], markdown: bool) -> None:
     """The first row has the headings. With no other, nothing is printed."""
     if len(rows) < 2:

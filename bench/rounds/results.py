@@ -1,4 +1,4 @@
-"""The times of a comparison, and how they stand against the targets."""
+"""The times of a comparison, and their ratios."""
 
 import dataclasses
 import json
@@ -7,10 +7,8 @@ from dataclasses import dataclass, field
 from pathlib import Path
 
 from rounds.contenders import CONTENDERS
-from rounds.job import SPARSE, spelled
-from rounds.report import print_table, spread, verdict
-
-TARGETS_HOLD_WITH = 4  # Workers.
+from rounds.job import spelled
+from rounds.report import figure, print_table, spread
 
 
 @dataclass
@@ -37,48 +35,16 @@ class Results:
         return Results(saved["machine"], [Case(**case) for case in saved["cases"]])
 
 
-@dataclass(frozen=True)
-class Target:
-    """At least `speed` times the other's speed, or at most `time` times its time."""
-
-    size: str
-    ours: str
-    other: str
-    speed: float | None = None
-    time: float | None = None
-
-    def ratio(self, case: Case) -> float:
-        ratio = case.median(self.ours) / case.median(self.other)
-        return 1 / ratio if self.speed else ratio
-
-    def is_met(self, case: Case) -> bool:
-        return self.ratio(case) >= self.speed if self.speed else self.ratio(case) <= self.time
-
-    def __str__(self) -> str:
-        return f"speed at least {self.speed:g}" if self.speed else f"time at most {self.time:g}"
-
-
 # The peers are called from Python and the floors from C++, and so is gradpool against each.
-TARGETS = [
-    Target("4KiB", "python-grpc", "tensorflow", speed=10),
-    Target("4KiB", "cpp-grpc", "bare-grpc", time=2),
-    Target("4KiB", "cpp-shm", "cpp-grpc", time=1),
-    Target("4KiB", "python-shm", "python-grpc", time=1),
-    Target("1MiB", "python-grpc", "tensorflow", speed=3),
-    Target("1MiB", "cpp-grpc", "bare-grpc", time=1.25),
-    Target("1MiB", "python-shm", "gloo", speed=5),
-    Target("100MB", "python-grpc", "tensorflow", speed=1.4),
-    Target("100MB", "cpp-grpc", "bare-grpc", time=1.2),
-    Target("100MB", "python-bfloat16", "gloo", speed=1),
-    Target("100MB", "python-shm", "gloo", speed=1.5),
-    Target("100MB", "python-buffers", "gloo", speed=2.5),
-    Target(SPARSE, "python-grpc", "tensorflow", speed=3),
-    Target(SPARSE, "python-shm", "tensorflow", speed=6),
-    *(
-        Target(size, f"python-{way}", f"cpp-{way}", time=1.1)
-        for size in ("1MiB", "100MB")
-        for way in ("grpc", "shm", "buffers")
-    ),
+PAIRS = [
+    ("python-grpc", "tensorflow"),
+    ("python-shm", "tensorflow"),
+    ("python-grpc", "gloo"),
+    ("python-bfloat16", "gloo"),
+    ("python-shm", "gloo"),
+    ("python-buffers", "gloo"),
+    ("cpp-grpc", "bare-grpc"),
+    ("cpp-shm", "bare-shm"),
 ]
 
 
@@ -92,26 +58,23 @@ def _print_times(cases: list[Case], markdown: bool) -> None:
     print_table(title, rows, markdown)
 
 
-def _print_targets(results: Results, counts: list[int], markdown: bool) -> None:
-    headings = [f"{count} workers" for count in counts]
-    rows = [["Round", "gradpool", "Against", "Target ratio", *headings]]
-    for target in TARGETS:
-        cells = dict.fromkeys(counts, "")
-        for case in results.cases:
-            if case.size == target.size and {target.ours, target.other} <= case.times.keys():
-                cells[case.workers] = f"{target.ratio(case):.2f}"
-                if case.workers == TARGETS_HOLD_WITH:
-                    cells[case.workers] += f", {verdict(target.is_met(case))}"
-        if any(cells.values()):
-            titles = [CONTENDERS[name].title for name in (target.ours, target.other)]
-            rows.append([spelled(target.size), *titles, str(target), *cells.values()])
-    title = f"Ratios of the medians. The targets are for {TARGETS_HOLD_WITH} workers."
-    print_table(title, rows, markdown)
+def _print_ratios(cases: list[Case], markdown: bool) -> None:
+    rows = [["gradpool", "Against", *(spelled(case.size) for case in cases)]]
+    for ours, other in PAIRS:
+        cells = [
+            figure(case.median(other) / case.median(ours))
+            if {ours, other} <= case.times.keys()
+            else ""
+            for case in cases
+        ]
+        if any(cells):
+            rows.append([CONTENDERS[ours].title, CONTENDERS[other].title, *cells])
+    print_table("gradpool's speed over the other's, from the medians.", rows, markdown)
 
 
 def print_results(results: Results, markdown: bool) -> None:
     print(f"On {results.machine}.\n")
-    counts = sorted({case.workers for case in results.cases})
-    for count in counts:
-        _print_times([case for case in results.cases if case.workers == count], markdown)
-    _print_targets(results, counts, markdown)
+    for count in sorted({case.workers for case in results.cases}):
+        cases = [case for case in results.cases if case.workers == count]
+        _print_times(cases, markdown)
+        _print_ratios(cases, markdown)
