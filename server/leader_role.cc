@@ -14,17 +14,16 @@
 #include "server/errands.h"
 #include "server/links.h"
 #include "server/role.h"
+#include "server/save_schedule.h"
 
 namespace gradpool::server {
 namespace {
 
 // A checkpoint is given up when a shard has been silent for this long.
-constexpr absl::Duration kLongestSilence = absl::Seconds(10);
+constexpr absl::Duration kSilenceThatEndsACheckpoint = absl::Seconds(10);
 constexpr absl::Duration kLookAgainAfter = absl::Milliseconds(100);
 // For a last checkpoint, or a recovery, that has failed.
 constexpr absl::Duration kTryAgainAfter = absl::Seconds(2);
-// However many things are being created, the checkpoints for them take at most a fifth of the time.
-constexpr int kRestFactor = 4;
 
 absl::Status NotNow(const std::string& why) { return Retryable(absl::UnavailableError(why)); }
 
@@ -40,7 +39,8 @@ class LeaderRole final : public Role, public Checkpointer {
         path_(folder ? folder->path() : ""),
         give_up_(std::move(give_up)),
         chores_(host),
-        archive_(host, chores_, std::move(folder)) {}
+        archive_(host, chores_, std::move(folder)),
+        schedule_(host.options.checkpoint_every) {}
 
   absl::Status Open() {
     host_.checkpointer = this;
@@ -134,7 +134,7 @@ class LeaderRole final : public Role, public Checkpointer {
   void Soon() override {
     Change([this] {
       mu_.AssertHeld();
-      if (saves_) interim_due_ = rested_;
+      if (saves_) schedule_.WantInterim();
       host_.touched = true;
     });
   }
@@ -207,7 +207,7 @@ class LeaderRole final : public Role, public Checkpointer {
       if (ShouldSealAgain()) return &LeaderRole::SealForAFollower;
       if (!broken_.empty()) return &LeaderRole::DeleteBroken;
       const absl::Duration left =
-          errands_.empty() ? std::min(due_, interim_due_) - MonotonicNow() : absl::ZeroDuration();
+          errands_.empty() ? schedule_.next() - MonotonicNow() : absl::ZeroDuration();
       const bool is_due = left <= absl::ZeroDuration();
       if (is_serving_ && is_due && Trouble().empty()) return &LeaderRole::SaveOrRunErrand;
       changed_.WaitFor(mu_, is_serving_ && !is_due ? left : kLookAgainAfter);
@@ -257,8 +257,7 @@ class LeaderRole final : public Role, public Checkpointer {
     MutexLock lock(mu_);
     last_ = restored->from;
     is_serving_ = true;
-    rested_ = MonotonicNow();
-    if (saves_) due_ = std::min(due_, rested_ + host_.options.checkpoint_every);
+    if (saves_) schedule_.Start(MonotonicNow());
     return absl::OkStatus();
   }
 
@@ -397,10 +396,9 @@ class LeaderRole final : public Role, public Checkpointer {
     const bool is_interim = Locked([&] {
       mu_.AssertHeld();
       has_failed = !last_failure_.ok();
-      interim_due_ = absl::InfiniteFuture();
-      if (MonotonicNow() < due_) return true;
-      due_ = MonotonicNow() + host_.options.checkpoint_every;
-      return false;
+      const bool is_regular = schedule_.IsRegularDue(MonotonicNow());
+      schedule_.Begin(MonotonicNow(), !is_regular);
+      return !is_regular;
     });
     if (HasChanged() || has_failed) Save("", is_interim).IgnoreError();
   }
@@ -424,7 +422,7 @@ class LeaderRole final : public Role, public Checkpointer {
   KeepWaiting WhileShardsAnswer() const {
     return [this, began = MonotonicNow()] {
       const std::string trouble =
-          host_.links != nullptr ? host_.links->Trouble(kLongestSilence, began) : "";
+          host_.links != nullptr ? host_.links->Trouble(kSilenceThatEndsACheckpoint, began) : "";
       MutexLock lock(mu_);
       if (must_recover_) return NotNow("a shard has restarted");
       return trouble.empty() ? absl::OkStatus() : NotNow(trouble);
@@ -436,8 +434,7 @@ class LeaderRole final : public Role, public Checkpointer {
     bool was_touched = false;
     Change([&] {
       mu_.AssertHeld();
-      if (!is_interim) due_ = began + host_.options.checkpoint_every;
-      interim_due_ = absl::InfiniteFuture();
+      schedule_.Begin(began, is_interim);
       was_touched = host_.touched.exchange(false);
     });
     const absl::StatusOr<checkpoint::Listed> saved =
@@ -448,8 +445,7 @@ class LeaderRole final : public Role, public Checkpointer {
                : Log(LogLevel::kError, std::string(saved.status().message()));
 
     MutexLock lock(mu_);
-    rested_ = began + took * (1 + kRestFactor);
-    if (interim_due_ != absl::InfiniteFuture()) interim_due_ = rested_;
+    schedule_.End(began, took);
     last_failure_ = saved.status();
     if (saved.ok()) return InfoOf(*(last_ = *saved));
     ++failures_;
@@ -483,9 +479,7 @@ class LeaderRole final : public Role, public Checkpointer {
   std::set<int> leaving_ ABSL_GUARDED_BY(mu_);  // Shards that were told to exit, until they return.
   std::set<uint64_t> broken_ ABSL_GUARDED_BY(mu_);  // Models to delete.
   std::vector<Stopped> stops_ ABSL_GUARDED_BY(mu_);
-  absl::Time due_ ABSL_GUARDED_BY(mu_) = absl::InfiniteFuture();
-  absl::Time interim_due_ ABSL_GUARDED_BY(mu_) = absl::InfiniteFuture();
-  absl::Time rested_ ABSL_GUARDED_BY(mu_) = MonotonicNow();
+  SaveSchedule schedule_ ABSL_GUARDED_BY(mu_);
   std::optional<checkpoint::Listed> last_ ABSL_GUARDED_BY(mu_);
   absl::Status last_failure_ ABSL_GUARDED_BY(mu_);
   int64_t failures_ ABSL_GUARDED_BY(mu_) = 0;
