@@ -8,6 +8,7 @@ option(GRADPOOL_BUILD_PYTHON "Build the Python package" OFF)
 option(GRADPOOL_INSTALL "Install the daemon, the libraries and their headers" ${PROJECT_IS_TOP_LEVEL})
 option(GRADPOOL_WERROR "Treat warnings as errors" OFF)
 set(GRADPOOL_SANITIZER "" CACHE STRING "A value for -fsanitize=, such as thread")
+set(GRADPOOL_BATCH_SIZE 16 CACHE STRING "How many files to compile as one; fewer need less memory")
 option(GRADPOOL_LIBFUZZER "Build the fuzzers too; needs clang and a sanitizer" OFF)
 
 if(PROJECT_IS_TOP_LEVEL AND NOT CMAKE_BUILD_TYPE)

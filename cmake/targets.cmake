@@ -6,8 +6,33 @@ function(gradpool_configure target)
     -Wall -Wextra -Wno-missing-field-initializers -fno-semantic-interposition
     $<$<CXX_COMPILER_ID:Clang>:-Wthread-safety>
     # g++ 12 reports these inside the standard library and Abseil, for correct code.
-    $<$<COMPILE_LANG_AND_ID:CXX,GNU>:-Wno-restrict -Wno-maybe-uninitialized>
+    $<$<COMPILE_LANG_AND_ID:CXX,GNU>:-Wno-restrict -Wno-uninitialized -Wno-maybe-uninitialized>
     $<$<BOOL:${GRADPOOL_WERROR}>:-Werror>)
+  gradpool_compile_in_batches(${target})
+endfunction()
+
+# Most of a file's compile time goes to the headers and templates of gRPC, Abseil and GoogleTest, which
+# a batch of files pays for once. So a target's files must not share a name in an unnamed namespace.
+function(gradpool_compile_in_batches target)
+  set_target_properties(${target} PROPERTIES
+    UNITY_BUILD ON UNITY_BUILD_BATCH_SIZE ${GRADPOOL_BATCH_SIZE})
+  target_compile_options(${target} PRIVATE
+    # A batch names its files by their whole paths, which would keep clones from sharing a ccache.
+    -fmacro-prefix-map=${PROJECT_SOURCE_DIR}/=
+    # g++ takes a batch's files for headers.
+    $<$<COMPILE_LANG_AND_ID:CXX,GNU>:-Wno-subobject-linkage>)
+  get_target_property(sources ${target} SOURCES)
+  foreach(source ${sources})
+    file(STRINGS ${source} is_vector_code REGEX "^#include [<\"](hwy/|Eigen/|xxhash)")
+    if(NOT is_vector_code)
+      continue()
+    endif()
+    # These libraries are configured by macros, and unoptimised they are a hundred times slower.
+    set_source_files_properties(${source} PROPERTIES SKIP_UNITY_BUILD_INCLUSION ON)
+    if(GRADPOOL_SANITIZER)
+      set_source_files_properties(${source} PROPERTIES COMPILE_FLAGS -O1)
+    endif()
+  endforeach()
 endfunction()
 
 # A library is gradpool::NAME both here and once it is installed.
@@ -16,11 +41,6 @@ function(gradpool_add_library name)
   add_library(gradpool::${name} ALIAS gradpool_${name})
   set_target_properties(gradpool_${name} PROPERTIES EXPORT_NAME ${name})
   set_property(GLOBAL APPEND PROPERTY GRADPOOL_LIBRARIES gradpool_${name})
-  if(name MATCHES "^(wire|server|client|.*_proto)$")
-    gradpool_shorten_sanitized_build(gradpool_${name} rpc)
-  else()
-    gradpool_shorten_sanitized_build(gradpool_${name} core)
-  endif()
 endfunction()
 
 # gradpool_library(NAME [DEPS...]) builds this folder and those below it as gradpool::NAME.
@@ -46,9 +66,6 @@ function(gradpool_program name)
   add_executable(${name} ${ARG_SOURCES})
   gradpool_configure(${name})
   target_link_libraries(${name} PRIVATE ${ARG_DEPS})
-  if("GTest::gmock" IN_LIST ARG_DEPS)
-    gradpool_shorten_sanitized_build(${name} test)
-  endif()
 endfunction()
 
 # gradpool_proto(NAME FILE) generates the messages of proto/FILE as gradpool::NAME.

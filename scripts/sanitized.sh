@@ -18,6 +18,5 @@ build_sanitized() {
     "-DGRADPOOL_SANITIZER=address,undefined" -DGRADPOOL_LIBFUZZER=ON -DGRADPOOL_BUILD_EXAMPLES=OFF
   )
   # The other build, and the linter, see to warnings.
-  CI=false CCACHE_SLOPPINESS=pch_defines,time_macros,include_file_mtime,include_file_ctime \
-    build_in "$SANITIZED" "${options[*]}" "$@"
+  CI=false build_in "$SANITIZED" "${options[*]}" "$@"
 }

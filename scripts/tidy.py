@@ -1,7 +1,8 @@
 """Runs clang-tidy, with thread-safety analysis, on the files that have changed since they passed.
 
 A file's pass is remembered under a hash of all that could change it: the tool, its settings, the
-compiler's flags, and the text of the file and of every header that it includes.
+compiler's flags, and the text of the file and of every header that it includes. Files are checked
+in the batches in which they are compiled.
 """
 
 import argparse
@@ -9,6 +10,7 @@ import functools
 import hashlib
 import json
 import os
+import re
 import subprocess
 import sys
 from concurrent.futures import ThreadPoolExecutor
@@ -19,7 +21,9 @@ TIDY = [
     "clang-tidy-22",
     "--quiet",
     "--header-filter=.*",
+    f"--config-file={ROOT / '.clang-tidy'}",
     "--extra-arg=-Wthread-safety",
+    "--extra-arg=-Wuninitialized",
     "--extra-arg=-Wno-unknown-warning-option",
     "--extra-arg=-Wno-ignored-optimization-argument",
     "--extra-arg=-Wno-unused-command-line-argument",
@@ -45,6 +49,13 @@ def read_includes(build: Path) -> dict[Path, list[Path]]:
     return includes
 
 
+def sources_of(file: Path, build: Path) -> list[Path]:
+    """The project's files that are compiled as `file`, which may be a batch or generated code."""
+    if not file.is_relative_to(build):
+        return [file]
+    return [Path(path) for path in re.findall(r'^#include "(/.*)"', file.read_text(), re.MULTILINE)]
+
+
 def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--build", type=Path, required=True)
@@ -65,13 +76,18 @@ def main() -> int:
     files = [
         file
         for file in commands
-        if not file.is_relative_to(build)
-        and any(file.is_relative_to(path.resolve()) for path in arguments.paths)
+        if any(
+            source.resolve().is_relative_to(path.resolve())
+            for source in sources_of(file, build)
+            for path in arguments.paths
+        )
     ]
 
     def passes(file: Path) -> bool:
         flags = commands[file].replace(str(ROOT), "").replace(" -Werror", "")
-        key = "\n".join([*settings, flags, *map(digest, includes.get(file, []))])
+        # A batch's own text has only the paths of this clone.
+        texts = [path for path in includes.get(file, []) if path.parent.name != "Unity"]
+        key = "\n".join([*settings, flags, *map(digest, texts)])
         record = cache / hashlib.sha256(key.encode()).hexdigest()
         if record.exists():
             return True
@@ -84,7 +100,7 @@ def main() -> int:
 
     with ThreadPoolExecutor(arguments.jobs) as pool:
         failures = list(pool.map(passes, files)).count(False)
-    print(f"clang-tidy: {len(files)} files, {failures} with findings")
+    print(f"clang-tidy: {len(files)} batches, {failures} with findings")
     return 1 if failures or not files else 0
 
 

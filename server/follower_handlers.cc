@@ -16,7 +16,7 @@ namespace {
 using cluster::Part;
 
 // Only shard 0 frees parts, so none is taken once it has been silent for this long.
-constexpr absl::Duration kLongestSilence = absl::Seconds(5);
+constexpr absl::Duration kSilenceThatStopsStaging = absl::Seconds(5);
 
 // A task that answers with the failure, or with what `fill(Store&, Reply&)` writes.
 template <typename Fill>
@@ -218,7 +218,7 @@ absl::Status Follow(const CallPtr& call) {
   const std::string& name = *ModelToSplit(request);
   call->SetSubject("model", name);
   GP_ASSIGN_OR_RETURN(cluster::Share share, follower.Find(name));
-  if (!call->host().links->Trouble(kLongestSilence).empty()) {
+  if (!call->host().links->Trouble(kSilenceThatStopsStaging).empty()) {
     return Retryable(absl::UnavailableError("it is cut off"));
   }
   if (call->is_preview()) {

@@ -17,7 +17,7 @@ namespace {
 
 // Unless it is patient, a shard that is to exit stops waiting for shard 0 once that has been silent
 // for this long.
-constexpr absl::Duration kLongestSilence = absl::Seconds(4);
+constexpr absl::Duration kSilenceThatEndsLeaving = absl::Seconds(4);
 
 class FollowerRole final : public Role {
  public:
@@ -98,7 +98,7 @@ class FollowerRole final : public Role {
     if (!sealed_) host_.links->Send(0, leaving);
     if (!sealed_ && (!folder_ || epoch_ == 0)) sealed_ = absl::OkStatus();
     while (!sealed_ || (!IsFinal(*sealed_) && departure.is_patient())) {
-      const std::string trouble = host_.links->Trouble(kLongestSilence, began);
+      const std::string trouble = host_.links->Trouble(kSilenceThatEndsLeaving, began);
       if (!trouble.empty() && !departure.is_patient()) {
         sealed_ = absl::UnavailableError("there is no last checkpoint: " + trouble);
       } else {

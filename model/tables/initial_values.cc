@@ -41,7 +41,7 @@ class Stream {
 
 // A 16-bit value is rounded from its float32 master, so that it is the same with and without a row.
 template <typename T>
-T Round(double value) {
+T RoundTo(double value) {
   return std::is_class_v<T> ? T(static_cast<float>(value)) : T(value);
 }
 
@@ -57,8 +57,8 @@ void WriteInitialValues(const Table& table, int64_t id, DType dtype, std::byte* 
     const std::span<T> row(reinterpret_cast<T*>(out), table.dim);
     for (size_t i = 0; i < row.size(); i += 2) {
       const auto [x, y] = table.init == Table::Init::kNormal ? stream.Normal() : stream.Uniform();
-      row[i] = Round<T>(x * table.init_scale);
-      if (i + 1 < row.size()) row[i + 1] = Round<T>(y * table.init_scale);
+      row[i] = RoundTo<T>(x * table.init_scale);
+      if (i + 1 < row.size()) row[i + 1] = RoundTo<T>(y * table.init_scale);
     }
   });
 }

@@ -8,7 +8,7 @@
 namespace gradpool::python {
 namespace {
 
-using Self = Owned<Loader>;
+using OwnedLoader = Owned<Loader>;
 // A tuple, because it goes to other processes: epoch, begin, end, file and first.
 using PieceFields = std::tuple<int64_t, int64_t, int64_t, int64_t, int64_t>;
 
@@ -24,34 +24,36 @@ Piece PieceOf(const PieceFields& fields) {
 }  // namespace
 
 void BindLoader(nb::module_& module) {
-  nb::class_<Self> loader(module, "Loader");
-  loader.def_prop_ro("epoch", [](Self& self) { return self->epoch(); });
-  loader.def_prop_ro("num_in_hand", [](Self& self) { return self->num_in_hand(); });
-  loader.def("set_epoch", [](Self& self, int64_t epoch) { Unwrap(self->SetEpoch(epoch)); });
-  loader.def("read_ahead",
-             [](Self& self, int64_t pieces, int64_t readers) { self->ReadAhead(pieces, readers); });
-  loader.def("await_batch", [](Self& self, bool wait, std::optional<Bookmark> unpushed) {
+  nb::class_<OwnedLoader> loader(module, "Loader");
+  loader.def_prop_ro("epoch", [](OwnedLoader& self) { return self->epoch(); });
+  loader.def_prop_ro("num_in_hand", [](OwnedLoader& self) { return self->num_in_hand(); });
+  loader.def("set_epoch", [](OwnedLoader& self, int64_t epoch) { Unwrap(self->SetEpoch(epoch)); });
+  loader.def("read_ahead", [](OwnedLoader& self, int64_t pieces, int64_t readers) {
+    self->ReadAhead(pieces, readers);
+  });
+  loader.def("await_batch", [](OwnedLoader& self, bool wait, std::optional<Bookmark> unpushed) {
     const Loader::Awaited awaited = Call({}, self, &Loader::Await, wait, unpushed);
     return nb::make_tuple(static_cast<int>(awaited.outcome), awaited.job);
   });
-  loader.def("plan", [](Self& self, int64_t reader) {
+  loader.def("plan", [](OwnedLoader& self, int64_t reader) {
     const std::optional<Piece> piece = self->Plan(reader);
     return piece ? std::optional(FieldsOf(*piece)) : std::nullopt;
   });
-  loader.def("indices_of",
-             [](Self& self, const PieceFields& piece) { return self->IndicesOf(PieceOf(piece)); });
-  loader.def("deliver", [](Self& self, const PieceFields& piece, int64_t count) {
+  loader.def("indices_of", [](OwnedLoader& self, const PieceFields& piece) {
+    return self->IndicesOf(PieceOf(piece));
+  });
+  loader.def("deliver", [](OwnedLoader& self, const PieceFields& piece, int64_t count) {
     return self->Deliver(PieceOf(piece), count);
   });
-  loader.def("draw", [](Self& self) -> nb::object {
+  loader.def("draw", [](OwnedLoader& self) -> nb::object {
     const std::optional<Batch> batch = self->Draw();
     if (!batch) return nb::none();
     nb::list pieces;
     for (const Piece& piece : batch->pieces) pieces.append(FieldsOf(piece));
     return nb::make_tuple(batch->ticket, batch->epoch, batch->step, batch->is_first, pieces);
   });
-  loader.def("begin", [](Self& self, uint64_t ticket) { self->Begin(ticket); });
-  loader.def("put_back", [](Self& self, int64_t keep, Timeout timeout) {
+  loader.def("begin", [](OwnedLoader& self, uint64_t ticket) { self->Begin(ticket); });
+  loader.def("put_back", [](OwnedLoader& self, int64_t keep, Timeout timeout) {
     Call(timeout, self, &Loader::PutBack, keep);
   });
 }

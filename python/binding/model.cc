@@ -12,7 +12,7 @@
 namespace gradpool::python {
 namespace {
 
-using Self = Owned<Model>;
+using OwnedModel = Owned<Model>;
 using Names = std::optional<std::vector<std::string>>;
 using Parts = std::vector<int64_t>;
 using Since = std::optional<Bookmark>;
@@ -30,112 +30,114 @@ void ReadRiders(const nb::dict& fields, PushOptions& options) {
   if (fields.contains("hand")) options.hand = nb::cast<HandOfBatches&>(fields["hand"]).hand;
 }
 
-void BindTraining(nb::class_<Self>& model) {
-  model.def("pull", [](Self& self, const Nesting& nesting, Names names,
+void BindTraining(nb::class_<OwnedModel>& model) {
+  model.def("pull", [](OwnedModel& self, const Nesting& nesting, Names names,
                        std::optional<int64_t> min_step, Timeout timeout, Since since) {
     return ToPython(
         CallWith(PullOptions{std::move(names), min_step, {}, since}, timeout, self, &Model::Pull),
         nesting);
   });
-  model.def("push", [](Self& self, nb::handle gradients, int64_t local_step, double weight,
+  model.def("push", [](OwnedModel& self, nb::handle gradients, int64_t local_step, double weight,
                        Metrics metrics, HyperparametersByGroup values, Timeout timeout) {
     return ToPython(CallWith(PushOptions{weight, std::move(metrics), std::move(values)}, timeout,
                              self, &Model::Push, ReadGradients(gradients), local_step));
   });
-  model.def("step", [](Self& self, const Nesting& nesting, nb::handle gradients, int64_t local_step,
-                       double weight, Metrics metrics, HyperparametersByGroup values, Names names,
-                       Timeout timeout, const std::optional<nb::dict>& riders) {
-    PushOptions options = {weight, std::move(metrics), std::move(values), std::move(names)};
-    if (riders) ReadRiders(*riders, options);
-    return ToPython(CallWith(std::move(options), timeout, self, &Model::Step,
-                             ReadGradients(gradients), local_step),
-                    nesting);
-  });
-  model.def("take_hand", [](Self& self) { return HandOfBatches{self->TakeHand()}; });
-  model.def("loader", [](Self& self, nb::handle dataset, const std::string& name) {
+  model.def(
+      "step", [](OwnedModel& self, const Nesting& nesting, nb::handle gradients, int64_t local_step,
+                 double weight, Metrics metrics, HyperparametersByGroup values, Names names,
+                 Timeout timeout, const std::optional<nb::dict>& riders) {
+        PushOptions options = {weight, std::move(metrics), std::move(values), std::move(names)};
+        if (riders) ReadRiders(*riders, options);
+        return ToPython(CallWith(std::move(options), timeout, self, &Model::Step,
+                                 ReadGradients(gradients), local_step),
+                        nesting);
+      });
+  model.def("take_hand", [](OwnedModel& self) { return HandOfBatches{self->TakeHand()}; });
+  model.def("loader", [](OwnedModel& self, nb::handle dataset, const std::string& name) {
     return Owned(Unwrap(self->OpenLoader(ReadDataset(dataset), name)));
   });
-  model.def("edit", [](Self& self, nb::handle variables, nb::handle masks, nb::handle extras,
+  model.def("edit", [](OwnedModel& self, nb::handle variables, nb::handle masks, nb::handle extras,
                        Since only_at, Timeout timeout) {
     return CallWith(EditOptions{ReadTensors(masks), ReadExtras(extras), only_at}, timeout, self,
                     &Model::Edit, ReadTensors(variables));
   });
-  model.def("gradient_buffers", [](Self& self, const Nesting& nesting, const Names& names) {
+  model.def("gradient_buffers", [](OwnedModel& self, const Nesting& nesting, const Names& names) {
     return nesting.Nest(
         Blocking({}, [&](const CallOptions&) { return self->GradientBuffers(names); }));
   });
-  model.def("skip", [](Self& self, int64_t local_step, Timeout timeout) {
+  model.def("skip", [](OwnedModel& self, int64_t local_step, Timeout timeout) {
     return ToPython(Call(timeout, self, &Model::Skip, local_step));
   });
-  model.def("take", [](Self& self, Timeout timeout) {
+  model.def("take", [](OwnedModel& self, Timeout timeout) {
     return ToPython(Call(timeout, self, &Model::Take));
   });
-  model.def("assign", [](Self& self, nb::handle variables, Timeout timeout) {
+  model.def("assign", [](OwnedModel& self, nb::handle variables, Timeout timeout) {
     return Call(timeout, self, &Model::Assign, ReadTensors(variables));
   });
 }
 
-void BindTables(nb::class_<Self>& model) {
-  model.def("lookup", [](Self& self, nb::handle ids, bool create, Timeout timeout) {
+void BindTables(nb::class_<OwnedModel>& model) {
+  model.def("lookup", [](OwnedModel& self, nb::handle ids, bool create, Timeout timeout) {
     return ToPython(
         CallWith(LookupOptions{create}, timeout, self, &Model::Lookup, ReadTensors(ids)));
   });
   model.def("import_rows",
-            [](Self& self, const std::string& table, nb::handle rows, Timeout timeout) {
+            [](OwnedModel& self, const std::string& table, nb::handle rows, Timeout timeout) {
               Call(timeout, self, &Model::ImportRows, table, ReadRows(rows));
             });
-  model.def("export_rows", [](Self& self, const std::string& table, bool with_state, int64_t part,
-                              int64_t parts, Timeout timeout) {
+  model.def("export_rows", [](OwnedModel& self, const std::string& table, bool with_state,
+                              int64_t part, int64_t parts, Timeout timeout) {
     return ToPython(
         CallWith(ExportOptions{with_state, part, parts}, timeout, self, &Model::ExportRows, table));
   });
 }
 
-void BindCoordination(nb::class_<Self>& model) {
-  model.def("leave", [](Self& self, Timeout timeout) { Call(timeout, self, &Model::Leave); });
-  model.def("claim", [](Self& self, const std::string& key, Timeout timeout) {
+void BindCoordination(nb::class_<OwnedModel>& model) {
+  model.def("leave", [](OwnedModel& self, Timeout timeout) { Call(timeout, self, &Model::Leave); });
+  model.def("claim", [](OwnedModel& self, const std::string& key, Timeout timeout) {
     return Call(timeout, self, &Model::Claim, key);
   });
   model.def("begin_task",
-            [](Self& self, const std::string& key, bool wait, Since since, Timeout timeout) {
+            [](OwnedModel& self, const std::string& key, bool wait, Since since, Timeout timeout) {
               const TaskClaim claim =
                   CallWith(TaskOptions{wait, since}, timeout, self, &Model::BeginTask, key);
               return nb::make_tuple(claim.won, claim.job);
             });
-  model.def("finish_task", [](Self& self, const std::string& key, Since since, Timeout timeout) {
-    CallWith(TaskOptions{.since = since}, timeout, self, &Model::FinishTask, key);
-  });
-  model.def("abandon_task", [](Self& self, const std::string& key, Timeout timeout) {
+  model.def("finish_task",
+            [](OwnedModel& self, const std::string& key, Since since, Timeout timeout) {
+              CallWith(TaskOptions{.since = since}, timeout, self, &Model::FinishTask, key);
+            });
+  model.def("abandon_task", [](OwnedModel& self, const std::string& key, Timeout timeout) {
     Call(timeout, self, &Model::AbandonTask, key);
   });
-  model.def("claim_part", [](Self& self, const std::string& key, int64_t parts,
+  model.def("claim_part", [](OwnedModel& self, const std::string& key, int64_t parts,
                              const Parts& finished, Timeout timeout) {
     return ToPython(Call(timeout, self, &Model::ClaimPart, key, parts, finished));
   });
-  model.def("finish_parts", [](Self& self, const std::string& key, int64_t parts,
+  model.def("finish_parts", [](OwnedModel& self, const std::string& key, int64_t parts,
                                const Parts& finished, Timeout timeout) {
     Call(timeout, self, &Model::FinishParts, key, parts, finished);
   });
 }
 
-void BindState(nb::class_<Self>& model) {
-  model.def("set_hyperparameters", [](Self& self, const Hyperparameters& values,
+void BindState(nb::class_<OwnedModel>& model) {
+  model.def("set_hyperparameters", [](OwnedModel& self, const Hyperparameters& values,
                                       const std::string& group, Timeout timeout) {
     Call(timeout, self, &Model::SetHyperparameters, values, group);
   });
-  model.def("reconfigure", [](Self& self, nb::handle fields, Timeout timeout) {
+  model.def("reconfigure", [](OwnedModel& self, nb::handle fields, Timeout timeout) {
     Call(timeout, self, &Model::Reconfigure, ReadSettingsEdit(fields));
   });
-  model.def("state_dict", [](Self& self, Timeout timeout) {
+  model.def("state_dict", [](OwnedModel& self, Timeout timeout) {
     return ToPython(Call(timeout, self, &Model::StateDict));
   });
-  model.def("load_state_dict", [](Self& self, nb::handle state, Timeout timeout) {
+  model.def("load_state_dict", [](OwnedModel& self, nb::handle state, Timeout timeout) {
     Call(timeout, self, &Model::LoadStateDict, ReadState(state));
   });
-  model.def("checkpoint", [](Self& self, const std::string& tag, Timeout timeout) {
+  model.def("checkpoint", [](OwnedModel& self, const std::string& tag, Timeout timeout) {
     return Call(timeout, self, &Model::Checkpoint, tag);
   });
-  model.def("info", [](Self& self, Timeout timeout) {
+  model.def("info", [](OwnedModel& self, Timeout timeout) {
     return ToPython(Call(timeout, self, &Model::Info));
   });
 }
@@ -144,10 +146,10 @@ void BindState(nb::class_<Self>& model) {
 
 void BindModel(nb::module_& module) {
   const nb::class_<HandOfBatches> hand(module, "Hand");
-  nb::class_<Self> model(module, "Model");
-  model.def_prop_ro("name", [](Self& self) { return self->name(); });
-  model.def_prop_ro("created", [](Self& self) { return self->created(); });
-  model.def("layout", [](Self& self) { return LayoutOf(self->spec()); });
+  nb::class_<OwnedModel> model(module, "Model");
+  model.def_prop_ro("name", [](OwnedModel& self) { return self->name(); });
+  model.def_prop_ro("created", [](OwnedModel& self) { return self->created(); });
+  model.def("layout", [](OwnedModel& self) { return LayoutOf(self->spec()); });
   BindTraining(model);
   BindTables(model);
   BindCoordination(model);

@@ -6,7 +6,7 @@
 namespace gradpool::test {
 namespace {
 
-constexpr int64_t kSize = 100'000;
+constexpr int64_t kUnsavedSize = 100'000;
 
 class DurableStopping : public OnShards {
  protected:
@@ -22,9 +22,9 @@ class DurableStopping : public OnShards {
 
   const SmallDisk disk_{folder_.path()};
   Daemons daemons_ = Launch();
-  const Model a_ = Open(daemons_, "a", VectorModel(kSize, {.quorum = 2}));
-  const Model b_ = Open(daemons_, "b", VectorModel(kSize, {.quorum = 2}));
-  const NamedGradients ones_ = {{"w", Filled(kSize, 1)}};
+  const Model a_ = Open(daemons_, "a", VectorModel(kUnsavedSize, {.quorum = 2}));
+  const Model b_ = Open(daemons_, "b", VectorModel(kUnsavedSize, {.quorum = 2}));
+  const NamedGradients ones_ = {{"w", Filled(kUnsavedSize, 1)}};
 };
 INSTANTIATE_TEST_SUITE_P(, DurableStopping, testing::Values(1, 3),
                          testing::PrintToStringParamName());
@@ -130,9 +130,9 @@ TEST_P(DurableStoppingInACluster, AShardOutwaitsAnotherThatIsFrozen) {
   const int leaving = GetParam();
   const Scratch folder;
   Daemons daemons(folder.path(), 2);
-  const Model model = Open(daemons, "a", VectorModel(kSize));
+  const Model model = Open(daemons, "a", VectorModel(kUnsavedSize));
   Must(model.Checkpoint());
-  Must(model.Step({{"w", Filled(kSize, 1)}}, 0));
+  Must(model.Step({{"w", Filled(kUnsavedSize, 1)}}, 0));
 
   daemons[1 - leaving].Signal(SIGSTOP);
   daemons[leaving].Signal(SIGTERM);

@@ -7,11 +7,11 @@ namespace {
 
 using testing::IsEmpty;
 
-constexpr int64_t kSize = 300;
+constexpr int64_t kPushSize = 300;
 
 // In a cluster, only the last shard sees `last`.
 NamedGradients EndingIn(double last, DType dtype = DType::kFloat32) {
-  std::vector<double> values(kSize, 1);
+  std::vector<double> values(kPushSize, 1);
   values.back() = last;
   return {{"w", Tensor::Vector(values).Cast(dtype)}};
 }
@@ -46,7 +46,7 @@ TEST(BadPushTest, OneThatWouldOverflowIsRefusedAndOneThatWouldNotCounts) {
   for (int i = 0; const auto& c : kCases) {
     SCOPED_TRACE(i);
     const Model model = Must(client.OpenModel(
-        std::to_string(i++), {.variables = {{"w", Tensor::Zeros(c.dtype, {kSize})}},
+        std::to_string(i++), {.variables = {{"w", Tensor::Zeros(c.dtype, {kPushSize})}},
                               .optimizer = c.optimizer,
                               .settings = {.max_norm = c.max_norm}}));
     const auto result = model.Step(EndingIn(c.value, c.dtype), 0, {.weight = c.weight});
@@ -64,8 +64,8 @@ TEST(BadPushTest, OneThatWouldOverflowIsRefusedAndOneThatWouldNotCounts) {
 TEST(BadPushTest, OneFarFromTheRestCountsAndOnlyItsWorkerIsNamed) {
   for (const int bad_step : {0, 5}) {
     const LocalServer server;
-    const Model bad = Open(server, "bad", VectorModel(kSize, {.quorum = 2}));
-    const Model good = Open(server, "good", VectorModel(kSize, {.quorum = 2}));
+    const Model bad = Open(server, "bad", VectorModel(kPushSize, {.quorum = 2}));
+    const Model good = Open(server, "good", VectorModel(kPushSize, {.quorum = 2}));
     for (int step = 0; step < 8; ++step) {
       Must(bad.Push(EndingIn(step == bad_step ? 2e6 + 1 : 1), step));
       Must(good.Step(EndingIn(1), step));
@@ -127,23 +127,23 @@ TEST(BadPushTest, NobodyIsNamedForGradientsThatVanishComeBackOrRiseTogether) {
 
 TEST(AgreedTest, AnEditOfABufferOrAnExtraOutlastsThePushesThatWereUnderWay) {
   const LocalServer server;
-  ModelSpec spec = VectorModel(kSize, {.quorum = 3});
-  spec.variables["mean"] = Filled(kSize, 0);
+  ModelSpec spec = VectorModel(kPushSize, {.quorum = 3});
+  spec.variables["mean"] = Filled(kPushSize, 0);
   spec.buffers["mean"] = BufferRule::kAverage;
   const Model early = Open(server, "early", spec);
   const Model editor = Open(server, "editor", spec);
   const Model late = Open(server, "late", spec);
   const auto extra = [](const char* data) { return Extras{{"note", {Form{"U8", {1}}, "", data}}}; };
   const auto push = [&](const Model& model, float mean, int step) {
-    Must(model.Push({{"w", Filled(kSize, 1)}, {"mean", Filled(kSize, mean)}}, step,
+    Must(model.Push({{"w", Filled(kPushSize, 1)}, {"mean", Filled(kPushSize, mean)}}, step,
                     {.extras = extra("p")}));
   };
   for (const Model& model : {early, editor, late}) Must(model.Pull());
 
   push(early, 1, 0);
-  Must(editor.Edit({{"mean", Filled(kSize, 50)}}, {.extras = extra("e")}));
+  Must(editor.Edit({{"mean", Filled(kPushSize, 50)}}, {.extras = extra("e")}));
   push(late, 2, 0);
-  Must(editor.Push({{"w", Filled(kSize, 1)}}, 0));
+  Must(editor.Push({{"w", Filled(kPushSize, 1)}}, 0));
 
   const Snapshot now = Must(late.Pull());
   EXPECT_TRUE(IsAll(now.variables.at("w"), -1));

@@ -13,7 +13,7 @@ ModelSpec CountingModel(int64_t size, const Settings& settings = {}) {
   return spec;
 }
 
-Snapshot Train(const Model& model, const Snapshot& now, const std::vector<int64_t>& samples) {
+Snapshot TrainOn(const Model& model, const Snapshot& now, const std::vector<int64_t>& samples) {
   Tensor gradient = Filled(now.variables.at("w").size(), 0);
   for (const int64_t sample : samples) --gradient.mutable_values<float>()[sample];
   return Must(model.Step({{"w", gradient}}, now.step));
@@ -29,7 +29,7 @@ TEST(CountedTest, WorkersWithBackupsTrainOnEachSampleOnceAnEpoch) {
     while (loader.epoch() < 3) {
       while (const std::optional<Batch> batch = Must(loader.Next())) {
         EXPECT_THAT(batch->indices.size(), testing::AnyOf(8, 3));
-        now = Train(model, now, batch->indices);
+        now = TrainOn(model, now, batch->indices);
       }
     }
     EXPECT_TRUE(IsAll(Must(model.Pull()).variables.at("w"), 3));
@@ -55,7 +55,7 @@ TEST(CountedTest, AStreamHasOneShortBatchWhateverItsFilesAreLike) {
     while (const auto batch = Must(loader.Next())) {
       if (batch->step > now.step) now = Must(model.Pull());
       if (batch->samples.size() != 8) short_batches += batch->samples.size() == 5 ? 1 : 100;
-      now = Train(model, now, batch->samples);
+      now = TrainOn(model, now, batch->samples);
     }
     EXPECT_TRUE(IsAll(Must(model.Pull()).variables.at("w"), 1));
   });
@@ -78,13 +78,13 @@ TEST(CountedTest, AStateCarriesTheLedgerToAnotherModel) {
   const Client client = ConnectAs(server.address(), "a");
   const Dataset dataset = {.size = 20, .batch_size = 4};
   const Model first = Must(client.OpenModel("first", CountingModel(20)));
-  Train(first, Must(first.Pull()), Must(Must(first.OpenLoader(dataset)).Next())->indices);
+  TrainOn(first, Must(first.Pull()), Must(Must(first.OpenLoader(dataset)).Next())->indices);
 
   const Model second = Must(client.OpenModel("second", CountingModel(20)));
   Must(second.LoadStateDict(Must(first.StateDict())));
   const Loader loader = Must(second.OpenLoader(dataset));
   Snapshot now = Must(second.Pull());
-  while (const auto batch = Must(loader.Next())) now = Train(second, now, batch->indices);
+  while (const auto batch = Must(loader.Next())) now = TrainOn(second, now, batch->indices);
   EXPECT_EQ(now.step, 5);
   EXPECT_TRUE(IsAll(now.variables.at("w"), 1));
 }

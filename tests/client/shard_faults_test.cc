@@ -11,10 +11,10 @@
 namespace gradpool::test {
 namespace {
 
-constexpr int64_t kSize = 9;
+constexpr int64_t kSplitSize = 9;
 const CallOptions kOneSecond = {.timeout = absl::Seconds(1)};
 
-NamedGradients Ones() { return {{"w", Filled(kSize, 1)}}; }
+NamedGradients Ones() { return {{"w", Filled(kSplitSize, 1)}}; }
 
 testing::AssertionResult Names(const absl::Status& status, Cluster& cluster, int shard) {
   const auto code = absl::IsUnavailable(status) ? kUnavailable : kDeadlineExceeded;
@@ -33,7 +33,7 @@ TEST(ShardFaultsTest, EveryCallThatAPausedShardHoldsUpTimesOutAndNamesIt) {
   for (const int paused : {1, 0}) {
     const Scratch folder;
     Cluster cluster(2, {"--data-dir", folder.path()});
-    ModelSpec spec = VectorModel(kSize);
+    ModelSpec spec = VectorModel(kSplitSize);
     spec.optimizer.reset();
     const Model model = Open(cluster, "a", spec);
     Must(model.Push(Ones(), 0));
@@ -56,7 +56,7 @@ TEST(ShardFaultsTest, EveryCallThatAPausedShardHoldsUpTimesOutAndNamesIt) {
 TEST(DurableTest, AJobNamesAShardThatCrashedAndGoesOnWhenItReturns) {
   const Scratch folder;
   Cluster cluster(3, {"--data-dir", folder / "{shard}"});
-  ModelSpec spec = VectorModel(kSize, {.max_norm = 100});
+  ModelSpec spec = VectorModel(kSplitSize, {.max_norm = 100});
   const Model model = Open(cluster, "a", spec);
   int64_t step = 0;
   for (const int shard : {2, 0, 1}) {
@@ -81,7 +81,7 @@ TEST(DurableTest, AJobNamesAShardThatCrashedAndGoesOnWhenItReturns) {
 TEST(DurableTest, SigtermToAnyShardLosesNoStepOfTheCluster) {
   const Scratch folder;
   Cluster cluster(3, {"--data-dir", folder / "{shard}"});
-  const Model model = Open(cluster, "a", VectorModel(kSize));
+  const Model model = Open(cluster, "a", VectorModel(kSplitSize));
   int64_t step = 0;
   for (const std::vector<int>& ended : std::vector<std::vector<int>>{{1}, {0}, {2, 1}, {0, 1, 2}}) {
     StepTo(model, step += 3);
@@ -99,7 +99,7 @@ TEST(DurableTest, SigtermToAnyShardLosesNoStepOfTheCluster) {
 TEST(DurableTest, SigtermUnderLoadLeavesEveryVerdictTrue) {
   const Scratch folder;
   Cluster cluster(2, {"--data-dir", folder.path()});
-  const Model model = Open(cluster, "a", VectorModel(kSize));
+  const Model model = Open(cluster, "a", VectorModel(kSplitSize));
   std::atomic<bool> is_over = false;
   auto accepted = std::async(std::launch::async, [&] {
     int64_t count = 0;
@@ -123,7 +123,7 @@ TEST(DurableTest, SigtermUnderLoadLeavesEveryVerdictTrue) {
 TEST(DurableTest, AShardThatWakesToASigtermStillGetsItsLastCheckpoint) {
   const Scratch folder;
   Cluster cluster(2, {"--data-dir", folder.path()});
-  const Model model = Open(cluster, "a", VectorModel(kSize));
+  const Model model = Open(cluster, "a", VectorModel(kSplitSize));
   Must(model.Checkpoint());
   StepTo(model, 3);
   cluster[1].Freeze();
@@ -138,7 +138,7 @@ TEST(DurableTest, AShardThatWakesToASigtermStillGetsItsLastCheckpoint) {
 
 TEST(ShardFaultsTest, AStrayProcessThatCallsItselfAShardDisturbsNothing) {
   const LocalServer server({}, 2);
-  const Model model = Open(server, "a", VectorModel(kSize));
+  const Model model = Open(server, "a", VectorModel(kSplitSize));
   StepTo(model, 2);
 
   const Server stray =
@@ -169,7 +169,7 @@ TEST(ShardFaultsTest, AShardThatCannotReachTheFirstIsNamed) {
 TEST(ShardFaultsTest, StopEndsEveryShardAndTheCallsThatWait) {
   const Scratch folder;
   Cluster cluster(3, {"--data-dir", folder.path()});
-  const Model model = Open(cluster, "a", VectorModel(kSize));
+  const Model model = Open(cluster, "a", VectorModel(kSplitSize));
   auto waiting = model.PullAsync({.min_step = 1});
   AwaitWaiters(model, 1);
 
@@ -181,7 +181,7 @@ TEST(ShardFaultsTest, StopEndsEveryShardAndTheCallsThatWait) {
 
 TEST(ShardFaultsTest, InfoReportsAShardThatIsDown) {
   Cluster cluster(3);
-  Open(cluster, "a", VectorModel(kSize));
+  Open(cluster, "a", VectorModel(kSplitSize));
   cluster.End(2, SIGKILL);
 
   const Client monitor = Must(Connect(cluster.address(1), {.require_all_shards = false}));
@@ -194,18 +194,18 @@ TEST(ShardFaultsTest, InfoReportsAShardThatIsDown) {
 
 TEST(ShardFaultsTest, WithNoDataFolderARestartEmptiesEveryShard) {
   Cluster cluster(2);
-  const Model model = Open(cluster, "a", VectorModel(kSize));
+  const Model model = Open(cluster, "a", VectorModel(kSplitSize));
   StepTo(model, 2);
   cluster.Start(1);
   EXPECT_TRUE(Fails(model.Pull(), kNotFound));
-  EXPECT_TRUE(IsAll(Must(Open(cluster, "a", VectorModel(kSize)).Pull()).variables.at("w"), 0));
+  EXPECT_TRUE(IsAll(Must(Open(cluster, "a", VectorModel(kSplitSize)).Pull()).variables.at("w"), 0));
 }
 
 TEST(DurableTest, AClusterThatLacksAShardsFolderRefusesToStartAndTouchesNothing) {
   for (const int lost : {0, 1}) {
     const Scratch folder;
     Cluster cluster(2, {"--data-dir", folder / "{shard}"});
-    const Model model = Open(cluster, "a", VectorModel(kSize));
+    const Model model = Open(cluster, "a", VectorModel(kSplitSize));
     StepTo(model, 2);
     for (const int shard : {0, 1}) ASSERT_EQ(cluster.End(shard, SIGTERM), 0);
     std::filesystem::rename(folder / std::to_string(lost), folder / "away");

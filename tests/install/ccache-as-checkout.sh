@@ -7,7 +7,10 @@ source=$PWD/_deps/gradpool-src binary=$PWD/_deps/gradpool-build
 if [[ ${*: -1} != "$PWD"/_deps/* ]]; then exec "$@"; fi
 
 mkdir -p "$source/build"
-ln -sT "$binary/generated" "$source/build/generated" 2>/dev/null || [[ -L $source/build/generated ]]
+for folder in "$binary"/*/; do
+  link=$source/build/$(basename "$folder")
+  ln -sT "$folder" "$link" 2>/dev/null || [[ -L $link ]]
+done
 words=("${@/"$binary"/"$source/build"}")
 words=("${words[@]/#_deps/"$PWD/_deps"}")  # The outputs, which stay where they are.
 cd "$source/build"

@@ -10,7 +10,7 @@ namespace {
 
 using absl::Milliseconds;
 
-constexpr int kWorkers = 4;
+constexpr int kTeamSize = 4;
 constexpr int kRunLength = 300;  // In usual step times.
 constexpr double kJitter = 0.05;
 constexpr std::array kStepTimes = {Milliseconds(5), Milliseconds(20), Milliseconds(300),
@@ -30,10 +30,10 @@ class Backups : public ModelFixture {
     Create(settings);
     next_duration_ = [&](int worker) {
       const double jitter = 1 + kJitter * (2 * Uniform() - 1);
-      return usual * jitter * (worker == kWorkers - 1 ? odd_factor() : 1);
+      return usual * jitter * (worker == kTeamSize - 1 ? odd_factor() : 1);
     };
     // They start at different times, as processes do.
-    for (int worker = 0; worker < kWorkers; ++worker) {
+    for (int worker = 0; worker < kTeamSize; ++worker) {
       clock.Advance(usual * Uniform());
       model_->Pull(std::to_string(worker), 0,
                    [=, this](const auto& reading) { Compute(worker, reading->version->step); });
@@ -65,7 +65,7 @@ class Backups : public ModelFixture {
 
   std::mt19937 random_{1};
   std::function<absl::Duration(int)> next_duration_;
-  std::array<Clock::TimerId, kWorkers> timers_ = {};
+  std::array<Clock::TimerId, kTeamSize> timers_ = {};
 };
 
 TEST_F(Backups, DoNotStarveAWorkerThatIsUpToAQuarterSlower) {

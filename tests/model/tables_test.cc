@@ -13,7 +13,6 @@ namespace {
 using ::testing::ElementsAre;
 using ::testing::IsEmpty;
 using ::testing::Key;
-constexpr auto kInvalid = absl::StatusCode::kInvalidArgument;
 constexpr auto kExhausted = absl::StatusCode::kResourceExhausted;
 constexpr auto kZeros = Table::Init::kZeros;
 
@@ -49,8 +48,10 @@ TEST(TableTest, AnyInt64IsAnIdInALookupOfAnyShape) {
   EXPECT_EQ(rows.shape(), (Shape{2, 2, 1}));
   EXPECT_THAT(rows.ToDoubles(), ElementsAre(-4, -7, -3, -1));
   EXPECT_THAT(IdsOf(Export(learner)), ElementsAre(INT64_MIN, -1, 0, INT64_MAX));
-  EXPECT_TRUE(Fails(learner.parameters.CheckLookup({{"t", Floats({1})}}), kInvalid, {"int64"}));
-  EXPECT_TRUE(Fails(learner.parameters.CheckLookup({{"u", ids}}), kInvalid, {"\"u\"", "\"t\""}));
+  EXPECT_TRUE(Fails(learner.parameters.CheckLookup({{"t", Floats({1})}}),
+                    absl::StatusCode::kInvalidArgument, {"int64"}));
+  EXPECT_TRUE(Fails(learner.parameters.CheckLookup({{"u", ids}}),
+                    absl::StatusCode::kInvalidArgument, {"\"u\"", "\"t\""}));
 }
 
 TEST(TableTest, InitialValuesDependOnlyOnTheSeedAndTheId) {
@@ -263,7 +264,8 @@ TEST(TableTest, PartsOfAnExportRebuildTheTable) {
   EXPECT_THAT(rows.state,
               ElementsAre(Key("exp_avg"), Key("exp_avg_sq"), Key("master"), Key("step")));
   EXPECT_EQ(rows.state["master"].ToDoubles(), Export(source).state["master"].ToDoubles());
-  EXPECT_TRUE(Fails(copy.parameters.CheckExport("t", 3, 3), kInvalid, {"part is 3 of 3"}));
+  EXPECT_TRUE(Fails(copy.parameters.CheckExport("t", 3, 3), absl::StatusCode::kInvalidArgument,
+                    {"part is 3 of 3"}));
   EXPECT_EQ(copy.parameters.ExportBytes({"t"}), 900 * (8 + 3 * 2));
 }
 
@@ -284,7 +286,8 @@ TEST(TableTest, ImportOverwritesRowsAndTheirState) {
       {{rows.indices, rows.values, {{"last_used", Ids({1})}}}, "int64[3, 2]"},
   };
   for (const auto& [bad, message] : kCases) {
-    EXPECT_TRUE(Fails(learner.parameters.Import("t", bad, 1), kInvalid, {"table \"t\"", message}));
+    EXPECT_TRUE(Fails(learner.parameters.Import("t", bad, 1), absl::StatusCode::kInvalidArgument,
+                      {"table \"t\"", message}));
   }
 }
 

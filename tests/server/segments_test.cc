@@ -29,7 +29,7 @@ constexpr int64_t kSize = 1 << 16;
 constexpr int64_t kBytes = kSize * sizeof(float);
 constexpr int64_t kRows = 1024;
 
-v1::ExchangeRequest Frame(const std::string& text) {
+v1::ExchangeRequest ParsedFrame(const std::string& text) {
   v1::ExchangeRequest frame;
   if (!google::protobuf::TextFormat::ParseFromString(text, &frame))
     throw std::invalid_argument(text);
@@ -59,7 +59,7 @@ class SegmentsTest : public testing::Test {
   }
 
   v1::ExchangeResponse Ask(const std::string& text) {
-    exchange_.Send(Frame(text));
+    exchange_.Send(ParsedFrame(text));
     return Must(exchange_.Receive<v1::ExchangeResponse>());
   }
 
@@ -182,19 +182,19 @@ TEST_F(SegmentsTest, AShortcutNeedsThePasswordAndSendsWhatIsLargeBackToTheStream
   EXPECT_FALSE(OpenShortcut(offer_.countersign()));
   const wire::Shortcut shortcut = OpenShortcut(offer_.password()).value();
 
-  shortcut.Send(wire::MakeFrame(Frame("request { pull { name: 'm' } } inbox: 1")));
+  shortcut.Send(wire::MakeFrame(ParsedFrame("request { pull { name: 'm' } } inbox: 1")));
   v1::ExchangeResponse answer;
   Must(wire::ParseMessage(shortcut.Next(kPatience).frame, answer));
   EXPECT_TRUE(answer.payload_in_inbox());
 
-  shortcut.Send(wire::MakeFrame(Frame("request { pull { name: 'm' } }")));
+  shortcut.Send(wire::MakeFrame(ParsedFrame("request { pull { name: 'm' } }")));
   EXPECT_EQ(shortcut.Next(kPatience).kind, kDetour);
   EXPECT_EQ(Must(exchange_.Receive<v1::ExchangeResponse>()).payload().size(), kBytes);
 }
 
 TEST_F(SegmentsTest, AClientThatNeverReadsItsShortcutLosesItsStream) {
   const wire::Shortcut shortcut = OpenShortcut(offer_.password()).value();
-  const grpc::ByteBuffer unknown_method = wire::MakeFrame(Frame("request {}"));
+  const grpc::ByteBuffer unknown_method = wire::MakeFrame(ParsedFrame("request {}"));
   const std::jthread flood([&](const std::stop_token& stop) {
     while (!stop.stop_requested()) shortcut.Send(unknown_method);
   });

@@ -15,7 +15,7 @@ namespace {
 
 using enum absl::StatusCode;
 
-constexpr int kEvents = 80;
+constexpr int kAccumulatorEvents = 80;
 constexpr uint64_t kIncarnation = 7;
 const std::string kName = "g";
 
@@ -86,7 +86,7 @@ class AccumulatorWorld {
   }
 
   void Play() {
-    for (int event = 0; event < kEvents && !history_.failed(); ++event) {
+    for (int event = 0; event < kAccumulatorEvents && !history_.failed(); ++event) {
       if (history_.Percent(2)) LetResultsExpire();
       history_.Percent(8) ? Crowd() : Act();
       fake_.executor.RunAll();

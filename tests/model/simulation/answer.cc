@@ -13,12 +13,11 @@ auto ExactFields(const Answer& a) {
   return std::tie(a.code, a.undecided, a.accepted, a.incarnation, a.step, a.count);
 }
 
-std::string ToString(const Answer& answer) {
+std::string Show(const Answer& answer) {
   if (answer.code != absl::StatusCode::kOk) return absl::StatusCodeToString(answer.code);
   if (answer.undecided) return "undecided";
   return absl::StrCat("accepted=", answer.accepted, " incarnation=", answer.incarnation,
-                      " step=", answer.step, " count=", answer.count,
-                      simulation::ToString(answer.values));
+                      " step=", answer.step, " count=", answer.count, ToString(answer.values));
 }
 
 }  // namespace
@@ -85,8 +84,8 @@ void Compare(History& history, const Answer& actual, const Answer& expected,
       std::ranges::equal(actual.values, expected.values, close)) {
     return;
   }
-  history.Fail(absl::StrCat("the answer to ", what, "\n  is        ", ToString(actual),
-                            "\n  should be ", ToString(expected)));
+  history.Fail(absl::StrCat("the answer to ", what, "\n  is        ", Show(actual),
+                            "\n  should be ", Show(expected)));
 }
 
 void CheckAnswers(History& history, const std::vector<WaitPtr>& waits, bool at_rest) {
@@ -100,7 +99,7 @@ void CheckAnswers(History& history, const std::vector<WaitPtr>& waits, bool at_r
     if (wait->answers.size() > 1) {
       history.Fail("two answers to " + wait->name);
     } else if (!wait->expected) {
-      history.Fail("no answer is due to " + wait->name + ", but it got " + ToString(answer));
+      history.Fail("no answer is due to " + wait->name + ", but it got " + Show(answer));
     } else if (!wait->superseded || answer.code != absl::StatusCode::kAborted) {
       Compare(history, answer, *wait->expected, wait->name);
     }

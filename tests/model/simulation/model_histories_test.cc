@@ -13,7 +13,7 @@
 namespace gradpool::simulation {
 namespace {
 
-constexpr int kEvents = 120;
+constexpr int kModelEvents = 120;
 constexpr uint64_t kPushBytes = 1000;
 constexpr uint64_t kVersionBytes = 2 * kRows * sizeof(double);
 
@@ -44,7 +44,7 @@ class ModelWorld {
 
   void Play() {
     using W = ModelWorld;
-    for (int event = 0; event < kEvents && !history_.failed(); ++event) {
+    for (int event = 0; event < kModelEvents && !history_.failed(); ++event) {
       const int as_optimizer = has_optimizer_ ? 1 : 20;
       history_.Act(*this, {{130, &W::SendPush},
                            {25, &W::Retry},
