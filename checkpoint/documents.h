@@ -22,6 +22,8 @@ namespace gradpool::checkpoint {
 inline constexpr int64_t kFormatVersion = 2;
 
 using Steps = std::map<std::string, int64_t>;
+// By model. One that is created anew under its name has another origin.
+using Origins = std::map<std::string, uint64_t>;
 
 // What a file must be like.
 struct Seal {
@@ -38,6 +40,7 @@ struct Manifest {
   absl::Time since;                    // When the folder's first checkpoint was written.
   bool is_interim = false;             // It came before its time, for a creation or a deletion.
   std::vector<std::string> diverging;  // Of the models.
+  Origins origins;
 };
 
 // What a shard tells shard 0 of the part that it has written.
@@ -49,6 +52,7 @@ struct Receipt {
   Steps accumulators;
   Seal part;
   std::vector<std::string> diverging;
+  Origins origins;
 };
 
 // A safetensors file of a part. The checksum is its header's.

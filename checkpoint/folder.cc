@@ -22,7 +22,8 @@ std::string MarkPath(const std::string& folder) { return folder + "/has-committe
 
 Listed ListedFrom(int64_t number, const Manifest& manifest, std::string text) {
   Listed listed = {number,          manifest.tag,   manifest.written,    manifest.models,
-                   std::move(text), manifest.since, manifest.is_interim, manifest.diverging};
+                   std::move(text), manifest.since, manifest.is_interim, manifest.diverging,
+                   manifest.origins};
   listed.steps.insert(manifest.accumulators.begin(), manifest.accumulators.end());
   return listed;
 }
@@ -59,6 +60,7 @@ absl::StatusOr<Manifest> ManifestOf(int64_t number, int shards,
   manifest.models = receipts[0].models;
   manifest.accumulators = receipts[0].accumulators;
   manifest.diverging = receipts[0].diverging;
+  manifest.origins = receipts[0].origins;
   return manifest;
 }
 

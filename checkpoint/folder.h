@@ -27,6 +27,7 @@ struct Listed {
   absl::Time since;
   bool is_interim = false;
   std::vector<std::string> diverging;
+  std::map<std::string, uint64_t> origins;
   uint64_t bytes = 0;  // In this folder.
 };
 

@@ -40,6 +40,14 @@ List NewestOfEachPeriod(const List& list, absl::Duration length) {
   return newest;
 }
 
+bool HasEnded(const std::string& name, const Listed& before, const Listed& after) {
+  const auto later = after.steps.find(name);
+  if (later == after.steps.end() || later->second < before.steps.at(name)) return true;
+  // Its successor may have overtaken it.
+  return before.origins.contains(name) && after.origins.contains(name) &&
+         before.origins.at(name) != after.origins.at(name);
+}
+
 // The last ones before something was deleted or went back, by the steps at stake, most first.
 List Endings(const List& all) {
   std::multimap<int64_t, const Listed*, std::greater<>> by_steps;
@@ -47,8 +55,7 @@ List Endings(const List& all) {
        ++i) {
     int64_t most = 0;
     for (const auto& [name, step] : all[i]->steps) {
-      const auto later = all[i - 1]->steps.find(name);
-      if (later == all[i - 1]->steps.end() || later->second < step) most = std::max(most, step);
+      if (HasEnded(name, *all[i], *all[i - 1])) most = std::max(most, step);
     }
     if (most > 0) by_steps.emplace(most, all[i]);
   }

@@ -308,6 +308,7 @@ struct Fields<Manifest> {
     field("since", value.since);
     field("is_interim", value.is_interim);
     field("diverging", value.diverging);
+    field("origins", value.origins);
   }
 };
 
@@ -321,6 +322,7 @@ struct Fields<Receipt> {
     field("accumulators", value.accumulators);
     field("part", value.part);
     field("diverging", value.diverging);
+    field("origins", value.origins);
   }
 };
 

@@ -37,6 +37,7 @@ Json ManifestFromFormat1(Json manifest) {
   manifest["since"] = manifest.value("written", Json());
   manifest["is_interim"] = false;
   manifest["diverging"] = Json::array();
+  manifest["origins"] = Json::object();
   return manifest;
 }
 

@@ -106,6 +106,7 @@ absl::StatusOr<Receipt> WriteContents(const std::string& part, Shard shard, Cont
   // The tables come last. Until the rest is written, the first step doubles its memory.
   for (auto& [name, model] : contents.models) {
     receipt.models[name] = model.step;
+    receipt.origins[name] = model.records.origin;
     if (model.records.norms.is_diverging()) receipt.diverging.push_back(name);
     GP_ASSIGN_OR_RETURN(document.models[name], writer.WriteModel(model, shard));
   }

@@ -22,7 +22,10 @@ void PeerWatch::Hear(const std::string& worker, double measure) {
   if (measure == 0) return;
   if (measure > factor_ * typical_) suspects_.push_back({worker, measure});
   ++heard_since_count_;
-  if (votes_.size() == kMostVotes && !votes_.contains(worker)) return;
+  if (!votes_.contains(worker)) {
+    if (votes_.size() == kMostVotes) return;
+    heard_since_count_ = kMostVotes;  // A new vote may move the median far.
+  }
   Vote& vote = votes_[worker];
   vote = {std::max(measure, kFade * vote.peak), step_};
 }

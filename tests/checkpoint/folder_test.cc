@@ -247,7 +247,11 @@ TEST_F(DurableFolder, AnyChangeToAnyFileIsFound) {
     std::vector<std::string> spoilt = {"", sound + " ", sound.substr(0, sound.size() - 1)};
     for (const size_t at : {size_t{0}, size_t{7}, sound.size() - 1})
       spoilt.emplace_back(sound)[at] ^= 64;
-    for (int i = 0; i < 20; ++i) spoilt.emplace_back(sound)[random() % sound.size()] ^= 1;
+    while (spoilt.size() < 26) {
+      const size_t at = random() % sound.size();
+      // A changed version reads as a newer format, which the test of those covers.
+      if (!sound.substr(0, at).ends_with("\"version\": ")) spoilt.emplace_back(sound)[at] ^= 1;
+    }
     for (const std::string& bytes : spoilt) {
       WriteFile(path, bytes);
       ASSERT_TRUE(Fails(ReadNewest(folder), kDataLoss, {path}));

@@ -31,18 +31,21 @@ INSTANTIATE_TEST_SUITE_P(, DurableStopping, testing::Values(1, 3),
 
 TEST_P(DurableStopping, AStopThatCannotSaveFailsAndWaitingCallsGoOn) {
   const Accumulator sum = Must(daemons_.Connect().OpenAccumulator("g"));
+  Must(a_.Checkpoint());
+  disk_.SetFull(daemons_, true);
+  Must(a_.Push(ones_, 1));
+  Must(b_.Step(ones_, 1));
   auto take = sum.TakeAsync(1);
-  auto step = a_.StepAsync(ones_, 1);
+  auto step = a_.StepAsync(ones_, 2);
   AwaitWaiters(sum, 1);
   AwaitWaiters(b_, 1);
-  disk_.SetFull(daemons_, true);
 
   const Outcome stopped = RunGradpool({"stop", daemons_.address()});
 
   EXPECT_EQ(stopped.status, 1);
   EXPECT_THAT(stopped.text, HasSubstr(disk_.complaint()));
   EXPECT_THAT(stopped.text, HasSubstr("--force"));
-  EXPECT_TRUE(Must(b_.Step(ones_, 1)).accepted);
+  EXPECT_TRUE(Must(b_.Step(ones_, 2)).accepted);
   EXPECT_TRUE(Must(step.get()).accepted);
   Must(sum.Apply(Floats({7}), 0));
   EXPECT_EQ(Must(take.get()).item(), 7);
@@ -54,7 +57,7 @@ TEST_P(DurableStopping, AStopThatCannotSaveFailsAndWaitingCallsGoOn) {
   EXPECT_TRUE(Fails(waiting.get(), kUnavailable, {"shutting down"}));
   EXPECT_EQ(daemons_.Wait(), Everywhere(0));
   daemons_.Start();
-  EXPECT_TRUE(IsAll(Must(a_.Pull()).variables.at("w"), -2));
+  EXPECT_TRUE(IsAll(Must(a_.Pull()).variables.at("w"), -3));
 }
 
 TEST_P(DurableStopping, AFullDiskHoldsUpNoStopThatHasNothingToSave) {

@@ -153,6 +153,21 @@ TEST_P(DurableTakingBack, AWorkerIsToldHowManyStepsAreLostWhenItsModelIsCreatedA
   EXPECT_EQ(Must(anew.Info()).accepted, 0);
 }
 
+TEST_P(DurableTakingBack, ADeletedModelIsKeptThoughAnotherOfItsNameOvertakesIt) {
+  const Daemons daemons = Launch({{"--keep-checkpoints", "1"}});
+  const Client client = daemons.Connect();
+  Train(Must(client.OpenModel("m", AdamWithATable())), 2);
+  const int64_t last = Must(client.Checkpoint()).number;
+  Must(client.Delete("m"));
+  const Model successor = Must(client.OpenModel("m", AdamWithATable()));
+  for (int i = 0; i < 4; ++i) {
+    Train(successor, 3);
+    Must(client.Checkpoint());
+  }
+  Must(client.Restore("m", {.checkpoint = last}));
+  EXPECT_EQ(Must(Must(client.OpenModel("m", AdamWithATable())).Pull()).step, 2);
+}
+
 TEST_P(DurableTakingBack, AFullDiskTakesNeitherTheSourceNorTheNewestFew) {
   const SmallDisk disk(folder_.path());
   const Daemons daemons = Launch({{"--keep-checkpoints", "2"}});

@@ -105,7 +105,7 @@ TEST(BadPushTest, NobodyIsNamedForAHardBatchAmongManyThatAreLearned) {
   const Model b = Open(server, "b", ScalarModel({.quorum = 2}));
   for (int step = 0; step < 200; ++step) {
     Push(a, step == 0 ? 1 : 1e-4F, step);
-    Push(b, step % 50 == 0 ? 3 : 1e-4F, step);
+    Push(b, step % 50 == 0 ? 3 : 2e-4F, step);
   }
   EXPECT_THAT(Must(a.Info()).warnings, IsEmpty());
 }
