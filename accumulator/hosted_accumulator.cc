@@ -23,7 +23,7 @@ Tensor Charged(const Tensor& tensor, MemoryBudget& budget) {
 
 template <typename Kind>
 std::shared_ptr<HostedAccumulator<Kind>> HostedAccumulator<Kind>::Create(
-    const AccumulatorSpec& spec, uint64_t incarnation, Runtime runtime) {
+    const AccumulatorSpec& spec, uint64_t incarnation, const Runtime& runtime) {
   std::shared_ptr<HostedAccumulator> self(new HostedAccumulator(spec, incarnation, runtime));
   MutexLock lock(self->mu_);
   self->alarm_.OnRing([weak = std::weak_ptr(self)] {
@@ -34,7 +34,7 @@ std::shared_ptr<HostedAccumulator<Kind>> HostedAccumulator<Kind>::Create(
 
 template <typename Kind>
 absl::StatusOr<std::shared_ptr<HostedAccumulator<Kind>>> HostedAccumulator<Kind>::Restore(
-    SavedAccumulator saved, uint64_t incarnation, Runtime runtime) {
+    SavedAccumulator saved, uint64_t incarnation, const Runtime& runtime) {
   if (saved.sparse != std::is_same_v<Kind, SparseKind>) {
     return InvalidArgument("the saved accumulator is %s", saved.sparse ? "sparse" : "dense");
   }
@@ -84,7 +84,7 @@ void HostedAccumulator<Kind>::Save(std::function<void(SavedAccumulator)> done) {
 
 template <typename Kind>
 HostedAccumulator<Kind>::HostedAccumulator(const AccumulatorSpec& spec, uint64_t incarnation,
-                                           Runtime runtime)
+                                           const Runtime& runtime)
     : spec_(spec),
       runtime_(runtime),
       strand_(std::make_shared<Strand>(runtime.executor)),

@@ -36,12 +36,12 @@ class HostedAccumulator : public std::enable_shared_from_this<HostedAccumulator<
 
   // Requires a valid spec.
   static std::shared_ptr<HostedAccumulator> Create(const AccumulatorSpec& spec,
-                                                   uint64_t incarnation, Runtime runtime);
+                                                   uint64_t incarnation, const Runtime& runtime);
   // Requires a valid spec too. InvalidArgument if the rest does not fit it or is of the other kind,
   // and ResourceExhausted if there is no room for the sum.
   static absl::StatusOr<std::shared_ptr<HostedAccumulator>> Restore(SavedAccumulator saved,
                                                                     uint64_t incarnation,
-                                                                    Runtime runtime);
+                                                                    const Runtime& runtime);
 
   // Gives `done` the state after the calls made so far, also once it is closed. The budget counts
   // the sum for as long as it is held.
@@ -90,7 +90,7 @@ class HostedAccumulator : public std::enable_shared_from_this<HostedAccumulator<
     absl::Time expires;
   };
 
-  HostedAccumulator(const AccumulatorSpec& spec, uint64_t incarnation, Runtime runtime);
+  HostedAccumulator(const AccumulatorSpec& spec, uint64_t incarnation, const Runtime& runtime);
 
   absl::Status CheckRoomFor(const Gradient& gradient) const ABSL_EXCLUSIVE_LOCKS_REQUIRED(mu_);
   Admission Record(bool accepted) ABSL_EXCLUSIVE_LOCKS_REQUIRED(mu_);

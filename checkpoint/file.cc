@@ -212,6 +212,11 @@ std::optional<uint64_t> FreeBytesAt(const std::string& path) {
   return space.available;
 }
 
+absl::Status CheckWritable(const std::string& folder) {
+  if (faccessat(AT_FDCWD, folder.c_str(), W_OK | X_OK, AT_EACCESS) == 0) return absl::OkStatus();
+  return Cannot("write to the folder", folder, errno);
+}
+
 absl::Status MakeFolders(const std::string& path) {
   const std::string parent = ParentOf(path);
   GP_ASSIGN_OR_RETURN(const bool has_parent, Exists(parent));

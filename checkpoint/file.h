@@ -62,6 +62,7 @@ std::string Absolute(const std::string& path);
 absl::StatusOr<bool> Exists(const std::string& path);
 // InvalidArgument unless `path` is a plain file, or free. A rename would replace even a device.
 absl::Status CheckReplaceable(const std::string& path);
+absl::Status CheckWritable(const std::string& folder);
 // The names in a folder, sorted.
 absl::StatusOr<std::vector<std::string>> ListFolder(const std::string& path);
 

@@ -80,6 +80,13 @@ std::vector<CheckpointInfo> InfoOf(const std::vector<Listed>& all) {
   return infos;
 }
 
+absl::Status NoCheckpointIn(const std::string& folder) {
+  return Failure(absl::StatusCode::kNotFound,
+                 "%s has no checkpoint that can be restored. By default a daemon's folder is "
+                 "gradpool-data/PORT, under where it was started",
+                 QuotePath(folder));
+}
+
 uint64_t BytesWithNoTag(const std::vector<Listed>& all) {
   uint64_t bytes = 0;
   for (const Listed& one : all) bytes += one.tag.empty() ? one.bytes : 0;
@@ -119,6 +126,12 @@ absl::StatusOr<Folder> Folder::Open(const std::string& path, Shard shard) {
                    QuotePath(path), lock.status().message());
   }
   GP_RETURN_IF_ERROR(lock.status());
+  GP_RETURN_IF_ERROR(CheckWritable(absolute));
+  if (shard.index == 0 && (*lock)->follows_a_crash()) {
+    Log(LogLevel::kWarning, "the last server on " + QuotePath(path) +
+                                " crashed or was killed, so any steps after the newest checkpoint "
+                                "are lost");
+  }
   GP_ASSIGN_OR_RETURN(const std::vector<Found> all, FindCheckpoints(absolute));
   for (const Found& found : all) {
     if (shard.index > 0 || found.set_aside || Exists(ManifestPath(found.path)).value_or(true))

@@ -35,6 +35,9 @@ CheckpointInfo InfoOf(const Listed& listed);
 // Leaves out those whose manifest cannot be read.
 std::vector<CheckpointInfo> InfoOf(const std::vector<Listed>& all);
 
+// NotFound, for someone who may have named the wrong folder.
+absl::Status NoCheckpointIn(const std::string& folder);
+
 uint64_t BytesWithNoTag(const std::vector<Listed>& all);
 
 // As Folder::List, with no lock, so a server may be using the folder. Checkpoints that are in

@@ -105,7 +105,8 @@ absl::StatusOr<std::unique_ptr<FolderLock>> FolderLock::Take(const std::string& 
   if (!is_free) GP_RETURN_IF_ERROR(AwaitDeath(holder, path));
 
   std::unique_ptr<FolderLock> lock(new FolderLock(path, std::move(file)));
-  if (const absl::Status written = lock->Write(1); !written.ok()) {
+  lock->follows_a_crash_ = holder.beat != kReleased;
+  if (absl::Status written = lock->Write(1); !written.ok()) {
     if (!has_flock) return written;
     // A full disk must not keep a server from starting.
     MutexLock guard(lock->mu_);

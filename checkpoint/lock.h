@@ -29,6 +29,9 @@ class FolderLock {
   // Call it before each change to the folder. Once another has taken the lock, it always fails.
   absl::Status Check();
 
+  // Whether the holder before never let go.
+  bool follows_a_crash() const { return follows_a_crash_; }
+
  private:
   FolderLock(std::string path, std::optional<File> flocked);
 
@@ -40,6 +43,7 @@ class FolderLock {
   const std::string path_;
   const std::optional<File> flocked_;
   const uint64_t token_;
+  bool follows_a_crash_ = false;
   Event releasing_;
   std::thread beater_;
 

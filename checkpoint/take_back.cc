@@ -4,6 +4,7 @@
 #include <map>
 #include <utility>
 
+#include "absl/strings/str_cat.h"
 #include "absl/strings/str_join.h"
 #include "base/status.h"
 #include "base/text.h"
@@ -12,12 +13,12 @@ namespace gradpool::checkpoint {
 
 absl::StatusOr<Listed> ChooseSource(const std::vector<Listed>& all, const Wish& wish) {
   std::map<std::string, int64_t> everything;
-  std::vector<int64_t> having_it;
+  std::vector<std::string> having_it;
   const bool is_chosen = wish.number || !wish.tag.empty();
   for (const Listed& one : all) {
     everything.insert(one.steps.begin(), one.steps.end());
     if (!one.steps.contains(wish.name)) continue;
-    having_it.push_back(one.number);
+    having_it.push_back(absl::StrCat(one.number, one.tag.empty() ? "" : " " + Quote(one.tag)));
     if (wish.number.value_or(one.number) != one.number) continue;
     if (!wish.tag.empty() && wish.tag != one.tag) continue;
     if (is_chosen || std::ranges::count(one.diverging, wish.name) == 0) return one;

@@ -9,6 +9,7 @@
 #include "base/text.h"
 #include "checkpoint/export.h"
 #include "checkpoint/file.h"
+#include "checkpoint/folder.h"
 #include "checkpoint/survey.h"
 #include "cli/commands.h"
 #include "cli/daemon.h"
@@ -76,8 +77,7 @@ absl::Status Inspect(const std::string& folder, int attempts = 100) {
   GP_ASSIGN_OR_RETURN(all, checkpoint::Survey(folder));
   const auto is_finished = [](const Surveyed& one) { return one.manifest && !one.set_aside; };
   if (attempts > 1 && std::ranges::any_of(all, is_finished)) return Inspect(folder, attempts - 1);
-  return Failure(absl::StatusCode::kNotFound, "%s has no checkpoint that can be restored",
-                 QuotePath(folder));
+  return checkpoint::NoCheckpointIn(folder);
 }
 
 absl::Status ExportModel(const checkpoint::ExportRequest& request) {

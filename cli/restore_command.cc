@@ -22,8 +22,10 @@ struct Options {
   Daemon daemon;
 };
 
-// As "trainer:7411" does, which other commands take in this place.
-bool EndsInPort(const std::string& word) {
+// As "trainer:7411" may, which other commands take in this place.
+bool NameMayBeAddress(const Options& options) {
+  if (options.wish.number || !options.wish.tag.empty() || !options.data_dir.empty()) return false;
+  const std::string& word = options.wish.name;
   const size_t colon = word.rfind(':');
   return colon != std::string::npos && colon + 1 < word.size() &&
          std::ranges::all_of(word.substr(colon + 1), absl::ascii_isdigit);
@@ -43,7 +45,7 @@ void Print(const std::vector<CheckpointInfo>& all, const std::string& only) {
   }
   Lines lines;
   if (rows.size() > 1) {
-    AddTable(rows, "lrrllrl", "", lines);
+    AddTable(rows, "rrrllrl", "", lines);
     lines.insert(lines.end(), {"", "Take one back with: gradpool restore NAME [--checkpoint N]"});
   } else {
     lines.push_back("No checkpoint has " + (only.empty() ? "anything" : Quote(only)) + ".");
@@ -79,21 +81,39 @@ absl::StatusOr<CheckpointInfo> TakeBack(const Options& options) {
   return checkpoint::InfoOf(*source);
 }
 
+// The newest checkpoints have the restored step, and the one before them has what was replaced.
+void SayHowToUndo(const std::vector<CheckpointInfo>& all, const CheckpointInfo& source,
+                  const std::string& name) {
+  const auto is_as_restored = [&](const CheckpointInfo& one) {
+    return one.steps.contains(name) && one.steps.at(name) == source.steps.at(name);
+  };
+  const auto before =
+      std::find_if_not(std::ranges::find_if(all, is_as_restored), all.end(), is_as_restored);
+  if (before == all.end() || before->number < source.number || !before->steps.contains(name))
+    return;
+  absl::PrintF("To return to step %d, restore it with --checkpoint %d\n", before->steps.at(name),
+               before->number);
+}
+
 absl::Status Restore(Options options) {
   checkpoint::Wish& wish = options.wish;
   const bool is_chosen = wish.number || !wish.tag.empty();
-  const bool has_place = !options.daemon.address.empty() || !options.data_dir.empty();
-  if (EndsInPort(wish.name) && !has_place && !is_chosen && !options.only_list)
+  if (wish.number && !wish.tag.empty())
+    return InvalidArgument("--checkpoint and --tag each choose a checkpoint; give only one");
+  if (NameMayBeAddress(options) && options.daemon.address.empty())
     options.daemon.address = std::exchange(wish.name, "");
   if (wish.name.empty() || options.only_list) {
     if (is_chosen) return InvalidArgument("--checkpoint and --tag are for taking back a NAME");
     GP_ASSIGN_OR_RETURN(const std::vector<CheckpointInfo> all, List(options));
+    if (all.empty() && !options.data_dir.empty())
+      return checkpoint::NoCheckpointIn(options.data_dir);
     Print(all, wish.name);
     return absl::OkStatus();
   }
   GP_ASSIGN_OR_RETURN(const CheckpointInfo source, TakeBack(options));
   absl::PrintF("%s is back at step %d, from checkpoint %d of %s ago\n", Quote(wish.name),
                source.steps.at(wish.name), source.number, Span(source.age));
+  if (const auto all = List(options); all.ok()) SayHowToUndo(*all, source, wish.name);
   return absl::OkStatus();
 }
 
@@ -123,6 +143,9 @@ Command RestoreCommand() {
                                              "Work on this folder, with no daemon"))},
       .run = [options] { return Restore(*options); }};
   AddDaemonFlags(command, options->daemon);
+  std::ranges::find(command.flags, "address", &Flag::name)->is_overruled = [options] {
+    return NameMayBeAddress(*options);
+  };
   return command;
 }
 

@@ -27,7 +27,7 @@ absl::Status ChooseDataDir(ServerFlags& flags) {
     return absl::OkStatus();
   flags.server.data_dir = absl::StrFormat("gradpool-data/%d", address.port);
   GP_RETURN_IF_ERROR(server::Validate(flags.server));
-  const absl::Status made = checkpoint::MakeFolders(flags.server.data_dir);
+  absl::Status made = checkpoint::MakeFolders(flags.server.data_dir);
   if (made.ok()) return made;
   return Failure(made.code(),
                  "%s. Name a folder for checkpoints with --data-dir, or pass --in-memory",
@@ -55,7 +55,9 @@ absl::Status Serve(ServerFlags flags) {
 
   GP_ASSIGN_OR_RETURN(Server server, Server::Start(options));
   if (options.data_dir.empty()) {
-    Announce("there is no --data-dir, so models live in memory and nothing is saved");
+    Announce(
+        absl::StrFormat("%s, models live in memory and nothing is saved",
+                        flags.in_memory ? "with --in-memory" : "with port 0 and no --data-dir"));
   } else {
     Announce("checkpoints are saved in " +
              checkpoint::QuotePath(checkpoint::Absolute(options.data_dir)));

@@ -281,7 +281,7 @@ absl::StatusOr<std::vector<Answer>> Handle::CallAll(std::vector<Request> request
   return Failure(
       absl::StatusCode::kNotFound,
       "%s. The %d %s that this worker knew of %s lost, unless `gradpool restore` lists a "
-      "checkpoint that has the model",
+      "checkpoint that has the model, or the daemon had another --data-dir before",
       answers.status().message(), steps, steps == 1 ? "step" : "steps", steps == 1 ? "is" : "are");
 }
 

@@ -50,7 +50,7 @@ absl::Status Engine::CheckPieces(const ModelSpec& spec, Shard shard, const Named
 }
 
 Engine::Engine(const ModelSpec& spec, NamedTensors pieces, Charge footprint,
-               const Sharding& sharding, uint64_t incarnation, Runtime runtime)
+               const Sharding& sharding, uint64_t incarnation, const Runtime& runtime)
     : spec_(OutlineOf(spec)),
       share_(sharding.shard.count == 1 ? spec_ : ShareOf(*spec_, sharding.shard)),
       variable_bytes_(DensePushBytes(*share_)),
@@ -82,7 +82,8 @@ void Engine::KeepRoomForSlices(uint64_t bytes) {
 }
 
 absl::StatusOr<std::shared_ptr<Engine>> Engine::Restore(SavedModel& saved, const Sharding& sharding,
-                                                        uint64_t incarnation, Runtime runtime) {
+                                                        uint64_t incarnation,
+                                                        const Runtime& runtime) {
   GP_RETURN_IF_ERROR(AsDamage(Validate(saved.spec)));
   GP_RETURN_IF_ERROR(AsDamage(CheckPieces(saved.spec, sharding.shard, saved.variables)));
   absl::StatusOr<Charge> footprint = ChargeFor(saved.spec, sharding.shard, runtime.budget);

@@ -49,11 +49,12 @@ class Engine : public std::enable_shared_from_this<Engine> {
 
   // Takes over pieces that have passed CheckPieces.
   Engine(const ModelSpec& spec, NamedTensors pieces, Charge footprint, const Sharding& sharding,
-         uint64_t incarnation, Runtime runtime);
+         uint64_t incarnation, const Runtime& runtime);
   // Reads the tables' batches, and so may take long.
   static absl::StatusOr<std::shared_ptr<Engine>> Restore(SavedModel& saved,
                                                          const Sharding& sharding,
-                                                         uint64_t incarnation, Runtime runtime);
+                                                         uint64_t incarnation,
+                                                         const Runtime& runtime);
 
   // Of the whole model as it was created, with outlines for variables.
   const std::shared_ptr<const ModelSpec>& spec() const { return spec_; }

@@ -12,7 +12,7 @@ namespace gradpool {
 
 absl::StatusOr<std::shared_ptr<HostedModel>> HostedModel::Create(ModelSpec spec,
                                                                  uint64_t incarnation,
-                                                                 Runtime runtime) {
+                                                                 const Runtime& runtime) {
   GP_RETURN_IF_ERROR(Validate(spec));
   GP_ASSIGN_OR_RETURN(Charge footprint, Engine::ChargeFor(spec, {}, runtime.budget));
   NamedTensors values = spec.variables;
@@ -22,8 +22,8 @@ absl::StatusOr<std::shared_ptr<HostedModel>> HostedModel::Create(ModelSpec spec,
                runtime, {});
 }
 
-std::shared_ptr<HostedModel> HostedModel::Drive(std::shared_ptr<Engine> engine, Runtime runtime,
-                                                const Sharding& sharding) {
+std::shared_ptr<HostedModel> HostedModel::Drive(std::shared_ptr<Engine> engine,
+                                                const Runtime& runtime, const Sharding& sharding) {
   std::shared_ptr<HostedModel> model(new HostedModel(std::move(engine), runtime, sharding));
   MutexLock lock(model->mu_);
   model->alarm_.OnRing([weak = std::weak_ptr(model)] {
@@ -36,7 +36,8 @@ std::shared_ptr<HostedModel> HostedModel::Drive(std::shared_ptr<Engine> engine, 
   return model;
 }
 
-HostedModel::HostedModel(std::shared_ptr<Engine> engine, Runtime runtime, const Sharding& sharding)
+HostedModel::HostedModel(std::shared_ptr<Engine> engine, const Runtime& runtime,
+                         const Sharding& sharding)
     : engine_(std::move(engine)),
       spec_(engine_->spec()),
       strand_(engine_->strand()),

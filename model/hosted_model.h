@@ -103,14 +103,15 @@ class HostedModel : public std::enable_shared_from_this<HostedModel> {
 
   // For a lone server. Validates the spec, and takes over its variables.
   static absl::StatusOr<std::shared_ptr<HostedModel>> Create(ModelSpec spec, uint64_t incarnation,
-                                                             Runtime runtime);
+                                                             const Runtime& runtime);
   // For a new engine, which nothing else will drive.
-  static std::shared_ptr<HostedModel> Drive(std::shared_ptr<Engine> engine, Runtime runtime,
+  static std::shared_ptr<HostedModel> Drive(std::shared_ptr<Engine> engine, const Runtime& runtime,
                                             const Sharding& sharding);
 
   // Call Reopen when workers can reach it. Those who held a lease then have one period to push.
   static absl::StatusOr<std::shared_ptr<HostedModel>> Restore(SavedModel saved,
-                                                              uint64_t incarnation, Runtime runtime,
+                                                              uint64_t incarnation,
+                                                              const Runtime& runtime,
                                                               const Sharding& sharding = {});
   // Also undoes Close.
   void Reopen();
@@ -228,7 +229,7 @@ class HostedModel : public std::enable_shared_from_this<HostedModel> {
     std::function<bool(absl::Time now)> settle;  // Answers it, if it can. Runs under the mutex.
   };
 
-  HostedModel(std::shared_ptr<Engine> engine, Runtime runtime, const Sharding& sharding);
+  HostedModel(std::shared_ptr<Engine> engine, const Runtime& runtime, const Sharding& sharding);
 
   // The checks that need no lock.
   Core::Offer Examine(PushRequest& push) const;

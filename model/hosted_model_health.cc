@@ -44,7 +44,7 @@ absl::Status HostedModel::CheckSize(const Bundle& bundle, absl::Time now) {
 
 void HostedModel::HearSize(const Bundle& bundle) {
   const double norm = std::sqrt(bundle.size.squares);
-  norms_.Hear(norm);
+  norms_.Hear(norm, bundle.weight);
   peers_norms_.Hear(bundle.worker, norm);
   peers_weights_.Hear(bundle.worker, bundle.weight);
 }

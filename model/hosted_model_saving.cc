@@ -7,7 +7,7 @@ namespace gradpool {
 
 absl::StatusOr<std::shared_ptr<HostedModel>> HostedModel::Restore(SavedModel saved,
                                                                   uint64_t incarnation,
-                                                                  Runtime runtime,
+                                                                  const Runtime& runtime,
                                                                   const Sharding& sharding) {
   GP_ASSIGN_OR_RETURN(auto engine, Engine::Restore(saved, sharding, incarnation, runtime));
   std::shared_ptr<HostedModel> model = Drive(std::move(engine), runtime, sharding);

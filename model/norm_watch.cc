@@ -3,8 +3,6 @@
 #include <algorithm>
 #include <utility>
 
-#include "model/peer_watch.h"
-
 namespace gradpool {
 namespace {
 
@@ -13,13 +11,15 @@ constexpr double kFastestRise = 1.01;  // A step.
 
 }  // namespace
 
-void NormWatch::Hear(double norm) {
-  if (norm > 0) norms_.push_back(norm);
+void NormWatch::Hear(double norm, double weight) {
+  if (norm == 0) return;
+  weighted_norms_ += weight * norm;
+  weights_ += weight;
 }
 
 void NormWatch::EndStep() {
-  if (norms_.empty()) return;
-  const double norm = LowerMedian(std::exchange(norms_, {}));
+  if (weights_ == 0) return;
+  const double norm = std::exchange(weighted_norms_, 0) / std::exchange(weights_, 0);
   if (level_.first_steps < kFirstSteps) {
     ++level_.first_steps;
     level_.usual = std::max(level_.usual, norm);

@@ -2,11 +2,10 @@
 #pragma once
 
 #include <cstdint>
-#include <vector>
 
 namespace gradpool {
 
-// How large a model's gradients have been. A step's norm is here the median of its pushes'.
+// How large a model's gradients have been. A step's norm is here the weighted mean of its pushes'.
 struct NormLevel {
   // A model diverges once so many steps in a row have had this many times the usual norm.
   static constexpr int64_t kFarSteps = 3;
@@ -26,14 +25,16 @@ class NormWatch {
   explicit NormWatch(NormLevel level = {}) : level_(level) {}
 
   // For a push that counts. A norm of 0 says nothing.
-  void Hear(double norm);
+  void Hear(double norm, double weight);
   void EndStep();
 
   const NormLevel& level() const { return level_; }
 
  private:
   NormLevel level_;
-  std::vector<double> norms_;  // Of the step in progress.
+  // Sums over the step in progress.
+  double weighted_norms_ = 0;
+  double weights_ = 0;
 };
 
 }  // namespace gradpool

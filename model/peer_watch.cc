@@ -10,13 +10,14 @@ constexpr double kFade = 0.999;  // A push.
 constexpr int64_t kStepsAVoteLasts = 1000;
 constexpr size_t kMostVotes = 4096;
 
-}  // namespace
-
+// Of two, the lower, so that one bad worker cannot hide behind itself. Requires at least one.
 double LowerMedian(std::vector<double> values) {
   const auto middle = values.begin() + (std::ssize(values) - 1) / 2;
   std::ranges::nth_element(values, middle);
   return *middle;
 }
+
+}  // namespace
 
 void PeerWatch::Hear(const std::string& worker, double measure) {
   if (measure == 0) return;

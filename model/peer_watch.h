@@ -44,7 +44,4 @@ class PeerWatch {
   std::vector<Outlier> suspects_;  // Of the step in progress, by `typical_`.
 };
 
-// Of two, the lower, so that one bad worker cannot hide behind itself. Requires at least one.
-double LowerMedian(std::vector<double> values);
-
 }  // namespace gradpool

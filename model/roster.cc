@@ -178,7 +178,7 @@ std::vector<WorkerInfo> Roster::Info(absl::Time now) const {
   std::vector<WorkerInfo> info;
   for (const auto& [name, worker] : workers_) {
     const BadPushes& bad = worker.bad_pushes;
-    if (worker.accepted + worker.stale + bad.overflowing == 0) continue;
+    if (!worker.holds_lease && worker.accepted + worker.stale + bad.overflowing == 0) continue;
     info.push_back({name, worker.holds_lease, worker.pushed, worker.accepted, worker.stale,
                     now - worker.last_heard, worker.lateness, bad.outlying, bad.overflowing});
   }

@@ -5,7 +5,7 @@
 namespace gradpool {
 
 Store::Store(std::shared_ptr<const ModelSpec> spec, NamedTensors values, Charge footprint,
-             uint64_t incarnation, Runtime runtime)
+             uint64_t incarnation, const Runtime& runtime)
     : runtime_(runtime),
       footprint_(std::move(footprint)),
       parameters_(std::move(spec), std::move(values), runtime.executor, runtime.budget),

@@ -35,7 +35,7 @@ class Store {
   };
 
   Store(std::shared_ptr<const ModelSpec> spec, NamedTensors values, Charge footprint,
-        uint64_t incarnation, Runtime runtime);
+        uint64_t incarnation, const Runtime& runtime);
 
   // For its checks, from any thread.
   const Parameters& parameters() const { return parameters_; }

@@ -17,9 +17,19 @@ namespace {
 
 using checkpoint::Listed;
 
-absl::StatusOr<Hosted> RestoreAccumulator(SavedAccumulator saved, Runtime runtime) {
+absl::StatusOr<Hosted> RestoreAccumulator(SavedAccumulator saved, const Runtime& runtime) {
   if (saved.sparse) return HostedSparse::Restore(std::move(saved), RandomId(), runtime);
   return HostedDense::Restore(std::move(saved), RandomId(), runtime);
+}
+
+std::vector<std::string> LeaseHolders(const Registry& registry, const std::string& name) {
+  std::vector<std::string> holders;
+  const auto model = registry.FindModel(name);
+  if (!model.ok()) return holders;
+  for (const WorkerInfo& worker : (*model)->Info().workers) {
+    if (worker.holds_lease) holders.push_back(worker.name);
+  }
+  return holders;
 }
 
 }  // namespace
@@ -89,10 +99,25 @@ checkpoint::Retention Archive::RetentionOf(const std::vector<Listed>& all, bool 
   return {newest, std::min(folder_->Room(), others_room_) / 2, /*at_least=*/newest};
 }
 
+void Archive::WarnIfMaxDiskIsTight(uint64_t bytes_each) {
+  const ServerOptions& options = host_.options;
+  if (!options.max_disk || bytes_each == 0) return;
+  const uint64_t fitting = std::max<uint64_t>(1, *options.max_disk / bytes_each);
+  if (std::cmp_greater_equal(fitting, options.keep_checkpoints) ||
+      std::exchange(has_warned_of_max_disk_, true))
+    return;
+  Log(LogLevel::kWarning,
+      absl::StrFormat("a checkpoint takes %s, so within --max-disk %s only %d can be kept, and not "
+                      "the %d of --keep-checkpoints",
+                      FormatBytes(bytes_each), FormatBytes(*options.max_disk), fitting,
+                      options.keep_checkpoints));
+}
+
 absl::Status Archive::Prune(bool is_short_of_room) {
   GP_ASSIGN_OR_RETURN(const std::vector<Listed> all, folder_->List());
   if (all.empty() || !all.front().manifest.ok()) return absl::OkStatus();
   const Listed& newest = all.front();
+  WarnIfMaxDiskIsTight(newest.bytes);
   std::set<int64_t> keep = checkpoint::ChooseKept(all, RetentionOf(all, is_short_of_room));
   if (taking_back_from_) keep.insert(*taking_back_from_);
   v1::Chore chore;
@@ -208,6 +233,8 @@ absl::StatusOr<std::map<std::string, Hosted>> Archive::Load(const v1::Restore& r
   std::map<std::string, Hosted> objects;
   for (auto& [name, saved] : contents.models) {
     const uint64_t identity = restore.models().at(name);
+    // The workers of an old checkpoint may be long gone, and its first step would wait for them.
+    if (!restore.only().empty()) saved.records.lease_holders = LeaseHolders(host_.registry, name);
     const auto model =
         HostedModel::Restore(std::move(saved), identity, host_.runtime,
                              host_.leader ? host_.leader->ShardingOf(identity) : Sharding());

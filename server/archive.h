@@ -38,11 +38,15 @@ class Archive {
   // aside. If there is none that is, it fails and touches nothing. The registry must be clear.
   absl::StatusOr<Restored> Restore(const KeepWaiting& keep_waiting);
 
+  // Leaves the folder to another server. Nothing else may be called afterwards.
+  void Close() { folder_.reset(); }
+
  private:
   absl::StatusOr<checkpoint::Listed> Write(int64_t number, const std::string& tag, bool is_interim,
                                            const KeepWaiting& keep_waiting);
   checkpoint::Retention RetentionOf(const std::vector<checkpoint::Listed>& all,
                                     bool is_short_of_room);
+  void WarnIfMaxDiskIsTight(uint64_t bytes_each);
   absl::Status Prune(bool is_short_of_room);
   absl::StatusOr<Restored> RestoreFrom(std::optional<checkpoint::Listed> from,
                                        const KeepWaiting& keep_waiting);
@@ -55,6 +59,7 @@ class Archive {
   int64_t least_number_ = 0;                 // Above those in the other shards' folders.
   uint64_t others_room_ = UINT64_MAX;        // The least Folder::Room of the other shards.
   std::optional<int64_t> taking_back_from_;  // It is not pruned meanwhile.
+  bool has_warned_of_max_disk_ = false;
 };
 
 }  // namespace gradpool::server

@@ -40,6 +40,7 @@ class FollowerRole final : public Role {
     host_.follower->Close(reason);
     const absl::Status sealed = AwaitSeal(departure);
     thread_.join();
+    folder_.reset();  // For a successor.
     host_.follower->BeginEpoch(0, reason);
     return sealed;
   }

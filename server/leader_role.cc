@@ -75,6 +75,7 @@ class LeaderRole final : public Role, public Checkpointer {
           }))
         Seal(reason());
     }
+    archive_.Close();
     Change([this] {
       mu_.AssertHeld();
       has_stopped_ = true;
@@ -300,14 +301,21 @@ class LeaderRole final : public Role, public Checkpointer {
 
   // DataLoss only if what was not saved is gone, and never for a disk's own errors.
   absl::Status SaveForTheLastTime() {
-    const absl::Status saved = Save("").status();
-    // After any other failure than a full disk, the last checkpoint may be gone too.
-    const bool is_needless =
-        (absl::IsResourceExhausted(saved) || host_.registry.All().empty()) && !HasChanged();
-    if (saved.ok() || is_needless) return absl::OkStatus();
+    absl::Status saved = Save("").status();
+    if (saved.ok()) return saved;
+    // A failure other than a full disk may have taken the last checkpoint too.
+    const bool is_last_safe = absl::IsResourceExhausted(saved) || CanSeeAllOfTheLast();
+    if ((is_last_safe || host_.registry.All().empty()) && !HasChanged()) return absl::OkStatus();
     MutexLock lock(mu_);
     return must_recover_ ? absl::DataLossError(saved.message())
                          : absl::UnavailableError(saved.message());
+  }
+
+  bool CanSeeAllOfTheLast() const {
+    const auto all = checkpoint::ListCheckpoints(path_);
+    MutexLock lock(mu_);
+    return host_.links == nullptr && last_ && all.ok() && !all->empty() &&
+           all->front().manifest == last_->manifest;
   }
 
   bool ShouldSealAgain() const ABSL_EXCLUSIVE_LOCKS_REQUIRED(mu_) {

@@ -81,12 +81,11 @@ struct Parts {
   }
 
   ~Parts() {
-    // Each of the two takes a second or more, so they stop side by side.
-    std::thread stopping_metrics([this] { metrics.reset(); });
+    // Whoever sees the listener gone may start a successor, which needs the port of the metrics.
+    metrics.reset();
     if (links) links->Stop();
     if (listener) listener->Stop();
     segments.reset();
-    stopping_metrics.join();
     clock.Stop();
     pool.reset();
   }

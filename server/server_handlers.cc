@@ -1,4 +1,6 @@
 // The methods of the server as a whole.
+#include "base/log.h"
+#include "base/text.h"
 #include "base/version.h"
 #include "server/checkpointer.h"
 #include "server/description.h"
@@ -93,6 +95,7 @@ absl::Status Handle(const v1::DeleteRequest& request, const CallPtr& call) {
   call->SetSubject("deleting", request.name());
   GP_RETURN_IF_ERROR(call->host().registry.Delete(request.name(), call->id()));
   call->host().checkpointer->Soon();
+  Log(LogLevel::kInfo, Quote(request.name()) + " was deleted");
   return AnswerWith(*call, [](v1::AnyResponse& message) { message.mutable_delete_(); });
 }
 

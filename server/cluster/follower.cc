@@ -18,7 +18,7 @@ Parameters::Update UpdateOf(const v1::Flush& flush) {
 
 }  // namespace
 
-Follower::Follower(Shard shard, Runtime runtime, Send send, OnSave on_save)
+Follower::Follower(Shard shard, const Runtime& runtime, Send send, OnSave on_save)
     : shard_(shard),
       runtime_(runtime),
       send_(std::move(send)),

@@ -60,7 +60,7 @@ class Follower : public std::enable_shared_from_this<Follower> {
   using OnSave = std::function<void(const std::string& name, Engine& engine)>;
 
   // Create it with std::make_shared.
-  Follower(Shard shard, Runtime runtime, Send send, OnSave on_save);
+  Follower(Shard shard, const Runtime& runtime, Send send, OnSave on_save);
 
   // Drops all models and parts. Calls fail with `reason` until Open for the same epoch.
   void BeginEpoch(uint64_t epoch, const absl::Status& reason);

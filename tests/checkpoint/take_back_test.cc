@@ -97,6 +97,38 @@ TEST_P(DurableTakingBack, AJobThatDivergesIsToldSoAndGoesBackToBeforeThatAlsoAft
   EXPECT_THAT(Must(model.Info()).warnings, IsEmpty());
 }
 
+TEST_P(DurableTakingBack, OneBadWorkerOfTwoMakesAJobDiverge) {
+  const Daemons daemons = Launch();
+  const Model good = Open(daemons, "good", ScalarModel({.quorum = 2}));
+  const Model bad = Open(daemons, "bad", ScalarModel({.quorum = 2}));
+  for (int step = 0; step < 30; ++step) {
+    Push(good, 1, step);
+    Push(bad, step < 20 ? 2 : 1e8, step);
+    if (step % 5 == 4) Must(good.Checkpoint());
+  }
+  EXPECT_THAT(RunGradpool({"restore", "m", daemons.address()}).text,
+              testing::ContainsRegex("is back at step 20,.*\nTo return to step 30, restore it"));
+}
+
+TEST_P(DurableTakingBack, ItsFirstStepWaitsForTheWorkersOfNowAndNotForThoseOfThen) {
+  const Daemons daemons = Launch();
+  const ModelSpec spec = ScalarModel({.lease = absl::Hours(1)});
+  {
+    const Model departed = Open(daemons, "departed", spec);
+    Must(departed.Step(ScalarGradient(1), 0));
+    Must(departed.Checkpoint("then"));
+  }
+  const Model present = Open(daemons, "present", spec);
+  Must(present.Step(ScalarGradient(1), 1));
+
+  Must(daemons.Connect().Restore("m", {.tag = "then"}));
+
+  const std::vector<WorkerInfo> workers = Must(present.Info()).workers;
+  ASSERT_EQ(workers.size(), 1);
+  EXPECT_EQ(workers[0].name, "present");
+  EXPECT_EQ(Must(present.Step(ScalarGradient(1), Must(present.Pull()).step)).step, 2);
+}
+
 TEST_P(DurableTakingBack, WithNoDaemonItWorksOnTheFolderAndLeavesTheRestAsItWas) {
   Daemons daemons = Launch();
   const Client client = daemons.Connect();
@@ -202,6 +234,7 @@ TEST_P(DurableTakingBack, TheHistoryStaysWithinItsBoundOnDisk) {
   }
   const std::vector<CheckpointInfo> kept = Must(daemons.Connect().ListCheckpoints());
   ASSERT_EQ(kept.size(), 3);
+  EXPECT_THAT(daemons.log(), HasSubstr("only 3 can be kept, and not the 50"));
   EXPECT_EQ(kept.back().steps.at("m"), 6);
   EXPECT_THAT(kept.back().bytes, Not(testing::Lt(kMiB / 14 * 4)));
 }

@@ -38,7 +38,7 @@ void Train(HostedModel& model, test::FakeRuntime& world) {
 
 template <typename Hosted>
 absl::Status RestoreAndTake(const SavedAccumulator& saved, typename Hosted::Gradient gradient,
-                            Runtime runtime) {
+                            const Runtime& runtime) {
   GP_ASSIGN_OR_RETURN(const auto accumulator, Hosted::Restore(saved, 1, runtime));
   accumulator->Apply({}, {0, saved.step}, std::move(gradient)).IgnoreError();
   accumulator->Take({}, 1, kIgnore);

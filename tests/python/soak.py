@@ -175,10 +175,13 @@ class Soak:
                 step(batch)
 
     def refuse_memory(self):
-        with self._side_model(tables={"t": gradpool.Table(dim=1024)}, optimizer=SGD) as model:
+        with (
+            self._side_model(tables={"t": gradpool.Table(dim=1024)}, optimizer=SGD) as model,
+            self._daemon().short_of_memory(12 * MIB),
             # Whether it is refused depends on the buffers that the daemon has kept.
-            with self._daemon().short_of_memory(12 * MIB), contextlib.suppress(gradpool.Error):
-                model.lookup({"t": np.arange(14_000)}, create=False)
+            contextlib.suppress(gradpool.Error),
+        ):
+            model.lookup({"t": np.arange(14_000)}, create=False)
 
     def crawl(self):
         """A sender trickles and a reader crawls, in a model that has room for one push."""

@@ -1,6 +1,9 @@
 """What a daemon does with no flags, and with the surroundings that it is run in."""
 
+import contextlib
 import json
+import os
+import re
 import signal
 import urllib.request
 from pathlib import Path
@@ -229,3 +232,44 @@ def test_the_history_fits_the_smallest_of_the_shards_disks(tmp_path):
             client.checkpoint()
         assert client.info().failed_checkpoints == 0
         assert len(client.list_checkpoints()) == 3
+
+
+def test_restore_lists_the_daemon_that_it_is_given_whatever_the_variable_says(
+    tmp_path, monkeypatch
+):
+    with gradpool.Server(data_dir=tmp_path) as server, gradpool.Server() as other:
+        train(gradpool.connect(server.address), 7).checkpoint()
+        monkeypatch.setenv("GRADPOOL_ADDRESS", other.address)
+        for flags in [], ["--list"]:
+            assert re.search(" m +7\n", run(COMMAND, "restore", *flags, server.address))
+
+
+def test_once_stop_has_returned_a_successor_can_start(tmp_path, address):
+    (port,), (metrics,) = reserve_ports(1)
+    with port, contextlib.ExitStack() as stack:
+        for _ in range(3):
+            daemon = stack.enter_context(Daemon(tmp_path, f"--metrics={metrics}", listen=address))
+            run(COMMAND, "stop", address)
+        assert "crashed" not in daemon.log()
+
+
+def test_the_log_tells_of_a_crash(tmp_path, address):
+    with Daemon(tmp_path, listen=address) as daemon:
+        daemon.end(signal.SIGKILL)
+        daemon.start()
+        assert "crashed or was killed" in daemon.log()
+
+
+def test_a_folder_that_turns_read_only_holds_up_no_exit_and_is_then_refused(tmp_path):
+    # In a namespace of its own, root too is bound by permissions.
+    unprivileged = ["unshare", "--user"] if os.geteuid() == 0 else []
+    if attempt(*unprivileged, "true").returncode:
+        pytest.skip("root cannot give up its privileges here")
+    data = tmp_path / "data"
+    with Daemon(tmp_path, f"--data-dir={data}", prefix=unprivileged) as daemon:
+        with gradpool.connect(daemon.address) as client:
+            train(client, 2).checkpoint()
+        data.chmod(0o555)
+        assert daemon.end(signal.SIGTERM) == 0
+    refused = attempt(*unprivileged, COMMAND, "serve", "--listen=127.0.0.1:0", f"--data-dir={data}")
+    assert refused.returncode == 1 and "cannot write to the folder" in refused.stderr

@@ -45,9 +45,7 @@ def test_a_job_ends_exact_and_its_daemons_no_larger_after_500_faults(tmp_path):
         soak.suffer(OTHER_FAULTS, 240)
         after = least_sizes(soak)
         epochs, counts = soak.finish()
-    print(
-        f"{epochs} epochs; descriptors, threads and MiB went from {before.tolist()} to {after.tolist()}"
-    )
+    print(f"{epochs} epochs; descriptors, threads and MiB went from {before} to {after}")
     assert set(counts.tolist()) == {epochs}
     # Workers differ in their transport, and gRPC's pools in their threads.
     assert (after <= np.add(before, [8, 4, 16])).all()
