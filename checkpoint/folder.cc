@@ -166,7 +166,9 @@ absl::StatusOr<std::string> Folder::WritePart(int64_t number, Contents contents)
     return ToText(receipt);
   };
   absl::StatusOr<std::string> receipt = write();
-  if (!receipt.ok()) Discard(number);
+  if (receipt.ok()) return receipt;
+  // Other shards may be about to make their parts in the checkpoint's folder.
+  shard_.count == 1 ? Discard(number) : Remove(PartPath(checkpoint, shard_)).IgnoreError();
   return receipt;
 }
 

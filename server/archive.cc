@@ -44,6 +44,8 @@ absl::StatusOr<Listed> Archive::Save(const std::string& tag, bool is_interim,
     discard.set_discard(number);
     chores_.Tell(std::move(discard));
     folder_->Discard(number);
+    // Other shards may still be removing its folder while the next checkpoint is written.
+    least_number_ = number + 1;
   }
   const bool is_short_of_room = absl::IsResourceExhausted(saved.status());
   const absl::Status pruned =
@@ -54,6 +56,12 @@ absl::StatusOr<Listed> Archive::Save(const std::string& tag, bool is_interim,
   }
   if (saved.ok()) return saved;
   return WithContext(saved.status(), absl::StrFormat("checkpoint %d was not written", number));
+}
+
+bool Archive::IsSurelyNewest(const Listed& checkpoint) {
+  const absl::StatusOr<std::vector<Listed>> all = folder_->List();
+  return host_.shard.count == 1 && all.ok() && !all->empty() &&
+         all->front().manifest == checkpoint.manifest;
 }
 
 absl::StatusOr<Listed> Archive::Write(int64_t number, const std::string& tag, bool is_interim,

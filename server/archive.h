@@ -24,6 +24,9 @@ class Archive {
   absl::StatusOr<checkpoint::Listed> Save(const std::string& tag, bool is_interim,
                                           const KeepWaiting& keep_waiting);
 
+  // False if it is gone, and in a cluster, whose other folders cannot be seen from here.
+  bool IsSurelyNewest(const checkpoint::Listed& checkpoint);
+
   // Has every shard read one model or accumulator, runs `before_replacing`, and unless that fails
   // puts it in the registry. Returns where it is from.
   absl::StatusOr<checkpoint::Listed> TakeBack(const checkpoint::Wish& wish,
@@ -56,7 +59,7 @@ class Archive {
   Host& host_;
   Chores& chores_;
   std::optional<checkpoint::Folder> folder_;
-  int64_t least_number_ = 0;                 // Above those in the other shards' folders.
+  int64_t least_number_ = 0;                 // Above failed ones, and those of other shards.
   uint64_t others_room_ = UINT64_MAX;        // The least Folder::Room of the other shards.
   std::optional<int64_t> taking_back_from_;  // It is not pruned meanwhile.
   bool has_warned_of_max_disk_ = false;

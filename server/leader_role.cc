@@ -263,15 +263,10 @@ class LeaderRole final : public Role, public Checkpointer {
   }
 
   void DeleteBroken() {
-    const std::set<uint64_t> broken = Locked([this] {
+    host_.registry.DeleteModels(Locked([this] {
       mu_.AssertHeld();
       return std::exchange(broken_, {});
-    });
-    for (const auto& [name, hosted] : host_.registry.All()) {
-      const auto model = AsModel(hosted);
-      if (model.ok() && broken.contains((*model)->identity()))
-        host_.registry.Delete(name, {}).IgnoreError();
-    }
+    }));
   }
 
   // ---- Stopping ----
@@ -303,19 +298,17 @@ class LeaderRole final : public Role, public Checkpointer {
   absl::Status SaveForTheLastTime() {
     absl::Status saved = Save("").status();
     if (saved.ok()) return saved;
+    const std::optional<checkpoint::Listed> last = Locked([this] {
+      mu_.AssertHeld();
+      return last_;
+    });
     // A failure other than a full disk may have taken the last checkpoint too.
-    const bool is_last_safe = absl::IsResourceExhausted(saved) || CanSeeAllOfTheLast();
+    const bool is_last_safe =
+        absl::IsResourceExhausted(saved) || (last && archive_.IsSurelyNewest(*last));
     if ((is_last_safe || host_.registry.All().empty()) && !HasChanged()) return absl::OkStatus();
     MutexLock lock(mu_);
     return must_recover_ ? absl::DataLossError(saved.message())
                          : absl::UnavailableError(saved.message());
-  }
-
-  bool CanSeeAllOfTheLast() const {
-    const auto all = checkpoint::ListCheckpoints(path_);
-    MutexLock lock(mu_);
-    return host_.links == nullptr && last_ && all.ok() && !all->empty() &&
-           all->front().manifest == last_->manifest;
   }
 
   bool ShouldSealAgain() const ABSL_EXCLUSIVE_LOCKS_REQUIRED(mu_) {

@@ -114,6 +114,13 @@ absl::Status Registry::Delete(const std::string& name, const CallId& call) {
   return status;
 }
 
+void Registry::DeleteModels(const std::set<uint64_t>& identities) {
+  for (const auto& [name, hosted] : All()) {
+    const auto model = AsModel(hosted);
+    if (model.ok() && identities.contains((*model)->identity())) Delete(name, {}).IgnoreError();
+  }
+}
+
 void Registry::Replace(const std::string& name, const Hosted& hosted,
                        absl::FunctionRef<void()> announce) {
   Equip(name, hosted);

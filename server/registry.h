@@ -4,6 +4,7 @@
 #include <map>
 #include <memory>
 #include <optional>
+#include <set>
 #include <string>
 #include <variant>
 
@@ -56,6 +57,7 @@ class Registry {
       absl::FunctionRef<absl::StatusOr<std::optional<Hosted>>()> create);
 
   absl::Status Delete(const std::string& name, const CallId& call);
+  void DeleteModels(const std::set<uint64_t>& identities);
 
   // Puts what has been restored in the place of whatever has the name, whose waiting calls then try
   // again. `announce` runs first, with no creation between the two. Requires that it is not closed.
