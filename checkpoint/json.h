@@ -139,7 +139,10 @@ void Read(const Json& json, T& value) {
     }
   } else {
     Require(json.is_object(), "an object");
-    Fields<T>::Visit(value, [&](const char* key, auto& member) { ReadMember(json, key, member); });
+    Fields<T>::Visit(value, [&](const char* key, auto& member) {
+      constexpr bool kIsRequired = !requires { Fields<T>::kMayBeLeftOut; };
+      if (kIsRequired || json.contains(key)) ReadMember(json, key, member);
+    });
   }
 }
 

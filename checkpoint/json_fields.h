@@ -12,7 +12,8 @@
 #include "absl/strings/numbers.h"
 #include "checkpoint/documents.h"
 #include "checkpoint/json.h"
-#include "spec/settings_fields.h"
+#include "spec/optimizer_kinds.h"
+#include "spec/settings.h"
 
 namespace gradpool::checkpoint::json {
 
@@ -52,11 +53,16 @@ struct Names<Schedule::Decay> {
 };
 
 template <>
-struct Names<Optimizer::Kind> {
-  using enum Optimizer::Kind;
-  static constexpr std::pair<Optimizer::Kind, const char*> kAll[] = {
-      {kSgd, "SGD"},         {kAdam, "Adam"},       {kAdamW, "AdamW"}, {kSparseAdam, "SparseAdam"},
-      {kAdagrad, "Adagrad"}, {kRmsProp, "RMSprop"}, {kFtrl, "FTRL"}};
+struct StandIn<Optimizer::Kind> {
+  using Stand = std::string;
+  static std::string From(Optimizer::Kind kind) {
+    Require(FindOptimizer(kind) != nullptr, "a known optimizer");
+    return FindOptimizer(kind)->name;
+  }
+  static Optimizer::Kind To(const std::string& name) {
+    Require(FindOptimizer(name) != nullptr, "a known optimizer");
+    return FindOptimizer(name)->kind;
+  }
 };
 
 template <>
@@ -162,8 +168,10 @@ struct StandIn<std::map<int64_t, std::string>> {
 
 template <>
 struct Fields<Settings> {
+  // A setting that is newer than the checkpoint has its default.
+  static constexpr bool kMayBeLeftOut = true;
   static void Visit(auto& value, auto field) {
-    ForEachSetting([&](const char* name, auto member) { field(name, value.*member); });
+    ForEachSetting([&](const auto& setting) { field(setting.name, value.*setting.member); });
   }
 };
 

@@ -44,7 +44,6 @@ Json ManifestFromFormat1(Json manifest) {
 Json PartFromFormat1(Json part) {
   for (Json& model : ObjectIn(part, "models")) {
     Json& spec = ObjectIn(model, "spec");
-    ObjectIn(spec, "settings")["start_wait"] = nullptr;
     Json& exports = spec["exports"] = Json::object();
 
     std::vector<std::string> keys;

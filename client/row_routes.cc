@@ -4,6 +4,7 @@
 #include <cstring>
 #include <utility>
 
+#include "spec/optimizer_kinds.h"
 #include "spec/placement.h"
 
 namespace gradpool::client {
@@ -12,8 +13,6 @@ namespace {
 // The state that has a row for each id that is yet to be admitted, which begins with that id.
 constexpr char kSightings[] = "sightings";
 constexpr int64_t kSightingsWidth = 3;
-// The state that is one number for the whole table.
-constexpr char kUpdates[] = "step";
 
 size_t RowBytes(const Tensor& rows) {
   return rows.shape().front() == 0 ? 0 : rows.byte_size() / rows.shape().front();
@@ -101,13 +100,13 @@ std::optional<std::vector<TableRows>> SplitRows(const TableRows& rows, int shard
     if (name == kSightings) {
       if (!AreIds(state, {state.size() / kSightingsWidth, kSightingsWidth})) return std::nullopt;
       own_routes = RouteIds(state, shards, kSightingsWidth);
-    } else if (name != kUpdates && !HasRows(state, count)) {
+    } else if (!IsTallyName(name) && !HasRows(state, count)) {
       return std::nullopt;
     }
     for (int shard = 0; shard < shards; ++shard) {
       shares[shard].state[name] =
-          name == kUpdates ? state
-                           : PickRows(state, (name == kSightings ? own_routes : routes)[shard]);
+          IsTallyName(name) ? state
+                            : PickRows(state, (name == kSightings ? own_routes : routes)[shard]);
     }
   }
   return shares;
@@ -137,7 +136,7 @@ std::optional<TableRows> JoinRows(const std::vector<TableRows>& shares) {
     const std::vector<Tensor> states =
         each([&](const TableRows& share) { return share.state.at(name); });
     const std::optional<Tensor> state =
-        name == kUpdates
+        IsTallyName(name)
             ? entry.second
             : PlaceRows(states, name == kSightings ? MergeIds(states, kSightingsWidth) : routes);
     if (!state) return std::nullopt;

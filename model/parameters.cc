@@ -7,6 +7,7 @@
 
 #include "base/status.h"
 #include "model/optimizers/state.h"
+#include "model/optimizers/update.h"
 #include "model/sizes.h"
 #include "spec/hyperparameters.h"
 #include "tensor/blocks.h"
@@ -150,6 +151,7 @@ std::vector<Parameters::Job> Parameters::JobsFor(std::vector<GradientSum>& gradi
 
 double Parameters::Train(std::vector<Job>& jobs, int64_t step, double clip_factor) {
   RuleAtStep rule;
+  Tally tally;  // Before the update of `rule`.
   bool late_momentum = false;
   for (Job& job : jobs) {
     GP_CHECK(rule_of_[job.number] != nullptr);
@@ -159,9 +161,9 @@ double Parameters::Train(std::vector<Job>& jobs, int64_t step, double clip_facto
       job.target = tables_[job.number - variables_.size()].get();
     }
     // Neighbours mostly share these, and so the powers need computing only once.
-    const int64_t updates = job.target->updates() + 1;
-    if (rule.rule != rule_of_[job.number] || rule.updates != updates) {
-      rule = RuleAtStep::Of(*rule_of_[job.number], step, updates);
+    if (rule.rule != rule_of_[job.number] || tally != job.target->tally()) {
+      tally = job.target->tally();
+      rule = PrepareUpdate(*rule_of_[job.number], step, tally);
       rule.gradient_factor = clip_factor;
       late_momentum |= rule.rule->momentum != 0 && FirstRuleOf(layout_[job.number])->momentum == 0;
     }
@@ -183,9 +185,10 @@ void Parameters::ChargeForLateMomentum() {
   uint64_t bytes = 0;
   for (size_t number = 0; number < variables_.size(); ++number) {
     const Rule* first = FirstRuleOf(layout_[number]);
-    if (first == nullptr || first->momentum != 0 || first->momentum_slot == kMaxSlots) continue;
-    const std::optional<Tensor>& buffer = variables_[number].state().slots[first->momentum_slot];
-    if (buffer) bytes += buffer->byte_size();
+    for (size_t slot = 0; first != nullptr && slot < kMaxSlots; ++slot) {
+      const std::optional<Tensor>& state = variables_[number].state().slots[slot];
+      if (state && first->slots[slot].name == nullptr) bytes += state->byte_size();
+    }
   }
   late_momentum_.ForceResize(bytes);
 }

@@ -176,7 +176,7 @@ absl::Status Parameters::Restore(SavedModel& saved) {
     // Only the forms are checked: a model that has diverged must come back too.
     NamedTensors forms = named;
     for (auto& [slot, value] : forms) {
-      if (slot != kUpdatesName) value = Tensor::Outline(value.dtype(), value.shape());
+      if (!IsTallyName(slot)) value = Tensor::Outline(value.dtype(), value.shape());
     }
     const Rule* rule = FirstRuleOf(*entry);
     GP_RETURN_IF_ERROR(entry->Blame(CheckOptimizerState(rule, entry->dtype, entry->shape, forms)));

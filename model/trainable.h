@@ -21,8 +21,7 @@ class Trainable {
   virtual void Update(size_t begin, size_t count, const std::byte* gradient) = 0;
   virtual void EndUpdate() = 0;
 
-  // How many there have been.
-  virtual int64_t updates() const = 0;
+  virtual const Tally& tally() const = 0;
 
  protected:
   ~Trainable() = default;

@@ -13,7 +13,7 @@ namespace gradpool {
 
 Variable::State Variable::State::From(const NamedTensors& named, const Rule& rule,
                                       const Tensor& value) {
-  State state = {.updates = UpdatesIn(named, 0)};
+  State state = {.tally = TallyIn(named, {})};
   if (named.contains(kMasterName)) state.master = MasterOf(value, named);
   for (size_t slot = 0; slot < kMaxSlots; ++slot) {
     const char* name = rule.SlotName(slot);
@@ -46,7 +46,7 @@ void Variable::Edit(const Tensor& value, const Tensor& mask) {
 void Variable::BeginUpdate(const RuleAtStep& rule, const Tensor* indices, Executor& /*executor*/) {
   rule_ = &rule;
   indices_ = indices;
-  state_.updates = rule.updates;
+  state_.tally = rule.tally;
   starts_momentum_ = !state_.slots[0];
   for (size_t i = 0; i < kMaxSlots; ++i) {
     const Slot& slot = rule.rule->slots[i];
@@ -110,7 +110,7 @@ NamedTensors Variable::NamedState(const Rule& rule) const {
   for (size_t slot = 0; slot < kMaxSlots; ++slot) {
     if (state_.slots[slot]) named[rule.SlotName(slot)] = *state_.slots[slot];
   }
-  if (state_.updates > 0 || !named.empty()) named[kUpdatesName] = Tensor::Scalar(state_.updates);
+  if (state_.tally.updates > 0 || !named.empty()) PutTally(state_.tally, named);
   return named;
 }
 

@@ -22,7 +22,7 @@ class Variable final : public Trainable {
     // From what ModelState has, which has passed CheckOptimizerState.
     static State From(const NamedTensors& named, const Rule& rule, const Tensor& value);
 
-    int64_t updates = 0;
+    Tally tally;
     std::optional<Tensor> master;
     std::array<std::optional<Tensor>, kMaxSlots> slots;
   };
@@ -39,7 +39,7 @@ class Variable final : public Trainable {
   void BeginUpdate(const RuleAtStep& rule, const Tensor* indices, Executor& executor) override;
   void Update(size_t begin, size_t count, const std::byte* gradient) override;
   void EndUpdate() override { old_value_.reset(); }
-  int64_t updates() const override { return state_.updates; }
+  const Tally& tally() const override { return state_.tally; }
 
   const State& state() const { return state_; }
   void set_state(State state) { state_ = std::move(state); }

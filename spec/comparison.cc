@@ -9,7 +9,7 @@
 #include "base/status.h"
 #include "base/text.h"
 #include "spec/hyperparameters.h"
-#include "spec/settings_fields.h"
+#include "spec/settings.h"
 #include "spec/validation.h"
 
 namespace gradpool {
@@ -97,8 +97,10 @@ Facts HyperparameterFacts(const ModelSpec& spec, const HyperparametersByGroup& h
 
 Facts Options(const ModelSpec& spec) {
   Facts facts = {{"reduction", Show(spec.reduction)}, {"deterministic", Show(spec.deterministic)}};
-  ForEachSetting([&](const char* name, auto field) { facts[name] = Show(spec.settings.*field); });
-  if (!spec.settings.quorum) facts["quorum"] = "live";
+  ForEachSetting([&]<typename T>(const Setting<T>& setting) {
+    const std::optional<ValueTypeOf<T>> value = spec.settings.*setting.member;
+    facts[setting.name] = value ? Show(*value) : setting.none;
+  });
   if (spec.optimizer) facts["the schedule"] = Show(spec.optimizer->schedule);
   for (const auto& [name, table] : spec.tables) {
     AddTableOptions(Subject("table", name), table, facts);
@@ -160,8 +162,8 @@ std::vector<std::string> CompareHyperparameters(const ModelSpec& spec,
 
 std::vector<std::string> ChangedSettings(const Settings& before, const Settings& after) {
   std::vector<std::string> names;
-  ForEachSetting([&](const char* name, auto field) {
-    if (before.*field != after.*field) names.emplace_back(name);
+  ForEachSetting([&](const auto& setting) {
+    if (before.*setting.member != after.*setting.member) names.emplace_back(setting.name);
   });
   return names;
 }
@@ -169,9 +171,9 @@ std::vector<std::string> ChangedSettings(const Settings& before, const Settings&
 absl::StatusOr<Settings> MergeSettings(Settings base, const Settings& values,
                                        const std::vector<std::string>& names) {
   std::vector<std::string> known;
-  ForEachSetting([&](const char* name, auto field) {
-    known.emplace_back(name);
-    if (std::ranges::count(names, known.back()) > 0) base.*field = values.*field;
+  ForEachSetting([&](const auto& setting) {
+    known.emplace_back(setting.name);
+    if (std::ranges::count(names, known.back()) > 0) base.*setting.member = values.*setting.member;
   });
   for (const std::string& name : names) {
     if (std::ranges::count(known, name) == 0) {

@@ -5,6 +5,7 @@
 
 #include "base/status.h"
 #include "base/text.h"
+#include "spec/optimizer_kinds.h"
 #include "spec/optimizers.h"
 
 namespace gradpool {
@@ -30,11 +31,11 @@ bool GovernsATable(const ModelSpec& spec, const std::string& owner) {
 
 // Refuses the changes that would alter what state the optimizer keeps.
 absl::Status CheckFixedValues(const ModelSpec& spec, const std::string& owner,
-                              const Hyperparameters& before, const Hyperparameters& after) {
-  for (const auto& [name, old_value] : before) {
-    const double value = after.at(name);
+                              const Optimizer& before, const Optimizer& after) {
+  for (const auto& [name, old_value] : before.hyperparameters) {
+    const double value = after.hyperparameters.at(name);
     if (value == old_value) continue;
-    if (name == "centered" || name == "rowwise" || name == "initial_accumulator_value") {
+    if (FindOptimizer(before.kind)->Find(name)->is_fixed) {
       return InvalidArgument("%s is fixed at creation: it is %g, and cannot become %g", name,
                              old_value, value);
     }
@@ -80,7 +81,7 @@ absl::StatusOr<HyperparametersByGroup> ChangeHyperparameters(
     const Optimizer before = *OptimizerOf(spec, current, owner);
     const Optimizer after = *OptimizerOf(spec, changed, owner);
     absl::Status status = ValidateOptimizer(after);
-    status.Update(CheckFixedValues(spec, owner, before.hyperparameters, after.hyperparameters));
+    status.Update(CheckFixedValues(spec, owner, before, after));
     GP_RETURN_IF_ERROR(InOwner(status, spec, owner));
   }
   return changed;

@@ -4,67 +4,41 @@
 #include <cmath>
 #include <numbers>
 
+#include "absl/strings/str_join.h"
 #include "base/status.h"
 #include "base/text.h"
 #include "spec/hyperparameters.h"
+#include "spec/optimizer_kinds.h"
 
 namespace gradpool {
 namespace {
 
-using Kind = Optimizer::Kind;
-
-Optimizer Defaults(Kind kind) {
-  switch (kind) {
-    case Kind::kSgd:
-      return Sgd{};
-    case Kind::kAdam:
-      return Adam{};
-    case Kind::kAdamW:
-      return AdamW{};
-    case Kind::kSparseAdam:
-      return SparseAdam{};
-    case Kind::kAdagrad:
-      return Adagrad{};
-    case Kind::kRmsProp:
-      return RmsProp{};
-    case Kind::kFtrl:
-      return Ftrl{};
-  }
-  return {};
-}
-
-template <typename Options>
-Optimizer AdamLike(Kind kind, const Options& options) {
-  Optimizer optimizer = {kind,
-                         {{"lr", options.lr},
-                          {"beta1", options.beta1},
-                          {"beta2", options.beta2},
-                          {"eps", options.eps}},
-                         options.schedule};
-  if constexpr (requires { options.weight_decay; }) {
-    optimizer.hyperparameters["weight_decay"] = options.weight_decay;
-  }
-  return optimizer;
-}
-
-double Flag(bool on) { return on ? 1 : 0; }
-
-absl::Status CheckRange(const std::string& name, double value) {
+absl::Status CheckRange(const HyperparameterDescription& hyperparameter, double value) {
+  using enum HyperparameterDescription::Range;
   // Most updates are computed in float32, where anything much larger is infinite.
   constexpr double kLargest = 1e30;
   const auto require = [&](bool holds, const char* allowed) {
     return holds ? absl::OkStatus()
-                 : InvalidArgument("%s is %g, and must be %s", name, value, allowed);
+                 : InvalidArgument("%s is %g, and must be %s", hyperparameter.name, value, allowed);
   };
-  if (name == "nesterov" || name == "centered" || name == "rowwise") {
-    return require(value == 0 || value == 1, "false (0) or true (1)");
+  switch (hyperparameter.range) {
+    case kFlag:
+      return require(value == 0 || value == 1, "false (0) or true (1)");
+    case kZeroToOne:
+      return require(value >= 0 && value <= 1, "0 to 1");
+    case kZeroToBelowOne:
+      return require(value >= 0 && value < 1, "at least 0 and below 1");
+    case kAtMostZero:
+      return require(value <= 0 && value >= -kLargest, "finite and at most 0");
+    case kAtLeastZero:
+      break;
   }
-  if (name == "beta1" || name == "beta2") {
-    return require(value >= 0 && value < 1, "at least 0 and below 1");
-  }
-  if (name == "alpha" || name == "dampening") return require(value >= 0 && value <= 1, "0 to 1");
-  if (name == "lr_power") return require(value <= 0 && value >= -kLargest, "finite and at most 0");
   return require(value >= 0 && value <= kLargest, "at least 0, and at most 1e30");
+}
+
+template <typename Descriptions>
+std::string NamesOf(const Descriptions& all) {
+  return absl::StrJoin(all, ", ", [](std::string* out, const auto& one) { *out += one.name; });
 }
 
 absl::Status ValidateSchedule(const Schedule& schedule) {
@@ -98,97 +72,35 @@ absl::Status ValidateSchedule(const Schedule& schedule) {
 
 }  // namespace
 
-Sgd::operator Optimizer() const {
-  return {Kind::kSgd,
-          {{"lr", lr},
-           {"momentum", momentum},
-           {"dampening", dampening},
-           {"weight_decay", weight_decay},
-           {"nesterov", Flag(nesterov)}},
-          schedule};
-}
-
-Adam::operator Optimizer() const { return AdamLike(Kind::kAdam, *this); }
-AdamW::operator Optimizer() const { return AdamLike(Kind::kAdamW, *this); }
-SparseAdam::operator Optimizer() const { return AdamLike(Kind::kSparseAdam, *this); }
-
-Adagrad::operator Optimizer() const {
-  return {Kind::kAdagrad,
-          {{"lr", lr},
-           {"lr_decay", lr_decay},
-           {"weight_decay", weight_decay},
-           {"initial_accumulator_value", initial_accumulator_value},
-           {"eps", eps},
-           {"rowwise", Flag(rowwise)}},
-          schedule};
-}
-
-RmsProp::operator Optimizer() const {
-  return {Kind::kRmsProp,
-          {{"lr", lr},
-           {"alpha", alpha},
-           {"eps", eps},
-           {"weight_decay", weight_decay},
-           {"momentum", momentum},
-           {"centered", Flag(centered)}},
-          schedule};
-}
-
-Ftrl::operator Optimizer() const {
-  return {Kind::kFtrl,
-          {{"lr", lr},
-           {"lr_power", lr_power},
-           {"initial_accumulator_value", initial_accumulator_value},
-           {"l1", l1},
-           {"l2", l2},
-           {"l2_shrinkage", l2_shrinkage}},
-          schedule};
-}
-
-const char* OptimizerName(Kind kind) {
-  switch (kind) {
-    case Kind::kSgd:
-      return "SGD";
-    case Kind::kAdam:
-      return "Adam";
-    case Kind::kAdamW:
-      return "AdamW";
-    case Kind::kSparseAdam:
-      return "SparseAdam";
-    case Kind::kAdagrad:
-      return "Adagrad";
-    case Kind::kRmsProp:
-      return "RMSprop";
-    case Kind::kFtrl:
-      return "FTRL";
-  }
-  return "an unknown optimizer";
+const char* OptimizerName(Optimizer::Kind kind) {
+  const OptimizerDescription* described = FindOptimizer(kind);
+  return described != nullptr ? described->name : "an unknown optimizer";
 }
 
 Hyperparameters WithDefaults(const Optimizer& optimizer) {
   Hyperparameters values = optimizer.hyperparameters;
-  values.merge(Defaults(optimizer.kind).hyperparameters);
+  if (const OptimizerDescription* described = FindOptimizer(optimizer.kind)) {
+    for (const auto& one : described->hyperparameters)
+      values.try_emplace(one.name, one.default_value);
+  }
   return values;
 }
 
 absl::Status ValidateOptimizer(const Optimizer& optimizer) {
-  const Hyperparameters known = Defaults(optimizer.kind).hyperparameters;
-  if (known.empty()) {
-    return InvalidArgument(
-        "the optimizer's kind is %d, and must be SGD, Adam, AdamW, SparseAdam, Adagrad, RMSprop or "
-        "FTRL",
-        static_cast<int>(optimizer.kind));
+  const OptimizerDescription* described = FindOptimizer(optimizer.kind);
+  if (described == nullptr) {
+    return InvalidArgument("the optimizer's kind is %d, and must be one of %s",
+                           static_cast<int>(optimizer.kind), NamesOf(AllOptimizers()));
   }
   for (const auto& [name, value] : optimizer.hyperparameters) {
-    if (!known.contains(name)) {
-      std::string names;
-      for (const auto& entry : known) names += (names.empty() ? "" : ", ") + entry.first;
-      return InvalidArgument("%s has no hyperparameter %s; it has %s",
-                             OptimizerName(optimizer.kind), Quote(name), names);
+    const HyperparameterDescription* hyperparameter = described->Find(name);
+    if (hyperparameter == nullptr) {
+      return InvalidArgument("%s has no hyperparameter %s; it has %s", described->name, Quote(name),
+                             NamesOf(described->hyperparameters));
     }
-    GP_RETURN_IF_ERROR(CheckRange(name, value));
+    GP_RETURN_IF_ERROR(CheckRange(*hyperparameter, value));
   }
-  if (optimizer.kind == Kind::kSgd) {
+  if (optimizer.kind == Optimizer::Kind::kSgd) {
     Hyperparameters values = WithDefaults(optimizer);
     if (values["nesterov"] != 0 && (values["momentum"] == 0 || values["dampening"] != 0)) {
       return InvalidArgument(

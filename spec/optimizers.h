@@ -1,4 +1,4 @@
-// The hyperparameters of one optimizer: their names, defaults and ranges.
+// Completing and checking one optimizer, by its description.
 #pragma once
 
 #include "absl/status/status.h"

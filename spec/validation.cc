@@ -9,6 +9,7 @@
 #include "base/text.h"
 #include "spec/forms.h"
 #include "spec/hyperparameters.h"
+#include "spec/settings.h"
 #include "tensor/kernels.h"
 
 namespace gradpool {
@@ -28,12 +29,6 @@ absl::Status AtLeast(const char* name, std::optional<int64_t> value, int64_t lea
 absl::Status OneTo(const char* name, std::optional<int64_t> value, int64_t most) {
   if (!value || (*value >= 1 && *value <= most)) return absl::OkStatus();
   return InvalidArgument("%s is %d, and must be 1 to %d", name, *value, most);
-}
-
-absl::Status AtLeast(const char* name, std::optional<absl::Duration> value, absl::Duration least) {
-  if (!value || *value >= least) return absl::OkStatus();
-  return InvalidArgument("%s is %s, and must be at least %s", name, absl::FormatDuration(*value),
-                         absl::FormatDuration(least));
 }
 
 bool IsKnown(DType dtype) { return dtype >= DType::kFloat16 && dtype <= DType::kBool; }
@@ -147,19 +142,24 @@ absl::Status ValidateGroups(const ModelSpec& spec) {
   return absl::OkStatus();
 }
 
-absl::Status ValidateQuorum(const Settings& settings) {
-  GP_RETURN_IF_ERROR(AtLeast("backups", settings.backups, 0));
-  GP_RETURN_IF_ERROR(AtLeast("min_quorum", settings.min_quorum, 1));
-  GP_RETURN_IF_ERROR(AtLeast("start_quorum", settings.start_quorum, 1));
-  if (!settings.quorum) return absl::OkStatus();
-  if (*settings.quorum < 1) {
-    return InvalidArgument("quorum is %d, and must be at least 1, or \"live\"", *settings.quorum);
+template <typename T>
+absl::Status CheckSetting(const Setting<T>& setting, ValueTypeOf<T> value) {
+  const char* name = setting.name;
+  if constexpr (std::is_same_v<ValueTypeOf<T>, absl::Duration>) {
+    const absl::Duration least = absl::Seconds(setting.least);
+    if (value >= least) return absl::OkStatus();
+    return InvalidArgument("%s is %s, and must be at least %s", name, absl::FormatDuration(value),
+                           absl::FormatDuration(least));
+  } else if constexpr (std::is_same_v<ValueTypeOf<T>, double>) {
+    if (setting.is_limit ? value > setting.least : std::isfinite(value) && value >= setting.least)
+      return absl::OkStatus();
+    return InvalidArgument("%s is %g, and must be %s %g", name, value,
+                           setting.is_limit ? "above" : "finite and at least", setting.least);
+  } else {
+    absl::Status status = AtLeast(name, value, static_cast<int64_t>(setting.least));
+    if (status.ok() || setting.none == std::string_view("none")) return status;
+    return InvalidArgument("%s, or %s", status.message(), Quote(setting.none));
   }
-  if (settings.min_quorum > *settings.quorum) {
-    return InvalidArgument("min_quorum is %d, and must be 1 to the quorum, which is %d",
-                           settings.min_quorum, *settings.quorum);
-  }
-  return absl::OkStatus();
 }
 
 }  // namespace
@@ -188,21 +188,16 @@ absl::Status Validate(const AccumulatorSpec& spec) {
 }
 
 absl::Status Validate(const Settings& settings) {
-  GP_RETURN_IF_ERROR(ValidateQuorum(settings));
-  GP_RETURN_IF_ERROR(AtLeast("deadline", settings.deadline, absl::ZeroDuration()));
-  GP_RETURN_IF_ERROR(AtLeast("start_wait", settings.start_wait, absl::ZeroDuration()));
-  GP_RETURN_IF_ERROR(AtLeast("grace", settings.grace, absl::ZeroDuration()));
-  GP_RETURN_IF_ERROR(AtLeast("lease", settings.lease, absl::Milliseconds(1)));
-  GP_RETURN_IF_ERROR(AtLeast("max_idle", settings.max_idle, absl::Milliseconds(1)));
-  GP_RETURN_IF_ERROR(AtLeast("max_staleness", settings.max_staleness, 0));
-  if (!std::isfinite(settings.staleness_discount) || settings.staleness_discount < 0) {
-    return InvalidArgument("staleness_discount is %g, and must be finite and at least 0",
-                           settings.staleness_discount);
+  absl::Status status;
+  ForEachSetting([&]<typename T>(const Setting<T>& setting) {
+    if (const std::optional<ValueTypeOf<T>> value = settings.*setting.member)
+      status.Update(CheckSetting(setting, *value));
+  });
+  if (status.ok() && settings.quorum && settings.min_quorum > *settings.quorum) {
+    return InvalidArgument("min_quorum is %d, and must be 1 to the quorum, which is %d",
+                           settings.min_quorum, *settings.quorum);
   }
-  if (settings.max_norm && !(*settings.max_norm > 0)) {
-    return InvalidArgument("max_norm is %g, and must be above 0", *settings.max_norm);
-  }
-  return absl::OkStatus();
+  return status;
 }
 
 absl::Status Validate(const ModelSpec& spec) {

@@ -3,6 +3,7 @@
 
 #include "base/status.h"
 #include "base/text.h"
+#include "spec/settings.h"
 #include "wire/messages.h"
 
 namespace gradpool::wire {
@@ -75,12 +76,10 @@ absl::StatusOr<Table> DecodeTable(const v1::Table& message) {
   return table;
 }
 
-template <typename Duration>
-absl::Status DecodeSeconds(const char* name, bool given, double seconds, Duration& out) {
-  if (!given) return absl::OkStatus();
-  if (std::isnan(seconds)) return InvalidArgument("%s is NaN; it must be in seconds", name);
-  out = absl::Seconds(seconds);
-  return absl::OkStatus();
+template <typename T>
+const google::protobuf::FieldDescriptor* FieldOf(const Setting<T>& setting) {
+  const char* unit = std::is_same_v<ValueTypeOf<T>, absl::Duration> ? "_seconds" : "";
+  return v1::Settings::descriptor()->FindFieldByName(std::string(setting.name) + unit);
 }
 
 }  // namespace
@@ -115,43 +114,48 @@ absl::StatusOr<AccumulatorSpec> Decode(const v1::AccumulatorSpec& message) {
 }
 
 void Encode(const Settings& settings, v1::Settings& message) {
-  if (settings.quorum) message.set_quorum(*settings.quorum);
-  message.set_backups(settings.backups);
-  message.set_min_quorum(settings.min_quorum);
-  message.set_start_quorum(settings.start_quorum);
-  if (settings.deadline) message.set_deadline_seconds(absl::ToDoubleSeconds(*settings.deadline));
-  if (settings.grace) message.set_grace_seconds(absl::ToDoubleSeconds(*settings.grace));
-  message.set_max_staleness(settings.max_staleness.value_or(0));
+  const google::protobuf::Reflection& fields = *v1::Settings::GetReflection();
+  ForEachSetting([&]<typename T>(const Setting<T>& setting) {
+    using Value = ValueTypeOf<T>;
+    const std::optional<Value> value = settings.*setting.member;
+    if (!value) return;
+    if constexpr (std::is_same_v<Value, absl::Duration>) {
+      fields.SetDouble(&message, FieldOf(setting), absl::ToDoubleSeconds(*value));
+    } else if constexpr (std::is_same_v<Value, double>) {
+      fields.SetDouble(&message, FieldOf(setting), *value);
+    } else if constexpr (std::is_same_v<Value, bool>) {
+      fields.SetBool(&message, FieldOf(setting), *value);
+    } else {
+      fields.SetInt64(&message, FieldOf(setting), *value);
+    }
+  });
   message.set_unbounded_staleness(!settings.max_staleness);
-  message.set_staleness_discount(settings.staleness_discount);
-  message.set_repeat_pushes(settings.repeat_pushes);
-  message.set_lease_seconds(absl::ToDoubleSeconds(settings.lease));
-  message.set_max_idle_seconds(absl::ToDoubleSeconds(settings.max_idle));
-  if (settings.max_norm) message.set_max_norm(*settings.max_norm);
-  if (settings.start_wait)
-    message.set_start_wait_seconds(absl::ToDoubleSeconds(*settings.start_wait));
 }
 
 absl::StatusOr<Settings> Decode(const v1::Settings& message) {
-  Settings settings = {.backups = message.backups(),
-                       .max_staleness = message.max_staleness(),
-                       .staleness_discount = message.staleness_discount(),
-                       .repeat_pushes = message.repeat_pushes()};
-  if (message.has_quorum()) settings.quorum = message.quorum();
-  if (message.has_min_quorum()) settings.min_quorum = message.min_quorum();
-  if (message.has_start_quorum()) settings.start_quorum = message.start_quorum();
+  const google::protobuf::Reflection& fields = *v1::Settings::GetReflection();
+  Settings settings;
+  absl::Status status;
+  ForEachSetting([&]<typename T>(const Setting<T>& setting) {
+    using Value = ValueTypeOf<T>;
+    const auto* field = FieldOf(setting);
+    if (field->has_presence() && !fields.HasField(message, field)) return;
+    T& value = settings.*setting.member;
+    if constexpr (std::is_same_v<Value, absl::Duration>) {
+      const double seconds = fields.GetDouble(message, field);
+      if (std::isnan(seconds))
+        return status.Update(InvalidArgument("%s is NaN; it must be in seconds", setting.name));
+      value = absl::Seconds(seconds);
+    } else if constexpr (std::is_same_v<Value, double>) {
+      value = fields.GetDouble(message, field);
+    } else if constexpr (std::is_same_v<Value, bool>) {
+      value = fields.GetBool(message, field);
+    } else {
+      value = fields.GetInt64(message, field);
+    }
+  });
+  GP_RETURN_IF_ERROR(status);
   if (message.unbounded_staleness()) settings.max_staleness = std::nullopt;
-  if (message.has_max_norm()) settings.max_norm = message.max_norm();
-  GP_RETURN_IF_ERROR(DecodeSeconds("deadline", message.has_deadline_seconds(),
-                                   message.deadline_seconds(), settings.deadline));
-  GP_RETURN_IF_ERROR(
-      DecodeSeconds("grace", message.has_grace_seconds(), message.grace_seconds(), settings.grace));
-  GP_RETURN_IF_ERROR(
-      DecodeSeconds("lease", message.has_lease_seconds(), message.lease_seconds(), settings.lease));
-  GP_RETURN_IF_ERROR(DecodeSeconds("max_idle", message.has_max_idle_seconds(),
-                                   message.max_idle_seconds(), settings.max_idle));
-  GP_RETURN_IF_ERROR(DecodeSeconds("start_wait", message.has_start_wait_seconds(),
-                                   message.start_wait_seconds(), settings.start_wait));
   return settings;
 }
 

@@ -25,9 +25,10 @@ absl::Status CheckUpdates(const Tensor& value) {
                          updates);
 }
 
-// Whether the optimizer takes this slot's root.
-bool IsSumOfSquares(const std::string& name) {
-  return name == "exp_avg_sq" || name == "sum" || name == "square_avg" || name == "accumulator";
+bool HasSquares(const Rule& rule, const std::string& name) {
+  return std::ranges::any_of(rule.description->slots, [&](const SlotDescription& slot) {
+    return slot.has_squares && slot.name == name;
+  });
 }
 
 bool HasNegative(const Tensor& value) {
@@ -54,7 +55,7 @@ absl::Status CheckEntry(const Rule& rule, DType dtype, const Shape& shape, const
   GP_RETURN_IF_ERROR(
       CheckForm(value, wanted, name == kMasterName ? shape : SlotShape(rule, shape), what));
   GP_RETURN_IF_ERROR(CheckFinite(value, what));
-  if (IsSumOfSquares(name) && !value.is_outline() && HasNegative(value.Cast(WideType(dtype)))) {
+  if (HasSquares(rule, name) && !value.is_outline() && HasNegative(value.Cast(WideType(dtype)))) {
     return InvalidArgument("%s has a negative value, and must have none", what);
   }
   return absl::OkStatus();
@@ -78,9 +79,14 @@ absl::Status CheckOptimizerState(const Rule* rule, DType dtype, const Shape& sha
   return absl::OkStatus();
 }
 
-int64_t UpdatesIn(const NamedTensors& state, int64_t otherwise) {
-  const auto found = state.find(kUpdatesName);
-  return found == state.end() ? otherwise : static_cast<int64_t>(found->second.item());
+Tally TallyIn(const NamedTensors& state, Tally otherwise) {
+  if (state.contains(kUpdatesName))
+    otherwise.updates = static_cast<int64_t>(state.at(kUpdatesName).item());
+  return otherwise;
+}
+
+void PutTally(const Tally& tally, NamedTensors& state) {
+  state[kUpdatesName] = Tensor::Scalar(tally.updates);
 }
 
 Tensor MasterOf(const Tensor& weights, const NamedTensors& state) {

@@ -9,7 +9,6 @@
 
 namespace gradpool {
 
-inline constexpr char kUpdatesName[] = "step";
 inline constexpr char kMasterName[] = "master";
 
 // Whether weights of this dtype are trained through a float32 copy.
@@ -23,8 +22,9 @@ Shape SlotShape(const Rule& rule, const Shape& weights);
 absl::Status CheckOptimizerState(const Rule* rule, DType dtype, const Shape& shape,
                                  const NamedTensors& state);
 
-// The number of updates in a checked state, or `otherwise`.
-int64_t UpdatesIn(const NamedTensors& state, int64_t otherwise);
+// The tally in a checked state. What that lacks is as in `otherwise`.
+Tally TallyIn(const NamedTensors& state, Tally otherwise);
+void PutTally(const Tally& tally, NamedTensors& state);
 
 // An exclusive float32 copy of 16-bit `weights`. It has the finer values of the state's master
 // wherever those round to the weights, so an edit to a weight is not undone by an old master.

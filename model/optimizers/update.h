@@ -24,6 +24,9 @@ struct Elements {
   std::ptrdiff_t ahead;
 };
 
+// The next update of a variable or table with this tally. `global_step` sets the schedule's factor.
+RuleAtStep PrepareUpdate(const Rule& rule, int64_t global_step, const Tally& before);
+
 // An element keeps its old weight and state if any of the new ones would not be finite, the weight
 // in `dtype`. State that has decayed below the normal numbers, which are many times as fast,
 // becomes 0. There is at least one run, and they agree in `dtype`, `starts_momentum` and which

@@ -40,7 +40,7 @@ TableRows OutlineOf(const TableRows& rows) {
   TableRows outline = rows;
   outline.values = Tensor::Outline(rows.values.dtype(), rows.values.shape());
   for (auto& [name, value] : outline.state) {
-    if (name != kUpdatesName) value = Tensor::Outline(value.dtype(), value.shape());
+    if (!IsTallyName(name)) value = Tensor::Outline(value.dtype(), value.shape());
   }
   return outline;
 }
@@ -99,7 +99,7 @@ absl::StatusOr<TableRows> ShareOfRows(const TableRows& rows, Shard shard) {
   GP_ASSIGN_OR_RETURN(share.ids, share_of(rows.ids, "the ids"));
   GP_ASSIGN_OR_RETURN(share.values, share_of(rows.values, "the tensor of values"));
   for (const auto& [name, value] : rows.state) {
-    if (name == kUpdatesName) {
+    if (IsTallyName(name)) {
       share.state[name] = value;
     } else if (name == kSightingsName) {
       GP_RETURN_IF_ERROR(CheckSightings(value));
@@ -144,7 +144,7 @@ absl::Status EmbeddingTable::Write(const TableRows& rows) {
                   column.row_bytes);
     }
   }
-  updates_ = UpdatesIn(rows.state, updates_);
+  tally_ = TallyIn(rows.state, tally_);
   growth.Release();
   SettleCharge();
   return absl::OkStatus();
@@ -170,12 +170,12 @@ absl::Status EmbeddingTable::RestoreBatch(const TableRows& rows, int64_t step) {
       .role = Layout::Role::kTable, .dtype = options_.dtype, .shape = {kUnknownDim, options_.dim}};
   GP_RETURN_IF_ERROR(WithContext(CheckRows(entry, first_rule_, OutlineOf(rows)), description_));
   step_ = step;
-  const int64_t most_updates = updates_;
+  const Tally before = tally_;
   const uint64_t needed = rows_.BytesAt(size() + rows.ids.size()) + sightings_.byte_size();
   if (needed > charge_.bytes() && FitsWhenRestored(needed - charge_.bytes(), budget_))
     charge_.ForceResize(needed);
   GP_RETURN_IF_ERROR(Write(rows));
-  updates_ = std::max(updates_, most_updates);
+  if (before.updates > tally_.updates) tally_ = before;
   if (const auto saved = rows.state.find(kSightingsName); saved != rows.state.end()) {
     if (options_.admit_after > 1) sightings_.Restore(saved->second);
     SettleCharge();
@@ -213,7 +213,7 @@ void EmbeddingTable::BeginSnapshot() {
   Tensor sightings = sightings_.Save();
   Charge charge = budget_.Hold(sightings.byte_size());
   snapshot_ = std::make_unique<Frozen>(Frozen{RowSnapshot(rows_, format_.bytes, budget_), step_,
-                                              updates_, std::move(sightings), std::move(charge)});
+                                              tally_, std::move(sightings), std::move(charge)});
 }
 
 std::optional<TableRows> EmbeddingTable::NextOfSnapshot() {
@@ -233,7 +233,7 @@ std::optional<TableRows> EmbeddingTable::NextOfSnapshot() {
 
   TableRows rows =
       Read(batch.rows.size(), [&](size_t i) { return batch.rows[i]; }, /*with_state=*/true);
-  if (first_rule_ != nullptr) rows.state[kUpdatesName] = Tensor::Scalar(frozen.updates);
+  if (first_rule_ != nullptr) PutTally(frozen.tally, rows.state);
   if (options_.admit_after > 1) rows.state[kSightingsName] = sightings;
   if (!rows_.ordered()) return rows;
   Tensor& uses = rows.state[kLastUsedName] =
@@ -277,7 +277,7 @@ TableRows EmbeddingTable::Read(size_t count, absl::FunctionRef<RowSnapshot::Row(
     columns.push_back({rows.state[name], field.offset, field.count * SizeOf(format_.dtype)});
   };
   if (with_state && first_rule_ != nullptr) {
-    rows.state[kUpdatesName] = Tensor::Scalar(updates_);
+    PutTally(tally_, rows.state);
     if (NeedsMaster(options_.dtype)) {
       add_column(kMasterName, {0, static_cast<size_t>(options_.dim)}, shape);
     }

@@ -169,7 +169,7 @@ void EmbeddingTable::Lookup(Plan plan, int64_t step, Tensor& out, Executor& exec
 void EmbeddingTable::BeginUpdate(const RuleAtStep& rule, const Tensor* indices,
                                  Executor& executor) {
   rule_ = &rule;
-  updates_ = rule.updates;
+  tally_ = rule.tally;
   step_ = rule.global_step;
   const auto ids = indices->values<int64_t>();
   updating_ = rows_.FindAll(ids, executor);
@@ -199,7 +199,7 @@ void EmbeddingTable::Update(size_t begin, size_t count, const std::byte* gradien
         .gradient = gradient + (i - first) * dim * SizeOf(format_.dtype),
         .old_weights = row,
         .weights = row,
-        .starts_momentum = updates_ == 1,
+        .starts_momentum = tally_.updates == 1,
         .ahead = reinterpret_cast<intptr_t>(coming_row) - reinterpret_cast<intptr_t>(row)};
     for (size_t slot = 0; slot < kMaxSlots; ++slot) {
       if (format_.slots[slot].count > 0) elements.slots[slot] = row + format_.slots[slot].offset;

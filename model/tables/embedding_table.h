@@ -78,7 +78,7 @@ class EmbeddingTable final : public Trainable {
   void BeginUpdate(const RuleAtStep& rule, const Tensor* indices, Executor& executor) override;
   void Update(size_t begin, size_t count, const std::byte* gradient) override;
   void EndUpdate() override { updating_ = {}; }
-  int64_t updates() const override { return updates_; }
+  const Tally& tally() const override { return tally_; }
 
   // Evicts rows.
   void EndStep(int64_t step);
@@ -127,7 +127,7 @@ class EmbeddingTable final : public Trainable {
   struct Frozen {
     RowSnapshot rows;
     int64_t step;
-    int64_t updates;
+    Tally tally;
     Tensor sightings;  // Those not yet handed out.
     Charge charge;     // For them.
     int64_t next_place = 0;
@@ -169,7 +169,7 @@ class EmbeddingTable final : public Trainable {
 
   RowStore rows_;
   Sightings sightings_;
-  int64_t updates_ = 0;
+  Tally tally_;
   int64_t step_ = 0;  // The model's, as last heard.
   Charge charge_;
 

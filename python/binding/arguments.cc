@@ -6,7 +6,7 @@
 #include "python/binding/arrays.h"
 #include "python/binding/call.h"
 #include "python/binding/casters.h"
-#include "spec/settings_fields.h"
+#include "spec/settings.h"
 
 namespace gradpool::python {
 namespace {
@@ -196,11 +196,11 @@ AccumulatorSpec ReadAccumulatorSpec(nb::handle fields) {
 
 std::function<void(Settings&)> ReadSettingsEdit(nb::handle fields) {
   std::vector<std::function<void(Settings&)>> edits;
-  ForEachSetting([&]<typename T>(const char* name, T Settings::* member) {
-    if (!nb::cast<nb::dict>(fields).contains(name)) return;
-    edits.emplace_back([member, value = ReadNew<T>(nb::object(fields[name]))](Settings& settings) {
-      settings.*member = value;
-    });
+  ForEachSetting([&]<typename T>(const Setting<T>& setting) {
+    if (!nb::cast<nb::dict>(fields).contains(setting.name)) return;
+    const T value = ReadNew<T>(nb::object(fields[setting.name]));
+    edits.emplace_back(
+        [member = setting.member, value](Settings& settings) { settings.*member = value; });
   });
   return [edits = std::move(edits)](Settings& settings) {
     for (const auto& edit : edits) edit(settings);

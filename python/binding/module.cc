@@ -13,6 +13,7 @@
 #include "python/binding/arrays.h"
 #include "python/binding/call.h"
 #include "python/binding/casters.h"
+#include "python/binding/descriptions.h"
 #include "python/binding/loader.h"
 #include "python/binding/model.h"
 #include "python/binding/nesting.h"
@@ -198,6 +199,7 @@ NB_MODULE(_native, module) {
   nanobind::set_leak_warnings(false);
   module.attr("version") = gradpool::kVersion;
   python::BindArrays(module);
+  python::BindDescriptions(module);
   python::BindInterrupter(module);
   python::BindNesting(module);
   python::BindAccumulator<gradpool::Tensor>(module, "Accumulator");

@@ -10,7 +10,7 @@
 #include "python/binding/casters.h"
 #include "spec/forms.h"
 #include "spec/hyperparameters.h"
-#include "spec/settings_fields.h"
+#include "spec/settings.h"
 
 namespace gradpool::python {
 namespace {
@@ -27,7 +27,7 @@ nb::dict Summary(const StepSummary& summary, int64_t step) {
 
 nb::dict ToPython(const Settings& settings) {
   nb::dict fields;
-  ForEachSetting([&](const char* name, auto member) { fields[name] = settings.*member; });
+  ForEachSetting([&](const auto& setting) { fields[setting.name] = settings.*setting.member; });
   if (settings.quorum == kLive) fields["quorum"] = "live";
   return fields;
 }

@@ -14,10 +14,11 @@ from typing import TYPE_CHECKING
 # needs there and which is newer than the system's.
 import numpy  # noqa: F401
 
-from gradpool import _native
+from gradpool import _described, _native
 from gradpool._accumulator import Accumulator, SparseAccumulator
 from gradpool._arrays import IndexedSlices
 from gradpool._client import Client, Server, connect
+from gradpool._described import *  # noqa: F403
 from gradpool._errors import (
     DeadlineExceededError,
     Error,
@@ -29,17 +30,7 @@ from gradpool._errors import (
 from gradpool._future import Future
 from gradpool._loader import Batch, Loader, Stream
 from gradpool._model import Model
-from gradpool._optimizers import (
-    FTRL,
-    SGD,
-    Adagrad,
-    Adam,
-    AdamW,
-    Optimizer,
-    RMSprop,
-    Schedule,
-    SparseAdam,
-)
+from gradpool._optimizers import Optimizer, Schedule
 from gradpool._results import (
     AccumulatorInfo,
     CheckpointInfo,
@@ -56,18 +47,13 @@ from gradpool._results import (
     Verdict,
     WorkerInfo,
 )
-from gradpool._spec import Group, Settings, Table
+from gradpool._spec import Group, Table
 
 __version__: str = _native.version
 
 __all__ = [
-    "FTRL",
-    "SGD",
     "Accumulator",
     "AccumulatorInfo",
-    "Adagrad",
-    "Adam",
-    "AdamW",
     "Batch",
     "CheckpointInfo",
     "Client",
@@ -86,15 +72,12 @@ __all__ = [
     "NotFoundError",
     "Optimizer",
     "PartClaim",
-    "RMSprop",
     "Schedule",
     "Server",
     "ServerInfo",
-    "Settings",
     "ShardInfo",
     "Snapshot",
     "SparseAccumulator",
-    "SparseAdam",
     "StepGradient",
     "StepResult",
     "Stream",
@@ -105,6 +88,7 @@ __all__ = [
     "WorkerInfo",
     "connect",
 ]
+__all__ += _described.__all__
 
 if TYPE_CHECKING:
     from gradpool import torch as torch

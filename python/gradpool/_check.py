@@ -33,6 +33,14 @@ def integer(name: str, value: Any) -> int:
     return result
 
 
+def quorum(name: str, value: Any) -> int | None:
+    if isinstance(value, str) and value == "live":
+        return None
+    if not hasattr(value, "__index__"):
+        raise wrong_type(name, value, '"live" or an integer from 1 up')
+    return integer(name, value)
+
+
 def number(name: str, value: Any) -> float:
     """Also takes an array or a tensor of one element, such as a loss."""
     try:

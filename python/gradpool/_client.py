@@ -10,6 +10,7 @@ from typing import Any, Literal, Self, TypeAlias, Unpack
 from gradpool import _check, _native
 from gradpool._accumulator import Accumulator, SparseAccumulator
 from gradpool._arrays import dtype_name, dtype_named, dtype_number
+from gradpool._described import Settings
 from gradpool._errors import InvalidArgumentError
 from gradpool._future import Future
 from gradpool._handle import Native
@@ -17,7 +18,7 @@ from gradpool._layout import flatten, initial_values
 from gradpool._model import Model
 from gradpool._optimizers import Optimizer, encode_optimizer
 from gradpool._results import CheckpointInfo, ServerInfo, server_info
-from gradpool._spec import Group, Settings, Table, encode_reduction, encode_settings
+from gradpool._spec import Group, Table, encode_reduction, encode_settings
 
 Reduction: TypeAlias = Literal["mean", "sum"]
 IfExists: TypeAlias = Literal["join", "error", "update"]

@@ -9,6 +9,7 @@ import numpy as np
 
 from gradpool import _check
 from gradpool._arrays import as_array, to_slices
+from gradpool._described import Settings
 from gradpool._future import Future
 from gradpool._handle import Handle, Native
 from gradpool._layout import Layout, Name, Tree, flatten
@@ -28,7 +29,7 @@ from gradpool._results import (
     from_fields,
     model_info,
 )
-from gradpool._spec import Settings, encode_settings
+from gradpool._spec import encode_settings
 from gradpool._state import encode_state
 from gradpool._task import Task
 

@@ -1,4 +1,4 @@
-"""The optimizers that a server can run. Arguments and defaults are PyTorch's, or TensorFlow's."""
+"""What all of the server's optimizers share. Each one's class is in _described.py."""
 
 from collections.abc import Mapping
 from dataclasses import KW_ONLY, dataclass, fields
@@ -56,15 +56,15 @@ class _TakesPyTorchOptions(type):
             options.pop(option, None)
         names = [field.name for field in fields(cls)]  # type: ignore[arg-type]
         for option in LACKING:
-            if options.pop(option, False):
+            if option not in names and options.pop(option, False):
                 raise InvalidArgumentError(
                     f"the server's {cls.__name__} has no {option}; it has {', '.join(names)}"
                 )
-        decoupled = cls is Adam and options.pop("decoupled_weight_decay", False)
+        decoupled = cls.__name__ == "Adam" and options.pop("decoupled_weight_decay", False)
         _check.keywords(f"an argument of {cls.__name__}", options, names)
         optimizer = super().__call__(*arguments, **options)
         if _check.flag("decoupled_weight_decay", decoupled):
-            return AdamW(**vars(optimizer))
+            return kinds()["AdamW"](**vars(optimizer))
         return optimizer
 
 
@@ -73,6 +73,8 @@ class Optimizer(metaclass=_TakesPyTorchOptions):
     """The base of the optimizers. Each takes a `schedule` for its learning rate."""
 
     _kind: ClassVar[int]  # A gradpool::Optimizer::Kind.
+    # Its state for each weight, and the hyperparameter without which each is not kept, or "".
+    _slots: ClassVar[dict[str, str]]
 
     _: KW_ONLY
     schedule: Schedule | None = None
@@ -87,92 +89,16 @@ class Optimizer(metaclass=_TakesPyTorchOptions):
         }
 
 
-@dataclass(frozen=True)
-class SGD(Optimizer):
-    """Stochastic gradient descent, as torch.optim.SGD."""
-
-    _kind = 1
-    lr: float = 1e-3
-    momentum: float = 0.0
-    dampening: float = 0.0
-    weight_decay: float = 0.0
-    nesterov: bool = False
-
-
-@dataclass(frozen=True)
-class Adam(Optimizer):
-    """As torch.optim.Adam. With `decoupled_weight_decay=True` the result is an AdamW."""
-
-    _kind = 2
-    lr: float = 1e-3
-    betas: tuple[float, float] = (0.9, 0.999)
-    eps: float = 1e-8
-    weight_decay: float = 0.0
-
-
-@dataclass(frozen=True)
-class AdamW(Adam):
-    """Adam with decoupled weight decay, as torch.optim.AdamW."""
-
-    _kind = 3
-    weight_decay: float = 1e-2
-
-
-@dataclass(frozen=True)
-class SparseAdam(Optimizer):
-    """Adam on the named rows alone, as torch.optim.SparseAdam."""
-
-    _kind = 4
-    lr: float = 1e-3
-    betas: tuple[float, float] = (0.9, 0.999)
-    eps: float = 1e-8
-
-
-@dataclass(frozen=True)
-class Adagrad(Optimizer):
-    """As torch.optim.Adagrad. `rowwise` keeps one sum a row, which nearly halves a table."""
-
-    _kind = 5
-    lr: float = 1e-2
-    lr_decay: float = 0.0
-    weight_decay: float = 0.0
-    initial_accumulator_value: float = 0.0
-    eps: float = 1e-10
-    rowwise: bool = False
-
-
-@dataclass(frozen=True)
-class RMSprop(Optimizer):
-    """As torch.optim.RMSprop."""
-
-    _kind = 6
-    lr: float = 1e-2
-    alpha: float = 0.99
-    eps: float = 1e-8
-    weight_decay: float = 0.0
-    momentum: float = 0.0
-    centered: bool = False
-
-
-@dataclass(frozen=True)
-class FTRL(Optimizer):
-    """Follow the regularized leader, as TensorFlow's. `l1` drives weights to exactly zero."""
-
-    _kind = 7
-    lr: float = 1e-3
-    lr_power: float = -0.5
-    initial_accumulator_value: float = 0.1
-    l1: float = 0.0
-    l2: float = 0.0
-    l2_shrinkage: float = 0.0
+def kinds() -> dict[str, type[Optimizer]]:
+    """The optimizers, by name."""
+    return {kind.__name__: kind for kind in Optimizer.__subclasses__()}
 
 
 def encode_optimizer(name: str, optimizer: Any) -> dict[str, Any] | None:
     if optimizer is None:
         return None
     if not isinstance(optimizer, Optimizer) or type(optimizer) is Optimizer:
-        kinds = "gradpool.SGD, Adam, AdamW, SparseAdam, Adagrad, RMSprop or FTRL"
-        raise _check.wrong_type(name, optimizer, f"None or an instance of {kinds}")
+        raise _check.wrong_type(name, optimizer, f"None or one of gradpool.{', '.join(kinds())}")
     return optimizer._encode()
 
 

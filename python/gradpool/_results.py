@@ -5,8 +5,8 @@ from dataclasses import KW_ONLY, dataclass, field
 from typing import Any, NamedTuple, TypeAlias, TypeVar
 
 from gradpool._arrays import Array
+from gradpool._described import Settings
 from gradpool._layout import Tree
-from gradpool._spec import Settings
 
 T = TypeVar("T")
 # Which result a worker holds: its incarnation, step and revision.

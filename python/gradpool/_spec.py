@@ -1,77 +1,20 @@
 """What a model is made of, besides its variables and its optimizer."""
 
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import KW_ONLY, dataclass
-from typing import Any, Literal, TypedDict
+from typing import Any, Literal
 
 from gradpool import _check
 from gradpool._arrays import dtype_number
+from gradpool._described import SETTING_CHECKS
 from gradpool._errors import InvalidArgumentError
 from gradpool._layout import Name, join_path
 from gradpool._optimizers import Optimizer, encode_hyperparameters, encode_optimizer
 
 
-class Settings(TypedDict, total=False):
-    """The keywords that say when a model takes a step. Times are in seconds.
-
-    quorum: How many workers a step waits for. The default, "live", is every lease holder but
-        `backups` (0), at least `min_quorum` (1), and for the first step `start_quorum` (1).
-    start_wait: This long after the first gradient, `start_quorum` counts only the workers that
-        have connected, less `backups`. By default it waits on for those that have never come.
-    deadline: This long after a step's first gradient, `min_quorum` is enough. By default never.
-    grace: How long a step that has its quorum still waits for other holders. By default a model
-        with backups waits for those that are only a little slower than the rest.
-    max_staleness: How many steps old a gradient may be (0). None admits any age.
-    staleness_discount: A gradient s steps old is multiplied by (1 + s) ** -staleness_discount (0).
-    repeat_pushes: Counts pushes and not workers, and `step` does not wait (False).
-    lease: A worker that is not heard from for this long loses its lease (10).
-    max_idle: So does one that keeps a step waiting for this long (300).
-    max_norm: Clips the step's gradient by its global norm. By default nothing is clipped.
-    """
-
-    quorum: int | Literal["live"]
-    backups: int
-    min_quorum: int
-    start_quorum: int
-    start_wait: float | None
-    deadline: float | None
-    grace: float | None
-    max_staleness: int | None
-    staleness_discount: float
-    repeat_pushes: bool
-    lease: float
-    max_idle: float
-    max_norm: float | None
-
-
-def _quorum(name: str, value: Any) -> int | None:
-    if isinstance(value, str) and value == "live":
-        return None
-    if not hasattr(value, "__index__"):
-        raise _check.wrong_type(name, value, '"live" or an integer from 1 up')
-    return _check.integer(name, value)
-
-
-_SETTINGS: dict[str, Callable[[str, Any], object]] = {
-    "quorum": _quorum,
-    "backups": _check.integer,
-    "min_quorum": _check.integer,
-    "start_quorum": _check.integer,
-    "start_wait": _check.optional(_check.seconds),
-    "deadline": _check.optional(_check.seconds),
-    "grace": _check.optional(_check.seconds),
-    "max_staleness": _check.optional(_check.integer),
-    "staleness_discount": _check.number,
-    "repeat_pushes": _check.flag,
-    "lease": _check.seconds,
-    "max_idle": _check.seconds,
-    "max_norm": _check.optional(_check.number),
-}
-
-
 def encode_settings(settings: Mapping[str, object]) -> dict[str, object]:
-    _check.keywords("one of a model's settings", settings, _SETTINGS)
-    return {name: _SETTINGS[name](name, value) for name, value in settings.items()}
+    _check.keywords("one of a model's settings", settings, SETTING_CHECKS)
+    return {name: SETTING_CHECKS[name](name, value) for name, value in settings.items()}
 
 
 def encode_reduction(reduction: object) -> int:

@@ -1,7 +1,7 @@
 #include <nlohmann/json.hpp>
 
 #include "base/status.h"
-#include "spec/hyperparameters.h"
+#include "spec/optimizer_kinds.h"
 #include "tests/conformance/json_tensor.h"
 #include "tests/conformance/server_cases.h"
 
@@ -13,11 +13,10 @@ using nlohmann::json;
 std::string VariableName(size_t index) { return absl::StrFormat("v%d", index); }
 
 absl::StatusOr<Optimizer> OptimizerOf(const json& one_case) {
-  Optimizer optimizer;
-  while (OptimizerName(optimizer.kind) != one_case.at("optimizer").get<std::string>()) {
-    if (optimizer.kind == Optimizer::Kind::kFtrl) return InvalidArgument("unknown optimizer");
-    optimizer.kind = static_cast<Optimizer::Kind>(static_cast<int>(optimizer.kind) + 1);
-  }
+  const OptimizerDescription* described =
+      FindOptimizer(one_case.at("optimizer").get<std::string>());
+  if (described == nullptr) return InvalidArgument("unknown optimizer");
+  Optimizer optimizer = {described->kind};
   for (const auto& [name, value] : one_case.at("hyper").items()) {
     if (name == "betas") {
       optimizer.hyperparameters["beta1"] = value.at(0);

@@ -16,11 +16,7 @@ using ::testing::ElementsAre;
 using ::testing::Pointwise;
 
 Optimizer OptimizerFromJson(const nlohmann::json& test) {
-  Optimizer optimizer;
-  while (test["optimizer"] != OptimizerName(optimizer.kind) &&
-         optimizer.kind != Optimizer::Kind::kFtrl) {
-    optimizer.kind = static_cast<Optimizer::Kind>(static_cast<int>(optimizer.kind) + 1);
-  }
+  Optimizer optimizer = {FindOptimizer(test["optimizer"].get<std::string>())->kind};
   for (const auto& [name, value] : test["hyper"].items()) {
     if (name == "betas") {
       optimizer.hyperparameters["beta1"] = value[0];

@@ -5,6 +5,7 @@
 #include <numeric>
 #include <random>
 
+#include "model/optimizers/update.h"
 #include "model/tables/bulk.h"
 #include "model/tables/embedding_table.h"
 #include "spec/optimizers.h"
@@ -34,7 +35,7 @@ struct Driven {
   }
 
   void Step(const std::vector<int64_t>& sorted_ids, const Tensor& gradient) {
-    const RuleAtStep at_step = RuleAtStep::Of(rule, step, table.updates() + 1);
+    const RuleAtStep at_step = PrepareUpdate(rule, step, table.tally());
     const Tensor indices = Ids(sorted_ids);
     table.BeginUpdate(at_step, &indices, InlineExecutor());
     table.Update(0, gradient.size(), gradient.data());

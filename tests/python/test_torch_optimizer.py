@@ -171,7 +171,7 @@ class HomeMade(optim.SGD):
 @pytest.mark.parametrize(
     ("make", "message"),
     [
-        (optim.Adamax, "Adamax.*SGD, AdamW, Adam, SparseAdam, Adagrad, RMSprop"),
+        (optim.Adamax, "Adamax.*SGD, Adam, AdamW, SparseAdam, Adagrad, RMSprop"),
         (HomeMade, "HomeMade"),
         (partial(optim.Adam, amsgrad=True), "no amsgrad.*betas"),
         (partial(optim.SGD, maximize=True), "no maximize.*momentum"),

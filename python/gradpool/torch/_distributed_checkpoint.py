@@ -7,27 +7,19 @@ They take a step with a rate of 0 if an optimizer seems to have no state, keep o
 import io
 import sys
 import zlib
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from types import FrameType
 from typing import Any
 
 import torch
 
 from gradpool import _optimizers
+from gradpool._described import SGD, SparseAdam
 from gradpool._errors import InvalidArgumentError
 from gradpool.torch._state import EXTRAS
 
 # A tensor, which is loaded even where other values are not.
 _CHECKSUM = f"{EXTRAS}_checksum"
-_SLOTS: dict[type[_optimizers.Optimizer], Callable[[Mapping[str, Any]], list[str]]] = {
-    _optimizers.SGD: lambda group: ["momentum_buffer"] * bool(group["momentum"]),
-    _optimizers.Adagrad: lambda _: ["step", "sum"],
-    _optimizers.RMSprop: lambda group: [
-        *("step", "square_avg"),
-        *["momentum_buffer"] * bool(group["momentum"]),
-        *["grad_avg"] * bool(group["centered"]),
-    ],
-}
 
 
 def caller() -> FrameType | None:
@@ -43,7 +35,10 @@ def _slots(
 ) -> dict[torch.Tensor, list[str]]:
     """The keys of the state of each parameter that is trained. The first has what is ours, too."""
     slots = {
-        parameter: _SLOTS[kind](group) if kind in _SLOTS else ["step", "exp_avg", "exp_avg_sq"]
+        parameter: [
+            *["step"] * (kind is not SGD),
+            *(name for name, needs in kind._slots.items() if not needs or group.get(needs)),
+        ]
         for group in param_groups
         for parameter in group["params"]
         if parameter.requires_grad
@@ -95,7 +90,7 @@ def adapt(
             elif key == _CHECKSUM:
                 state[key] = torch.tensor(zlib.crc32(file.getvalue()))
             elif key == "step":
-                state.setdefault(key, 0 if kind is _optimizers.SparseAdam else torch.tensor(0.0))
+                state.setdefault(key, 0 if kind is SparseAdam else torch.tensor(0.0))
             elif key not in state:
                 # A table's anchor has the shape of its last gradient, and no state.
                 state[key] = (

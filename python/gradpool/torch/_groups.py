@@ -8,6 +8,7 @@ from typing import Any, TypeAlias
 import torch
 
 from gradpool import _optimizers
+from gradpool._described import Adam, AdamW
 from gradpool._errors import InvalidArgumentError
 from gradpool._optimizers import LACKING, Optimizer, encode_hyperparameters
 from gradpool._results import ByGroup
@@ -15,34 +16,29 @@ from gradpool._spec import Group
 
 ParamGroups: TypeAlias = Sequence[Mapping[str, Any]]
 
-# AdamW is a subclass of Adam in some releases, and so comes first.
-_KINDS: dict[type[torch.optim.Optimizer], type[Optimizer]] = {
-    torch.optim.SGD: _optimizers.SGD,
-    torch.optim.AdamW: _optimizers.AdamW,
-    torch.optim.Adam: _optimizers.Adam,
-    torch.optim.SparseAdam: _optimizers.SparseAdam,
-    torch.optim.Adagrad: _optimizers.Adagrad,
-    torch.optim.RMSprop: _optimizers.RMSprop,
-}
+# Where the classes are from whose `step` the server's optimizers of the same names match.
+_MODULES = ("torch.optim.",)
 
 
 def _defines_step(kind: type) -> bool:
     """PyTorch puts a profiling wrapper of the inherited `step` on every class that it meets."""
     step = getattr(vars(kind).get("step"), "__module__", "torch.optim.")
-    return not step.startswith("torch.optim.")
+    return not step.startswith(_MODULES)
 
 
 def kind_of(optimizer: torch.optim.Optimizer) -> type[Optimizer]:
     """The server's counterpart. A subclass with a `step` of its own has none."""
     own_step = any(_defines_step(base) for base in type(optimizer).__mro__)
-    kind = next((ours for theirs, ours in _KINDS.items() if isinstance(optimizer, theirs)), None)
+    kinds = _optimizers.kinds()
+    bases = (base for base in type(optimizer).__mro__ if base.__module__.startswith(_MODULES))
+    kind = next((kinds[base.__name__] for base in bases if base.__name__ in kinds), None)
     if kind is None or own_step:
         raise InvalidArgumentError(
             f"the server has no optimizer like {type(optimizer).__name__}; it has torch.optim's "
-            + ", ".join(ours.__name__ for ours in _KINDS.values())
+            + ", ".join(name for name in kinds if hasattr(torch.optim, name))
         )
-    if kind is _optimizers.Adam and optimizer.param_groups[0].get("decoupled_weight_decay"):
-        return _optimizers.AdamW
+    if kind is Adam and optimizer.param_groups[0].get("decoupled_weight_decay"):
+        return AdamW
     return kind
 
 
@@ -59,11 +55,11 @@ def _arguments_of(kind: type[Optimizer]) -> list[str]:
 def _values_of(kind: type[Optimizer], group: Mapping[str, Any]) -> dict[str, float]:
     names = [name for name in _arguments_of(kind) if name in group]
     for option in LACKING:
-        if group.get(option):
+        if group.get(option) and option not in names:
             raise InvalidArgumentError(
                 f"the server's {kind.__name__} has no {option}; it has {', '.join(names)}"
             )
-    decoupled = kind is _optimizers.AdamW
+    decoupled = kind is AdamW
     if group.get("weight_decay") and group.get("decoupled_weight_decay", decoupled) != decoupled:
         raise InvalidArgumentError(
             f"the server's optimizer is {kind.__name__}, so decoupled_weight_decay must be "

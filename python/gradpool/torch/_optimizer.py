@@ -12,6 +12,7 @@ from torch.optim.lr_scheduler import LRScheduler
 
 from gradpool import _check
 from gradpool._client import Client, IfExists, Reduction, Transport, connect
+from gradpool._described import Settings
 from gradpool._errors import (
     Error,
     InvalidArgumentError,
@@ -23,7 +24,6 @@ from gradpool._errors import (
 from gradpool._loader import PARTING_SECONDS
 from gradpool._model import Model
 from gradpool._results import Bookmark, StepResult
-from gradpool._spec import Settings
 from gradpool._task import Task
 from gradpool.torch import _distributed_checkpoint, _gradients, _groups, _state
 from gradpool.torch._hyperparameters import Hyperparameters

@@ -10,6 +10,7 @@ import torch
 
 from gradpool import _check, _native, _optimizers
 from gradpool._arrays import Array, as_array
+from gradpool._described import SGD, SparseAdam
 from gradpool._errors import InvalidArgumentError
 from gradpool._model import Model
 from gradpool.torch._forms import from_stored, to_stored
@@ -37,9 +38,9 @@ def to_pytorch(
         if name not in ("step", "master")
     }
     updates = int(slots.get("step", 0))
-    if kind is _optimizers.SparseAdam:
+    if kind is SparseAdam:
         return {"step": updates, **state}
-    if kind is _optimizers.SGD:
+    if kind is SGD:
         return state
     return {"step": torch.tensor(float(updates)), **state}
 
