@@ -35,6 +35,8 @@ std::vector<OptimizerDescription> DescribeOptimizers() {
   constexpr SlotDescription kMomentum = {.name = "momentum_buffer", .only_with = "momentum"};
   constexpr SlotDescription kMean = {"exp_avg"};
   constexpr SlotDescription kMeanSquare = {.name = "exp_avg_sq", .has_squares = true};
+  constexpr SlotDescription kMostMeanSquare = {
+      .name = "max_exp_avg_sq", .has_squares = true, .only_with = "amsgrad"};
   constexpr char kInitial[] = "initial_accumulator_value";
   return {
       {kSgd,
@@ -46,12 +48,12 @@ std::vector<OptimizerDescription> DescribeOptimizers() {
        "Adam",
        "As torch.optim.Adam. With `decoupled_weight_decay=True` the result is an AdamW.",
        FieldsOf(Adam{}),
-       {kMean, kMeanSquare}},
+       {kMean, kMeanSquare, kMostMeanSquare}},
       {kAdamW,
        "AdamW",
        "Adam with decoupled weight decay, as torch.optim.AdamW.",
        FieldsOf(AdamW{}),
-       {kMean, kMeanSquare}},
+       {kMean, kMeanSquare, kMostMeanSquare}},
       {kSparseAdam,
        "SparseAdam",
        "Adam on the named rows alone, as torch.optim.SparseAdam.",

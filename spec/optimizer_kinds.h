@@ -28,7 +28,8 @@
   X(double, lr_power, kAtMostZero, false)                  \
   X(double, l1, kAtLeastZero, false)                       \
   X(double, l2, kAtLeastZero, false)                       \
-  X(double, l2_shrinkage, kAtLeastZero, false)
+  X(double, l2_shrinkage, kAtLeastZero, false)             \
+  X(bool, amsgrad, kFlag, true)
 
 namespace gradpool {
 

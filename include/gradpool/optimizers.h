@@ -58,6 +58,7 @@ struct Adam {
   double eps = 1e-8;
   double weight_decay = 0;
   Schedule schedule;
+  bool amsgrad = false;
   operator Optimizer() const;
 };
 
@@ -68,6 +69,7 @@ struct AdamW {
   double eps = 1e-8;
   double weight_decay = 1e-2;
   Schedule schedule;
+  bool amsgrad = false;
   operator Optimizer() const;
 };
 

@@ -65,17 +65,25 @@ HWY_INLINE V OverRoot(D d, V numerator, V square, hn::TFromD<D> eps) {
   return hn::Div(numerator, hn::Add(hn::Sqrt(square), hn::Set(d, eps)));
 }
 
-template <typename T>
+template <typename T, bool kAmsgrad = false>
 struct AdamFormula {
-  static constexpr size_t kSlots = 2;
+  explicit AdamFormula(const RuleAtStep& at)
+      : lr(at.lr),
+        eps(at.eps),
+        weight_factor(at.weight_factor),
+        first(at.rule->beta1),
+        second(at.rule->beta2) {}
+
+  static constexpr size_t kSlots = kAmsgrad ? 3 : 2;
   T lr, eps, weight_factor;
   Average<T> first, second;
 
   template <class D, class V>
-  HWY_INLINE void operator()(D d, V g, V& w, V& m, V& v, V& /*unused*/) const {
+  HWY_INLINE void operator()(D d, V g, V& w, V& m, V& v, V& most) const {
     m = first.Of(d, m, g);
     v = second.OfSquare(d, v, g);
-    w = hn::NegMulAdd(hn::Set(d, lr), OverRoot(d, m, v, eps),
+    if constexpr (kAmsgrad) most = hn::Max(most, v);
+    w = hn::NegMulAdd(hn::Set(d, lr), OverRoot(d, m, kAmsgrad ? most : v, eps),
                       hn::Mul(w, hn::Set(d, weight_factor)));
   }
 };
@@ -185,9 +193,8 @@ HWY_INLINE void UpdateAs(const RuleAtStep& at, std::span<const Elements> runs) {
     case kAdam:
     case kAdamW:
     case kSparseAdam:
-      return SweepAll<T>(at, runs,
-                         AdamFormula<T>{lr, eps, static_cast<T>(at.weight_factor),
-                                        Average<T>(rule.beta1), Average<T>(rule.beta2)});
+      if (rule.amsgrad) return SweepAll<T>(at, runs, AdamFormula<T, true>(at));
+      return SweepAll<T>(at, runs, AdamFormula<T>(at));
     case kAdagrad:
       return SweepAll<T>(at, runs, AdagradFormula<T>{lr, eps});
     case kRmsProp: {

@@ -42,11 +42,13 @@ class Adam(Optimizer):
     _slots: ClassVar[dict[str, str]] = {
         "exp_avg": "",
         "exp_avg_sq": "",
+        "max_exp_avg_sq": "amsgrad",
     }
     lr: float = 0.001
     betas: tuple[float, float] = (0.9, 0.999)
     eps: float = 1e-8
     weight_decay: float = 0.0
+    amsgrad: bool = False
 
 
 @dataclass(frozen=True)
@@ -57,11 +59,13 @@ class AdamW(Optimizer):
     _slots: ClassVar[dict[str, str]] = {
         "exp_avg": "",
         "exp_avg_sq": "",
+        "max_exp_avg_sq": "amsgrad",
     }
     lr: float = 0.001
     betas: tuple[float, float] = (0.9, 0.999)
     eps: float = 1e-8
     weight_decay: float = 0.01
+    amsgrad: bool = False
 
 
 @dataclass(frozen=True)

@@ -79,6 +79,7 @@ std::vector<Optimizer> EveryOptimizer() {
           Adagrad{.lr_decay = 0.1, .initial_accumulator_value = 0.5},
           Adagrad{.weight_decay = 0.1, .rowwise = true},
           RmsProp{.momentum = 0.5, .centered = true},
+          AdamW{.lr = 0.1, .beta2 = 0.5, .amsgrad = true},
           Ftrl{.lr = 0.1, .lr_power = -0.7, .l1 = 0.01}};
 }
 

@@ -99,8 +99,8 @@ def test_a_senseless_setting_is_refused_by_name(client, settings):
 
 def test_an_option_that_the_server_lacks_is_refused():
     assert gradpool.Adam(lr=0.1, amsgrad=False, foreach=True) == gradpool.Adam(0.1)
-    with fails("INVALID_ARGUMENT", "no amsgrad.*betas"):
-        gradpool.Adam(amsgrad=True)
+    with fails("INVALID_ARGUMENT", "no differentiable.*betas"):
+        gradpool.Adam(differentiable=True)
 
 
 @pytest.mark.parametrize(

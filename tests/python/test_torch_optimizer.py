@@ -24,6 +24,7 @@ OPTIMIZERS = {
     "adamw": partial(optim.AdamW, lr=torch.tensor(0.01, dtype=torch.float64), foreach=False),
     "adagrad": partial(optim.Adagrad, lr=0.1, lr_decay=0.01, initial_accumulator_value=0.1),
     "rmsprop": partial(optim.RMSprop, lr=0.003, momentum=0.5, centered=True),
+    "amsgrad": partial(optim.AdamW, lr=0.01, betas=(0.8, 0.7), amsgrad=True),
 }
 
 
@@ -173,7 +174,7 @@ class HomeMade(optim.SGD):
     [
         (optim.Adamax, "Adamax.*SGD, Adam, AdamW, SparseAdam, Adagrad, RMSprop"),
         (HomeMade, "HomeMade"),
-        (partial(optim.Adam, amsgrad=True), "no amsgrad.*betas"),
+        (partial(optim.Adam, differentiable=True), "no differentiable.*betas"),
         (partial(optim.SGD, maximize=True), "no maximize.*momentum"),
     ],
 )
