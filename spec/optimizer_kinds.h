@@ -29,7 +29,8 @@
   X(double, l1, kAtLeastZero, false)                       \
   X(double, l2, kAtLeastZero, false)                       \
   X(double, l2_shrinkage, kAtLeastZero, false)             \
-  X(bool, amsgrad, kFlag, true)
+  X(bool, amsgrad, kFlag, true)                            \
+  X(bool, maximize, kFlag, false)
 
 namespace gradpool {
 

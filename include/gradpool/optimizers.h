@@ -48,6 +48,7 @@ struct Sgd {
   double weight_decay = 0;
   bool nesterov = false;
   Schedule schedule;
+  bool maximize = false;
   operator Optimizer() const;
 };
 
@@ -59,6 +60,7 @@ struct Adam {
   double weight_decay = 0;
   Schedule schedule;
   bool amsgrad = false;
+  bool maximize = false;
   operator Optimizer() const;
 };
 
@@ -70,6 +72,7 @@ struct AdamW {
   double weight_decay = 1e-2;
   Schedule schedule;
   bool amsgrad = false;
+  bool maximize = false;
   operator Optimizer() const;
 };
 
@@ -79,6 +82,7 @@ struct SparseAdam {
   double beta2 = 0.999;
   double eps = 1e-8;
   Schedule schedule;
+  bool maximize = false;
   operator Optimizer() const;
 };
 
@@ -91,6 +95,7 @@ struct Adagrad {
   // Keeps one sum for each row, of its mean squared gradient, and so nearly halves a table.
   bool rowwise = false;
   Schedule schedule;
+  bool maximize = false;
   operator Optimizer() const;
 };
 
@@ -102,6 +107,7 @@ struct RmsProp {
   double momentum = 0;
   bool centered = false;
   Schedule schedule;
+  bool maximize = false;
   operator Optimizer() const;
 };
 

@@ -14,7 +14,8 @@ namespace hn = hwy::HWY_NAMESPACE;
 template <typename T>
 struct Sweep {
   Sweep(const RuleAtStep& at, DType dtype)
-      : gradient_factor(at.gradient_factor), weight_decay(at.weight_decay) {
+      : gradient_factor(at.rule->maximize ? -at.gradient_factor : at.gradient_factor),
+        weight_decay(at.weight_decay) {
     if (dtype == DType::kFloat16) largest_weight = 65504;
     if (dtype == DType::kBFloat16) largest_weight = 0x1.FEp127;
   }

@@ -32,6 +32,7 @@ class SGD(Optimizer):
     dampening: float = 0.0
     weight_decay: float = 0.0
     nesterov: bool = False
+    maximize: bool = False
 
 
 @dataclass(frozen=True)
@@ -49,6 +50,7 @@ class Adam(Optimizer):
     eps: float = 1e-8
     weight_decay: float = 0.0
     amsgrad: bool = False
+    maximize: bool = False
 
 
 @dataclass(frozen=True)
@@ -66,6 +68,7 @@ class AdamW(Optimizer):
     eps: float = 1e-8
     weight_decay: float = 0.01
     amsgrad: bool = False
+    maximize: bool = False
 
 
 @dataclass(frozen=True)
@@ -80,6 +83,7 @@ class SparseAdam(Optimizer):
     lr: float = 0.001
     betas: tuple[float, float] = (0.9, 0.999)
     eps: float = 1e-8
+    maximize: bool = False
 
 
 @dataclass(frozen=True)
@@ -96,6 +100,7 @@ class Adagrad(Optimizer):
     initial_accumulator_value: float = 0.0
     eps: float = 1e-10
     rowwise: bool = False
+    maximize: bool = False
 
 
 @dataclass(frozen=True)
@@ -114,6 +119,7 @@ class RMSprop(Optimizer):
     weight_decay: float = 0.0
     momentum: float = 0.0
     centered: bool = False
+    maximize: bool = False
 
 
 @dataclass(frozen=True)

@@ -8,7 +8,7 @@ from gradpool import _check
 from gradpool._errors import InvalidArgumentError
 
 # PyTorch's options that change the arithmetic, and that the server does not have.
-LACKING = ("amsgrad", "maximize", "differentiable")
+LACKING = ("differentiable",)
 # PyTorch's options that only pick among its own implementations.
 _IMMATERIAL = ("foreach", "fused", "capturable")
 
@@ -56,7 +56,7 @@ class _TakesPyTorchOptions(type):
             options.pop(option, None)
         names = [field.name for field in fields(cls)]  # type: ignore[arg-type]
         for option in LACKING:
-            if option not in names and options.pop(option, False):
+            if options.pop(option, False):
                 raise InvalidArgumentError(
                     f"the server's {cls.__name__} has no {option}; it has {', '.join(names)}"
                 )

@@ -1,6 +1,7 @@
 """DistributedOptimizer against plain PyTorch."""
 
 import copy
+import inspect
 from functools import partial
 
 import pytest
@@ -61,9 +62,23 @@ def test_one_worker_matches_pytorch(kind, dtype, tolerance):
     assert (optimizer.global_step, optimizer.accepted) == (100, True)
 
 
+@pytest.mark.parametrize("kind", OPTIMIZERS)
+def test_maximize_matches_pytorch(kind):
+    if "maximize" not in inspect.signature(OPTIMIZERS[kind].func).parameters or kind == "decoupled":
+        pytest.skip("this optimizer has no such option, or is AdamW")
+    net = mlp(dtype=torch.float64)
+    compare(net, lambda net: OPTIMIZERS[kind](groups_of(net), maximize=True), 5, atol=1e-7, rtol=0)
+
+
 @pytest.mark.filterwarnings("ignore:Sparse invariant checks")
 @pytest.mark.parametrize(
-    "kind", [optim.SparseAdam, optim.Adagrad, partial(optim.SGD, momentum=0.5)]
+    "kind",
+    [
+        partial(optim.SparseAdam, maximize=True),
+        optim.SparseAdam,
+        optim.Adagrad,
+        partial(optim.SGD, momentum=0.5),
+    ],
 )
 def test_sparse_gradients_match_pytorch(kind):
     net = nn.Embedding(10, 3, sparse=True).double()
@@ -175,7 +190,6 @@ class HomeMade(optim.SGD):
         (optim.Adamax, "Adamax.*SGD, Adam, AdamW, SparseAdam, Adagrad, RMSprop"),
         (HomeMade, "HomeMade"),
         (partial(optim.Adam, differentiable=True), "no differentiable.*betas"),
-        (partial(optim.SGD, maximize=True), "no maximize.*momentum"),
     ],
 )
 def test_what_the_server_lacks_is_an_error_that_lists_what_it_has(make, message):
@@ -193,8 +207,8 @@ def test_later_changes_to_the_groups_take_effect_or_are_refused():
 
     with fails("FAILED_PRECONDITION", "requires_grad=False"):
         optimizer.add_param_group({"params": [nn.Parameter(torch.ones(1))]})
-    optimizer.param_groups[0]["maximize"] = True
-    with fails("INVALID_ARGUMENT", "maximize"):
+    optimizer.param_groups[0]["differentiable"] = True
+    with fails("INVALID_ARGUMENT", "differentiable"):
         optimizer.step()
 
 

@@ -55,7 +55,7 @@ def _arguments_of(kind: type[Optimizer]) -> list[str]:
 def _values_of(kind: type[Optimizer], group: Mapping[str, Any]) -> dict[str, float]:
     names = [name for name in _arguments_of(kind) if name in group]
     for option in LACKING:
-        if group.get(option) and option not in names:
+        if group.get(option):
             raise InvalidArgumentError(
                 f"the server's {kind.__name__} has no {option}; it has {', '.join(names)}"
             )
