@@ -79,6 +79,11 @@ std::vector<OptimizerDescription> DescribeOptimizers() {
        FieldsOf(Ftrl{}),
        {{{.name = "accumulator", .has_squares = true, .starting_at = kInitial}, {"linear"}}},
        /*is_sparse=*/true},
+      {kRAdam,
+       "RAdam",
+       "Adam with a rectified variance, as torch.optim.RAdam.",
+       FieldsOf(RAdam{}),
+       {kMean, kMeanSquare}},
   };
 }
 
@@ -97,6 +102,7 @@ SparseAdam::operator Optimizer() const { return Convert(Optimizer::Kind::kSparse
 Adagrad::operator Optimizer() const { return Convert(Optimizer::Kind::kAdagrad, *this); }
 RmsProp::operator Optimizer() const { return Convert(Optimizer::Kind::kRmsProp, *this); }
 Ftrl::operator Optimizer() const { return Convert(Optimizer::Kind::kFtrl, *this); }
+RAdam::operator Optimizer() const { return Convert(Optimizer::Kind::kRAdam, *this); }
 
 const HyperparameterDescription* OptimizerDescription::Find(std::string_view hyperparameter) const {
   return FindBy(hyperparameters, hyperparameter, &HyperparameterDescription::name);

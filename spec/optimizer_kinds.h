@@ -30,7 +30,8 @@
   X(double, l2, kAtLeastZero, false)                       \
   X(double, l2_shrinkage, kAtLeastZero, false)             \
   X(bool, amsgrad, kFlag, true)                            \
-  X(bool, maximize, kFlag, false)
+  X(bool, maximize, kFlag, false)                          \
+  X(bool, decoupled_weight_decay, kFlag, false)
 
 namespace gradpool {
 

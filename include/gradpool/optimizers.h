@@ -32,7 +32,7 @@ struct Schedule {
 // Any optimizer. The structs below convert to it: Optimizer optimizer = Adam{.lr = 2e-3}.
 struct Optimizer {
   // The numbers are those of gradpool.v1.OptimizerKind.
-  enum class Kind { kSgd = 1, kAdam, kAdamW, kSparseAdam, kAdagrad, kRmsProp, kFtrl };
+  enum class Kind { kSgd = 1, kAdam, kAdamW, kSparseAdam, kAdagrad, kRmsProp, kFtrl, kRAdam };
 
   Kind kind = Kind::kSgd;
   Hyperparameters hyperparameters;  // Those left out have their defaults.
@@ -118,6 +118,18 @@ struct Ftrl {
   double l1 = 0;
   double l2 = 0;
   double l2_shrinkage = 0;
+  Schedule schedule;
+  operator Optimizer() const;
+};
+
+struct RAdam {
+  double lr = 1e-3;
+  double beta1 = 0.9;
+  double beta2 = 0.999;
+  double eps = 1e-8;
+  double weight_decay = 0;
+  bool decoupled_weight_decay = false;
+  bool maximize = false;
   Schedule schedule;
   operator Optimizer() const;
 };

@@ -51,6 +51,7 @@ struct RuleAtStep {
   double weight_decay = 0;     // What is added to the gradient, for each unit of weight.
   double weight_factor = 1;    // Decay that is decoupled from the gradient, as AdamW's is.
   double gradient_factor = 1;  // Clipping.
+  bool is_adaptive = true;     // False in RAdam's first updates.
 };
 
 }  // namespace gradpool

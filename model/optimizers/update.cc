@@ -88,6 +88,17 @@ struct AdamFormula {
   }
 };
 
+// RAdam's first updates, while too few gradients have come to tell their variance.
+template <typename T>
+struct UnadaptedFormula : AdamFormula<T> {
+  template <class D, class V>
+  HWY_INLINE void operator()(D d, V g, V& w, V& m, V& v, V& /*unused*/) const {
+    m = this->first.Of(d, m, g);
+    v = this->second.OfSquare(d, v, g);
+    w = hn::NegMulAdd(hn::Set(d, this->lr), m, hn::Mul(w, hn::Set(d, this->weight_factor)));
+  }
+};
+
 template <typename T>
 struct AdagradFormula {
   static constexpr size_t kSlots = 1;
@@ -195,6 +206,9 @@ HWY_INLINE void UpdateAs(const RuleAtStep& at, std::span<const Elements> runs) {
     case kSparseAdam:
       if (rule.amsgrad) return SweepAll<T>(at, runs, AdamFormula<T, true>(at));
       return SweepAll<T>(at, runs, AdamFormula<T>(at));
+    case kRAdam:
+      if (at.is_adaptive) return SweepAll<T>(at, runs, AdamFormula<T>(at));
+      return SweepAll<T>(at, runs, UnadaptedFormula<T>{AdamFormula<T>(at)});
     case kAdagrad:
       return SweepAll<T>(at, runs, AdagradFormula<T>{lr, eps});
     case kRmsProp: {
@@ -243,6 +257,7 @@ RuleAtStep PrepareUpdate(const Rule& rule, int64_t global_step, const Tally& bef
   };
   // m / (sqrt(v) / c + eps) is c * m / (sqrt(v) + c * eps), for the correction c of v's bias.
   const auto correction = [&] { return std::sqrt(1 - std::pow(rule.beta2, t)); };
+  if (rule.decoupled_weight_decay) decouple_decay();
   switch (rule.description->kind) {
     case kAdamW:
       decouple_decay();
@@ -253,6 +268,17 @@ RuleAtStep PrepareUpdate(const Rule& rule, int64_t global_step, const Tally& bef
     case kSparseAdam:
       at.lr *= correction() / (1 - std::pow(rule.beta1, t));
       break;
+    case kRAdam: {
+      at.lr /= 1 - std::pow(rule.beta1, t);
+      // How many gradients the average of squares in effect rests on: in the end, and now.
+      const double most = 2 / (1 - rule.beta2) - 1;
+      const double now = most - 2 * t * std::pow(rule.beta2, t) / (1 - std::pow(rule.beta2, t));
+      at.is_adaptive = now > 5;
+      if (!at.is_adaptive) break;
+      at.lr *=
+          correction() * std::sqrt((now - 4) * (now - 2) * most / ((most - 4) * (most - 2) * now));
+      break;
+    }
     case kAdagrad:
       at.lr /= 1 + (t - 1) * rule.lr_decay;
       break;

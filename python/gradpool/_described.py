@@ -15,6 +15,7 @@ __all__ = [  # noqa: RUF022
     "Adagrad",
     "RMSprop",
     "FTRL",
+    "RAdam",
     "Settings",
 ]
 
@@ -137,6 +138,23 @@ class FTRL(Optimizer):
     l1: float = 0.0
     l2: float = 0.0
     l2_shrinkage: float = 0.0
+
+
+@dataclass(frozen=True)
+class RAdam(Optimizer):
+    """Adam with a rectified variance, as torch.optim.RAdam."""
+
+    _kind = 8
+    _slots: ClassVar[dict[str, str]] = {
+        "exp_avg": "",
+        "exp_avg_sq": "",
+    }
+    lr: float = 0.001
+    betas: tuple[float, float] = (0.9, 0.999)
+    eps: float = 1e-8
+    weight_decay: float = 0.0
+    decoupled_weight_decay: bool = False
+    maximize: bool = False
 
 
 class Settings(TypedDict, total=False):

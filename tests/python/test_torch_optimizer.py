@@ -26,6 +26,10 @@ OPTIMIZERS = {
     "adagrad": partial(optim.Adagrad, lr=0.1, lr_decay=0.01, initial_accumulator_value=0.1),
     "rmsprop": partial(optim.RMSprop, lr=0.003, momentum=0.5, centered=True),
     "amsgrad": partial(optim.AdamW, lr=0.01, betas=(0.8, 0.7), amsgrad=True),
+    "radam": partial(optim.RAdam, lr=0.01, weight_decay=0.01),
+    "radamw": partial(
+        optim.RAdam, lr=0.01, betas=(0.8, 0.9), weight_decay=0.1, decoupled_weight_decay=True
+    ),
 }
 
 

@@ -18,7 +18,9 @@ pytestmark = pytest.mark.usefixtures("server")
 AMSGRAD = partial(optim.Adam, betas=(0.8, 0.7), amsgrad=True)
 
 
-@pytest.mark.parametrize("make", [ADAM, AMSGRAD, MOMENTUM, optim.SGD, optim.Adagrad, optim.RMSprop])
+@pytest.mark.parametrize(
+    "make", [ADAM, AMSGRAD, MOMENTUM, optim.SGD, optim.Adagrad, optim.RMSprop, optim.RAdam]
+)
 def test_a_job_moves_from_pytorch_to_gradpool_and_back(make):
     job = partial(Job, make=make, schedule=SCHEDULERS["cosine"])
     there = job("net", seed=1).load(job().train(5).save())

@@ -60,7 +60,8 @@ def _values_of(kind: type[Optimizer], group: Mapping[str, Any]) -> dict[str, flo
                 f"the server's {kind.__name__} has no {option}; it has {', '.join(names)}"
             )
     decoupled = kind is AdamW
-    if group.get("weight_decay") and group.get("decoupled_weight_decay", decoupled) != decoupled:
+    differs = group.get("decoupled_weight_decay", decoupled) != decoupled
+    if differs and group.get("weight_decay") and "decoupled_weight_decay" not in names:
         raise InvalidArgumentError(
             f"the server's optimizer is {kind.__name__}, so decoupled_weight_decay must be "
             f"{decoupled} in every group"
