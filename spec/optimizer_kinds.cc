@@ -84,6 +84,11 @@ std::vector<OptimizerDescription> DescribeOptimizers() {
        "Adam with a rectified variance, as torch.optim.RAdam.",
        FieldsOf(RAdam{}),
        {kMean, kMeanSquare}},
+      {kNAdam,
+       "NAdam",
+       "Adam with Nesterov's momentum, as torch.optim.NAdam.",
+       FieldsOf(NAdam{}),
+       {kMean, kMeanSquare}},
   };
 }
 
@@ -103,6 +108,7 @@ Adagrad::operator Optimizer() const { return Convert(Optimizer::Kind::kAdagrad, 
 RmsProp::operator Optimizer() const { return Convert(Optimizer::Kind::kRmsProp, *this); }
 Ftrl::operator Optimizer() const { return Convert(Optimizer::Kind::kFtrl, *this); }
 RAdam::operator Optimizer() const { return Convert(Optimizer::Kind::kRAdam, *this); }
+NAdam::operator Optimizer() const { return Convert(Optimizer::Kind::kNAdam, *this); }
 
 const HyperparameterDescription* OptimizerDescription::Find(std::string_view hyperparameter) const {
   return FindBy(hyperparameters, hyperparameter, &HyperparameterDescription::name);

@@ -31,16 +31,21 @@
   X(double, l2_shrinkage, kAtLeastZero, false)             \
   X(bool, amsgrad, kFlag, true)                            \
   X(bool, maximize, kFlag, false)                          \
-  X(bool, decoupled_weight_decay, kFlag, false)
+  X(bool, decoupled_weight_decay, kFlag, false)            \
+  X(double, momentum_decay, kAtLeastZero, false)
 
 namespace gradpool {
 
 // No optimizer keeps more values for each weight.
 inline constexpr size_t kMaxSlots = 3;
 
-// The state that is one number for a whole variable or table: how many updates it has had.
+// The state that is one number for a whole variable or table: how many updates it has had, and
+// under NAdam the product of their momenta.
 inline constexpr char kUpdatesName[] = "step";
-inline bool IsTallyName(std::string_view name) { return name == kUpdatesName; }
+inline constexpr char kMuProductName[] = "mu_product";
+inline bool IsTallyName(std::string_view name) {
+  return name == kUpdatesName || name == kMuProductName;
+}
 
 struct HyperparameterDescription {
   enum class Range { kFlag, kZeroToOne, kZeroToBelowOne, kAtLeastZero, kAtMostZero };

@@ -32,7 +32,17 @@ struct Schedule {
 // Any optimizer. The structs below convert to it: Optimizer optimizer = Adam{.lr = 2e-3}.
 struct Optimizer {
   // The numbers are those of gradpool.v1.OptimizerKind.
-  enum class Kind { kSgd = 1, kAdam, kAdamW, kSparseAdam, kAdagrad, kRmsProp, kFtrl, kRAdam };
+  enum class Kind {
+    kSgd = 1,
+    kAdam,
+    kAdamW,
+    kSparseAdam,
+    kAdagrad,
+    kRmsProp,
+    kFtrl,
+    kRAdam,
+    kNAdam
+  };
 
   Kind kind = Kind::kSgd;
   Hyperparameters hyperparameters;  // Those left out have their defaults.
@@ -128,6 +138,19 @@ struct RAdam {
   double beta2 = 0.999;
   double eps = 1e-8;
   double weight_decay = 0;
+  bool decoupled_weight_decay = false;
+  bool maximize = false;
+  Schedule schedule;
+  operator Optimizer() const;
+};
+
+struct NAdam {
+  double lr = 2e-3;
+  double beta1 = 0.9;
+  double beta2 = 0.999;
+  double eps = 1e-8;
+  double weight_decay = 0;
+  double momentum_decay = 4e-3;
   bool decoupled_weight_decay = false;
   bool maximize = false;
   Schedule schedule;

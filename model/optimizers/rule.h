@@ -37,6 +37,7 @@ struct Rule {
 // The state that is one number for a whole variable or table.
 struct Tally {
   int64_t updates = 0;
+  double mu_product = 1;  // Only NAdam changes it.
 
   bool operator==(const Tally&) const = default;
 };
@@ -51,6 +52,7 @@ struct RuleAtStep {
   double weight_decay = 0;     // What is added to the gradient, for each unit of weight.
   double weight_factor = 1;    // Decay that is decoupled from the gradient, as AdamW's is.
   double gradient_factor = 1;  // Clipping.
+  double gradient_lr = 0;      // NAdam's rate for the gradient, where `lr` is for its average.
   bool is_adaptive = true;     // False in RAdam's first updates.
 };
 

@@ -25,6 +25,12 @@ absl::Status CheckUpdates(const Tensor& value) {
                          updates);
 }
 
+absl::Status CheckMuProduct(const Tensor& value) {
+  if (value.size() == 1 && (value.is_outline() || (value.item() >= 0 && value.item() <= 1)))
+    return absl::OkStatus();
+  return InvalidArgument("state \"mu_product\" must be a scalar from 0 to 1");
+}
+
 bool HasSquares(const Rule& rule, const std::string& name) {
   return std::ranges::any_of(rule.description->slots, [&](const SlotDescription& slot) {
     return slot.has_squares && slot.name == name;
@@ -41,6 +47,10 @@ absl::Status CheckEntry(const Rule& rule, DType dtype, const Shape& shape, const
                         const Tensor& value) {
   if (name == kUpdatesName) return CheckUpdates(value);
   std::vector<std::string> names = {kUpdatesName};
+  if (rule.description->kind == Optimizer::Kind::kNAdam) {
+    if (name == kMuProductName) return CheckMuProduct(value);
+    names.emplace_back(kMuProductName);
+  }
   for (size_t slot = 0; slot < kMaxSlots; ++slot) {
     if (const char* known = rule.SlotName(slot)) names.emplace_back(known);
   }
@@ -82,11 +92,13 @@ absl::Status CheckOptimizerState(const Rule* rule, DType dtype, const Shape& sha
 Tally TallyIn(const NamedTensors& state, Tally otherwise) {
   if (state.contains(kUpdatesName))
     otherwise.updates = static_cast<int64_t>(state.at(kUpdatesName).item());
+  if (state.contains(kMuProductName)) otherwise.mu_product = state.at(kMuProductName).item();
   return otherwise;
 }
 
 void PutTally(const Tally& tally, NamedTensors& state) {
   state[kUpdatesName] = Tensor::Scalar(tally.updates);
+  if (tally.mu_product != 1) state[kMuProductName] = Tensor::Scalar(tally.mu_product);
 }
 
 Tensor MasterOf(const Tensor& weights, const NamedTensors& state) {

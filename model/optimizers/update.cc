@@ -100,6 +100,19 @@ struct UnadaptedFormula : AdamFormula<T> {
 };
 
 template <typename T>
+struct NAdamFormula : AdamFormula<T> {
+  T gradient_lr;
+
+  template <class D, class V>
+  HWY_INLINE void operator()(D d, V g, V& w, V& m, V& v, V& /*unused*/) const {
+    m = this->first.Of(d, m, g);
+    v = this->second.OfSquare(d, v, g);
+    const V ahead = hn::MulAdd(hn::Set(d, gradient_lr), g, hn::Mul(hn::Set(d, this->lr), m));
+    w = hn::MulSub(w, hn::Set(d, this->weight_factor), OverRoot(d, ahead, v, this->eps));
+  }
+};
+
+template <typename T>
 struct AdagradFormula {
   static constexpr size_t kSlots = 1;
   T lr, eps;
@@ -209,6 +222,9 @@ HWY_INLINE void UpdateAs(const RuleAtStep& at, std::span<const Elements> runs) {
     case kRAdam:
       if (at.is_adaptive) return SweepAll<T>(at, runs, AdamFormula<T>(at));
       return SweepAll<T>(at, runs, UnadaptedFormula<T>{AdamFormula<T>(at)});
+    case kNAdam:
+      return SweepAll<T>(at, runs,
+                         NAdamFormula<T>{AdamFormula<T>(at), static_cast<T>(at.gradient_lr)});
     case kAdagrad:
       return SweepAll<T>(at, runs, AdagradFormula<T>{lr, eps});
     case kRmsProp: {
@@ -277,6 +293,16 @@ RuleAtStep PrepareUpdate(const Rule& rule, int64_t global_step, const Tally& bef
       if (!at.is_adaptive) break;
       at.lr *=
           correction() * std::sqrt((now - 4) * (now - 2) * most / ((most - 4) * (most - 2) * now));
+      break;
+    }
+    case kNAdam: {
+      const auto mu = [&](double update) {
+        return rule.beta1 * (1 - std::pow(0.96, update * rule.momentum_decay) / 2);
+      };
+      const double product = at.tally.mu_product *= mu(t);
+      at.eps *= correction();
+      at.gradient_lr = at.lr * correction() * (1 - mu(t)) / (1 - product);
+      at.lr *= correction() * mu(t + 1) / (1 - product * mu(t + 1));
       break;
     }
     case kAdagrad:

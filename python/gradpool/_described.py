@@ -16,6 +16,7 @@ __all__ = [  # noqa: RUF022
     "RMSprop",
     "FTRL",
     "RAdam",
+    "NAdam",
     "Settings",
 ]
 
@@ -153,6 +154,24 @@ class RAdam(Optimizer):
     betas: tuple[float, float] = (0.9, 0.999)
     eps: float = 1e-8
     weight_decay: float = 0.0
+    decoupled_weight_decay: bool = False
+    maximize: bool = False
+
+
+@dataclass(frozen=True)
+class NAdam(Optimizer):
+    """Adam with Nesterov's momentum, as torch.optim.NAdam."""
+
+    _kind = 9
+    _slots: ClassVar[dict[str, str]] = {
+        "exp_avg": "",
+        "exp_avg_sq": "",
+    }
+    lr: float = 0.002
+    betas: tuple[float, float] = (0.9, 0.999)
+    eps: float = 1e-8
+    weight_decay: float = 0.0
+    momentum_decay: float = 0.004
     decoupled_weight_decay: bool = False
     maximize: bool = False
 

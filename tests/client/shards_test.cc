@@ -144,7 +144,7 @@ Transcript Train(const ModelSpec& spec, int shards) {
 TEST(ShardsTest, EveryOptimizerGivesTheBitsOfOneServer) {
   for (const std::optional<Optimizer>& optimizer : std::vector<std::optional<Optimizer>>{
            Sgd{.lr = 0.1, .momentum = 0.9, .dampening = 0.5}, AdamW{.lr = 0.1}, Adagrad{.lr = 0.1},
-           Adagrad{.lr = 0.1, .rowwise = true}, RmsProp{.momentum = 0.5}, Ftrl{.lr = 0.1},
+           Adagrad{.lr = 0.1, .rowwise = true}, RmsProp{.momentum = 0.5}, NAdam{}, Ftrl{.lr = 0.1},
            std::nullopt}) {
     SCOPED_TRACE(optimizer ? static_cast<int>(optimizer->kind) : 0);
     Train(MixedModel(optimizer), 3).ExpectSame(Train(MixedModel(optimizer), 1), 0);

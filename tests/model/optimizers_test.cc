@@ -81,6 +81,7 @@ std::vector<Optimizer> EveryOptimizer() {
           RmsProp{.momentum = 0.5, .centered = true},
           AdamW{.lr = 0.1, .beta2 = 0.5, .amsgrad = true},
           RAdam{.lr = 0.1, .weight_decay = 0.1, .decoupled_weight_decay = true},
+          NAdam{.lr = 0.1, .momentum_decay = 0.5},
           Ftrl{.lr = 0.1, .lr_power = -0.7, .l1 = 0.01}};
 }
 

@@ -332,7 +332,9 @@ def test_an_unsigned_hash_names_one_row_everywhere(cluster):
         )
 
 
-@pytest.mark.parametrize("make", [ADAM, MOMENTUM, optim.SGD, optim.RMSprop, optim.Adagrad])
+@pytest.mark.parametrize(
+    "make", [ADAM, MOMENTUM, optim.SGD, optim.RMSprop, optim.Adagrad, optim.NAdam]
+)
 @pytest.mark.parametrize("flatten", [False, True])
 def test_distributed_checkpoint_takes_no_step_and_resumes_from_its_files(tmp_path, make, flatten):
     def start(name):

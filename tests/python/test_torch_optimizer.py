@@ -54,6 +54,11 @@ def compare(net, make, steps=100, loss=loss_at, **tolerances):
     return optimizer
 
 
+def test_nadam_matches_pytorch_in_float32_and_when_maximizing():
+    options = {"maximize": True} if torch.__version__ >= "2.4" else {}
+    compare(mlp(), lambda net: optim.NAdam(groups_of(net), **options), 20, atol=1e-5, rtol=0)
+
+
 @pytest.mark.parametrize("kind", OPTIMIZERS)
 @pytest.mark.parametrize(("dtype", "tolerance"), [(torch.float64, 1e-10), (torch.float32, 1e-4)])
 def test_one_worker_matches_pytorch(kind, dtype, tolerance):
@@ -64,6 +69,23 @@ def test_one_worker_matches_pytorch(kind, dtype, tolerance):
     )
     assert isinstance(optimizer, optim.Optimizer)
     assert (optimizer.global_step, optimizer.accepted) == (100, True)
+
+
+@pytest.mark.parametrize("decoupled", [False, True])
+def test_nadam_matches_pytorch_while_its_momentum_changes(decoupled, request):
+    # Or PyTorch would round the product of the momenta to float32.
+    torch.set_default_dtype(torch.float64)
+    request.addfinalizer(lambda: torch.set_default_dtype(torch.float32))
+    nets = [mlp(dtype=torch.float64) for _ in range(2)]
+    make = partial(
+        optim.NAdam, weight_decay=0.1, momentum_decay=0.1, decoupled_weight_decay=decoupled
+    )
+    optimizers = [make(groups_of(nets[0])), DistributedOptimizer(make(groups_of(nets[1])), nets[1])]
+    for net, optimizer in zip(nets, optimizers, strict=True):
+        for step in range(40):
+            optimizer.param_groups[0]["betas"] = (0.99 - step / 100, 0.99)
+            train(net, optimizer, [step])
+    assert_same_weights(*nets, atol=1e-10, rtol=0)
 
 
 @pytest.mark.parametrize("kind", OPTIMIZERS)

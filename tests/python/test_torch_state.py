@@ -19,7 +19,8 @@ AMSGRAD = partial(optim.Adam, betas=(0.8, 0.7), amsgrad=True)
 
 
 @pytest.mark.parametrize(
-    "make", [ADAM, AMSGRAD, MOMENTUM, optim.SGD, optim.Adagrad, optim.RMSprop, optim.RAdam]
+    "make",
+    [ADAM, AMSGRAD, MOMENTUM, optim.SGD, optim.Adagrad, optim.RMSprop, optim.RAdam, optim.NAdam],
 )
 def test_a_job_moves_from_pytorch_to_gradpool_and_back(make):
     job = partial(Job, make=make, schedule=SCHEDULERS["cosine"])

@@ -14,7 +14,7 @@ from typing import Any
 import torch
 
 from gradpool import _optimizers
-from gradpool._described import SGD, SparseAdam
+from gradpool._described import SGD, NAdam, SparseAdam
 from gradpool._errors import InvalidArgumentError
 from gradpool.torch._state import EXTRAS
 
@@ -37,6 +37,7 @@ def _slots(
     slots = {
         parameter: [
             *["step"] * (kind is not SGD),
+            *["mu_product"] * (kind is NAdam),
             *(name for name, needs in kind._slots.items() if not needs or group.get(needs)),
         ]
         for group in param_groups
@@ -91,6 +92,8 @@ def adapt(
                 state[key] = torch.tensor(zlib.crc32(file.getvalue()))
             elif key == "step":
                 state.setdefault(key, 0 if kind is SparseAdam else torch.tensor(0.0))
+            elif key == "mu_product":
+                state.setdefault(key, torch.tensor(1.0))
             elif key not in state:
                 # A table's anchor has the shape of its last gradient, and no state.
                 state[key] = (

@@ -35,8 +35,10 @@ def to_pytorch(
     state: dict[str, Any] = {
         name: from_stored(to_tensor(array), parameter)
         for name, array in slots.items()
-        if name not in ("step", "master")
+        if name not in ("step", "mu_product", "master")
     }
+    if "mu_product" in slots:
+        state["mu_product"] = torch.tensor(float(slots["mu_product"]))
     updates = int(slots.get("step", 0))
     if kind is SparseAdam:
         return {"step": updates, **state}
