@@ -89,6 +89,11 @@ std::vector<OptimizerDescription> DescribeOptimizers() {
        "Adam with Nesterov's momentum, as torch.optim.NAdam.",
        FieldsOf(NAdam{}),
        {kMean, kMeanSquare}},
+      {kLion,
+       "Lion",
+       "Moves each weight by the sign of its momentum, with decoupled weight decay.",
+       FieldsOf(Lion{}),
+       {kMean}},
   };
 }
 
@@ -109,6 +114,7 @@ RmsProp::operator Optimizer() const { return Convert(Optimizer::Kind::kRmsProp, 
 Ftrl::operator Optimizer() const { return Convert(Optimizer::Kind::kFtrl, *this); }
 RAdam::operator Optimizer() const { return Convert(Optimizer::Kind::kRAdam, *this); }
 NAdam::operator Optimizer() const { return Convert(Optimizer::Kind::kNAdam, *this); }
+Lion::operator Optimizer() const { return Convert(Optimizer::Kind::kLion, *this); }
 
 const HyperparameterDescription* OptimizerDescription::Find(std::string_view hyperparameter) const {
   return FindBy(hyperparameters, hyperparameter, &HyperparameterDescription::name);

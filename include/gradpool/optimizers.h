@@ -1,5 +1,5 @@
-// The optimizers that a server can run. Their arguments and defaults are PyTorch's, and FTRL's are
-// TensorFlow's.
+// The optimizers that a server can run. Their arguments and defaults are PyTorch's. FTRL's are
+// TensorFlow's, and Lion's are its paper's.
 #pragma once
 
 #include <cstdint>
@@ -41,7 +41,8 @@ struct Optimizer {
     kRmsProp,
     kFtrl,
     kRAdam,
-    kNAdam
+    kNAdam,
+    kLion
   };
 
   Kind kind = Kind::kSgd;
@@ -153,6 +154,16 @@ struct NAdam {
   double momentum_decay = 4e-3;
   bool decoupled_weight_decay = false;
   bool maximize = false;
+  Schedule schedule;
+  operator Optimizer() const;
+};
+
+// From Chen et al., "Symbolic Discovery of Optimization Algorithms". Its decay is decoupled.
+struct Lion {
+  double lr = 1e-4;
+  double beta1 = 0.9;
+  double beta2 = 0.99;
+  double weight_decay = 0;
   Schedule schedule;
   operator Optimizer() const;
 };

@@ -113,6 +113,22 @@ struct NAdamFormula : AdamFormula<T> {
 };
 
 template <typename T>
+struct LionFormula {
+  static constexpr size_t kSlots = 1;
+  T lr, weight_factor;
+  Average<T> for_update, kept;
+
+  template <class D, class V>
+  HWY_INLINE void operator()(D d, V g, V& w, V& m, V& /*unused*/, V& /*unused*/) const {
+    const V direction = for_update.Of(d, m, g);
+    const V move = hn::IfThenZeroElse(hn::Eq(direction, hn::Zero(d)),
+                                      hn::CopySignToAbs(hn::Set(d, lr), direction));
+    w = hn::MulSub(w, hn::Set(d, weight_factor), move);
+    m = kept.Of(d, m, g);
+  }
+};
+
+template <typename T>
 struct AdagradFormula {
   static constexpr size_t kSlots = 1;
   T lr, eps;
@@ -225,6 +241,10 @@ HWY_INLINE void UpdateAs(const RuleAtStep& at, std::span<const Elements> runs) {
     case kNAdam:
       return SweepAll<T>(at, runs,
                          NAdamFormula<T>{AdamFormula<T>(at), static_cast<T>(at.gradient_lr)});
+    case kLion:
+      return SweepAll<T>(at, runs,
+                         LionFormula<T>{lr, static_cast<T>(at.weight_factor),
+                                        Average<T>(rule.beta1), Average<T>(rule.beta2)});
     case kAdagrad:
       return SweepAll<T>(at, runs, AdagradFormula<T>{lr, eps});
     case kRmsProp: {
@@ -305,6 +325,9 @@ RuleAtStep PrepareUpdate(const Rule& rule, int64_t global_step, const Tally& bef
       at.lr *= correction() * mu(t + 1) / (1 - product * mu(t + 1));
       break;
     }
+    case kLion:
+      decouple_decay();
+      break;
     case kAdagrad:
       at.lr /= 1 + (t - 1) * rule.lr_decay;
       break;

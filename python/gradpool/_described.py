@@ -17,6 +17,7 @@ __all__ = [  # noqa: RUF022
     "FTRL",
     "RAdam",
     "NAdam",
+    "Lion",
     "Settings",
 ]
 
@@ -174,6 +175,19 @@ class NAdam(Optimizer):
     momentum_decay: float = 0.004
     decoupled_weight_decay: bool = False
     maximize: bool = False
+
+
+@dataclass(frozen=True)
+class Lion(Optimizer):
+    """Moves each weight by the sign of its momentum, with decoupled weight decay."""
+
+    _kind = 10
+    _slots: ClassVar[dict[str, str]] = {
+        "exp_avg": "",
+    }
+    lr: float = 0.0001
+    betas: tuple[float, float] = (0.9, 0.99)
+    weight_decay: float = 0.0
 
 
 class Settings(TypedDict, total=False):

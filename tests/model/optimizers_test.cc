@@ -70,6 +70,31 @@ TEST(OptimizersTest, MatchPyTorchAndTensorFlowInEveryInstructionSet) {
   hwy::SetSupportedTargetsForTest(0);
 }
 
+TEST(OptimizersTest, LionFollowsItsPaperInEveryInstructionSet) {
+  const Lion lion = {.lr = 0.01, .beta1 = 0.6, .beta2 = 0.8, .weight_decay = 0.3};
+  for (const int64_t target : hwy::SupportedAndGeneratedTargets()) {
+    hwy::SetSupportedTargetsForTest(target);
+    const Tensor start = Noise({37}, 0, DType::kFloat64);
+    Learner learner({.variables = {{"w", start}}, .optimizer = lion});
+    std::vector<double> weights = start.ToDoubles();
+    std::vector<double> momenta(weights.size());
+    for (int step = 0; step < 20; ++step) {
+      // The first has no sign.
+      const Tensor gradient =
+          step == 0 ? Tensor::Full(DType::kFloat64, {37}, 0) : Noise({37}, step, DType::kFloat64);
+      learner.Step({{"w", gradient}});
+      for (size_t i = 0; i < weights.size(); ++i) {
+        const double g = gradient.values<double>()[i];
+        const double c = lion.beta1 * momenta[i] + (1 - lion.beta1) * g;
+        weights[i] -= lion.lr * ((c > 0) - (c < 0) + lion.weight_decay * weights[i]);
+        momenta[i] = lion.beta2 * momenta[i] + (1 - lion.beta2) * g;
+      }
+    }
+    EXPECT_THAT(learner["w"], Pointwise(DoubleNear(1e-12), weights)) << hwy::TargetName(target);
+  }
+  hwy::SetSupportedTargetsForTest(0);
+}
+
 std::vector<Optimizer> EveryOptimizer() {
   return {Sgd{.lr = 0.1},
           Sgd{.lr = 0.1, .momentum = 0.9, .dampening = 0.2, .weight_decay = 0.1},
@@ -82,6 +107,7 @@ std::vector<Optimizer> EveryOptimizer() {
           AdamW{.lr = 0.1, .beta2 = 0.5, .amsgrad = true},
           RAdam{.lr = 0.1, .weight_decay = 0.1, .decoupled_weight_decay = true},
           NAdam{.lr = 0.1, .momentum_decay = 0.5},
+          Lion{.lr = 0.1, .weight_decay = 0.1},
           Ftrl{.lr = 0.1, .lr_power = -0.7, .l1 = 0.01}};
 }
 
