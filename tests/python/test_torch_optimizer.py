@@ -30,6 +30,7 @@ OPTIMIZERS = {
     "radamw": partial(
         optim.RAdam, lr=0.01, betas=(0.8, 0.9), weight_decay=0.1, decoupled_weight_decay=True
     ),
+    "lion": partial(gradpool.torch.Lion, lr=0.001, weight_decay=0.1),
 }
 
 

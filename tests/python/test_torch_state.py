@@ -8,7 +8,7 @@ from torch import optim
 from torch.optim import lr_scheduler
 
 import gradpool
-from gradpool.torch import DistributedOptimizer
+from gradpool.torch import DistributedOptimizer, Lion
 
 from support import fails, in_threads, wait_until
 from torch_support import ADAM, MOMENTUM, SCHEDULERS, Job, assert_same_weights, mlp, train
@@ -20,7 +20,17 @@ AMSGRAD = partial(optim.Adam, betas=(0.8, 0.7), amsgrad=True)
 
 @pytest.mark.parametrize(
     "make",
-    [ADAM, AMSGRAD, MOMENTUM, optim.SGD, optim.Adagrad, optim.RMSprop, optim.RAdam, optim.NAdam],
+    [
+        ADAM,
+        AMSGRAD,
+        MOMENTUM,
+        optim.SGD,
+        optim.Adagrad,
+        optim.RMSprop,
+        optim.RAdam,
+        optim.NAdam,
+        Lion,
+    ],
 )
 def test_a_job_moves_from_pytorch_to_gradpool_and_back(make):
     job = partial(Job, make=make, schedule=SCHEDULERS["cosine"])

@@ -14,6 +14,7 @@ except ModuleNotFoundError as error:
     ) from error
 
 from gradpool.torch._embedding import Embedding, EmbeddingBag, lookup, prefetch
+from gradpool.torch._lion import Lion
 from gradpool.torch._loader import ElasticLoader
 from gradpool.torch._optimizer import DistributedOptimizer
 
@@ -22,6 +23,7 @@ __all__ = [
     "ElasticLoader",
     "Embedding",
     "EmbeddingBag",
+    "Lion",
     "lookup",
     "prefetch",
 ]

@@ -17,7 +17,7 @@ from gradpool._spec import Group
 ParamGroups: TypeAlias = Sequence[Mapping[str, Any]]
 
 # Where the classes are from whose `step` the server's optimizers of the same names match.
-_MODULES = ("torch.optim.",)
+_MODULES = ("torch.optim.", "gradpool.torch._lion")
 
 
 def _defines_step(kind: type) -> bool:
@@ -36,6 +36,7 @@ def kind_of(optimizer: torch.optim.Optimizer) -> type[Optimizer]:
         raise InvalidArgumentError(
             f"the server has no optimizer like {type(optimizer).__name__}; it has torch.optim's "
             + ", ".join(name for name in kinds if hasattr(torch.optim, name))
+            + ", and gradpool.torch.Lion"
         )
     if kind is Adam and optimizer.param_groups[0].get("decoupled_weight_decay"):
         return AdamW

@@ -59,7 +59,7 @@ class DistributedOptimizer(torch.optim.Optimizer):
     The first worker creates the model from its own weights, and each later one receives the
     current ones. `step` pushes the gradients and leaves the new weights in the parameters.
 
-    optimizer: SGD, Adam, AdamW, SparseAdam, Adagrad or RMSprop. Any state that it has goes along.
+    optimizer: One that the server has too, such as SGD or AdamW. Any state that it has goes along.
     net: The module, for the names of its parameters, and for its buffers and tables.
     name: The model's, the same on every worker.
     address, worker, transport, compression: As for gradpool.connect. Or pass a `client`.
