@@ -11,11 +11,11 @@
 #include <string>
 #include <utility>
 
-#include "base/memory_budget.h"
-#include "base/mutex.h"
-#include "base/out_of_memory.h"
+#include "base/memory/memory_budget.h"
+#include "base/memory/out_of_memory.h"
 #include "base/status.h"
-#include "base/strand.h"
+#include "base/threads/mutex.h"
+#include "base/threads/strand.h"
 #include "gradpool/shape.h"
 
 namespace gradpool {

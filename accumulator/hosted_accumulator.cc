@@ -3,7 +3,7 @@
 #include <type_traits>
 #include <utility>
 
-#include "base/out_of_memory.h"
+#include "base/memory/out_of_memory.h"
 #include "base/retry.h"
 #include "tensor/kernels.h"
 

@@ -7,7 +7,7 @@
 #include <vector>
 
 #include "absl/status/status.h"
-#include "base/executor.h"
+#include "base/threads/executor.h"
 #include "gradpool/tensor.h"
 
 namespace gradpool {

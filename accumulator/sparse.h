@@ -8,7 +8,7 @@
 #include "absl/status/statusor.h"
 #include "accumulator/row_sum.h"
 #include "accumulator/saved.h"
-#include "base/executor.h"
+#include "base/threads/executor.h"
 #include "gradpool/spec.h"
 
 namespace gradpool {

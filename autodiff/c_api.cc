@@ -9,7 +9,7 @@
 #include "autodiff/fail.h"
 #include "autodiff/graph/node.h"
 #include "autodiff/types.h"
-#include "base/text.h"
+#include "base/text/text.h"
 #include "gradpool/autodiff/graph.h"
 #include "gradpool/autodiff/operation.h"
 

@@ -5,7 +5,7 @@
 #include <string_view>
 
 #include "autodiff/fail.h"
-#include "base/text.h"
+#include "base/text/text.h"
 
 namespace gradpool::autodiff {
 

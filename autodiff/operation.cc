@@ -6,7 +6,7 @@
 #include "absl/strings/str_join.h"
 #include "autodiff/fail.h"
 #include "autodiff/op.h"
-#include "base/text.h"
+#include "base/text/text.h"
 
 namespace gradpool::autodiff {
 namespace {

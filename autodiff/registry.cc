@@ -8,8 +8,8 @@
 #include "autodiff/fail.h"
 #include "autodiff/names.h"
 #include "autodiff/op.h"
-#include "base/mutex.h"
-#include "base/text.h"
+#include "base/text/text.h"
+#include "base/threads/mutex.h"
 
 namespace gradpool::autodiff {
 namespace {

@@ -8,7 +8,7 @@
 #include "autodiff/ops/gradient_ops.h"
 #include "autodiff/recording.h"
 #include "autodiff/types.h"
-#include "base/text.h"
+#include "base/text/text.h"
 #include "gradpool/autodiff/ops.h"
 
 namespace gradpool::autodiff {

@@ -3,9 +3,9 @@
 #include <cstdint>
 #include <functional>
 
-#include "base/clock.h"
-#include "base/executor.h"
-#include "base/memory_budget.h"
+#include "base/memory/memory_budget.h"
+#include "base/threads/clock.h"
+#include "base/threads/executor.h"
 
 namespace gradpool {
 

@@ -16,7 +16,7 @@
 #include "base/status.h"
 #include "gradpool/client.h"
 #include "gradpool/server.h"
-#include "model/parameters.h"
+#include "model/engine/parameters.h"
 #include "spec/hyperparameters.h"
 
 namespace gradpool {

@@ -14,8 +14,8 @@
 #include "absl/status/statusor.h"
 #include "absl/time/time.h"
 #include "gradpool/spec.h"
-#include "model/claims.h"
-#include "model/norm_watch.h"
+#include "model/health/norm_watch.h"
+#include "model/workers/claims.h"
 
 namespace gradpool::checkpoint {
 

@@ -10,7 +10,7 @@
 #include "absl/strings/str_cat.h"
 #include "base/random.h"
 #include "base/status.h"
-#include "base/text.h"
+#include "base/text/text.h"
 #include "checkpoint/file.h"
 #include "checkpoint/layout.h"
 #include "checkpoint/reader.h"

@@ -13,7 +13,7 @@
 #include <type_traits>
 #include <utility>
 
-#include "base/text.h"
+#include "base/text/text.h"
 
 namespace gradpool::checkpoint::json {
 

@@ -12,7 +12,7 @@
 #include "absl/time/clock.h"
 #include "base/random.h"
 #include "base/status.h"
-#include "base/text.h"
+#include "base/text/text.h"
 
 namespace gradpool::checkpoint {
 namespace {

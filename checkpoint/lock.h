@@ -8,8 +8,8 @@
 #include <thread>
 
 #include "absl/status/statusor.h"
-#include "base/event.h"
-#include "base/mutex.h"
+#include "base/threads/event.h"
+#include "base/threads/mutex.h"
 #include "checkpoint/file.h"
 
 namespace gradpool::checkpoint {

@@ -5,7 +5,7 @@
 #include <utility>
 
 #include "base/status.h"
-#include "base/text.h"
+#include "base/text/text.h"
 #include "checkpoint/layout.h"
 
 namespace gradpool::checkpoint {

@@ -3,7 +3,7 @@
 #include <utility>
 
 #include "base/status.h"
-#include "base/text.h"
+#include "base/text/text.h"
 #include "checkpoint/checksum.h"
 #include "checkpoint/file.h"
 #include "checkpoint/layout.h"

@@ -8,6 +8,6 @@ target_link_libraries(gradpool_cli PRIVATE
   $<TARGET_NAME_IF_EXISTS:absl::log_initialize> $<TARGET_NAME_IF_EXISTS:absl::log_sink_registry>)
 # Nothing here runs often, and optimising the parser alone takes the compiler half a minute.
 target_compile_options(gradpool_cli PRIVATE -O0)
-set_source_files_properties(demo_command.cc PROPERTIES COMPILE_OPTIONS $<$<CONFIG:Release>:-O1>)
+set_source_files_properties(commands/demo_command.cc PROPERTIES COMPILE_OPTIONS $<$<CONFIG:Release>:-O1>)
 
 gradpool_program(gradpool SOURCES main.cc DEPS gradpool::cli)

@@ -8,17 +8,17 @@
 #include <utility>
 #include <vector>
 
-#include "base/characters.h"
-#include "base/log.h"
 #include "base/status.h"
-#include "base/text.h"
+#include "base/text/characters.h"
+#include "base/text/log.h"
+#include "base/text/text.h"
 #include "base/version.h"
-#include "cli/command_line.h"
-#include "cli/commands.h"
-#include "cli/config_file.h"
-#include "cli/environment.h"
+#include "cli/commands/commands.h"
 #include "cli/grpc_log.h"
-#include "cli/suggestion.h"
+#include "cli/parsing/command_line.h"
+#include "cli/parsing/config_file.h"
+#include "cli/parsing/environment.h"
+#include "cli/parsing/suggestion.h"
 
 namespace gradpool::cli {
 namespace {

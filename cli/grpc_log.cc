@@ -5,7 +5,7 @@
 #include <string>
 
 #include "absl/strings/match.h"
-#include "base/log.h"
+#include "base/text/log.h"
 
 #if __has_include(<grpcpp/version_info.h>)
 #include <grpcpp/version_info.h>

@@ -3,9 +3,9 @@
 #include <utility>
 
 #include "base/status.h"
-#include "base/text.h"
+#include "base/text/text.h"
 #include "client/connection.h"
-#include "wire/messages.h"
+#include "wire/messages/messages.h"
 
 namespace gradpool {
 

@@ -3,12 +3,12 @@
 #include <algorithm>
 #include <utility>
 
-#include "base/clock.h"
 #include "base/status.h"
-#include "base/text.h"
-#include "wire/channel.h"
-#include "wire/gradients.h"
-#include "wire/limits.h"
+#include "base/text/text.h"
+#include "base/threads/clock.h"
+#include "wire/frames/gradients.h"
+#include "wire/frames/limits.h"
+#include "wire/network/channel.h"
 
 namespace gradpool::client {
 namespace {

@@ -7,7 +7,7 @@
 
 #include "client/line.h"
 #include "client/shared_transfer.h"
-#include "wire/frame.h"
+#include "wire/frames/frame.h"
 
 namespace gradpool::client {
 

@@ -9,12 +9,12 @@
 
 #include "base/random.h"
 #include "base/status.h"
-#include "base/text.h"
+#include "base/text/text.h"
 #include "client/description.h"
 #include "client/split_call.h"
 #include "spec/validation.h"
-#include "wire/channel.h"
-#include "wire/messages.h"
+#include "wire/messages/messages.h"
+#include "wire/network/channel.h"
 
 namespace gradpool {
 namespace {

@@ -5,7 +5,7 @@
 #include <vector>
 
 #include "tensor/kernels.h"
-#include "wire/gradients.h"
+#include "wire/frames/gradients.h"
 
 namespace gradpool::client {
 namespace {

@@ -6,11 +6,11 @@
 #include <string>
 #include <utility>
 
-#include "base/mutex.h"
+#include "base/threads/mutex.h"
 #include "gradpool/spec.h"
 #include "gradpool/transport.h"
 #include "gradpool/v1/calls.pb.h"
-#include "wire/payload.h"
+#include "wire/frames/payload.h"
 
 namespace gradpool::client {
 

@@ -4,12 +4,12 @@
 #include <cstdlib>
 #include <utility>
 
-#include "base/buffer.h"
-#include "base/clock.h"
+#include "base/memory/buffer.h"
 #include "base/status.h"
+#include "base/threads/clock.h"
 #include "client/shared_memory.h"
-#include "wire/any_request.h"
-#include "wire/channel.h"
+#include "wire/messages/any_request.h"
+#include "wire/network/channel.h"
 
 namespace gradpool::client {
 namespace {

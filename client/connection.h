@@ -9,14 +9,14 @@
 #include <string>
 #include <vector>
 
-#include "base/mutex.h"
+#include "base/threads/mutex.h"
 #include "client/compressor.h"
 #include "client/lane.h"
 #include "client/presence.h"
 #include "gradpool/client.h"
-#include "wire/address.h"
-#include "wire/credentials.h"
-#include "wire/limits.h"
+#include "wire/frames/limits.h"
+#include "wire/network/address.h"
+#include "wire/security/credentials.h"
 
 namespace gradpool::client {
 

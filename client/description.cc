@@ -5,7 +5,7 @@
 
 #include "base/status.h"
 #include "spec/validation.h"
-#include "wire/messages.h"
+#include "wire/messages/messages.h"
 
 namespace gradpool::client {
 namespace {

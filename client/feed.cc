@@ -5,7 +5,7 @@
 #include <utility>
 
 #include "base/status.h"
-#include "base/text.h"
+#include "base/text/text.h"
 
 namespace gradpool::client {
 namespace {

@@ -8,7 +8,7 @@
 #include <string>
 #include <vector>
 
-#include "base/mutex.h"
+#include "base/threads/mutex.h"
 #include "gradpool/loader.h"
 #include "spec/dataset.h"
 #include "spec/spans.h"

@@ -1,12 +1,12 @@
 #include <utility>
 
-#include "base/buffer.h"
+#include "base/memory/buffer.h"
 #include "base/status.h"
-#include "base/text.h"
+#include "base/text/text.h"
 #include "client/connection.h"
 #include "client/shared_tensors.h"
 #include "gradpool/model.h"
-#include "wire/channel.h"
+#include "wire/network/channel.h"
 
 namespace gradpool {
 

@@ -4,13 +4,13 @@
 #include <bit>
 #include <utility>
 
-#include "base/clock.h"
 #include "base/random.h"
 #include "base/status.h"
-#include "base/text.h"
+#include "base/text/text.h"
+#include "base/threads/clock.h"
 #include "client/attempt.h"
-#include "wire/any_request.h"
-#include "wire/limits.h"
+#include "wire/frames/limits.h"
+#include "wire/messages/any_request.h"
 
 namespace gradpool::client {
 namespace {

@@ -12,7 +12,7 @@
 #include "absl/time/time.h"
 #include "gradpool/v1/service.pb.h"
 #include "spec/placement.h"
-#include "wire/payload.h"
+#include "wire/frames/payload.h"
 
 namespace gradpool::wire {
 class Channel;

@@ -5,9 +5,9 @@
 
 #include "base/random.h"
 #include "client/shared_memory.h"
-#include "wire/channel.h"
-#include "wire/frame.h"
-#include "wire/segment_socket.h"
+#include "wire/frames/frame.h"
+#include "wire/network/channel.h"
+#include "wire/shared_memory/segment_socket.h"
 
 namespace gradpool::client {
 namespace {

@@ -7,8 +7,8 @@
 #include <vector>
 
 #include "client/lane.h"
-#include "wire/pipe.h"
-#include "wire/shortcut.h"
+#include "wire/network/pipe.h"
+#include "wire/shared_memory/shortcut.h"
 
 namespace gradpool::client {
 

@@ -4,12 +4,12 @@
 #include <utility>
 
 #include "base/status.h"
-#include "base/text.h"
+#include "base/text/text.h"
 #include "client/connection.h"
 #include "client/feed.h"
 #include "gradpool/model.h"
 #include "spec/validation.h"
-#include "wire/messages.h"
+#include "wire/messages/messages.h"
 
 namespace gradpool {
 namespace {

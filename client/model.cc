@@ -6,12 +6,12 @@
 #include <utility>
 
 #include "base/status.h"
-#include "base/text.h"
+#include "base/text/text.h"
 #include "client/digest.h"
 #include "client/feed.h"
 #include "client/split_call.h"
 #include "spec/forms.h"
-#include "wire/messages.h"
+#include "wire/messages/messages.h"
 
 namespace gradpool {
 namespace {

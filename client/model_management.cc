@@ -7,7 +7,7 @@
 #include "gradpool/model.h"
 #include "spec/comparison.h"
 #include "spec/forms.h"
-#include "wire/messages.h"
+#include "wire/messages/messages.h"
 
 namespace gradpool {
 namespace {

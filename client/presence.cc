@@ -3,12 +3,12 @@
 #include <algorithm>
 #include <utility>
 
-#include "base/clock.h"
 #include "base/status.h"
+#include "base/threads/clock.h"
 #include "gradpool/v1/service.pb.h"
-#include "wire/channel.h"
-#include "wire/frame.h"
-#include "wire/pipe.h"
+#include "wire/frames/frame.h"
+#include "wire/network/channel.h"
+#include "wire/network/pipe.h"
 
 namespace gradpool::client {
 namespace {

@@ -10,7 +10,7 @@
 
 #include "absl/status/statusor.h"
 #include "absl/time/time.h"
-#include "base/mutex.h"
+#include "base/threads/mutex.h"
 
 namespace gradpool::v1 {
 class PresenceResponse;

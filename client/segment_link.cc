@@ -6,12 +6,12 @@
 #include <bit>
 #include <utility>
 
-#include "base/clock.h"
 #include "base/status.h"
+#include "base/threads/clock.h"
 #include "gradpool/v1/service.pb.h"
-#include "wire/channel.h"
-#include "wire/segment_socket.h"
-#include "wire/shortcut.h"
+#include "wire/network/channel.h"
+#include "wire/shared_memory/segment_socket.h"
+#include "wire/shared_memory/shortcut.h"
 
 namespace gradpool::client {
 namespace {

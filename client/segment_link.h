@@ -9,8 +9,8 @@
 
 #include "absl/status/statusor.h"
 #include "absl/time/time.h"
-#include "base/mutex.h"
-#include "wire/segment.h"
+#include "base/threads/mutex.h"
+#include "wire/shared_memory/segment.h"
 
 namespace gradpool::v1 {
 class SharedMemoryOffer;

@@ -3,7 +3,7 @@
 #include <algorithm>
 #include <utility>
 
-#include "base/clock.h"
+#include "base/threads/clock.h"
 #include "gradpool/v1/service.pb.h"
 
 namespace gradpool::client {

@@ -7,7 +7,7 @@
 #include <map>
 #include <set>
 
-#include "wire/channel.h"
+#include "wire/network/channel.h"
 
 namespace gradpool::client {
 namespace {

@@ -7,7 +7,7 @@
 #include <utility>
 #include <vector>
 
-#include "base/mutex.h"
+#include "base/threads/mutex.h"
 #include "client/segment_link.h"
 
 namespace gradpool::client {

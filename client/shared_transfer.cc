@@ -3,11 +3,11 @@
 #include <algorithm>
 #include <utility>
 
-#include "base/buffer.h"
-#include "base/copy.h"
+#include "base/memory/buffer.h"
+#include "base/memory/copy.h"
 #include "base/status.h"
-#include "wire/any_request.h"
-#include "wire/limits.h"
+#include "wire/frames/limits.h"
+#include "wire/messages/any_request.h"
 
 namespace gradpool::client {
 namespace {

@@ -9,7 +9,7 @@
 #include "client/shared_memory.h"
 #include "client/shared_tensors.h"
 #include "gradpool/v1/service.pb.h"
-#include "wire/payload.h"
+#include "wire/frames/payload.h"
 
 namespace gradpool::client {
 

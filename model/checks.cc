@@ -4,7 +4,7 @@
 #include <vector>
 
 #include "base/status.h"
-#include "base/text.h"
+#include "base/text/text.h"
 #include "model/optimizers/state.h"
 #include "model/sizes.h"
 #include "model/tables/bulk.h"

@@ -7,7 +7,7 @@
 #include <vector>
 
 #include "accumulator/reply_cache.h"
-#include "model/parameters.h"
+#include "model/engine/parameters.h"
 #include "spec/placement.h"
 
 namespace gradpool {

@@ -1,7 +1,7 @@
 // Bad pushes and divergence: who is named, where, and in which words.
 #include <utility>
 
-#include "base/text.h"
+#include "base/text/text.h"
 #include "model/hosted_model.h"
 
 namespace gradpool {

@@ -2,7 +2,7 @@
 #include <algorithm>
 
 #include "absl/strings/str_join.h"
-#include "base/text.h"
+#include "base/text/text.h"
 #include "model/hosted_model.h"
 #include "spec/comparison.h"
 #include "spec/hyperparameters.h"

@@ -3,7 +3,7 @@
 #include <utility>
 
 #include "base/status.h"
-#include "base/text.h"
+#include "base/text/text.h"
 #include "spec/hyperparameters.h"
 #include "tensor/kernels.h"
 

@@ -2,7 +2,7 @@
 
 #include <cstdint>
 
-#include "base/memory_budget.h"
+#include "base/memory/memory_budget.h"
 
 namespace gradpool {
 

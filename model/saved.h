@@ -10,8 +10,8 @@
 
 #include "absl/status/statusor.h"
 #include "gradpool/results.h"
-#include "model/claims.h"
-#include "model/norm_watch.h"
+#include "model/health/norm_watch.h"
+#include "model/workers/claims.h"
 
 namespace gradpool {
 

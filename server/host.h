@@ -8,8 +8,8 @@
 
 #include "base/runtime.h"
 #include "gradpool/server.h"
-#include "server/pending_stop.h"
 #include "server/registry.h"
+#include "server/saving/pending_stop.h"
 #include "spec/placement.h"
 
 namespace gradpool::cluster {

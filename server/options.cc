@@ -6,7 +6,7 @@
 
 #include "base/status.h"
 #include "spec/placement.h"
-#include "wire/address.h"
+#include "wire/network/address.h"
 
 namespace gradpool::server {
 namespace {

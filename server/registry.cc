@@ -1,9 +1,9 @@
 #include "server/registry.h"
 
-#include "base/log.h"
 #include "base/retry.h"
-#include "base/text.h"
-#include "server/timeline.h"
+#include "base/text/log.h"
+#include "base/text/text.h"
+#include "server/monitoring/timeline.h"
 #include "spec/validation.h"
 
 namespace gradpool::server {

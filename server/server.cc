@@ -7,21 +7,21 @@
 #include <utility>
 #include <vector>
 
-#include "base/buffer.h"
-#include "base/event.h"
-#include "base/log.h"
-#include "base/machine.h"
-#include "base/system_clock.h"
-#include "base/thread_pool.h"
-#include "server/description.h"
-#include "server/links.h"
-#include "server/listener.h"
-#include "server/metrics.h"
+#include "base/memory/buffer.h"
+#include "base/system/machine.h"
+#include "base/text/log.h"
+#include "base/threads/event.h"
+#include "base/threads/system_clock.h"
+#include "base/threads/thread_pool.h"
+#include "server/monitoring/description.h"
+#include "server/monitoring/metrics.h"
+#include "server/monitoring/timeline.h"
+#include "server/network/links.h"
+#include "server/network/listener.h"
 #include "server/options.h"
-#include "server/role.h"
-#include "server/segments.h"
-#include "server/timeline.h"
-#include "wire/channel.h"
+#include "server/saving/role.h"
+#include "server/shared_memory/segments.h"
+#include "wire/network/channel.h"
 
 namespace gradpool {
 namespace {

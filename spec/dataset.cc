@@ -6,7 +6,7 @@
 
 #include "base/scramble.h"
 #include "base/status.h"
-#include "base/text.h"
+#include "base/text/text.h"
 #include "spec/spans.h"
 
 namespace gradpool {

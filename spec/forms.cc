@@ -5,7 +5,7 @@
 #include <string_view>
 
 #include "base/status.h"
-#include "base/text.h"
+#include "base/text/text.h"
 #include "spec/validation.h"
 
 namespace gradpool {

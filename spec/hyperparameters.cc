@@ -4,7 +4,7 @@
 #include <utility>
 
 #include "base/status.h"
-#include "base/text.h"
+#include "base/text/text.h"
 #include "spec/optimizer_kinds.h"
 #include "spec/optimizers.h"
 

@@ -6,7 +6,7 @@
 
 #include "absl/strings/str_join.h"
 #include "base/status.h"
-#include "base/text.h"
+#include "base/text/text.h"
 #include "spec/hyperparameters.h"
 #include "spec/optimizer_kinds.h"
 

@@ -6,7 +6,7 @@
 #include <string>
 
 #include "base/status.h"
-#include "base/text.h"
+#include "base/text/text.h"
 #include "spec/forms.h"
 #include "spec/hyperparameters.h"
 #include "spec/settings.h"

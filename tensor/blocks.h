@@ -5,7 +5,7 @@
 
 #include "absl/container/inlined_vector.h"
 #include "absl/functional/function_ref.h"
-#include "base/executor.h"
+#include "base/threads/executor.h"
 
 namespace gradpool {
 

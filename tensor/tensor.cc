@@ -6,7 +6,7 @@
 #include <cstring>
 #include <limits>
 
-#include "base/buffer.h"
+#include "base/memory/buffer.h"
 #include "base/status.h"
 #include "tensor/kernels.h"
 

@@ -3,7 +3,7 @@
 #include "autodiff/fail.h"
 #include "autodiff/graph/replay.h"
 #include "autodiff/ops/rule.h"
-#include "base/text.h"
+#include "base/text/text.h"
 #include "gradpool/autodiff/control_flow.h"
 
 namespace gradpool::autodiff {

@@ -4,7 +4,7 @@
 #include <map>
 
 #include "autodiff/fail.h"
-#include "base/text.h"
+#include "base/text/text.h"
 
 namespace gradpool::autodiff {
 

@@ -3,7 +3,7 @@
 #include "autodiff/fail.h"
 #include "autodiff/graph/replay.h"
 #include "autodiff/types.h"
-#include "base/text.h"
+#include "base/text/text.h"
 
 namespace gradpool::autodiff {
 namespace {

@@ -3,7 +3,7 @@
 #include "autodiff/fail.h"
 #include "autodiff/graph/handed_on.h"
 #include "autodiff/types.h"
-#include "base/text.h"
+#include "base/text/text.h"
 #include "gradpool/autodiff/ops.h"
 
 namespace gradpool::autodiff {

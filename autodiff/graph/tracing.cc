@@ -2,7 +2,7 @@
 #include "autodiff/fail.h"
 #include "autodiff/graph/function_body.h"
 #include "autodiff/recording.h"
-#include "base/text.h"
+#include "base/text/text.h"
 #include "gradpool/autodiff/graph.h"
 
 namespace gradpool::autodiff {

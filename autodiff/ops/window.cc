@@ -3,7 +3,7 @@
 #include <limits>
 
 #include "autodiff/fail.h"
-#include "base/text.h"
+#include "base/text/text.h"
 
 namespace gradpool::autodiff {
 namespace {

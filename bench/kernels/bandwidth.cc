@@ -8,7 +8,7 @@
 
 #include "base/status.h"
 #include "bench/kernels/kernels.h"
-#include "model/parameters.h"
+#include "model/engine/parameters.h"
 #include "spec/hyperparameters.h"
 #include "tensor/blocks.h"
 #include "tensor/kernels.h"

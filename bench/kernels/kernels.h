@@ -8,7 +8,7 @@
 #include <vector>
 
 #include "absl/functional/function_ref.h"
-#include "base/executor.h"
+#include "base/threads/executor.h"
 
 namespace gradpool::bench {
 

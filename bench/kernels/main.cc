@@ -7,8 +7,8 @@
 #include <vector>
 
 #include "absl/strings/str_format.h"
-#include "base/buffer.h"
-#include "base/thread_pool.h"
+#include "base/memory/buffer.h"
+#include "base/threads/thread_pool.h"
 #include "bench/kernels/kernels.h"
 
 int main(int argc, char** argv) {

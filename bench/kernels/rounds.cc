@@ -7,7 +7,7 @@
 #include <string>
 #include <utility>
 
-#include "base/system_clock.h"
+#include "base/threads/system_clock.h"
 #include "bench/kernels/kernels.h"
 #include "model/hosted_model.h"
 

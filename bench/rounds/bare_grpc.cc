@@ -14,7 +14,7 @@
 #include <thread>
 #include <vector>
 
-#include "base/buffer.h"
+#include "base/memory/buffer.h"
 #include "bench/rounds/worker.h"
 
 namespace gradpool::bench {

@@ -11,7 +11,7 @@
 #include <string>
 #include <vector>
 
-#include "base/clock.h"
+#include "base/threads/clock.h"
 #include "bench/rounds/worker.h"
 
 namespace gradpool::bench {

@@ -6,7 +6,7 @@
 #include <vector>
 
 #include "absl/time/clock.h"
-#include "base/process.h"
+#include "base/system/process.h"
 #include "gradpool/client.h"
 
 namespace gradpool::examples {

@@ -4,7 +4,7 @@
 #include <vector>
 
 #include "base/status.h"
-#include "base/text.h"
+#include "base/text/text.h"
 #include "spec/validation.h"
 
 namespace gradpool {

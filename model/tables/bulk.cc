@@ -8,7 +8,7 @@
 #include <utility>
 
 #include "base/status.h"
-#include "base/text.h"
+#include "base/text/text.h"
 #include "model/optimizers/state.h"
 #include "model/restoring.h"
 #include "model/tables/embedding_table.h"

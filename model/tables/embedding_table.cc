@@ -5,7 +5,7 @@
 #include <utility>
 
 #include "base/status.h"
-#include "base/text.h"
+#include "base/text/text.h"
 #include "model/optimizers/update.h"
 #include "model/tables/initial_values.h"
 #include "tensor/blocks.h"

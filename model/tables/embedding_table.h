@@ -12,14 +12,14 @@
 
 #include "absl/functional/function_ref.h"
 #include "absl/status/statusor.h"
-#include "base/executor.h"
-#include "base/memory_budget.h"
+#include "base/memory/memory_budget.h"
+#include "base/threads/executor.h"
 #include "gradpool/results.h"
+#include "model/engine/trainable.h"
 #include "model/optimizers/rule.h"
 #include "model/tables/row_snapshot.h"
 #include "model/tables/row_store.h"
 #include "model/tables/sightings.h"
-#include "model/trainable.h"
 
 namespace gradpool {
 

@@ -8,7 +8,7 @@
 #include <vector>
 
 #include "absl/container/flat_hash_map.h"
-#include "base/memory_budget.h"
+#include "base/memory/memory_budget.h"
 #include "model/tables/id_hash.h"
 #include "model/tables/row_store.h"
 

@@ -3,7 +3,7 @@
 #include <array>
 #include <bit>
 
-#include "base/buffer.h"
+#include "base/memory/buffer.h"
 
 namespace gradpool {
 namespace {

@@ -9,8 +9,8 @@
 #include <span>
 #include <vector>
 
-#include "base/executor.h"
-#include "base/mutex.h"
+#include "base/threads/executor.h"
+#include "base/threads/mutex.h"
 #include "model/tables/id_hash.h"
 #include "model/tables/row_index.h"
 #include "tensor/prefetch.h"

@@ -5,7 +5,7 @@
 
 #include "absl/strings/str_cat.h"
 #include "base/status.h"
-#include "base/text.h"
+#include "base/text/text.h"
 #include "base/version.h"
 #include "gradpool/client.h"
 #include "gradpool/server.h"

@@ -8,9 +8,9 @@
 #include <optional>
 #include <string>
 
-#include "base/mutex.h"
 #include "base/runtime.h"
-#include "model/engine.h"
+#include "base/threads/mutex.h"
+#include "model/engine/engine.h"
 #include "server/cluster/notes.h"
 
 namespace gradpool::cluster {

@@ -4,7 +4,7 @@
 #include <utility>
 
 #include "base/retry.h"
-#include "base/text.h"
+#include "base/text/text.h"
 
 namespace gradpool::cluster {
 namespace {

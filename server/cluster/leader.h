@@ -8,8 +8,8 @@
 #include <optional>
 #include <vector>
 
-#include "base/clock.h"
-#include "base/mutex.h"
+#include "base/threads/clock.h"
+#include "base/threads/mutex.h"
 #include "model/decision.h"
 #include "server/cluster/notes.h"
 

@@ -3,7 +3,7 @@
 
 #include "accumulator/dense.h"
 #include "accumulator/sparse.h"
-#include "base/thread_pool.h"
+#include "base/threads/thread_pool.h"
 #include "tests/support/matchers.h"
 
 namespace gradpool::test {

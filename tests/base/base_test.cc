@@ -3,9 +3,9 @@
 #include <string>
 #include <vector>
 
-#include "base/buffer.h"
-#include "base/strand.h"
-#include "base/text.h"
+#include "base/memory/buffer.h"
+#include "base/text/text.h"
+#include "base/threads/strand.h"
 #include "tests/support/fake_runtime.h"
 #include "tests/support/matchers.h"
 

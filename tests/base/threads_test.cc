@@ -6,10 +6,10 @@
 #include <numeric>
 #include <vector>
 
-#include "base/memory_budget.h"
-#include "base/strand.h"
-#include "base/system_clock.h"
-#include "base/thread_pool.h"
+#include "base/memory/memory_budget.h"
+#include "base/threads/strand.h"
+#include "base/threads/system_clock.h"
+#include "base/threads/thread_pool.h"
 #include "tests/support/threads.h"
 
 namespace gradpool::test {

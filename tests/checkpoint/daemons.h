@@ -11,7 +11,7 @@
 #include "absl/strings/str_cat.h"
 #include "absl/strings/str_format.h"
 #include "absl/strings/str_join.h"
-#include "base/process.h"
+#include "base/system/process.h"
 #include "tests/checkpoint/files.h"
 #include "tests/client/helpers.h"
 #include "tests/support/ports.h"

@@ -9,7 +9,7 @@
 #include <utility>
 #include <vector>
 
-#include "base/process.h"
+#include "base/system/process.h"
 #include "tests/support/eventually.h"
 #include "tests/support/local_server.h"
 

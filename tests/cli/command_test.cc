@@ -4,7 +4,7 @@
 #include <csignal>
 #include <future>
 
-#include "cli/commands.h"
+#include "cli/commands/commands.h"
 
 namespace gradpool::test {
 namespace {

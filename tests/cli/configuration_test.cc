@@ -3,12 +3,12 @@
 #include <nlohmann/json.hpp>
 
 #include "absl/strings/str_split.h"
-#include "base/log_options.h"
-#include "base/machine.h"
-#include "base/text_file.h"
-#include "cli/commands.h"
-#include "cli/config_file.h"
-#include "cli/server_flags.h"
+#include "base/system/machine.h"
+#include "base/system/text_file.h"
+#include "base/text/log_options.h"
+#include "cli/commands/commands.h"
+#include "cli/commands/server_flags.h"
+#include "cli/parsing/config_file.h"
 #include "tests/cli/command.h"
 
 namespace gradpool::test {

@@ -4,7 +4,7 @@
 
 #include <sstream>
 
-#include "base/log.h"
+#include "base/text/log.h"
 
 namespace gradpool::test {
 namespace {

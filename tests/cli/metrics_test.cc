@@ -1,5 +1,5 @@
 // --metrics, as curl and a real Prometheus see it.
-#include "server/metrics.h"
+#include "server/monitoring/metrics.h"
 
 #include <nlohmann/json.hpp>
 #include <set>

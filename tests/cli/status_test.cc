@@ -2,8 +2,8 @@
 #include <nlohmann/json.hpp>
 
 #include "absl/strings/str_join.h"
-#include "cli/status_json.h"
-#include "cli/status_text.h"
+#include "cli/display/status_json.h"
+#include "cli/display/status_text.h"
 #include "tests/cli/command.h"
 #include "tests/support/ports.h"
 

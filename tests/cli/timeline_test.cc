@@ -1,10 +1,10 @@
-#include "server/timeline.h"
+#include "server/monitoring/timeline.h"
 
 #include <csignal>
 #include <map>
 #include <nlohmann/json.hpp>
 
-#include "base/clock.h"
+#include "base/threads/clock.h"
 #include "tests/cli/command.h"
 
 namespace gradpool::test {

@@ -15,7 +15,7 @@
 
 #include "absl/strings/str_join.h"
 #include "absl/strings/str_replace.h"
-#include "base/process.h"
+#include "base/system/process.h"
 #include "tests/support/matchers.h"
 #include "tests/support/ports.h"
 

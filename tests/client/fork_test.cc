@@ -5,7 +5,7 @@
 
 #include <bitset>
 
-#include "base/descriptor.h"
+#include "base/system/descriptor.h"
 #include "tests/client/daemon.h"
 #include "tests/client/helpers.h"
 #include "tests/server/keys.h"

@@ -13,7 +13,7 @@
 #include "tests/fuzz/decoded.h"
 #include "tests/fuzz/targets.h"
 #include "tests/fuzz/text_format.h"
-#include "wire/frame.h"
+#include "wire/frames/frame.h"
 
 namespace gradpool::fuzz {
 namespace {

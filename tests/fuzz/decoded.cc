@@ -7,8 +7,8 @@
 #include "absl/strings/str_join.h"
 #include "base/status.h"
 #include "spec/validation.h"
-#include "wire/gradients.h"
-#include "wire/messages.h"
+#include "wire/frames/gradients.h"
+#include "wire/messages/messages.h"
 
 namespace gradpool::fuzz {
 namespace {

@@ -5,7 +5,7 @@
 #include <string>
 
 #include "absl/status/statusor.h"
-#include "wire/payload.h"
+#include "wire/frames/payload.h"
 
 namespace gradpool::fuzz {
 

@@ -1,4 +1,4 @@
-#include "model/claims.h"
+#include "model/workers/claims.h"
 
 #include "spec/validation.h"
 #include "tests/support/matchers.h"

@@ -5,7 +5,7 @@
 #include <utility>
 #include <vector>
 
-#include "model/parameters.h"
+#include "model/engine/parameters.h"
 #include "spec/hyperparameters.h"
 #include "spec/validation.h"
 #include "tests/support/matchers.h"

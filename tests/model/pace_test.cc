@@ -1,4 +1,4 @@
-#include "model/pace.h"
+#include "model/workers/pace.h"
 
 #include <gtest/gtest.h>
 

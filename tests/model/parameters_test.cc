@@ -1,7 +1,7 @@
 #include <algorithm>
 #include <cmath>
 
-#include "base/thread_pool.h"
+#include "base/threads/thread_pool.h"
 #include "tests/model/learner.h"
 
 namespace gradpool::test {

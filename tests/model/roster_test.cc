@@ -1,4 +1,4 @@
-#include "model/roster.h"
+#include "model/workers/roster.h"
 
 #include <gtest/gtest.h>
 

@@ -4,7 +4,7 @@
 #include <numeric>
 #include <random>
 
-#include "base/thread_pool.h"
+#include "base/threads/thread_pool.h"
 #include "tests/model/learner.h"
 
 namespace gradpool::test {

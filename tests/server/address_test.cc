@@ -1,4 +1,4 @@
-#include "wire/address.h"
+#include "wire/network/address.h"
 
 #include "tests/support/local_server.h"
 

@@ -10,7 +10,7 @@
 
 #include "absl/status/statusor.h"
 #include "gradpool/v1/service.pb.h"
-#include "wire/channel.h"
+#include "wire/network/channel.h"
 
 namespace gradpool::test {
 

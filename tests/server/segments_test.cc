@@ -15,10 +15,10 @@
 #include "tests/server/raw_stream.h"
 #include "tests/support/eventually.h"
 #include "tests/support/local_server.h"
-#include "wire/frame.h"
-#include "wire/segment.h"
-#include "wire/segment_socket.h"
-#include "wire/shortcut.h"
+#include "wire/frames/frame.h"
+#include "wire/shared_memory/segment.h"
+#include "wire/shared_memory/segment_socket.h"
+#include "wire/shared_memory/shortcut.h"
 
 namespace gradpool::test {
 namespace {

@@ -7,7 +7,7 @@
 #include <string>
 #include <thread>
 
-#include "base/mutex.h"
+#include "base/threads/mutex.h"
 
 namespace gradpool::test {
 

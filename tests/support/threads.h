@@ -8,11 +8,11 @@
 #include <utility>
 #include <vector>
 
-#include "base/event.h"
 #include "base/runtime.h"
 #include "base/status.h"
-#include "base/system_clock.h"
-#include "base/thread_pool.h"
+#include "base/threads/event.h"
+#include "base/threads/system_clock.h"
+#include "base/threads/thread_pool.h"
 
 namespace gradpool::test {
 

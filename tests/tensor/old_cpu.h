@@ -4,7 +4,7 @@
 #include <filesystem>
 #include <string>
 
-#include "base/process.h"
+#include "base/system/process.h"
 #include "tests/support/matchers.h"
 
 namespace gradpool::test {

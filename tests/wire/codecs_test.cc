@@ -1,5 +1,5 @@
 // The packed forms of a gradient.
-#include "wire/codecs.h"
+#include "wire/frames/codecs.h"
 
 #include <algorithm>
 #include <cmath>

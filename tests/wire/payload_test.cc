@@ -1,12 +1,12 @@
 // Tensors into a payload and out again.
-#include "wire/payload.h"
+#include "wire/frames/payload.h"
 
 #include <cstring>
 #include <functional>
 #include <string>
 #include <vector>
 
-#include "base/buffer.h"
+#include "base/memory/buffer.h"
 #include "tests/support/matchers.h"
 
 namespace gradpool::test {

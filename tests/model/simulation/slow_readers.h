@@ -5,7 +5,7 @@
 #include <utility>
 #include <vector>
 
-#include "model/versions.h"
+#include "model/engine/versions.h"
 #include "tests/model/simulation/history.h"
 
 namespace gradpool::simulation {

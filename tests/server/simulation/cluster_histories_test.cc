@@ -10,8 +10,8 @@
 #include "client/splitter.h"
 #include "tests/server/simulation/simulated_cluster.h"
 #include "tests/support/matchers.h"
-#include "wire/any_request.h"
-#include "wire/messages.h"
+#include "wire/messages/any_request.h"
+#include "wire/messages/messages.h"
 
 namespace gradpool::simulation {
 namespace {

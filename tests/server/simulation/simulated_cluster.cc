@@ -3,10 +3,10 @@
 #include <cstring>
 #include <utility>
 
-#include "base/buffer.h"
+#include "base/memory/buffer.h"
 #include "server/cluster/follower.h"
 #include "server/cluster/leader.h"
-#include "wire/any_request.h"
+#include "wire/messages/any_request.h"
 
 namespace gradpool::simulation {
 namespace {

@@ -9,8 +9,8 @@
 
 #include "base/retry.h"
 #include "gradpool/v1/cluster.pb.h"
-#include "server/call.h"
-#include "server/links.h"
+#include "server/calls/call.h"
+#include "server/network/links.h"
 #include "tests/model/simulation/history.h"
 #include "tests/support/fake_runtime.h"
 

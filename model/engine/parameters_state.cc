@@ -1,0 +1,248 @@
+// The calls of Parameters that take no step: edits, rows of tables, and the saved state.
+#include <utility>
+
+#include "base/status.h"
+#include "base/text/text.h"
+#include "model/engine/parameters.h"
+#include "model/optimizers/state.h"
+#include "model/sizes.h"
+#include "model/tables/bulk.h"
+
+namespace gradpool {
+namespace {
+
+uint64_t BytesOf(const NamedTensors& tensors) {
+  uint64_t bytes = 0;
+  for (const auto& [name, tensor] : tensors) bytes += tensor.byte_size();
+  return bytes;
+}
+
+}  // namespace
+
+class Parameters::Loadable {
+ public:
+  int64_t step = 0;
+  NamedTensors values;
+  std::vector<Variable::State> states;
+  std::vector<std::unique_ptr<EmbeddingTable>> tables;  // Null for those that stay.
+  Charge charge;                                        // For `values` and `states`.
+};
+
+std::unique_ptr<EmbeddingTable> Parameters::NewTable(const Layout::Entry& entry) const {
+  const ModelSpec& spec = layout_.spec();
+  return std::make_unique<EmbeddingTable>(entry.name, spec.tables.at(entry.name),
+                                          FirstRuleOf(entry), spec.deterministic, budget_);
+}
+
+EmbeddingTable& Parameters::TableNamed(const std::string& name) const {
+  return *tables_[layout_.NumberOf(name) - variables_.size()];
+}
+
+void Parameters::Edit(VariableEdit edit) {
+  for (const auto& [name, value] : edit.values) {
+    if (pending_) pending_->buffers.erase(name);
+  }
+  uint64_t other_bytes = BytesOf(edit.masks);
+  for (const auto& [name, mask] : edit.masks) {
+    const Tensor value = std::move(edit.values.extract(name).mapped());
+    variables_[layout_.NumberOf(name)].Edit(value, mask);
+    other_bytes += value.byte_size();
+  }
+  Detach(edit.values, other_bytes);
+  Overwrite(std::move(edit.values));
+}
+
+std::map<std::string, int64_t> Parameters::TableSizes() const {
+  std::map<std::string, int64_t> sizes;
+  for (const auto& [name, table] : layout_.spec().tables) sizes[name] = TableNamed(name).size();
+  return sizes;
+}
+
+uint64_t Parameters::TableBytes() const {
+  uint64_t bytes = 0;
+  for (const auto& table : tables_) bytes += table->byte_size();
+  return bytes;
+}
+
+uint64_t Parameters::GrowthOf(const NamedGradients& gradients, bool exact) const {
+  uint64_t bytes = 0;
+  for (size_t number = layout_.num_variables(); number < layout_.size(); ++number) {
+    const Layout::Entry& entry = layout_[number];
+    const auto gradient = gradients.find(entry.name);
+    if (gradient == gradients.end()) continue;
+    const Tensor& ids = std::get<IndexedSlices>(gradient->second).indices;
+    uint64_t rows = ids.size();
+    if (exact && ids.is_outline()) continue;
+    if (exact) {
+      MutexLock lock(replacing_tables_);
+      rows = tables_[number - layout_.num_variables()]->CountAbsent(ids.values<int64_t>());
+    }
+    bytes +=
+        EmbeddingTable::MostGrowth(layout_.spec().tables.at(entry.name), FirstRuleOf(entry), rows);
+  }
+  return bytes;
+}
+
+absl::StatusOr<NamedTensors> Parameters::Lookup(const NamedTensors& ids, bool create, int64_t step,
+                                                absl::FunctionRef<void()> before_changing) {
+  GP_RETURN_IF_ERROR(CheckLookup(ids).status());
+  // No table changes until all of them have their memory.
+  std::vector<EmbeddingTable::Plan> plans;
+  plans.reserve(ids.size());
+  for (const auto& [name, wanted] : ids) {
+    GP_ASSIGN_OR_RETURN(plans.emplace_back(),
+                        TableNamed(name).PlanLookup(wanted.values<int64_t>(), create, executor_));
+  }
+  NamedTensors rows;
+  for (const auto& [name, wanted] : ids) {
+    const Layout::Entry& table = layout_[layout_.NumberOf(name)];
+    rows[name] = Tensor::Uninitialized(table.dtype, RowsShape(wanted, table));
+  }
+  if (create) before_changing();
+  auto plan = plans.begin();
+  for (auto& [name, out] : rows) TableNamed(name).Lookup(std::move(*plan++), step, out, executor_);
+  return rows;
+}
+
+absl::StatusOr<Charge> Parameters::ReserveForImport(const std::string& table,
+                                                    const TableRows& rows) const {
+  Table options = layout_.spec().tables.at(table);
+  options.admit_after = 1;  // An import admits at once.
+  const Rule* rule = FirstRuleOf(layout_[layout_.NumberOf(table)]);
+  return budget_.Store(EmbeddingTable::MostGrowth(options, rule, rows.ids.size()), 0,
+                       "an import whose ids may all be new");
+}
+
+absl::Status Parameters::Import(const std::string& table, const TableRows& rows, int64_t step) {
+  GP_RETURN_IF_ERROR(CheckImport(table, rows));
+  return TableNamed(table).Import(rows, step);
+}
+
+uint64_t Parameters::ExportBytes(const Export& what) const {
+  return TableNamed(what.table).ExportBytes({what.part, what.parts}, what.with_state);
+}
+
+TableRows Parameters::Rows(const Export& what) const {
+  return TableNamed(what.table).Export({what.part, what.parts}, what.with_state);
+}
+
+std::map<std::string, NamedTensors> Parameters::OptimizerState() const {
+  std::map<std::string, NamedTensors> states;
+  for (size_t number = 0; number < variables_.size(); ++number) {
+    const Rule* rule = FirstRuleOf(layout_[number]);
+    if (rule == nullptr) continue;
+    NamedTensors named = variables_[number].NamedState(*rule);
+    if (!named.empty()) states[layout_[number].name] = std::move(named);
+  }
+  return states;
+}
+
+uint64_t Parameters::DenseBytes() const {
+  uint64_t bytes = BytesOf(values_);
+  for (const auto& [name, named] : OptimizerState()) bytes += BytesOf(named);
+  return bytes;
+}
+
+uint64_t Parameters::StateBytes() const {
+  // The variables and their state are shared, and so cost their size only after the next step.
+  uint64_t bytes = DenseBytes();
+  for (const auto& table : tables_) bytes += table->SaveBytes();
+  return bytes;
+}
+
+ModelState Parameters::State() const {
+  ModelState state = {.variables = values_, .optimizer_state = OptimizerState()};
+  for (const auto& [name, table] : layout_.spec().tables) {
+    state.tables[name] = TableNamed(name).Save();
+  }
+  return state;
+}
+
+Parameters::Tables Parameters::Freeze(SavedModel& saved, Charge& charge) {
+  charge = budget_.Hold(DenseBytes());
+  saved.variables = values_;
+  saved.optimizer_state = OptimizerState();
+  Tables frozen;
+  for (size_t i = 0; i < tables_.size(); ++i) {
+    tables_[i]->BeginSnapshot();
+    frozen[layout_[variables_.size() + i].name] = tables_[i];
+  }
+  return frozen;
+}
+
+absl::Status Parameters::Restore(SavedModel& saved) {
+  for (auto& [name, named] : saved.optimizer_state) {
+    GP_ASSIGN_OR_RETURN(const Layout::Entry* entry, layout_.FindVariable(name));
+    // Only the forms are checked: a model that has diverged must come back too.
+    NamedTensors forms = named;
+    for (auto& [slot, value] : forms) {
+      if (!IsTallyName(slot)) value = Tensor::Outline(value.dtype(), value.shape());
+    }
+    const Rule* rule = FirstRuleOf(*entry);
+    GP_RETURN_IF_ERROR(entry->Blame(CheckOptimizerState(rule, entry->dtype, entry->shape, forms)));
+    if (named.empty()) continue;
+    variables_[layout_.NumberOf(name)].set_state(
+        Variable::State::From(std::exchange(named, {}), *rule, values_.at(name)));
+  }
+  ChargeForLateMomentum();
+  for (const auto& [name, next_batch] : saved.tables) {
+    GP_ASSIGN_OR_RETURN(const Layout::Entry* entry, layout_.FindTable(name));
+    while (true) {
+      GP_ASSIGN_OR_RETURN(const std::optional<TableRows> rows, next_batch());
+      if (!rows) break;
+      GP_RETURN_IF_ERROR(entry->Blame(TableNamed(name).RestoreBatch(*rows, saved.step)));
+    }
+    TableNamed(name).FinishRestore();
+  }
+  return absl::OkStatus();
+}
+
+absl::StatusOr<std::shared_ptr<Parameters::Loadable>> Parameters::Prepare(ModelState state) const {
+  GP_RETURN_IF_ERROR(CheckState(state));
+  auto loadable = std::make_shared<Loadable>();
+  loadable->step = state.step;
+  uint64_t other_bytes = 0;
+  for (const auto& [name, named] : state.optimizer_state) other_bytes += BytesOf(named);
+  // They take the place of stored state at once, so there is nothing to refuse.
+  loadable->charge = budget_.Hold(BytesOf(state.variables) + other_bytes);
+
+  for (size_t number = 0; number < layout_.size(); ++number) {
+    const Layout::Entry& entry = layout_[number];
+    if (entry.role != Layout::Role::kTable) {
+      const NamedTensors& named = state.optimizer_state[entry.name];
+      Variable::State& built = loadable->states.emplace_back();
+      if (named.empty()) continue;
+      built = Variable::State::From(named, *FirstRuleOf(entry), state.variables[entry.name]);
+      continue;
+    }
+    std::unique_ptr<EmbeddingTable>& table = loadable->tables.emplace_back();
+    const auto rows = state.tables.find(entry.name);
+    if (rows == state.tables.end()) continue;
+    table = NewTable(entry);
+    GP_RETURN_IF_ERROR(table->Restore(rows->second, state.step));
+    other_bytes += rows->second.values.byte_size() + BytesOf(rows->second.state);
+  }
+  loadable->values = std::move(state.variables);
+  Detach(loadable->values, other_bytes);
+  return loadable;
+}
+
+void Parameters::Load(Loadable& state) {
+  pending_.reset();
+  Overwrite(std::move(state.values));
+  for (size_t i = 0; i < variables_.size(); ++i)
+    variables_[i].set_state(std::move(state.states[i]));
+  for (size_t i = 0; i < tables_.size(); ++i) {
+    if (state.tables[i]) {
+      std::shared_ptr<EmbeddingTable> other = std::move(state.tables[i]);
+      MutexLock lock(replacing_tables_);  // Released before the old table is destroyed.
+      tables_[i].swap(other);
+    } else {
+      tables_[i]->JumpTo(state.step);
+    }
+  }
+  ChargeForLateMomentum();
+  state.charge.Release();
+}
+
+}  // namespace gradpool

@@ -1,0 +1,127 @@
+#include "model/engine/store.h"
+
+#include <utility>
+
+namespace gradpool {
+
+Store::Store(std::shared_ptr<const ModelSpec> spec, NamedTensors values, Charge footprint,
+             uint64_t incarnation, const Runtime& runtime)
+    : runtime_(runtime),
+      footprint_(std::move(footprint)),
+      parameters_(std::move(spec), std::move(values), runtime.executor, runtime.budget),
+      versions_(std::make_shared<Versions>(runtime.budget)),
+      incarnation_(incarnation),
+      table_calls_(runtime.clock.Now()) {
+  Publish({});
+}
+
+Store::Usage Store::usage() const {
+  MutexLock lock(mu_);
+  return usage_;
+}
+
+void Store::Flush(Parameters::Ending& ending, int64_t count, std::optional<double> norm) {
+  if (!parameters_.layout().spec().optimizer) {
+    gradient_ = parameters_.Reduce(ending, norm);
+    gradient_.count = count;
+    gradient_.step = step_;
+    return;
+  }
+  BeginChange();
+  StepSummary summary = parameters_.Apply(ending, norm);
+  summary.count = count;
+  ++step_;
+  Publish(std::move(summary));
+}
+
+void Store::Assign(NamedTensors values) {
+  BeginChange();
+  parameters_.Assign(std::move(values));
+  ++step_;
+  Publish(std::exchange(gradient_, {}));
+}
+
+void Store::Edit(VariableEdit edit) {
+  BeginChange();
+  parameters_.Edit(std::move(edit));
+  Publish(summary_);
+}
+
+void Store::Load(Parameters::Loadable& state, int64_t step, uint64_t incarnation) {
+  BeginChange();
+  parameters_.Load(state);
+  step_ = step;
+  incarnation_ = incarnation;
+  gradient_ = {};
+  Publish({});
+}
+
+absl::StatusOr<LookupResult> Store::Lookup(const CallId& call, const NamedTensors& ids,
+                                           bool create) {
+  const absl::Time now = runtime_.clock.Now();
+  // Reading again does no harm, but a retry must not count as another sighting.
+  const auto earlier = table_calls_.Find(call, now);
+  create = create && earlier.ok() && *earlier == nullptr;
+  GP_ASSIGN_OR_RETURN(NamedTensors rows,
+                      parameters_.Lookup(ids, create, step_, [this] { is_changing_ = true; }));
+  is_changing_ = false;
+  if (create) {
+    table_calls_.Remember(call, absl::OkStatus(), now);
+    NoteUsage();
+  }
+  return LookupResult{step_, std::move(rows), incarnation_};
+}
+
+absl::Status Store::Import(const CallId& call, const std::string& table, const TableRows& rows) {
+  is_changing_ = true;
+  const absl::Status status = table_calls_.Once(
+      call, runtime_.clock.Now(), [&] { return parameters_.Import(table, rows, step_); });
+  is_changing_ = false;
+  NoteUsage();
+  return status;
+}
+
+Charged<TableRows> Store::Export(const Parameters::Export& what, Charge room) const {
+  room = runtime_.budget.Hold(parameters_.ExportBytes(what));
+  return {parameters_.Rows(what), std::move(room)};
+}
+
+Charged<ModelState> Store::State(Charge room) const {
+  room = runtime_.budget.Hold(parameters_.StateBytes());
+  Charged<ModelState> state = {parameters_.State(), std::move(room)};
+  state.value.step = step_;
+  return state;
+}
+
+Parameters::Tables Store::Freeze(SavedModel& saved, Charge& charge) {
+  saved.step = step_;
+  return parameters_.Freeze(saved, charge);
+}
+
+absl::Status Store::Restore(SavedModel& saved) {
+  GP_RETURN_IF_ERROR(parameters_.Restore(saved));
+  step_ = saved.step;
+  BeginChange();
+  Publish({});
+  return absl::OkStatus();
+}
+
+void Store::NoteUsage() {
+  Usage usage = {parameters_.TableSizes(), footprint_.bytes() + parameters_.TableBytes()};
+  MutexLock lock(mu_);
+  std::swap(usage_, usage);
+}
+
+void Store::BeginChange() {
+  is_changing_ = true;
+  versions_->Withdraw();
+}
+
+void Store::Publish(StepSummary summary) {
+  summary_ = std::move(summary);
+  versions_->Publish({summary_, step_, {}, incarnation_}, parameters_.variables());
+  is_changing_ = false;
+  NoteUsage();
+}
+
+}  // namespace gradpool

@@ -1,0 +1,158 @@
+// One request, from its header to its answer, whichever way it came.
+#pragma once
+
+#include <atomic>
+#include <functional>
+#include <memory>
+#include <optional>
+#include <string>
+
+#include "gradpool/v1/service.pb.h"
+#include "server/host.h"
+#include "server/network/auth.h"
+#include "wire/frames/payload.h"
+
+namespace gradpool::server {
+
+struct Reply {
+  v1::AnyResponse message;
+  wire::PayloadWriter payload;
+  Charge charge;                       // Released when the payload has been sent.
+  std::function<void()> acknowledged;  // Runs if the client says that it has it all.
+};
+
+// For a call that carries or reads a model's tensors, and so must be split over a cluster, the name
+// of the model. Otherwise null.
+const std::string* ModelToSplit(const v1::AnyRequest& request);
+
+// The client's end of a call. All but Post is called from the tasks that Post runs.
+class Caller {
+ public:
+  virtual ~Caller() = default;
+
+  // Runs tasks one at a time. `bytes` is as for Strand. Thread-safe.
+  virtual void Post(std::function<void()> task, size_t bytes) = 0;
+  // There is room for the payload. Call::Received is to follow.
+  virtual void ReceivePayload() = 0;
+  virtual void SendNotice(const std::string& text) = 0;
+  // Ends the call.
+  virtual void Send(absl::StatusOr<std::shared_ptr<Reply>> reply) = 0;
+};
+
+// Reserves memory for a request, runs its handler, and sees to it that a wait ends: with the
+// answer, with a timeout that says what was missing, or because the client has gone.
+//
+// Use it from its caller's tasks, except where "any thread" is said.
+class Call : public std::enable_shared_from_this<Call> {
+ public:
+  struct Wait {
+    std::function<bool()> cancel;  // False if the answer is already on its way.
+    std::function<std::string()> explain;
+  };
+
+  // What a call that is split over a cluster keeps between the runs of its handler.
+  struct Split {
+    std::shared_ptr<HostedModel> model;  // On shard 0, the one that the receipts are for.
+    absl::Status refusal;                // A follower's, of its part.
+    PushSize size;                       // Of the followers' parts.
+    std::function<void()> on_end;        // Runs once the call can lead to nothing more.
+  };
+
+  struct Arrival {
+    v1::AnyRequest request;  // With a method set.
+    Access access = Access::kFull;
+    uint64_t payload_size = 0;
+    uint64_t inline_size = 0;  // Of the request itself.
+    wire::PayloadWriter::Mode reply_mode = wire::PayloadWriter::Mode::kPayload;
+    bool is_on_slow_link = false;
+    absl::Duration transport_timeout = absl::InfiniteDuration();
+  };
+
+  Call(Host& host, std::shared_ptr<Caller> caller, Arrival arrival);
+
+  // ---- For the caller ----
+
+  // If the payload has not all come, the handler first gets a preview, which may spare the rest.
+  void Start(bool payload_has_come);
+  void Received(wire::PayloadReader payload);
+  // The memory that its tensors take, once they have been unpacked.
+  uint64_t tensor_bytes() const { return tensor_bytes_; }
+  // Gives up whatever the call waits for or has reserved. No answer will be sent.
+  void Abandon();
+  // `status` with the name of the accumulator or model before its message.
+  absl::Status Explained(const absl::Status& status) const;
+
+  // ---- For handlers ----
+
+  Host& host() const { return host_; }
+  const v1::AnyRequest& request() const { return arrival_.request; }
+  const CallId& id() const { return id_; }
+  // Of the model that the caller means, or 0 for whichever has the name.
+  uint64_t origin() const { return origin_; }
+  // The shard that the call, or this part of it, is for. That of a lone server if it does not say.
+  Shard shard() const { return shard_; }
+  bool is_split() const { return shard_.count > 1 && ModelToSplit(request()) != nullptr; }
+  Split& split() { return split_; }
+  // Names what the call is about, for messages.
+  void SetSubject(const char* kind, const std::string& name);
+
+  // In a preview the payload's tensors are outlines. Answer, or call Proceed to be run again.
+  bool is_preview() const { return is_preview_; }
+  void Proceed();
+  wire::PayloadReader& payload() { return payload_; }
+  // The payload's share of the budget. If nobody takes it, it ends with the call.
+  Charge TakeReservation() { return std::move(reservation_); }
+
+  // Runs `then` once there is room for `bytes` in flight; a few KiB are not counted. Hold no
+  // reservation while waiting.
+  void Reserve(uint64_t bytes, const std::function<void(Charge)>& then);
+  // The answer will come later, through Answer.
+  void Await(Wait wait);
+  // As Await, but the payload is kept for Resume, which runs the handler again.
+  void Suspend(Wait wait);
+  void Resume();
+  bool was_resumed() const { return was_resumed_; }
+
+  // Any thread. A call has one answer.
+  std::shared_ptr<Reply> NewReply() const;
+  void Answer(absl::StatusOr<std::shared_ptr<Reply>> reply);
+  // Any thread. Runs `task` as one of the caller's, unless the call has ended by then.
+  void Continue(std::function<void()> task);
+
+ private:
+  void RunHandler();
+  absl::Status CountAsWaiter();
+  bool IsReader() const;
+  void End(absl::StatusOr<std::shared_ptr<Reply>> reply);
+  void CheckOnWait();
+  // Adds the shards that are down.
+  std::string WithTrouble(const std::string& text) const;
+
+  Host& host_;
+  const std::shared_ptr<Caller> caller_;
+  Arrival arrival_;
+  const uint64_t tensor_bytes_;
+  CallId id_;
+  uint64_t origin_ = 0;
+  Shard shard_;
+  const absl::Time began_;
+  absl::Time deadline_;
+  absl::Time next_notice_;
+
+  const char* subject_kind_ = nullptr;
+  std::string subject_name_;
+  bool is_preview_ = false;
+  bool is_suspended_ = false;
+  std::atomic<int64_t>* waiters_ = nullptr;  // Those that it counts among.
+  bool was_resumed_ = false;
+  Split split_;
+  wire::PayloadReader payload_;
+  Charge reservation_;
+  std::optional<Wait> wait_;
+  Alarm alarm_;
+  bool ended_ = false;
+};
+
+using CallPtr = std::shared_ptr<Call>;
+
+}  // namespace gradpool::server

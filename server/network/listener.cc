@@ -1,0 +1,181 @@
+#include "server/network/listener.h"
+
+#include <google/protobuf/descriptor.h>
+#include <grpcpp/impl/rpc_service_method.h>
+#include <grpcpp/impl/server_builder_option.h>
+#include <grpcpp/impl/service_type.h>
+#include <grpcpp/security/server_credentials.h>
+#include <grpcpp/server.h>
+#include <grpcpp/server_builder.h>
+
+#include <chrono>
+#include <string>
+#include <thread>
+#include <vector>
+
+#include "absl/strings/str_cat.h"
+#include "absl/strings/strip.h"
+#include "gradpool/v1/service.pb.h"
+#include "server/network/acceptor.h"
+#include "server/network/links.h"
+#include "server/sessions/session.h"
+#include "wire/network/channel.h"
+
+namespace gradpool::server {
+namespace {
+
+// How long streams get to send their last answers.
+constexpr auto kShutdownGrace = std::chrono::seconds(1);
+
+struct Method {
+  std::string path;
+  std::function<std::shared_ptr<Session>(Host&, Sessions&)> new_session;
+};
+
+std::vector<Method> ParameterMethods() {
+  std::vector<Method> methods = {{wire::kExchangeMethod, NewExchangeSession},
+                                 {wire::kPresenceMethod, NewPresenceSession}};
+  const google::protobuf::Descriptor& any = *v1::AnyRequest::descriptor();
+  for (int i = 0; i < any.field_count(); ++i) {
+    const google::protobuf::FieldDescriptor* field = any.field(i);
+    const std::string request(field->message_type()->name());
+    methods.push_back(
+        {absl::StrCat("/", wire::kService, "/", absl::StripSuffix(request, "Request")),
+         [field](Host& host, Sessions& sessions) {
+           return NewUnarySession(host, sessions, *field);
+         }});
+  }
+  return methods;
+}
+
+std::vector<Method> HealthMethods() {
+  const auto health = [](bool watches) {
+    return
+        [=](Host& host, Sessions& sessions) { return NewHealthSession(host, sessions, watches); };
+  };
+  return {{"/grpc.health.v1.Health/Check", health(false)},
+          {"/grpc.health.v1.Health/Watch", health(true)}};
+}
+
+std::vector<Method> ReflectionMethods() {
+  return {{"/grpc.reflection.v1.ServerReflection/ServerReflectionInfo", NewReflectionSession},
+          {"/grpc.reflection.v1alpha.ServerReflection/ServerReflectionInfo", NewReflectionSession}};
+}
+
+// A program that embeds the server may have given gRPC plugins for all its servers. Their services
+// would not pass the gate.
+class NoPlugins final : public grpc::ServerBuilderOption {
+  void UpdateArguments(grpc::ChannelArguments* /*arguments*/) override {}
+  void UpdatePlugins(std::vector<std::unique_ptr<grpc::ServerBuilderPlugin>>* plugins) override {
+    plugins->clear();
+  }
+};
+
+// What protoc's plugin would generate, had it a way to make every method a raw stream. A unary call
+// is the same on the wire as a stream of one message each way.
+class RawService final : public grpc::Service {
+ public:
+  explicit RawService(std::vector<Method> methods) : raw_methods_(std::move(methods)) {
+    for (int i = 0; i < std::ssize(raw_methods_); ++i) {
+      AddMethod(new grpc::internal::RpcServiceMethod(
+          raw_methods_[i].path.c_str(), grpc::internal::RpcMethod::BIDI_STREAMING, nullptr));
+      MarkMethodRaw(i);
+    }
+  }
+
+  // Keeps one session waiting for a client of each method.
+  void Listen(Host& host, Sessions& sessions, grpc::ServerCompletionQueue& queue) {
+    for (int i = 0; i < std::ssize(raw_methods_); ++i) Listen(i, host, sessions, queue);
+  }
+
+ private:
+  void Listen(int method, Host& host, Sessions& sessions, grpc::ServerCompletionQueue& queue) {
+    const auto request = [&](grpc::ServerContext* context, Session::Stream* stream,
+                             Completion* tag) {
+      RequestAsyncBidiStreaming(method, context, stream, &queue, &queue, tag);
+    };
+    raw_methods_[method].new_session(host, sessions)->Listen(request, [&, method] {
+      Listen(method, host, sessions, queue);
+    });
+  }
+
+  const std::vector<Method> raw_methods_;
+};
+
+// It serves from a completion queue of its own. gRPC 1.51's callback API would be shorter, but
+// after an idle second its pollers sleep, and calls then take up to 100 ms.
+class GrpcListener final : public Listener {
+ public:
+  GrpcListener(Host& host, Gate& gate) : host_(host), gate_(gate), sessions_(gate) {}
+
+  absl::Status Start(const wire::Address& address, int threads) {
+    GP_ASSIGN_OR_RETURN(acceptor_, Acceptor::Listen(address));
+    port_ = acceptor_->port();
+    grpc::ServerBuilder builder;
+    wire::ConfigureServer(builder);
+    using Source = grpc::ServerBuilder::experimental_type::ExternalConnectionType;
+    intake_ =
+        builder.experimental().AddExternalConnectionAcceptor(Source::FROM_FD, gate_.ForListening());
+    builder.SetOption(std::make_unique<NoPlugins>());
+    const auto services = {&parameters_, &shards_, &health_, &reflection_};
+    for (RawService* service : services) builder.RegisterService(service);
+    queue_ = builder.AddCompletionQueue();
+    server_ = builder.BuildAndStart();
+    if (server_ == nullptr) return FailedPrecondition("cannot listen on %s", address.ToString());
+
+    for (RawService* service : services) service->Listen(host_, sessions_, *queue_);
+    for (int i = 0; i < threads; ++i) threads_.emplace_back([this] { Serve(); });
+    acceptor_->Start([this](int listener, int socket) {
+      grpc::experimental::ExternalConnectionAcceptor::NewConnectionParameters connection;
+      connection.listener_fd = listener;
+      connection.fd = socket;
+      intake_->HandleNewConnection(&connection);
+    });
+    return absl::OkStatus();
+  }
+
+  int port() const override { return port_; }
+
+  void Stop() override {
+    acceptor_.reset();
+    sessions_.ShutDown();
+    server_->Shutdown(std::chrono::system_clock::now() + kShutdownGrace);
+    // Nothing may be started on the queue once it is shut down.
+    sessions_.WaitUntilNone();
+    queue_->Shutdown();
+    for (std::thread& thread : threads_) thread.join();
+  }
+
+ private:
+  void Serve() {
+    void* tag = nullptr;
+    for (bool ok = false; queue_->Next(&tag, &ok);) {
+      (*std::unique_ptr<Completion>(static_cast<Completion*>(tag)))(ok);
+    }
+  }
+
+  Host& host_;
+  Gate& gate_;
+  Sessions sessions_;
+  RawService parameters_{ParameterMethods()};
+  RawService shards_{std::vector<Method>{{kLinkMethod, NewLinkSession}}};
+  RawService health_{HealthMethods()};
+  RawService reflection_{ReflectionMethods()};
+  std::unique_ptr<grpc::ServerCompletionQueue> queue_;
+  std::unique_ptr<grpc::Server> server_;
+  std::unique_ptr<grpc::experimental::ExternalConnectionAcceptor> intake_;
+  std::unique_ptr<Acceptor> acceptor_;
+  int port_ = 0;
+  std::vector<std::thread> threads_;
+};
+
+}  // namespace
+
+absl::StatusOr<std::unique_ptr<Listener>> Listener::Start(const wire::Address& address, int threads,
+                                                          Host& host, Gate& gate) {
+  auto listener = std::make_unique<GrpcListener>(host, gate);
+  GP_RETURN_IF_ERROR(listener->Start(address, threads));
+  return listener;
+}
+
+}  // namespace gradpool::server

@@ -1,0 +1,44 @@
+// One shard's part of a checkpoint, from the moment that it is taken until it is on disk.
+#pragma once
+
+#include <cstdint>
+#include <functional>
+#include <future>
+#include <map>
+#include <string>
+
+#include "accumulator/saved.h"
+#include "checkpoint/folder.h"
+#include "model/engine/engine.h"
+
+namespace gradpool::server {
+
+// Asked now and then during a wait, which a failure ends. A model's strand may be waiting for a
+// shard that will never answer.
+using KeepWaiting = std::function<absl::Status()>;
+
+// Not thread-safe, but the callbacks that it gives out may run on any thread, and outlive it.
+class Freezer {
+ public:
+  Engine::OnFrozen Expect(const std::string& model);
+  // Its callback will not run after all.
+  void Forget(const std::string& model) { models_.erase(model); }
+  std::function<void(SavedAccumulator)> ExpectAccumulator(const std::string& name);
+
+  // Waits for the callbacks, and writes what they were given. Returns the receipt. Call it once.
+  absl::StatusOr<std::string> Write(checkpoint::Folder& folder, int64_t number,
+                                    const KeepWaiting& keep_waiting);
+
+ private:
+  std::map<std::string, std::future<absl::StatusOr<FrozenModel>>> models_;
+  std::map<std::string, std::future<absl::StatusOr<SavedAccumulator>>> accumulators_;
+};
+
+// No value if `path` is empty.
+absl::StatusOr<std::optional<checkpoint::Folder>> OpenDataDir(const std::string& path, Shard shard);
+
+// What was dropped before a restore may still be in use for a moment, and there may not be room
+// for both.
+void AwaitEmptyMemory(const MemoryBudget& budget);
+
+}  // namespace gradpool::server
