@@ -1,12 +1,15 @@
 # shellcheck shell=bash
-# ./run test [--full]
+# ./run test [--sanitized|--full]
 
+# Tests with the label "full" are too slow or too large for every change, and those with "rebuilds"
+# compile gradpool again.
 full=false
 case ${1:-} in
-  "") ;;
-  --full) full=true ;;
+  "") selection=(--label-exclude 'full|rebuilds') ;;
+  --sanitized) selection=(--label-regex rebuilds --label-exclude full) ;;
+  --full) full=true selection=() ;;
   *)
-    echo "./run test: unknown option '$1'; the only one is --full" >&2
+    echo "./run test: unknown option '$1'; there are --sanitized and --full" >&2
     exit 2
     ;;
 esac
@@ -26,7 +29,4 @@ if $full; then install_packages qemu-user; fi
 if $full; then install_into_python_environment transformers; fi
 build
 
-# Tests with the label "full" are too slow or too large for every change.
-selection=(--label-exclude full)
-if $full; then selection=(); fi
 ctest --test-dir build --parallel "$JOBS" --output-on-failure --no-tests=error "${selection[@]}"
