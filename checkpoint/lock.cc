@@ -103,9 +103,10 @@ absl::StatusOr<std::unique_ptr<FolderLock>> FolderLock::Take(const std::string& 
   const bool has_flock = file.has_value();
   const bool is_free = holder.beat == kReleased || (has_flock && SharesMount(holder, path));
   if (!is_free) GP_RETURN_IF_ERROR(AwaitDeath(holder, path));
+  GP_ASSIGN_OR_RETURN(const Holder after_the_wait, ReadHolder(path));
 
   std::unique_ptr<FolderLock> lock(new FolderLock(path, std::move(file)));
-  lock->follows_a_crash_ = holder.beat != kReleased;
+  lock->follows_a_crash_ = after_the_wait.beat != kReleased;
   if (absl::Status written = lock->Write(1); !written.ok()) {
     if (!has_flock) return written;
     // A full disk must not keep a server from starting.

@@ -85,7 +85,15 @@ void AddTableOptions(const std::string& subject, const Table& table, Facts& fact
   if (table.optimizer) facts["the schedule of " + subject] = Show(table.optimizer->schedule);
 }
 
-Facts HyperparameterFacts(const ModelSpec& spec, const HyperparametersByGroup& hyperparameters) {
+// Where only a group of `other` has a value, the group here has that of its model.
+Facts HyperparameterFacts(const ModelSpec& spec, HyperparametersByGroup hyperparameters,
+                          const HyperparametersByGroup& other) {
+  for (const auto& [group, values] : other) {
+    if (!spec.groups.contains(group)) continue;
+    for (const auto& [name, inherited] : hyperparameters[""]) {
+      if (values.contains(name)) hyperparameters[group].try_emplace(name, inherited);
+    }
+  }
   Facts facts;
   for (const auto& [owner, values] : hyperparameters) {
     const char* noun = spec.groups.contains(owner) ? " of group" : " of table";
@@ -95,7 +103,7 @@ Facts HyperparameterFacts(const ModelSpec& spec, const HyperparametersByGroup& h
   return facts;
 }
 
-Facts Options(const ModelSpec& spec) {
+Facts Options(const ModelSpec& spec, const ModelSpec& other) {
   Facts facts = {{"reduction", Show(spec.reduction)}, {"deterministic", Show(spec.deterministic)}};
   ForEachSetting([&]<typename T>(const Setting<T>& setting) {
     const std::optional<ValueTypeOf<T>> value = spec.settings.*setting.member;
@@ -105,7 +113,7 @@ Facts Options(const ModelSpec& spec) {
   for (const auto& [name, table] : spec.tables) {
     AddTableOptions(Subject("table", name), table, facts);
   }
-  facts.merge(HyperparameterFacts(spec, HyperparametersOf(spec)));
+  facts.merge(HyperparameterFacts(spec, HyperparametersOf(spec), HyperparametersOf(other)));
   return facts;
 }
 
@@ -149,7 +157,7 @@ absl::Status CheckJoin(const AccumulatorSpec& stored, const AccumulatorSpec& wan
 absl::StatusOr<std::vector<std::string>> CheckJoin(const ModelSpec& stored,
                                                    const ModelSpec& wanted) {
   GP_RETURN_IF_ERROR(RequireSame(Structure(stored), Structure(wanted)));
-  std::vector<std::string> warnings = Differences(Options(stored), Options(wanted));
+  std::vector<std::string> warnings = Differences(Options(stored, wanted), Options(wanted, stored));
   for (std::string& warning : warnings) warning += "; the server's value stays";
   return warnings;
 }
@@ -157,7 +165,8 @@ absl::StatusOr<std::vector<std::string>> CheckJoin(const ModelSpec& stored,
 std::vector<std::string> CompareHyperparameters(const ModelSpec& spec,
                                                 const HyperparametersByGroup& stored,
                                                 const HyperparametersByGroup& wanted) {
-  return Differences(HyperparameterFacts(spec, stored), HyperparameterFacts(spec, wanted));
+  return Differences(HyperparameterFacts(spec, stored, wanted),
+                     HyperparameterFacts(spec, wanted, stored));
 }
 
 std::vector<std::string> ChangedSettings(const Settings& before, const Settings& after) {

@@ -37,7 +37,7 @@ std::vector<OptimizerDescription> DescribeOptimizers() {
   constexpr SlotDescription kMeanSquare = {.name = "exp_avg_sq", .has_squares = true};
   constexpr SlotDescription kMostMeanSquare = {
       .name = "max_exp_avg_sq", .has_squares = true, .only_with = "amsgrad"};
-  constexpr char kInitial[] = "initial_accumulator_value";
+  constexpr const char* kInitial = "initial_accumulator_value";
   return {
       {kSgd,
        "SGD",

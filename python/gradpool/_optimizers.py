@@ -94,6 +94,13 @@ def kinds() -> dict[str, type[Optimizer]]:
     return {kind.__name__: kind for kind in Optimizer.__subclasses__()}
 
 
+def __getattr__(name: str) -> type[Optimizer]:
+    """Pickles that users have stored, such as a whole net's, may look for the optimizers here."""
+    if name not in kinds():
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    return kinds()[name]
+
+
 def encode_optimizer(name: str, optimizer: Any) -> dict[str, Any] | None:
     if optimizer is None:
         return None

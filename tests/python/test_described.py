@@ -1,6 +1,7 @@
 """The optimizers and settings that are generated from the descriptions in spec/."""
 
 import inspect
+import pickle
 import sys
 
 import pytest
@@ -25,3 +26,8 @@ def test_arguments_have_pytorchs_defaults_and_order(name):
     assert ours == {key: theirs[key].default for key in ours}
     assert list(ours) == [key for key in theirs if key in ours]
     assert "lr" in ours
+
+
+def test_an_optimizer_that_was_pickled_before_it_had_maximize_loads():
+    stored = b"cgradpool._optimizers\nAdagrad\n)\x81}Vlr\nF0.5\nsb."
+    assert pickle.loads(stored) == gradpool.Adagrad(lr=0.5)

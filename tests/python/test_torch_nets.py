@@ -373,6 +373,23 @@ def test_distributed_checkpoint_takes_no_step_and_resumes_from_its_files(tmp_pat
             torch.testing.assert_close(net(torch.arange(12)), straight[0](torch.arange(12)))
 
 
+@pytest.mark.parametrize("make", [ADAM, MOMENTUM, optim.SGD, optim.NAdam])
+def test_distributed_checkpoint_resumes_a_net_with_no_table(make):
+    def fit(net, optimizer):
+        train(net, optimizer, range(3), loss=lambda net, _: net(torch.ones(2)).sin().sum())
+        optimizer.zero_grad()
+
+    nets = [made(lambda: nn.Linear(2, 1), seed) for seed in range(2)]
+    saver, resumed = ((net, wrap(net, make, name=f"net {i}")) for i, net in enumerate(nets))
+    fit(*saver)
+    weights, state = get_state_dict(*saver)
+    set_state_dict(*resumed, model_state_dict=weights, optim_state_dict=state)
+    fit(*saver)
+    fit(*resumed)
+    assert resumed[1].global_step == 6
+    torch.testing.assert_close(nets[1].state_dict(), nets[0].state_dict())
+
+
 def test_a_distributed_checkpoint_of_which_only_the_tensors_were_loaded_is_refused():
     net = nn.Linear(2, 1)
     optimizer = wrap(net, optim.Adam)

@@ -239,6 +239,27 @@ def test_later_changes_to_the_groups_take_effect_or_are_refused():
         optimizer.step()
 
 
+def test_a_job_resumes_whose_groups_were_stored_before_they_had_some_options():
+    def make(net):
+        return optim.AdamW(groups_of(net), lr=0.01)
+
+    net = mlp()
+    older = gradpool.Group(["2.weight", "2.bias"], lr=0.002, betas=(0.9, 0.999), weight_decay=0.01)
+    with gradpool.connect() as client:
+        variables = {name: value.numpy() for name, value in net.state_dict().items()}
+        groups = {"param_groups[1]": older}
+        client.model("net", variables, optimizer=gradpool.AdamW(lr=0.01), groups=groups)
+    assert compare(net, make, steps=3).state_dict()["param_groups"][1]["amsgrad"] is False
+
+
+def test_lion_matches_the_servers_on_complex_weights():
+    def loss(net, step):
+        return (net.weight * (step + 1j)).sin().abs().sum()
+
+    net = nn.Linear(2, 2, bias=False, dtype=torch.complex128)
+    compare(net, lambda net: gradpool.torch.Lion(net.parameters(), lr=0.01), 5, loss=loss)
+
+
 def test_a_joiner_with_other_rates_is_warned_and_changes_nothing():
     first, second = mlp(), mlp()
     with DistributedOptimizer(optim.SGD(first.parameters(), lr=0), first):

@@ -44,6 +44,8 @@ def test_a_job_moves_from_pytorch_to_gradpool_and_back(make):
     for state in (*states[0].values(), *states[1].values()):
         if "step" in state:  # An int in the RMSprop of PyTorch 2.3.
             state["step"] = float(state["step"])
+        if "mu_product" in state:  # Loading gives it the parameter's dtype.
+            state["mu_product"] = state["mu_product"].float()
     torch.testing.assert_close(*states)
 
 

@@ -115,5 +115,13 @@ def restore(saved: Mapping[str, Any]) -> dict[str, Any]:
                     "only the tensors of this optimizer's state were loaded, as PyTorch 2.3's "
                     "dcp.load does with a plain dict. Load into a Stateful, or upgrade PyTorch"
                 )
-            return {EXTRAS: torch.load(io.BytesIO(data), weights_only=True), **saved}
+            states = {
+                key: {name: value for name, value in one.items() if name not in (EXTRAS, _CHECKSUM)}
+                for key, one in saved["state"].items()
+            }
+            return {
+                EXTRAS: torch.load(io.BytesIO(data), weights_only=True),
+                **saved,
+                "state": states,
+            }
     return dict(saved)

@@ -22,6 +22,11 @@ def _flatten(values: ByGroup) -> Values:
     return {(group, name): value for group, own in values.items() for name, value in own.items()}
 
 
+def _inherit(stored: ByGroup) -> ByGroup:
+    """A group on the server has its model's values, but for those that it overrides."""
+    return {group: {**stored.get("", {}), **own} for group, own in stored.items()}
+
+
 def by_group(values: Values) -> ByGroup:
     nested: ByGroup = {}
     for (group, name), value in values.items():
@@ -88,6 +93,7 @@ class Hyperparameters:
 
     def keep_starting_rates(self, stored: ByGroup) -> None:
         """A scheduler that is made later must start where the job's did."""
+        stored = _inherit(stored)
         for param_group, (group, values) in zip(self._groups, self.values().items(), strict=True):
             if values["lr"] != stored[group]["lr"]:
                 param_group.setdefault("initial_lr", param_group["lr"])
@@ -107,7 +113,7 @@ class Hyperparameters:
         self, step: int, stored: ByGroup, edits: Values, scheduled: Collection[str]
     ) -> None:
         """Adds to `edits` those of this worker's that the job has lost by going back to `step`."""
-        self._jobs, values = _flatten(stored), self._values()
+        self._jobs, values = _flatten(_inherit(stored)), self._values()
         for key, sent_at in self._sent_at.items():
             if sent_at >= step and key[1] not in scheduled:
                 edits[key] = values[key]
@@ -120,6 +126,7 @@ class Hyperparameters:
         Those that are `scheduled` are returned instead, since each belongs to a step.
         """
         adoptions: Adoptions = {}
+        stored = _inherit(stored)
         before, self._jobs = self._jobs, _flatten(stored)
         for param_group, (group, values) in zip(self._groups, self.values().items(), strict=True):
             for name, own in values.items():
@@ -138,6 +145,7 @@ class Hyperparameters:
         return adoptions
 
     def check_kept(self, sent: Values, stored: ByGroup) -> None:
+        stored = _inherit(stored)
         for key, value in sent.items():
             if value != (theirs := stored[key[0]][key[1]]):
                 self.warn_of_conflict(key, value, theirs)
@@ -154,7 +162,7 @@ class Hyperparameters:
         self, param_groups: list[dict[str, Any]], stored: ByGroup, scheduled: Collection[str]
     ) -> None:
         """Puts the job's values in a copy of the groups, but for edits and what is scheduled."""
-        edits = self.edits()
+        edits, stored = self.edits(), _inherit(stored)
         for param_group, (group, values) in zip(param_groups, self.values().items(), strict=True):
             for name, value in values.items():
                 is_own = name in scheduled or (group, name) in edits

@@ -31,8 +31,12 @@ class Lion(torch.optim.Optimizer):
         state = self.state[weights]
         if not state:
             state.update(step=torch.tensor(0.0), exp_avg=torch.zeros_like(weights))
-        beta1, beta2 = group["betas"]
-        direction = state["exp_avg"].lerp(gradient, 1 - beta1).sign()
+        momentum, (beta1, beta2) = state["exp_avg"], group["betas"]
+        if weights.is_complex():
+            weights, gradient, momentum = map(
+                torch.view_as_real, (weights, gradient.resolve_conj(), momentum)
+            )
+        direction = momentum.lerp(gradient, 1 - beta1).sign()
         weights -= group["lr"] * (direction + group["weight_decay"] * weights)
-        state["exp_avg"].lerp_(gradient, 1 - beta2)
+        momentum.lerp_(gradient, 1 - beta2)
         state["step"] += 1
