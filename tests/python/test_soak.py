@@ -8,6 +8,9 @@ import numpy as np
 import pytest
 from soak import OTHER_FAULTS, RESTARTS, Soak
 
+# A daemon may be killed before the job's first step is saved.
+pytestmark = pytest.mark.filterwarnings("ignore:.*has gone back from step .* to its start")
+
 SEED = int(os.environ.get("GRADPOOL_SEED", "1"))
 
 
