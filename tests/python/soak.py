@@ -109,6 +109,7 @@ class Soak:
     def _side_model(self, *arguments, **options):
         yield self._client.model("side", *arguments, **options)
         self._client.delete("side")
+        self._client.checkpoint()  # Or a crash might bring it back.
 
     def kill_a_worker(self):
         worker = self._workers.pop(self._chance.randrange(WORKERS))
