@@ -56,7 +56,7 @@ class Parameters : public ModelChecks {
 
   // What a variable or a table costs beyond its elements: its entries in maps and messages, of
   // which so many have a copy of its name.
-  static constexpr uint64_t kBookkeepingBytes = 4 << 10;
+  static constexpr uint64_t kBookkeepingBytes = 5 << 10;
   static constexpr uint64_t kCopiesOfName = 8;
 
   // Of a valid spec, whose variables may be outlines. It saturates rather than overflows.

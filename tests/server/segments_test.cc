@@ -218,7 +218,8 @@ TEST_F(SegmentsTest, ScribblingDoesNoMoreThanABadPushCould) {
   std::thread scribbler([&] {
     // Each word is NaN as a float, and makes an index that is far out of range.
     auto* words = reinterpret_cast<volatile uint32_t*>(segment_->data());
-    for (std::minstd_rand random; !is_over; std::this_thread::yield()) {
+    // It never yields, or on a busy machine it would hardly run.
+    for (std::minstd_rand random; !is_over;) {
       const size_t at = random() % (3 * kRows);
       for (const uint32_t word : {0xFFFFFFFF, 0U}) {
         for (int held = 0; held < 2000; ++held) words[at] = word;
