@@ -1,7 +1,7 @@
 // Structs to and from JSON, for documents.cc alone.
 //
-// A struct has a specialisation of Fields, whose Visit calls `field(name, member)` for each member.
-// An enum has one of Names. Reading throws Malformed, and ignores keys that it does not know.
+// A struct has a specialisation of Fields, and an enum one of Names. Reading throws Malformed, and
+// ignores keys that it does not know.
 #pragma once
 
 #include <algorithm>
@@ -14,13 +14,12 @@
 #include <utility>
 
 #include "base/text/text.h"
+#include "spec/fields.h"
 
 namespace gradpool::checkpoint::json {
 
 using Json = nlohmann::json;
 
-template <typename T>
-struct Fields;
 // `kAll` is an array of pairs: a value and its name.
 template <typename T>
 struct Names;

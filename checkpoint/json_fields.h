@@ -1,5 +1,5 @@
-// How each type is written in a checkpoint's documents. The names are the format: a change to any
-// of them needs a new kFormatVersion.
+// How each type is written in a checkpoint's documents. The names, here and in spec/fields.h, are
+// the format: a change to any of them needs a new kFormatVersion.
 #pragma once
 
 #include <map>
@@ -65,21 +65,10 @@ struct StandIn<Optimizer::Kind> {
   }
 };
 
-template <>
-struct Fields<Form> {
-  static void Visit(auto& value, auto field) {
-    field("dtype", value.dtype);
-    field("shape", value.shape);
-  }
-};
-
 struct Outline {
   DType dtype = DType::kFloat32;
   Shape shape;
 };
-
-template <>
-struct Fields<Outline> : Fields<Form> {};
 
 template <>
 struct StandIn<Tensor> {
@@ -92,15 +81,6 @@ struct StandIn<Tensor> {
 };
 
 struct Base64Extra : Extra {};
-
-template <>
-struct Fields<Base64Extra> {
-  static void Visit(auto& value, auto field) {
-    field("form", value.form);
-    field("kind", value.kind);
-    field("data", value.data);
-  }
-};
 
 template <>
 struct StandIn<Extra> {
@@ -166,6 +146,32 @@ struct StandIn<std::map<int64_t, std::string>> {
   }
 };
 
+}  // namespace gradpool::checkpoint::json
+
+namespace gradpool {
+
+GP_FIELDS(Form, dtype, shape);
+GP_FIELDS(Claims::Work, parts, given_out, unfinished);
+GP_FIELDS(Interval, begin, end);
+GP_FIELDS(Span, epoch, begin, end);
+GP_FIELDS(checkpoint::Seal, bytes, checksum);
+GP_FIELDS(checkpoint::Manifest, tag, written, models, accumulators, parts, since, is_interim,
+          diverging, origins);
+GP_FIELDS(checkpoint::Receipt, number, shard, shards, models, accumulators, part, diverging,
+          origins);
+GP_FIELDS(checkpoint::FileEntry, number, bytes, checksum);
+GP_FIELDS(checkpoint::Range, grid, begin, end);
+GP_FIELDS(NormLevel, usual, first_steps, far_steps);
+GP_FIELDS(checkpoint::ModelEntry, step, spec, pieces, files, tables, has_stepped, accepted, stale,
+          lease_holders, claimed, work, data, extras, starting_hyperparameters, set_at, origin,
+          norms);
+GP_FIELDS(checkpoint::AccumulatorEntry, sparse, spec, step, count, accepted, stale, sum);
+GP_FIELDS(checkpoint::Part, models, accumulators);
+GP_FIELDS(checkpoint::json::Outline, dtype, shape);
+
+template <>
+struct Fields<checkpoint::json::Base64Extra> : Fields<Extra> {};
+
 template <>
 struct Fields<Settings> {
   // A setting that is newer than the checkpoint has its default.
@@ -175,234 +181,4 @@ struct Fields<Settings> {
   }
 };
 
-template <>
-struct Fields<Schedule> {
-  static void Visit(auto& value, auto field) {
-    field("warmup_steps", value.warmup_steps);
-    field("decay", value.decay);
-    field("decay_steps", value.decay_steps);
-    field("factor", value.factor);
-  }
-};
-
-template <>
-struct Fields<Optimizer> {
-  static void Visit(auto& value, auto field) {
-    field("kind", value.kind);
-    field("hyperparameters", value.hyperparameters);
-    field("schedule", value.schedule);
-  }
-};
-
-template <>
-struct Fields<Table> {
-  static void Visit(auto& value, auto field) {
-    field("dim", value.dim);
-    field("dtype", value.dtype);
-    field("optimizer", value.optimizer);
-    field("init", value.init);
-    field("init_scale", value.init_scale);
-    field("seed", value.seed);
-    field("admit_after", value.admit_after);
-    field("evict_after", value.evict_after);
-    field("max_rows", value.max_rows);
-  }
-};
-
-template <>
-struct Fields<Group> {
-  static void Visit(auto& value, auto field) {
-    field("variables", value.variables);
-    field("hyperparameters", value.hyperparameters);
-  }
-};
-
-template <>
-struct Fields<ExportedKey> {
-  static void Visit(auto& value, auto field) {
-    field("variable", value.variable);
-    field("form", value.form);
-  }
-};
-
-template <>
-struct Fields<ModelSpec> {
-  static void Visit(auto& value, auto field) {
-    field("variables", value.variables);
-    field("tables", value.tables);
-    field("optimizer", value.optimizer);
-    field("groups", value.groups);
-    field("buffers", value.buffers);
-    field("reduction", value.reduction);
-    field("deterministic", value.deterministic);
-    field("settings", value.settings);
-    field("exports", value.exports);
-  }
-};
-
-template <>
-struct Fields<AccumulatorSpec> {
-  static void Visit(auto& value, auto field) {
-    field("dtype", value.dtype);
-    field("shape", value.shape);
-    field("reduction", value.reduction);
-  }
-};
-
-template <>
-struct Fields<Claims::Work> {
-  static void Visit(auto& value, auto field) {
-    field("parts", value.parts);
-    field("given_out", value.given_out);
-    field("unfinished", value.unfinished);
-  }
-};
-
-template <>
-struct Fields<Dataset> {
-  static void Visit(auto& value, auto field) {
-    field("size", value.size);
-    field("batch_size", value.batch_size);
-    field("shuffle", value.shuffle);
-    field("seed", value.seed);
-    field("drop_last", value.drop_last);
-    field("is_stream", value.is_stream);
-  }
-};
-
-template <>
-struct Fields<Interval> {
-  static void Visit(auto& value, auto field) {
-    field("begin", value.begin);
-    field("end", value.end);
-  }
-};
-
-template <>
-struct Fields<Span> {
-  static void Visit(auto& value, auto field) {
-    field("epoch", value.epoch);
-    field("begin", value.begin);
-    field("end", value.end);
-  }
-};
-
-template <>
-struct Fields<DataState> {
-  static void Visit(auto& value, auto field) {
-    field("dataset", value.dataset);
-    field("epochs", value.epochs);
-    field("lacking", value.lacking);
-    field("finished_at", value.finished_at);
-  }
-};
-
-template <>
-struct Fields<Seal> {
-  static void Visit(auto& value, auto field) {
-    field("bytes", value.bytes);
-    field("checksum", value.checksum);
-  }
-};
-
-template <>
-struct Fields<Manifest> {
-  static void Visit(auto& value, auto field) {
-    field("tag", value.tag);
-    field("written", value.written);
-    field("models", value.models);
-    field("accumulators", value.accumulators);
-    field("parts", value.parts);
-    field("since", value.since);
-    field("is_interim", value.is_interim);
-    field("diverging", value.diverging);
-    field("origins", value.origins);
-  }
-};
-
-template <>
-struct Fields<Receipt> {
-  static void Visit(auto& value, auto field) {
-    field("number", value.number);
-    field("shard", value.shard);
-    field("shards", value.shards);
-    field("models", value.models);
-    field("accumulators", value.accumulators);
-    field("part", value.part);
-    field("diverging", value.diverging);
-    field("origins", value.origins);
-  }
-};
-
-template <>
-struct Fields<FileEntry> {
-  static void Visit(auto& value, auto field) {
-    field("number", value.number);
-    field("bytes", value.bytes);
-    field("checksum", value.checksum);
-  }
-};
-
-template <>
-struct Fields<Range> {
-  static void Visit(auto& value, auto field) {
-    field("grid", value.grid);
-    field("begin", value.begin);
-    field("end", value.end);
-  }
-};
-
-template <>
-struct Fields<NormLevel> {
-  static void Visit(auto& value, auto field) {
-    field("usual", value.usual);
-    field("first_steps", value.first_steps);
-    field("far_steps", value.far_steps);
-  }
-};
-
-template <>
-struct Fields<ModelEntry> {
-  static void Visit(auto& value, auto field) {
-    field("step", value.step);
-    field("spec", value.spec);
-    field("pieces", value.pieces);
-    field("files", value.files);
-    field("tables", value.tables);
-    field("has_stepped", value.has_stepped);
-    field("accepted", value.accepted);
-    field("stale", value.stale);
-    field("lease_holders", value.lease_holders);
-    field("claimed", value.claimed);
-    field("work", value.work);
-    field("data", value.data);
-    field("extras", value.extras);
-    field("starting_hyperparameters", value.starting_hyperparameters);
-    field("set_at", value.set_at);
-    field("origin", value.origin);
-    field("norms", value.norms);
-  }
-};
-
-template <>
-struct Fields<AccumulatorEntry> {
-  static void Visit(auto& value, auto field) {
-    field("sparse", value.sparse);
-    field("spec", value.spec);
-    field("step", value.step);
-    field("count", value.count);
-    field("accepted", value.accepted);
-    field("stale", value.stale);
-    field("sum", value.sum);
-  }
-};
-
-template <>
-struct Fields<Part> {
-  static void Visit(auto& value, auto field) {
-    field("models", value.models);
-    field("accumulators", value.accumulators);
-  }
-};
-
-}  // namespace gradpool::checkpoint::json
+}  // namespace gradpool
