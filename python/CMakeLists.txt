@@ -7,13 +7,15 @@ find_package(Python 3.11 REQUIRED COMPONENTS Interpreter Development.Module NumP
 execute_process(COMMAND ${Python_EXECUTABLE} -m nanobind --cmake_dir
   OUTPUT_VARIABLE nanobind_DIR OUTPUT_STRIP_TRAILING_WHITESPACE COMMAND_ERROR_IS_FATAL ANY)
 find_package(nanobind CONFIG REQUIRED)
+find_package(nlohmann_json CONFIG REQUIRED)
 cmake_path(GET Python_EXECUTABLE PARENT_PATH python_programs)
 find_program(PATCHELF patchelf HINTS ${python_programs} REQUIRED)
 
 file(GLOB sources CONFIGURE_DEPENDS binding/*.cc)
 nanobind_add_module(_native NB_SUPPRESS_WARNINGS NOMINSIZE ${sources})
 gradpool_configure(_native)
-target_link_libraries(_native PRIVATE gradpool::client gradpool::server Python::NumPy)
+target_link_libraries(_native PRIVATE
+  gradpool::client gradpool::server nlohmann_json::nlohmann_json Python::NumPy)
 target_compile_definitions(_native PRIVATE NPY_NO_DEPRECATED_API=NPY_1_7_API_VERSION)
 target_link_options(_native PRIVATE LINKER:--exclude-libs,ALL)
 set_target_properties(_native PROPERTIES LIBRARY_OUTPUT_DIRECTORY linked)

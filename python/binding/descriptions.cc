@@ -1,9 +1,9 @@
-#include "python/binding/descriptions.h"
-
+// What scripts/generate_python.py makes the package's optimizers and settings from.
 #include <type_traits>
 
 #include "python/binding/call.h"
 #include "python/binding/casters.h"
+#include "python/binding/module.h"
 #include "spec/optimizer_kinds.h"
 #include "spec/settings.h"
 

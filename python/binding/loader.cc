@@ -1,9 +1,8 @@
 // The steps of a Loader. The package drives them, since its samples are Python's objects.
-#include "python/binding/loader.h"
-
 #include "gradpool/loader.h"
 #include "python/binding/call.h"
 #include "python/binding/casters.h"
+#include "python/binding/module.h"
 
 namespace gradpool::python {
 namespace {

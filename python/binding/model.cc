@@ -1,5 +1,3 @@
-#include "python/binding/model.h"
-
 #include <string>
 #include <vector>
 
@@ -7,6 +5,7 @@
 #include "python/binding/arguments.h"
 #include "python/binding/call.h"
 #include "python/binding/casters.h"
+#include "python/binding/module.h"
 #include "python/binding/results.h"
 
 namespace gradpool::python {
@@ -25,7 +24,7 @@ struct HandOfBatches {
 void ReadRiders(const nb::dict& fields, PushOptions& options) {
   if (fields.contains("scheduled"))
     options.scheduled = nb::cast<HyperparametersByGroup>(fields["scheduled"]);
-  if (fields.contains("extras")) options.extras = ReadExtras(fields["extras"]);
+  if (fields.contains("extras")) options.extras = FromPython<Extras>(fields["extras"]);
   if (fields.contains("since")) options.since = nb::cast<Bookmark>(fields["since"]);
   if (fields.contains("hand")) options.hand = nb::cast<HandOfBatches&>(fields["hand"]).hand;
 }
@@ -40,7 +39,8 @@ void BindTraining(nb::class_<OwnedModel>& model) {
   model.def("push", [](OwnedModel& self, nb::handle gradients, int64_t local_step, double weight,
                        Metrics metrics, HyperparametersByGroup values, Timeout timeout) {
     return ToPython(CallWith(PushOptions{weight, std::move(metrics), std::move(values)}, timeout,
-                             self, &Model::Push, ReadGradients(gradients), local_step));
+                             self, &Model::Push, FromPython<NamedGradients>(gradients),
+                             local_step));
   });
   model.def(
       "step", [](OwnedModel& self, const Nesting& nesting, nb::handle gradients, int64_t local_step,
@@ -49,17 +49,18 @@ void BindTraining(nb::class_<OwnedModel>& model) {
         PushOptions options = {weight, std::move(metrics), std::move(values), std::move(names)};
         if (riders) ReadRiders(*riders, options);
         return ToPython(CallWith(std::move(options), timeout, self, &Model::Step,
-                                 ReadGradients(gradients), local_step),
+                                 FromPython<NamedGradients>(gradients), local_step),
                         nesting);
       });
   model.def("take_hand", [](OwnedModel& self) { return HandOfBatches{self->TakeHand()}; });
   model.def("loader", [](OwnedModel& self, nb::handle dataset, const std::string& name) {
-    return Owned(Unwrap(self->OpenLoader(ReadDataset(dataset), name)));
+    return Owned(Unwrap(self->OpenLoader(FromPython<Dataset>(dataset), name)));
   });
   model.def("edit", [](OwnedModel& self, nb::handle variables, nb::handle masks, nb::handle extras,
                        Since only_at, Timeout timeout) {
-    return CallWith(EditOptions{ReadTensors(masks), ReadExtras(extras), only_at}, timeout, self,
-                    &Model::Edit, ReadTensors(variables));
+    return CallWith(
+        EditOptions{FromPython<NamedTensors>(masks), FromPython<Extras>(extras), only_at}, timeout,
+        self, &Model::Edit, FromPython<NamedTensors>(variables));
   });
   model.def("gradient_buffers", [](OwnedModel& self, const Nesting& nesting, const Names& names) {
     return nesting.Nest(
@@ -72,18 +73,18 @@ void BindTraining(nb::class_<OwnedModel>& model) {
     return ToPython(Call(timeout, self, &Model::Take));
   });
   model.def("assign", [](OwnedModel& self, nb::handle variables, Timeout timeout) {
-    return Call(timeout, self, &Model::Assign, ReadTensors(variables));
+    return Call(timeout, self, &Model::Assign, FromPython<NamedTensors>(variables));
   });
 }
 
 void BindTables(nb::class_<OwnedModel>& model) {
   model.def("lookup", [](OwnedModel& self, nb::handle ids, bool create, Timeout timeout) {
-    return ToPython(
-        CallWith(LookupOptions{create}, timeout, self, &Model::Lookup, ReadTensors(ids)));
+    return ToPython(CallWith(LookupOptions{create}, timeout, self, &Model::Lookup,
+                             FromPython<NamedTensors>(ids)));
   });
   model.def("import_rows",
             [](OwnedModel& self, const std::string& table, nb::handle rows, Timeout timeout) {
-              Call(timeout, self, &Model::ImportRows, table, ReadRows(rows));
+              Call(timeout, self, &Model::ImportRows, table, FromPython<TableRows>(rows));
             });
   model.def("export_rows", [](OwnedModel& self, const std::string& table, bool with_state,
                               int64_t part, int64_t parts, Timeout timeout) {
@@ -132,7 +133,7 @@ void BindState(nb::class_<OwnedModel>& model) {
     return ToPython(Call(timeout, self, &Model::StateDict));
   });
   model.def("load_state_dict", [](OwnedModel& self, nb::handle state, Timeout timeout) {
-    Call(timeout, self, &Model::LoadStateDict, ReadState(state));
+    Call(timeout, self, &Model::LoadStateDict, FromPython<ModelState>(state));
   });
   model.def("checkpoint", [](OwnedModel& self, const std::string& tag, Timeout timeout) {
     return Call(timeout, self, &Model::Checkpoint, tag);

@@ -13,9 +13,7 @@
 #include "python/binding/arrays.h"
 #include "python/binding/call.h"
 #include "python/binding/casters.h"
-#include "python/binding/descriptions.h"
-#include "python/binding/loader.h"
-#include "python/binding/model.h"
+#include "python/binding/module.h"
 #include "python/binding/nesting.h"
 #include "python/binding/results.h"
 #include "spec/comparison.h"
@@ -33,7 +31,7 @@ void BindAccumulator(nb::module_& module, const char* name) {
   accumulator.def_prop_ro("name", [](Self& self) { return self->name(); });
   accumulator.def_prop_ro("created", [](Self& self) { return self->created(); });
   accumulator.def("apply", [](Self& self, nb::handle gradient, int64_t step, Timeout timeout) {
-    return Call(timeout, self, &Handle::Apply, std::get<G>(ReadGradient(gradient)), step);
+    return Call(timeout, self, &Handle::Apply, std::get<G>(FromPython<Gradient>(gradient)), step);
   });
   accumulator.def("take", [](Self& self, int64_t num_required, Timeout timeout) {
     return ToPython(Gradient(Call(timeout, self, &Handle::Take, num_required)));
@@ -58,7 +56,7 @@ Owned<Model> JoinModel(Owned<Client>& client, const std::string& name, nb::handl
                        Timeout timeout) {
   Owned<Model> model(Call(timeout, client, &Client::JoinModel, name));
   ModelSpec wanted = model->spec();
-  ReadSpec(fields, wanted);
+  Read(fields, wanted);
   Blocking(timeout, [&](const CallOptions&) {
     const std::string context = "model " + Quote(name);
     const auto warnings = CheckJoin(model->spec(), wanted);
@@ -69,13 +67,6 @@ Owned<Model> JoinModel(Owned<Client>& client, const std::string& name, nb::handl
   return model;
 }
 
-// Empty if there is none of that name.
-std::string PathOf(const nb::dict& paths, const char* name) {
-  if (!paths.contains(name)) return "";
-  const auto path = nb::cast<nb::bytes>(paths[name]);
-  return {path.c_str(), path.size()};
-}
-
 void BindClient(nb::module_& module) {
   using Self = Owned<Client>;
   nb::class_<Self> client(module, "Client");
@@ -84,19 +75,17 @@ void BindClient(nb::module_& module) {
   client.def_prop_ro("transport", [](Self& self) { return TransportName(self->transport()); });
   client.def("accumulator", [](Self& self, const std::string& name, nb::handle fields,
                                int if_exists, Timeout timeout) {
-    return Open(self, &Client::OpenAccumulator, name, ReadAccumulatorSpec(fields), if_exists,
-                timeout);
+    return Open(self, &Client::OpenAccumulator, name, FromPython<AccumulatorSpec>(fields),
+                if_exists, timeout);
   });
   client.def("sparse_accumulator", [](Self& self, const std::string& name, nb::handle fields,
                                       int if_exists, Timeout timeout) {
-    return Open(self, &Client::OpenSparseAccumulator, name, ReadAccumulatorSpec(fields), if_exists,
-                timeout);
+    return Open(self, &Client::OpenSparseAccumulator, name, FromPython<AccumulatorSpec>(fields),
+                if_exists, timeout);
   });
   client.def("model", [](Self& self, const std::string& name, nb::handle fields, int if_exists,
                          Timeout timeout) {
-    ModelSpec spec;
-    ReadSpec(fields, spec);
-    return Open(self, &Client::OpenModel, name, spec, if_exists, timeout);
+    return Open(self, &Client::OpenModel, name, FromPython<ModelSpec>(fields), if_exists, timeout);
   });
   client.def("join_model", JoinModel);
   client.def("delete", [](Self& self, const std::string& name, Timeout timeout) {
@@ -109,10 +98,7 @@ void BindClient(nb::module_& module) {
     return ToPython(Call(timeout, self, &Client::Checkpoint, tag));
   });
   client.def("list_checkpoints", [](Self& self, Timeout timeout) {
-    nb::list all;
-    for (const CheckpointInfo& info : Call(timeout, self, &Client::ListCheckpoints))
-      all.append(ToPython(info));
-    return all;
+    return ToPython(Call(timeout, self, &Client::ListCheckpoints));
   });
   client.def("restore", [](Self& self, const std::string& name, std::optional<int64_t> checkpoint,
                            const std::string& tag, Timeout timeout) {
@@ -127,16 +113,10 @@ void BindClient(nb::module_& module) {
     self->Close();
   });
 
-  module.def("connect", [](const std::string& address, const std::string& worker,
-                           const std::string& token, const nb::dict& paths, const Text& transport,
+  module.def("connect", [](const std::string& address, nb::handle fields, const Text& transport,
                            const Text& compression, Timeout default_timeout, Timeout timeout) {
-    ClientOptions options = {.worker = worker,
-                             .on_warning = Warn,
-                             .token = token,
-                             .ca_file = PathOf(paths, "ca_file"),
-                             .cert_file = PathOf(paths, "cert_file"),
-                             .key_file = PathOf(paths, "key_file"),
-                             .on_notice = Notify};
+    ClientOptions options = {.on_warning = Warn, .on_notice = Notify};
+    Read(fields, options);
     if (transport) options.transport = Unwrap(ParseTransport(*transport));
     if (compression) options.compression = Unwrap(ParseCompression(*compression));
     options.timeout = default_timeout.value_or(options.timeout);
@@ -157,27 +137,8 @@ void BindServer(nb::module_& module) {
   server.def("wait",
              [](Self& self) { Blocking({}, [&](const CallOptions&) { return self->Wait(); }); });
 
-  module.def("start_server", [](const std::string& listen, bool insecure, const Text& max_memory,
-                                const std::string& metrics, const nb::dict& paths,
-                                absl::Duration checkpoint_every, int64_t keep_checkpoints,
-                                int shard, const std::vector<std::string>& shards,
-                                bool shared_memory, bool insecure_metrics, const Text& max_disk) {
-    ServerOptions options = {.listen = listen,
-                             .insecure = insecure,
-                             .data_dir = PathOf(paths, "data_dir"),
-                             .checkpoint_every = checkpoint_every,
-                             .keep_checkpoints = keep_checkpoints,
-                             .shards = shards,
-                             .shard = shard,
-                             .tls_cert = PathOf(paths, "tls_cert"),
-                             .tls_key = PathOf(paths, "tls_key"),
-                             .tls_client_ca = PathOf(paths, "tls_client_ca"),
-                             .tls_ca = PathOf(paths, "tls_ca"),
-                             .token_file = PathOf(paths, "token_file"),
-                             .read_token_file = PathOf(paths, "read_token_file"),
-                             .metrics = metrics,
-                             .shared_memory = shared_memory,
-                             .insecure_metrics = insecure_metrics};
+  module.def("start_server", [](nb::handle fields, const Text& max_memory, const Text& max_disk) {
+    auto options = FromPython<ServerOptions>(fields);
     if (max_memory) options.max_memory = Unwrap(ParseBytes(*max_memory));
     if (max_disk) options.max_disk = Unwrap(ParseBytes(*max_disk));
     return Owned(Blocking({}, [&](const CallOptions&) { return Server::Start(options); }));

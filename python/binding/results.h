@@ -2,31 +2,60 @@
 // All of these require the GIL.
 #pragma once
 
-#include <nanobind/nanobind.h>
-
-#include "gradpool/results.h"
+#include "python/binding/call.h"
+#include "python/binding/casters.h"
 #include "python/binding/nesting.h"
 
 namespace gradpool::python {
 
+nb::object ToPython(const Tensor& tensor);
 // An array, or for slices the tuple (indices, values, dense_shape).
-nanobind::object ToPython(const Gradient& gradient);
+nb::object ToPython(const Gradient& gradient);
 
-nanobind::dict ToPython(const Verdict& verdict);
-nanobind::dict ToPython(Snapshot snapshot, const Nesting& nesting);
-nanobind::dict ToPython(StepResult result, const Nesting& nesting);
-nanobind::dict ToPython(const LookupResult& result);
-nanobind::dict ToPython(const StepGradient& gradient);
-nanobind::dict ToPython(const TableRows& rows);
-nanobind::dict ToPython(const ModelState& state);
-nanobind::dict ToPython(const PartClaim& claim);
-nanobind::dict ToPython(const AccumulatorInfo& info);
-nanobind::dict ToPython(const ModelInfo& info);
-nanobind::dict ToPython(const CheckpointInfo& info);
-nanobind::dict ToPython(const ServerInfo& info);
+// These differ from the dict of their Fields.
+nb::dict ToPython(Snapshot snapshot, const Nesting& nesting);
+nb::dict ToPython(StepResult result, const Nesting& nesting);
+nb::dict ToPython(const Extra& extra);
+nb::dict ToPython(const ModelState& state);
+nb::dict ToPython(const ModelInfo& info);
+
+template <HasFields T>
+nb::dict ToPython(const T& value);
+
+template <typename T>
+  requires(!HasFields<T>)
+nb::object ToPython(const T& value) {
+  return nb::cast(value);
+}
+
+template <typename T>
+nb::object ToPython(const std::optional<T>& value) {
+  return value ? nb::object(ToPython(*value)) : nb::none();
+}
+
+template <typename T>
+nb::dict ToPython(const std::map<std::string, T>& values) {
+  nb::dict converted;
+  for (const auto& [name, value] : values) converted[nb::cast(name)] = ToPython(value);
+  return converted;
+}
+
+template <typename T>
+nb::list ToPython(const std::vector<T>& values) {
+  nb::list converted;
+  for (const T& value : values) converted.append(ToPython(value));
+  return converted;
+}
+
+template <HasFields T>
+nb::dict ToPython(const T& value) {
+  nb::dict fields;
+  Fields<T>::Visit(value, [&](const char* name, const auto& one) { fields[name] = ToPython(one); });
+  return fields;
+}
 
 // The dtype and shape of each variable, and of a row of each table; and each buffer's exported
 // form.
-nanobind::dict LayoutOf(const ModelSpec& spec);
+nb::dict LayoutOf(const ModelSpec& spec);
 
 }  // namespace gradpool::python

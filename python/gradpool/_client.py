@@ -104,30 +104,23 @@ class Server(_Endpoint):
     ) -> None:
         if not -(2**31) <= _check.integer("shard", shard) < 2**31:
             raise InvalidArgumentError(f"shard is {shard}; it must be a place in shards")
-        super().__init__(
-            _native.start_server(
-                _check.text("listen", listen),
-                _check.flag("insecure", insecure),
-                None if max_memory is None else _check.text("max_memory", str(max_memory)),
-                "" if metrics is None else _check.text("metrics", metrics),
-                _check.paths(
-                    data_dir=data_dir,
-                    tls_cert=tls_cert,
-                    tls_key=tls_key,
-                    tls_client_ca=tls_client_ca,
-                    tls_ca=tls_ca,
-                    token_file=token_file,
-                    read_token_file=read_token_file,
-                ),
-                _check.seconds("checkpoint_every", checkpoint_every),
-                _check.integer("keep_checkpoints", keep_checkpoints),
-                int(shard),
-                _check.each("shards", shards, _check.text),
-                _check.flag("shared_memory", shared_memory),
-                _check.flag("insecure_metrics", insecure_metrics),
-                None if max_disk is None else _check.text("max_disk", str(max_disk)),
-            )
-        )
+        options = {
+            "listen": _check.text("listen", listen),
+            "insecure": _check.flag("insecure", insecure),
+            "metrics": "" if metrics is None else _check.text("metrics", metrics),
+            **_check.paths(data_dir=data_dir, tls_cert=tls_cert, tls_key=tls_key),
+            **_check.paths(tls_client_ca=tls_client_ca, tls_ca=tls_ca),
+            **_check.paths(token_file=token_file, read_token_file=read_token_file),
+            "checkpoint_every": _check.seconds("checkpoint_every", checkpoint_every),
+            "keep_checkpoints": _check.integer("keep_checkpoints", keep_checkpoints),
+            "shard": int(shard),
+            "shards": _check.each("shards", shards, _check.text),
+            "shared_memory": _check.flag("shared_memory", shared_memory),
+            "insecure_metrics": _check.flag("insecure_metrics", insecure_metrics),
+        }
+        memory = None if max_memory is None else _check.text("max_memory", str(max_memory))
+        disk = None if max_disk is None else _check.text("max_disk", str(max_disk))
+        super().__init__(_native.start_server(options, memory, disk))
         self._saving_process = None if data_dir is None else os.getpid()
         _servers.add(self)
 
@@ -392,9 +385,11 @@ def connect(
         raise InvalidArgumentError("worker is empty; give a name, or None for a unique one")
     native = _native.connect(
         "" if address is None else _check.text("address", address),
-        "" if worker is None else _check.text("worker", worker),
-        _check.token(token),
-        _check.paths(ca_file=ca_file, cert_file=cert_file, key_file=key_file),
+        {
+            "worker": "" if worker is None else _check.text("worker", worker),
+            "token": _check.token(token),
+            **_check.paths(ca_file=ca_file, cert_file=cert_file, key_file=key_file),
+        },
         _check.optional(_check.text)("transport", transport),
         _check.optional(_check.text)("compression", compression),
         _check.optional(_check.seconds)("default_timeout", default_timeout),

@@ -15,9 +15,7 @@ class Nesting:
 
 def connect(
     address: str,
-    worker: str,
-    token: str,
-    paths: dict[str, bytes],
+    options: dict[str, Any],
     transport: str | None,
     compression: str | None,
     default_timeout: float | None,
@@ -25,19 +23,7 @@ def connect(
     /,
 ) -> Any: ...
 def start_server(
-    listen: str,
-    insecure: bool,
-    max_memory: str | None,
-    metrics: str,
-    paths: dict[str, bytes],
-    checkpoint_every: float,
-    keep_checkpoints: int,
-    shard: int,
-    shards: list[str],
-    shared_memory: bool,
-    insecure_metrics: bool,
-    max_disk: str | None,
-    /,
+    options: dict[str, Any], max_memory: str | None, max_disk: str | None, /
 ) -> Any: ...
 def rounding_of(compression: str, /) -> str | None: ...
 def are_ready(values: object, dtypes: dict[str, Any], /) -> bool: ...

@@ -1,9 +1,12 @@
+// The parts of the module that have files of their own.
 #pragma once
 
 #include <nanobind/nanobind.h>
 
 namespace gradpool::python {
 
+void BindDescriptions(nanobind::module_& module);
 void BindLoader(nanobind::module_& module);
+void BindModel(nanobind::module_& module);
 
 }  // namespace gradpool::python
