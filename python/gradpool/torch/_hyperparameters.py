@@ -22,9 +22,9 @@ def _flatten(values: ByGroup) -> Values:
     return {(group, name): value for group, own in values.items() for name, value in own.items()}
 
 
-def _inherit(stored: ByGroup) -> ByGroup:
+def from_server(stored: ByGroup) -> Values:
     """A group on the server has its model's values, but for those that it overrides."""
-    return {group: {**stored.get("", {}), **own} for group, own in stored.items()}
+    return _flatten({group: {**stored.get("", {}), **own} for group, own in stored.items()})
 
 
 def by_group(values: Values) -> ByGroup:
@@ -91,11 +91,10 @@ class Hyperparameters:
                     _assign(param_group, name, self._jobs[group, name])
         self.settle()
 
-    def keep_starting_rates(self, stored: ByGroup) -> None:
+    def keep_starting_rates(self, jobs: Values) -> None:
         """A scheduler that is made later must start where the job's did."""
-        stored = _inherit(stored)
         for param_group, (group, values) in zip(self._groups, self.values().items(), strict=True):
-            if values["lr"] != stored[group]["lr"]:
+            if values["lr"] != jobs[group, "lr"]:
                 param_group.setdefault("initial_lr", param_group["lr"])
 
     def mark_loaded(self) -> None:
@@ -109,28 +108,25 @@ class Hyperparameters:
         if step == 0:
             self._settled = starting
 
-    def go_back(
-        self, step: int, stored: ByGroup, edits: Values, scheduled: Collection[str]
-    ) -> None:
+    def go_back(self, step: int, jobs: Values, edits: Values, scheduled: Collection[str]) -> None:
         """Adds to `edits` those of this worker's that the job has lost by going back to `step`."""
-        self._jobs, values = _flatten(_inherit(stored)), self._values()
+        self._jobs, values = jobs, self._values()
         for key, sent_at in self._sent_at.items():
             if sent_at >= step and key[1] not in scheduled:
                 edits[key] = values[key]
 
     def hear(
-        self, stored: ByGroup, set_at: ByGroup, edits: Values, scheduled: Collection[str]
+        self, jobs: Values, set_at: ByGroup, edits: Values, scheduled: Collection[str]
     ) -> Adoptions:
         """Puts the job's values in the groups, and takes out of `edits` those that they overrule.
 
         Those that are `scheduled` are returned instead, since each belongs to a step.
         """
         adoptions: Adoptions = {}
-        stored = _inherit(stored)
-        before, self._jobs = self._jobs, _flatten(stored)
+        before, self._jobs = self._jobs, jobs
         for param_group, (group, values) in zip(self._groups, self.values().items(), strict=True):
             for name, own in values.items():
-                key, theirs = (group, name), stored[group][name]
+                key, theirs = (group, name), jobs[group, name]
                 if key in edits and (name in scheduled or theirs == before.get(key)):
                     continue
                 if edits.pop(key, theirs) != theirs:
@@ -144,11 +140,10 @@ class Hyperparameters:
                     _assign(param_group, name, theirs)
         return adoptions
 
-    def check_kept(self, sent: Values, stored: ByGroup) -> None:
-        stored = _inherit(stored)
+    def check_kept(self, sent: Values, jobs: Values) -> None:
         for key, value in sent.items():
-            if value != (theirs := stored[key[0]][key[1]]):
-                self.warn_of_conflict(key, value, theirs)
+            if value != jobs[key]:
+                self.warn_of_conflict(key, value, jobs[key])
 
     def warn_of_conflict(self, key: Key, own: float, theirs: float) -> None:
         if not self._told_of_conflict:
@@ -159,12 +154,12 @@ class Hyperparameters:
             )
 
     def write(
-        self, param_groups: list[dict[str, Any]], stored: ByGroup, scheduled: Collection[str]
+        self, param_groups: list[dict[str, Any]], jobs: Values, scheduled: Collection[str]
     ) -> None:
         """Puts the job's values in a copy of the groups, but for edits and what is scheduled."""
-        edits, stored = self.edits(), _inherit(stored)
+        edits = self.edits()
         for param_group, (group, values) in zip(param_groups, self.values().items(), strict=True):
             for name, value in values.items():
                 is_own = name in scheduled or (group, name) in edits
-                if not is_own and stored[group][name] != value:
-                    _assign(param_group, name, stored[group][name])
+                if not is_own and jobs[group, name] != value:
+                    _assign(param_group, name, jobs[group, name])

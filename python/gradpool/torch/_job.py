@@ -13,7 +13,7 @@ from gradpool._task import Task
 from gradpool.torch import _edits, _gradients, _state
 from gradpool.torch._embedding import Source
 from gradpool.torch._extras import Extra
-from gradpool.torch._hyperparameters import Hyperparameters, Values, by_group
+from gradpool.torch._hyperparameters import Hyperparameters, Values, by_group, from_server
 from gradpool.torch._replica import Replica
 from gradpool.torch._scheduler import Schedulers
 from gradpool.torch._slot import Role
@@ -54,9 +54,8 @@ class Job:
         self._moving = replica.names(Role.TRAINED, Role.BUFFER)
         self._frozen_due: set[str] = set()  # Changed here, and not yet received back.
         self._ever_edited: set[str] = set()
-        self._rate_tasks: dict[
-            str, int
-        ] = {}  # Those in which this worker set a rate, and the step.
+        # Those in which this worker set a rate, and the step.
+        self._rate_tasks: dict[str, int] = {}
         self._epoch_began_at = 0
         self._is_replaying = False  # Whether its script is going through epochs that are over.
         self._abandon_tables = weakref.finalize(self, setattr, self.source, "is_trained", False)
@@ -141,7 +140,7 @@ class Job:
         if result.accepted:
             self._hyperparameters.mark_sent(edits, computed_at[1])
             if edits and result.hyperparameters:
-                self._hyperparameters.check_kept(edits, result.hyperparameters)
+                self._hyperparameters.check_kept(edits, from_server(result.hyperparameters))
         pending = {} if result.accepted else edits
         self._take(result, self._client._rounding, extras, pending)
         if pending:  # A worker that is always stale must be heard too.
@@ -204,14 +203,13 @@ class Job:
         if edits is None:
             edits = hyperparameters.edits()
         if news.hyperparameters is not None:
+            jobs = from_server(news.hyperparameters)
             if step > 0 and not self.steps_taken and not schedulers.scheduled:
-                hyperparameters.keep_starting_rates(news.hyperparameters)
+                hyperparameters.keep_starting_rates(jobs)
             if is_reset:
-                hyperparameters.go_back(step, news.hyperparameters, edits, schedulers.scheduled)
+                hyperparameters.go_back(step, jobs, edits, schedulers.scheduled)
             schedulers.adopt(
-                hyperparameters.hear(
-                    news.hyperparameters, news._set_at or {}, edits, schedulers.scheduled
-                )
+                hyperparameters.hear(jobs, news._set_at or {}, edits, schedulers.scheduled)
             )
         schedulers.replay(step) if is_reset and not edits else schedulers.seek(step)
         hyperparameters.settle(edits)

@@ -26,7 +26,7 @@ from gradpool._model import Model
 from gradpool._results import Bookmark, StepResult
 from gradpool._task import Task
 from gradpool.torch import _distributed_checkpoint, _gradients, _groups, _state
-from gradpool.torch._hyperparameters import Hyperparameters
+from gradpool.torch._hyperparameters import Hyperparameters, from_server
 from gradpool.torch._job import Job
 from gradpool.torch._outbox import Outbox
 from gradpool.torch._replica import Replica
@@ -351,8 +351,8 @@ class DistributedOptimizer(torch.optim.Optimizer):
             self._forget_state()
         saved["state"] = dict(sorted(saved["state"].items()))
         # Not into this worker's groups: it may have yet to make a change that the others have made.
-        stored, scheduled = server["hyperparameters"], self._schedulers.scheduled
-        self._hyperparameters.write(saved["param_groups"], stored, scheduled)
+        jobs, scheduled = from_server(server["hyperparameters"]), self._schedulers.scheduled
+        self._hyperparameters.write(saved["param_groups"], jobs, scheduled)
         extras = _state.extras_of(server)
         if caller := _distributed_checkpoint.caller():
             return _distributed_checkpoint.adapt(
