@@ -8,26 +8,32 @@
 #include <string>
 #include <vector>
 
+#include "absl/algorithm/container.h"
 #include "absl/status/statusor.h"
 #include "absl/time/time.h"
 #include "checkpoint/contents.h"
+#include "checkpoint/documents.h"
 #include "checkpoint/lock.h"
 #include "spec/placement.h"
 
 namespace gradpool::checkpoint {
 
 struct Listed {
+  bool IsDiverging(const std::string& model) const {
+    return absl::c_linear_search(diverging, model);
+  }
+
   int64_t number = 0;
   // All but `manifest` are as in Manifest, and empty if that cannot be read.
   std::string tag;
   absl::Time written;
-  std::map<std::string, int64_t> steps;  // Of each model and accumulator.
+  Steps steps;  // Of each model and accumulator.
   // Its text. DataLoss if it is damaged, and FailedPrecondition if its format is newer.
   absl::StatusOr<std::string> manifest;
   absl::Time since;
   bool is_interim = false;
   std::vector<std::string> diverging;
-  std::map<std::string, uint64_t> origins;
+  Origins origins;
   uint64_t bytes = 0;  // In this folder.
 };
 

@@ -21,7 +21,7 @@ constexpr absl::Duration kEndingsKeptFor = absl::Hours(24);
 List RegularOnes(const List& all, const std::string& model) {
   List regular;
   for (const Listed* one : all) {
-    if (!one->tag.empty() || std::ranges::count(one->diverging, model) > 0) continue;
+    if (!one->tag.empty() || one->IsDiverging(model)) continue;
     const bool is_repeated = !regular.empty() && regular.back()->steps == one->steps;
     if (!one->is_interim && !is_repeated) regular.push_back(one);
   }
@@ -92,7 +92,7 @@ List ByValue(const List& all, int64_t newest) {
   for (const std::string& model : diverged) {
     histories.push_back(RegularOnes(all, model));
     const auto sound = std::ranges::find_if(all, [&](const Listed* one) {
-      return one->steps.contains(model) && std::ranges::count(one->diverging, model) == 0;
+      return one->steps.contains(model) && !one->IsDiverging(model);
     });
     if (sound != all.end()) by_value.push_back(*sound);
   }

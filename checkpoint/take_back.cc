@@ -1,7 +1,5 @@
 #include "checkpoint/take_back.h"
 
-#include <algorithm>
-#include <map>
 #include <utility>
 
 #include "absl/strings/str_cat.h"
@@ -12,7 +10,7 @@
 namespace gradpool::checkpoint {
 
 absl::StatusOr<Listed> ChooseSource(const std::vector<Listed>& all, const Wish& wish) {
-  std::map<std::string, int64_t> everything;
+  Steps everything;
   std::vector<std::string> having_it;
   const bool is_chosen = wish.number || !wish.tag.empty();
   for (const Listed& one : all) {
@@ -21,7 +19,7 @@ absl::StatusOr<Listed> ChooseSource(const std::vector<Listed>& all, const Wish& 
     having_it.push_back(absl::StrCat(one.number, one.tag.empty() ? "" : " " + Quote(one.tag)));
     if (wish.number.value_or(one.number) != one.number) continue;
     if (!wish.tag.empty() && wish.tag != one.tag) continue;
-    if (is_chosen || std::ranges::count(one.diverging, wish.name) == 0) return one;
+    if (is_chosen || !one.IsDiverging(wish.name)) return one;
   }
   if (having_it.empty()) {
     return Failure(absl::StatusCode::kNotFound, "no checkpoint has it; they have %s",
