@@ -53,12 +53,10 @@ std::string ParentOf(const std::string& path) {
 
 // Returns 0 or errno.
 int TrySyncFolder(const std::string& path) {
-  const int descriptor = open(path.c_str(), O_RDONLY | O_DIRECTORY | O_CLOEXEC);
-  if (descriptor < 0) return errno;
+  const Descriptor folder(open(path.c_str(), O_RDONLY | O_DIRECTORY | O_CLOEXEC));
+  if (!folder.is_open()) return errno;
   // Some network file systems have nothing to do for a folder, and say EINVAL.
-  const int error = fsync(descriptor) == 0 || errno == EINVAL ? 0 : errno;
-  close(descriptor);
-  return error;
+  return fsync(folder.number()) == 0 || errno == EINVAL ? 0 : errno;
 }
 
 }  // namespace
@@ -96,30 +94,21 @@ absl::StatusOr<File> File::OpenToChange(const std::string& path) {
 }
 
 File::Locked File::TryLock() {
-  if (flock(descriptor_, LOCK_EX | LOCK_NB) != 0)
+  if (flock(descriptor_.number(), LOCK_EX | LOCK_NB) != 0)
     return errno == EWOULDBLOCK ? Locked::kByAnother : Locked::kNotOnThisFileSystem;
   locked_by_ = getpid();
   return Locked::kYes;
 }
 
-File& File::operator=(File&& other) noexcept {
-  std::swap(descriptor_, other.descriptor_);
-  std::swap(path_, other.path_);
-  std::swap(size_, other.size_);
-  std::swap(locked_by_, other.locked_by_);
-  return *this;
-}
-
 File::~File() {
-  if (descriptor_ < 0) return;
   // Closing is not enough while a forked child has the descriptor.
-  if (locked_by_ == getpid()) flock(descriptor_, LOCK_UN);
-  close(descriptor_);
+  if (descriptor_.is_open() && locked_by_ == getpid()) flock(descriptor_.number(), LOCK_UN);
 }
 
 absl::Status File::Read(uint64_t offset, std::span<std::byte> out) const {
   while (!out.empty()) {
-    const ssize_t done = pread(descriptor_, out.data(), out.size(), static_cast<off_t>(offset));
+    const ssize_t done =
+        pread(descriptor_.number(), out.data(), out.size(), static_cast<off_t>(offset));
     if (done < 0 && errno == EINTR) continue;
     if (done < 0) return CannotRead(path_, errno);
     if (done == 0) return Damaged(path_, "it ends too soon");
@@ -141,7 +130,7 @@ absl::StatusOr<std::string> File::ReadText(uint64_t offset, uint64_t bytes) cons
 absl::Status File::Write(uint64_t offset, std::span<const std::byte> bytes) const {
   while (!bytes.empty()) {
     const ssize_t done =
-        pwrite(descriptor_, bytes.data(), bytes.size(), static_cast<off_t>(offset));
+        pwrite(descriptor_.number(), bytes.data(), bytes.size(), static_cast<off_t>(offset));
     if (done < 0 && errno == EINTR) continue;
     if (done <= 0) return Cannot("write", path_, done < 0 ? errno : ENOSPC);
     offset += done;
@@ -155,7 +144,7 @@ absl::Status File::Write(uint64_t offset, std::string_view text) const {
 }
 
 absl::Status File::Sync() const {
-  return fsync(descriptor_) == 0 ? absl::OkStatus() : Cannot("write", path_, errno);
+  return fsync(descriptor_.number()) == 0 ? absl::OkStatus() : Cannot("write", path_, errno);
 }
 
 std::string Absolute(const std::string& path) {

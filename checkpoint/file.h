@@ -14,6 +14,7 @@
 #include <vector>
 
 #include "absl/status/statusor.h"
+#include "base/system/descriptor.h"
 
 namespace gradpool::checkpoint {
 
@@ -25,8 +26,7 @@ class File {
   // For reading and writing. Creates it if need be, and keeps what it has.
   static absl::StatusOr<File> OpenToChange(const std::string& path);
 
-  File(File&& other) noexcept { *this = std::move(other); }
-  File& operator=(File&& other) noexcept;
+  File(File&&) = default;
   ~File();
 
   // When it was opened.
@@ -45,7 +45,7 @@ class File {
  private:
   File(int descriptor, std::string path) : descriptor_(descriptor), path_(std::move(path)) {}
 
-  int descriptor_ = -1;
+  Descriptor descriptor_;
   std::string path_;
   uint64_t size_ = 0;
   int locked_by_ = 0;  // A process id.

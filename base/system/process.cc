@@ -6,7 +6,6 @@
 #include <unistd.h>
 
 #include <cerrno>
-#include <csignal>
 #include <cstring>
 #include <filesystem>
 #include <utility>
@@ -25,6 +24,8 @@ absl::StatusOr<Process> Process::Start(const std::vector<std::string>& arguments
   for (size_t i = 0; i < arguments.size(); ++i) argv[i] = const_cast<char*>(arguments[i].c_str());
   int ends[2];
   if (access(argv[0], X_OK) != 0 || pipe2(ends, O_CLOEXEC) != 0) return failure();
+  Descriptor output(ends[0]);
+  const Descriptor childs_end(ends[1]);
 
   const pid_t parent = getpid();
   const pid_t child = fork();
@@ -35,28 +36,22 @@ absl::StatusOr<Process> Process::Start(const std::vector<std::string>& arguments
     if (getppid() == parent) execv(argv[0], argv.data());
     _exit(127);
   }
-  absl::Status status = child < 0 ? failure() : absl::OkStatus();
-  close(ends[1]);
-  if (status.ok()) return Process(child, ends[0]);
-  close(ends[0]);
-  return status;
+  if (child < 0) return failure();
+  return Process(child, std::move(output));
 }
 
 Process::Process(Process&& other) noexcept
-    : id_(other.id_),
-      output_(std::exchange(other.output_, -1)),
-      status_(std::exchange(other.status_, 0)) {}
+    : id_(other.id_), output_(std::move(other.output_)), status_(std::exchange(other.status_, 0)) {}
 
 Process::~Process() {
   Signal(SIGKILL);
   Wait();
-  if (output_ >= 0) close(output_);
 }
 
 std::optional<std::string> Process::ReadLine() {
   std::string line;
   for (char next = 0;;) {
-    const ssize_t count = read(output_, &next, 1);
+    const ssize_t count = read(output_.number(), &next, 1);
     if (count < 0 && errno == EINTR) continue;
     if (count <= 0 && line.empty()) return std::nullopt;
     if (count <= 0 || next == '\n') return line;
@@ -83,6 +78,14 @@ std::optional<int> Process::Reap(int options) {
   // With SIGCHLD ignored, the system reaps children itself and keeps no status.
   if (reaped < 0 && errno == ECHILD) status_ = 0;
   return status_;
+}
+
+sigset_t BlockSignals(std::initializer_list<int> signals) {
+  sigset_t set;
+  sigemptyset(&set);
+  for (const int signal : signals) sigaddset(&set, signal);
+  pthread_sigmask(SIG_BLOCK, &set, nullptr);
+  return set;
 }
 
 std::string ProgramFolder() {

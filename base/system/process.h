@@ -2,11 +2,13 @@
 
 #include <sys/types.h>
 
+#include <csignal>
 #include <optional>
 #include <string>
 #include <vector>
 
 #include "absl/status/statusor.h"
+#include "base/system/descriptor.h"
 
 namespace gradpool {
 
@@ -38,13 +40,16 @@ class Process {
   std::optional<int> Poll();
 
  private:
-  Process(pid_t id, int output) : id_(id), output_(output) {}
+  Process(pid_t id, Descriptor output) : id_(id), output_(std::move(output)) {}
   std::optional<int> Reap(int options);
 
   pid_t id_;
-  int output_;
+  Descriptor output_;
   std::optional<int> status_;
 };
+
+// Blocks them on this thread and on those that it starts later, and returns their set.
+sigset_t BlockSignals(std::initializer_list<int> signals);
 
 // The folder of the running program, with a slash at its end.
 std::string ProgramFolder();

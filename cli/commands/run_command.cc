@@ -1,5 +1,4 @@
 // `gradpool run`: a server and a job's workers on this machine.
-#include <pthread.h>
 #include <sys/signalfd.h>
 #include <unistd.h>
 
@@ -8,10 +7,10 @@
 #include <cstdlib>
 #include <filesystem>
 
-#include "absl/cleanup/cleanup.h"
 #include "absl/time/clock.h"
 #include "base/status.h"
 #include "base/system/machine.h"
+#include "base/system/process.h"
 #include "cli/commands/commands.h"
 #include "cli/commands/daemon.h"
 #include "cli/commands/run_command_worker.h"
@@ -138,15 +137,11 @@ int Supervise(std::vector<Rank> workers, int64_t most_restarts, const StartWorke
 // second one kills.
 absl::StatusOr<int> Run(const RunOptions& options, const std::vector<std::string>& program) {
   // Blocked before any thread starts, so that they arrive only through the descriptor.
-  sigset_t handled;
-  sigemptyset(&handled);
-  for (const int signal : {SIGINT, SIGTERM, SIGCHLD}) sigaddset(&handled, signal);
-  pthread_sigmask(SIG_BLOCK, &handled, nullptr);
+  const sigset_t handled = BlockSignals({SIGINT, SIGTERM, SIGCHLD});
   std::signal(SIGCHLD, SIG_DFL);  // If it were ignored, the workers would leave no status.
   std::signal(SIGPIPE, SIG_IGN);
   AllowAllDescriptors();
-  const int signals = signalfd(-1, &handled, SFD_NONBLOCK | SFD_CLOEXEC);
-  const absl::Cleanup close_signals = [signals] { close(signals); };
+  const Descriptor signals(signalfd(-1, &handled, SFD_NONBLOCK | SFD_CLOEXEC));
 
   GP_ASSIGN_OR_RETURN(Server server, Server::Start(options.server));
   const Daemon daemon = DaemonFor(options, server);
@@ -165,7 +160,8 @@ absl::StatusOr<int> Run(const RunOptions& options, const std::vector<std::string
     workers[rank].number = rank;
     GP_ASSIGN_OR_RETURN(workers[rank].process, start(rank));
   }
-  const int status = Supervise(std::move(workers), options.restarts, start, client, signals);
+  const int status =
+      Supervise(std::move(workers), options.restarts, start, client, signals.number());
   server.Close();
   if (status == 0) GP_RETURN_IF_ERROR(server.Wait());
   return status;

@@ -11,6 +11,7 @@
 #include "base/memory/buffer.h"
 #include "base/status.h"
 #include "base/system/machine.h"
+#include "base/system/process.h"
 #include "checkpoint/file.h"
 #include "cli/commands/commands.h"
 #include "cli/commands/server_flags.h"
@@ -40,11 +41,7 @@ absl::Status Serve(ServerFlags flags) {
   GP_RETURN_IF_ERROR(ChooseDataDir(flags));
   const ServerOptions& options = flags.server;
   // Blocked before any thread starts, so that they all inherit that and only sigwait sees them.
-  sigset_t signals;
-  sigemptyset(&signals);
-  sigaddset(&signals, SIGTERM);
-  sigaddset(&signals, SIGINT);
-  pthread_sigmask(SIG_BLOCK, &signals, nullptr);
+  const sigset_t signals = BlockSignals({SIGTERM, SIGINT});
   // Whoever started the daemon may close its output.
   std::signal(SIGPIPE, SIG_IGN);
   AllowAllDescriptors();

@@ -1,7 +1,6 @@
 #include "cli/display/screen.h"
 
 #include <poll.h>
-#include <pthread.h>
 #include <sys/ioctl.h>
 #include <sys/signalfd.h>
 #include <unistd.h>
@@ -13,6 +12,7 @@
 #include <string_view>
 
 #include "absl/strings/str_format.h"
+#include "base/system/process.h"
 #include "base/text/characters.h"
 
 namespace gradpool::cli {
@@ -59,20 +59,12 @@ bool Screen::IsAvailable() {
 }
 
 Screen::Screen() {
-  sigset_t handled;
-  sigemptyset(&handled);
-  for (const int signal : {SIGINT, SIGTERM, SIGHUP, SIGQUIT, SIGTSTP, SIGWINCH}) {
-    sigaddset(&handled, signal);
-  }
-  pthread_sigmask(SIG_BLOCK, &handled, nullptr);
-  signals_ = signalfd(-1, &handled, SFD_NONBLOCK | SFD_CLOEXEC);
+  const sigset_t handled = BlockSignals({SIGINT, SIGTERM, SIGHUP, SIGQUIT, SIGTSTP, SIGWINCH});
+  signals_ = Descriptor(signalfd(-1, &handled, SFD_NONBLOCK | SFD_CLOEXEC));
   TakeOver();
 }
 
-Screen::~Screen() {
-  HandBack();
-  close(signals_);
-}
+Screen::~Screen() { HandBack(); }
 
 void Screen::TakeOver() {
   if (termios keys; tcgetattr(STDIN_FILENO, &keys) == 0) {
@@ -91,14 +83,14 @@ void Screen::HandBack() {
 
 Screen::Event Screen::Wait(absl::Duration timeout) {
   if (quits_) return Event::kQuit;
-  pollfd watched[] = {{signals_, POLLIN}, {keyboard_ ? STDIN_FILENO : -1, POLLIN}};
+  pollfd watched[] = {{signals_.number(), POLLIN}, {keyboard_ ? STDIN_FILENO : -1, POLLIN}};
   const absl::Duration bounded = std::clamp(timeout, absl::ZeroDuration(), absl::Hours(1));
   poll(watched, 2, absl::ToInt64Milliseconds(absl::Ceil(bounded, absl::Milliseconds(1))));
   if (char key = 0; watched[1].revents != 0) {
     quits_ = read(STDIN_FILENO, &key, 1) <= 0 || key == 'q' || key == 'Q';
   }
   Event event = Event::kNone;
-  for (signalfd_siginfo received; read(signals_, &received, sizeof received) > 0;) {
+  for (signalfd_siginfo received; read(signals_.number(), &received, sizeof received) > 0;) {
     event = Event::kRedraw;
     if (received.ssi_signo == SIGTSTP) {
       HandBack();

@@ -8,6 +8,7 @@
 #include <vector>
 
 #include "absl/time/time.h"
+#include "base/system/descriptor.h"
 
 namespace gradpool::cli {
 
@@ -38,7 +39,7 @@ class Screen {
   void TakeOver();
   void HandBack();
 
-  int signals_;
+  Descriptor signals_;
   std::optional<termios> keyboard_;  // As it was, if standard input is a terminal.
   bool quits_ = false;
 };
