@@ -3,9 +3,9 @@
 #include <poll.h>
 
 #include <algorithm>
-#include <bit>
 #include <utility>
 
+#include "base/memory/buffer.h"
 #include "base/status.h"
 #include "base/threads/clock.h"
 #include "gradpool/v1/service.pb.h"
@@ -24,13 +24,6 @@ constexpr absl::Duration kLongestIdle = absl::Minutes(1);
 // The server has just made its offer, so it is only slow if it takes long.
 constexpr absl::Duration kLongestGreeting = absl::Seconds(2);
 constexpr int kPollMs = 100;
-constexpr uint64_t kPage = 4096;
-
-// Sixteen sizes an octave, so that a lookup of a few more rows than the last still fits.
-uint64_t RoundUp(uint64_t bytes) {
-  const uint64_t unit = std::max(std::bit_floor(bytes) / 16, kPage);
-  return (bytes + unit - 1) / unit * unit;
-}
 
 // Anyone could have bound the name, on a host other than the server's.
 absl::Status Greet(const Descriptor& socket, const v1::SharedMemoryOffer& offer) {
@@ -51,7 +44,7 @@ absl::Status Greet(const Descriptor& socket, const v1::SharedMemoryOffer& offer)
 
 absl::StatusOr<std::shared_ptr<SegmentLink>> SegmentLink::Open(const v1::SharedMemoryOffer& offer) {
   GP_ASSIGN_OR_RETURN(Descriptor socket, wire::ConnectOnHost(offer.socket_name()));
-  GP_RETURN_IF_ERROR(wire::Segment::Create(kPage).status());
+  GP_RETURN_IF_ERROR(wire::Segment::Create(kSystemPageBytes).status());
   GP_RETURN_IF_ERROR(Greet(socket, offer));
   return std::shared_ptr<SegmentLink>(new SegmentLink(std::move(socket), offer));
 }
@@ -74,7 +67,7 @@ std::shared_ptr<const wire::Shortcut> SegmentLink::OpenShortcut(uint64_t id) {
 
 std::shared_ptr<SegmentLink::Rental> SegmentLink::Rent(uint64_t bytes) {
   std::unique_ptr<Rental> rental = TakeIdle(bytes);
-  if (!rental) rental = NewRental(RoundUp(bytes));
+  if (!rental) rental = NewRental(SizeClass(bytes));
   if (!rental) return nullptr;
   return {rental.release(), [weak = weak_from_this()](Rental* returned) {
             std::unique_ptr<Rental> owned(returned);

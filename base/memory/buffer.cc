@@ -25,12 +25,6 @@ constexpr size_t kHugePage = size_t{2} << 20;
 constexpr size_t kSlack = size_t{64} << 20;
 constexpr absl::Duration kTrimEvery = absl::Seconds(10);
 
-// Sixteen sizes an octave, so that buffers of nearly one size can stand in for each other.
-size_t RoundUp(size_t bytes) {
-  const size_t unit = std::bit_floor(bytes) / 16;
-  return (bytes + unit - 1) / unit * unit;
-}
-
 class Pool {
  public:
   std::byte* Acquire(size_t size) {
@@ -132,6 +126,11 @@ Pool& ThePool() {
 
 }  // namespace
 
+size_t SizeClass(size_t bytes) {
+  const size_t unit = std::max(std::bit_floor(bytes) / 16, kSystemPageBytes);
+  return (bytes + unit - 1) / unit * unit;
+}
+
 std::shared_ptr<std::byte> AllocateBuffer(size_t bytes) {
 #ifdef ABSL_HAVE_ADDRESS_SANITIZER
   // The sanitizer guards only what malloc gives, and to the byte only if nothing pads it.
@@ -147,7 +146,7 @@ std::shared_ptr<std::byte> AllocateBuffer(size_t bytes) {
     std::align(kBufferAlignment, bytes, start, room);
     return {std::move(block), static_cast<std::byte*>(start)};
   }
-  const size_t size = RoundUp(bytes);
+  const size_t size = SizeClass(bytes);
   return {ThePool().Acquire(size), [size](std::byte* data) { ThePool().Release(data, size); }};
 }
 

@@ -6,6 +6,11 @@
 namespace gradpool {
 
 inline constexpr size_t kBufferAlignment = 64;
+inline constexpr size_t kSystemPageBytes = 4096;
+
+// Rounds up to whole pages and to one of sixteen sizes an octave, so that buffers of nearly one
+// size can stand in for each other.
+size_t SizeClass(size_t bytes);
 
 // Uninitialised memory, aligned to kBufferAlignment. Large buffers come from a process-wide pool,
 // so that a steady workload faults in no new pages. Throws std::bad_alloc. Thread-safe.
