@@ -8,6 +8,7 @@
 #include "base/status.h"
 #include "base/threads/clock.h"
 #include "client/shared_memory.h"
+#include "wire/frames/codecs.h"
 #include "wire/messages/any_request.h"
 #include "wire/network/channel.h"
 
@@ -57,16 +58,6 @@ std::function<void()> MemoryTrimmer(const std::vector<Peer>& peers) {
   };
 }
 
-absl::Status Validate(const Compression& compression) {
-  if (compression.round_to && SizeOf(*compression.round_to) != 2) {
-    return InvalidArgument("round_to is %s; it must be bfloat16 or float16",
-                           DTypeName(*compression.round_to));
-  }
-  if (compression.top_k_share > 0 && compression.top_k_share <= 1) return absl::OkStatus();
-  return InvalidArgument("top_k_share is %g; it must be above 0 and at most 1",
-                         compression.top_k_share);
-}
-
 }  // namespace
 
 absl::StatusOr<std::shared_ptr<Connection>> Connection::Open(const wire::Address& address,
@@ -74,7 +65,8 @@ absl::StatusOr<std::shared_ptr<Connection>> Connection::Open(const wire::Address
                                                              const CallOptions& call) {
   GP_RETURN_IF_ERROR(ReadVariable("GRADPOOL_TRANSPORT", ParseTransport, options.transport));
   GP_RETURN_IF_ERROR(ReadVariable("GRADPOOL_COMPRESSION", ParseCompression, options.compression));
-  if (options.compression) GP_RETURN_IF_ERROR(Validate(*options.compression));
+  if (!options.compression) options.compression.emplace();
+  GP_RETURN_IF_ERROR(wire::Validate(*options.compression));
   GP_ASSIGN_OR_RETURN(auto credentials, OpenCredentials(options));
   // In a forked child the streams are the parent's, and closing them would end its leases.
   std::shared_ptr<Connection> connection(
@@ -92,7 +84,6 @@ Connection::Connection(const wire::Address& address, ClientOptions options,
                        std::shared_ptr<wire::Credentials> credentials)
     : address_text_(address.ToString()),
       options_(std::move(options)),
-      compression_(options_.compression.value_or(Compression())),
       credentials_(std::move(credentials)),
       addresses_{address},
       peers_{NewPeer(address, "the server at " + address_text_)} {}

@@ -45,7 +45,7 @@ class Connection {
   int num_shards() const { return static_cast<int>(addresses_.size()); }
   std::string AddressOf(int shard) const { return addresses_[shard].ToString(); }
   const ClientOptions& options() const { return options_; }
-  const Compression& compression() const { return compression_; }
+  const Compression& compression() const { return *options_.compression; }
   Transport transport();
 
  private:
@@ -66,8 +66,7 @@ class Connection {
   std::shared_ptr<Presence> presence();
 
   const std::string address_text_;
-  const ClientOptions options_;
-  const Compression compression_;
+  const ClientOptions options_;  // Its compression has a value.
   const std::shared_ptr<wire::Credentials> credentials_;
   std::vector<wire::Address> addresses_;  // Constant once it is open.
   std::atomic<bool> closed_ = false;

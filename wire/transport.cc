@@ -9,6 +9,7 @@
 #include "absl/strings/strip.h"
 #include "base/status.h"
 #include "base/text/text.h"
+#include "wire/frames/codecs.h"
 
 namespace gradpool {
 namespace {
@@ -55,9 +56,8 @@ absl::StatusOr<Compression> ParseCompression(std::string_view text) {
         "16-bit type and another, as in bfloat16+int8",
         Quote(text));
   }
-  if (compression.top_k_share > 0 && compression.top_k_share <= 1) return compression;
-  return InvalidArgument("compression is %s; top-k's share must be above 0 and at most 1",
-                         Quote(text));
+  GP_RETURN_IF_ERROR(WithContext(wire::Validate(compression), "compression " + Quote(text)));
+  return compression;
 }
 
 }  // namespace gradpool

@@ -56,6 +56,16 @@ std::pair<int32_t, int64_t> Threshold(std::span<const float> values, int64_t cou
 
 }  // namespace
 
+absl::Status Validate(const Compression& compression) {
+  if (compression.round_to && SizeOf(*compression.round_to) != 2) {
+    return InvalidArgument("round_to is %s; it must be bfloat16 or float16",
+                           DTypeName(*compression.round_to));
+  }
+  if (compression.top_k_share > 0 && compression.top_k_share <= 1) return absl::OkStatus();
+  return InvalidArgument("top_k_share is %g; it must be above 0 and at most 1",
+                         compression.top_k_share);
+}
+
 bool FitFloat16(std::span<const float> values) { return LargestMagnitude(values) <= 65504; }
 
 Int8Blocks PackInt8(std::span<float> values) {

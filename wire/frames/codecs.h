@@ -6,8 +6,12 @@
 
 #include "absl/status/status.h"
 #include "gradpool/tensor.h"
+#include "gradpool/transport.h"
 
 namespace gradpool::wire {
+
+// InvalidArgument unless these forms can carry it out.
+absl::Status Validate(const Compression& compression);
 
 // Whether every value is finite in float16.
 bool FitFloat16(std::span<const float> values);
