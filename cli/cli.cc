@@ -38,9 +38,8 @@ int WrongUsage(const absl::Status& status, const std::string& program) {
 
 // No shell has seen the "~" of a variable, of a file, or of --flag=~/path.
 std::string WithHome(const Flag& flag, const std::string& text) {
-  const bool is_path = flag.kind == Flag::Kind::kFile || flag.kind == Flag::Kind::kFolder;
   const char* home = std::getenv("HOME");
-  return is_path && home != nullptr && text.starts_with("~/") ? home + text.substr(1) : text;
+  return flag.is_path() && home != nullptr && text.starts_with("~/") ? home + text.substr(1) : text;
 }
 
 absl::Status ReadFlags(const Command& command, const std::vector<Command>& commands,

@@ -11,6 +11,16 @@
 #include <grpcpp/version_info.h>
 #endif
 
+// From 1.65 on, gRPC logs through Abseil.
+#if defined(GRPC_CPP_VERSION_MINOR) && \
+    GRPC_CPP_VERSION_MAJOR * 1000 + GRPC_CPP_VERSION_MINOR >= 1065
+#define GP_GRPC_LOGS_THROUGH_ABSEIL
+#include "absl/log/globals.h"
+#include "absl/log/initialize.h"
+#include "absl/log/log_sink.h"
+#include "absl/log/log_sink_registry.h"
+#endif
+
 namespace gradpool::cli {
 namespace {
 
@@ -22,20 +32,9 @@ void Relay(bool is_error, absl::string_view source_file, absl::string_view text)
 }
 
 }  // namespace
-}  // namespace gradpool::cli
-
-// From 1.65 on, gRPC logs through Abseil.
-#if defined(GRPC_CPP_VERSION_MINOR) && \
-    GRPC_CPP_VERSION_MAJOR * 1000 + GRPC_CPP_VERSION_MINOR >= 1065
-
-#include "absl/log/globals.h"
-#include "absl/log/initialize.h"
-#include "absl/log/log_sink.h"
-#include "absl/log/log_sink_registry.h"
-
-namespace gradpool::cli {
 
 void CaptureGrpcLog() {
+#ifdef GP_GRPC_LOGS_THROUGH_ABSEIL
   struct Sink : absl::LogSink {
     void Send(const absl::LogEntry& entry) override {
       Relay(entry.log_severity() >= absl::LogSeverity::kError, entry.source_filename(),
@@ -45,20 +44,11 @@ void CaptureGrpcLog() {
   absl::InitializeLog();
   absl::SetStderrThreshold(absl::LogSeverityAtLeast::kFatal);
   absl::AddLogSink(new Sink);
-}
-
-}  // namespace gradpool::cli
-
 #else
-
-namespace gradpool::cli {
-
-void CaptureGrpcLog() {
   gpr_set_log_function([](gpr_log_func_args* entry) {
     Relay(entry->severity == GPR_LOG_SEVERITY_ERROR, entry->file, entry->message);
   });
+#endif
 }
 
 }  // namespace gradpool::cli
-
-#endif

@@ -1,7 +1,5 @@
 #include "cli/commands/commands.h"
 
-#include <algorithm>
-
 namespace gradpool::cli {
 
 std::vector<Command> AllCommands() {
@@ -20,7 +18,7 @@ std::vector<Command> AllCommands() {
       CompletionCommand(),  //
   };
   for (Command& command : commands) {
-    if (std::ranges::none_of(command.flags, &Flag::is_setting)) continue;
+    if (!command.has_settings()) continue;
     // The file is read before any flag is, so nothing is left to do here.
     command.flags.push_back({"config", "FILE", "A TOML file with values for these flags",
                              [](const std::string&) { return absl::OkStatus(); },

@@ -2,6 +2,7 @@
 // the help and shell completion all come from this one description.
 #pragma once
 
+#include <algorithm>
 #include <functional>
 #include <map>
 #include <string>
@@ -15,6 +16,8 @@ namespace gradpool::cli {
 struct Flag {
   enum class Place { kFlag, kArgument, kOptionalArgument };
   enum class Kind { kValue, kSwitch, kFile, kFolder, kList };
+
+  bool is_path() const { return kind == Kind::kFile || kind == Kind::kFolder; }
 
   std::string name;        // "max-memory", with no dashes in front.
   std::string value_name;  // "SIZE", for the help.
@@ -33,6 +36,8 @@ struct Flag {
 };
 
 struct Command {
+  bool has_settings() const { return std::ranges::any_of(flags, &Flag::is_setting); }
+
   std::string name;
   std::string summary;
   std::vector<std::string> examples;

@@ -71,8 +71,7 @@ absl::StatusOr<CommandLine> ParseCommandLine(const Command& command,
   std::ranges::reverse(words);  // CLI11 takes them from the back.
 
   CLI::App app(command.summary, "gradpool " + command.name);
-  app.allow_extras()->footer(
-      Footer(command.examples, std::ranges::any_of(command.flags, &Flag::is_setting)));
+  app.allow_extras()->footer(Footer(command.examples, command.has_settings()));
   app.get_formatter()->column_width(kHelpColumn);
   for (const Flag& flag : command.flags) Add(flag, app);
   try {

@@ -63,8 +63,7 @@ absl::StatusOr<GivenByFlag> ReadKeys(const std::string& path, const toml::table&
     const std::string origin = absl::StrFormat("%s: %s", where, written);
     absl::StatusOr<std::string> text = TextOf(node, flag.kind == Flag::Kind::kList);
     if (!text.ok()) return WithContext(text.status(), origin);
-    const bool is_path = flag.kind == Flag::Kind::kFile || flag.kind == Flag::Kind::kFolder;
-    if (is_path && !text->empty() && !text->starts_with("~/")) {
+    if (flag.is_path() && !text->empty() && !text->starts_with("~/")) {
       *text = std::filesystem::path(path).parent_path() / *text;
     }
     if (!given.emplace(flag.name, Given{*text, origin}).second) {
