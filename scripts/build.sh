@@ -11,7 +11,8 @@ build_in() {
   read -ra options <<<"$2"
   shift 2
   if command -v ccache >/dev/null; then options+=(-DCMAKE_CXX_COMPILER_LAUNCHER=ccache); fi
-  if command -v mold >/dev/null; then options+=(-DCMAKE_EXE_LINKER_FLAGS=-fuse-ld=mold); fi
+  # Not mold: version 1.10 makes a program that cannot start if its data begins on a page's edge.
+  if command -v ld.lld >/dev/null; then options+=(-DCMAKE_EXE_LINKER_FLAGS=-fuse-ld=lld); fi
   if [[ ${CI:-} == true ]]; then options+=(-DGRADPOOL_WERROR=ON); fi
   if [[ ! -f $folder/build.ninja || $(cat "$folder/options" 2>/dev/null) != "${options[*]}" ]]; then
     cmake -S . -B "$folder" -G Ninja --log-level=WARNING "${options[@]}" >&2

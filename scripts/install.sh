@@ -3,7 +3,7 @@
 
 # shellcheck disable=SC2034  # The other scripts use these.
 BUILD_PACKAGES=(
-  ccache cmake g++ mold ninja-build pkg-config
+  ccache cmake g++ lld ninja-build pkg-config
   libabsl-dev libcli11-dev libeigen3-dev libgmock-dev libgrpc++-dev libgtest-dev libhwy-dev
   libopenblas-dev libprotobuf-dev nlohmann-json3-dev protobuf-compiler
   protobuf-compiler-grpc zlib1g-dev
