@@ -11,6 +11,7 @@
 #include <string>
 #include <utility>
 
+#include "accumulator/freshness.h"
 #include "base/memory/memory_budget.h"
 #include "base/memory/out_of_memory.h"
 #include "base/status.h"
@@ -22,12 +23,6 @@ namespace gradpool {
 
 // Names a call that waits. 0 names none.
 using WaitId = uint64_t;
-
-// Which weights a gradient was computed from.
-struct Stamp {
-  uint64_t incarnation = 0;  // 0 stands for the current one.
-  int64_t local_step = 0;
-};
 
 // Sums the gradients that are fresh, and hands the sum to whoever has waited longest for it.
 //
@@ -44,9 +39,12 @@ struct Stamp {
 //                                   the sum is about to be taken, and may put the work off.
 //     size_t byte_size()            the memory to count as stored state
 //
-// Thread-safe. The mutex guards decisions alone: sums and callbacks run on the strand, in the order
-// of the decisions. Invariant: the round holds exactly the `count_` gradients accepted since the
-// last take.
+// Thread-safe, and no method waits. The mutex guards decisions alone: additions and callbacks are
+// queued under it and run on the strand, in the order of the decisions. Invariants:
+//  1. The round gets exactly the `count_` gradients accepted since the last take.
+//  2. A take runs behind the last addition of its round, so it never sees a part of a gradient.
+//  3. Takes are served in the order of their coming. A later one that needs fewer waits too, or a
+//     take of many could starve.
 template <typename Kind>
 class ConditionalAccumulator {
  public:
@@ -78,22 +76,19 @@ class ConditionalAccumulator {
         incarnation_(incarnation) {}
 
   // Reads every element, so call it with no lock held.
-  Offer Check(Gradient gradient, Charge reservation = {}) const {
-    absl::Status type = kind_.CheckType(gradient);
-    absl::StatusOr<Shape> shape = type.ok() ? kind_.Validate(gradient) : type;
+  static Offer Check(const Kind& kind, Gradient gradient, Charge reservation) {
+    absl::Status type = kind.CheckType(gradient);
+    absl::StatusOr<Shape> shape = type.ok() ? kind.Validate(gradient) : type;
     return {std::move(gradient), std::move(type), std::move(shape), std::move(reservation)};
+  }
+  Offer Check(Gradient gradient, Charge reservation = {}) const {
+    return Check(kind_, std::move(gradient), std::move(reservation));
   }
 
   // What Apply would answer now.
   absl::StatusOr<bool> Judge(Stamp stamp, const Offer& offer) const {
     MutexLock lock(mu_);
     return JudgeLocked(stamp, offer);
-  }
-
-  // Whether a valid gradient would be admitted now.
-  bool IsFresh(Stamp stamp) const {
-    MutexLock lock(mu_);
-    return IsOfThisIncarnation(stamp) && !IsTooOld(stamp);
   }
 
   // Adds the gradient and serves the takes that it satisfies, or returns false if it is stale. Only
@@ -168,18 +163,10 @@ class ConditionalAccumulator {
     step_ = step;
   }
 
-  // With no value, no step is too old. Must not be negative.
-  void SetMaxStaleness(std::optional<int64_t> steps) {
-    MutexLock lock(mu_);
-    max_staleness_ = steps;
-  }
-
-  // Drops the sum, and makes every gradient of an earlier incarnation stale.
-  void Reincarnate(uint64_t incarnation, int64_t step) {
+  // Keeps the step and the takes.
+  void DropSum() {
     StrandLock lock(mu_, *strand_);
     strand_->Queue([dropped = std::move(round_)] {});
-    incarnation_ = incarnation;
-    step_ = step;
     count_ = 0;
   }
 
@@ -249,21 +236,10 @@ class ConditionalAccumulator {
     Taker taker;
   };
 
-  bool IsOfThisIncarnation(Stamp stamp) const ABSL_EXCLUSIVE_LOCKS_REQUIRED(mu_) {
-    return stamp.incarnation == 0 || stamp.incarnation == incarnation_;
-  }
-
-  bool IsTooOld(Stamp stamp) const ABSL_EXCLUSIVE_LOCKS_REQUIRED(mu_) {
-    // Unsigned, because the distance between two steps may not fit in an int64.
-    const uint64_t age = static_cast<uint64_t>(step_) - static_cast<uint64_t>(stamp.local_step);
-    return stamp.local_step < step_ && max_staleness_ && std::cmp_greater(age, *max_staleness_);
-  }
-
   absl::StatusOr<bool> JudgeLocked(Stamp stamp, const Offer& offer) const
       ABSL_EXCLUSIVE_LOCKS_REQUIRED(mu_) {
-    if (!IsOfThisIncarnation(stamp)) return false;
-    GP_RETURN_IF_ERROR(offer.type);
-    if (IsTooOld(stamp)) return false;
+    const absl::StatusOr<bool> fresh = Freshness{incarnation_, step_}.Judge(stamp, offer.type);
+    if (!fresh.value_or(false)) return fresh;
     GP_RETURN_IF_ERROR(offer.shape.status());
     if (count_ > 0 && *offer.shape != round_->shape) {
       return InvalidArgument("this gradient has shape %s where those summed in step %d have %s",
@@ -292,11 +268,10 @@ class ConditionalAccumulator {
   const Kind kind_;
   const std::shared_ptr<Strand> strand_;
   MemoryBudget& budget_;
+  const uint64_t incarnation_;
 
   mutable Mutex mu_;
-  uint64_t incarnation_ ABSL_GUARDED_BY(mu_);
   int64_t step_ ABSL_GUARDED_BY(mu_) = 0;
-  std::optional<int64_t> max_staleness_ ABSL_GUARDED_BY(mu_) = 0;
   int64_t count_ ABSL_GUARDED_BY(mu_) = 0;
   std::shared_ptr<Round> round_ ABSL_GUARDED_BY(mu_);  // Null while the count is 0.
   std::list<Waiter> takes_ ABSL_GUARDED_BY(mu_);

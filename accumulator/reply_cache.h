@@ -14,18 +14,26 @@
 
 namespace gradpool {
 
-// A lane makes one call at a time, so only its latest answer can be asked for again.
+// Names one attempt of a call. A client that hears nothing cannot tell a lost request from a lost
+// answer, so it sends the call again with the same lane and sequence.
 struct CallId {
-  uint64_t lane = 0;  // Random. 0 gives up the protection.
-  uint64_t sequence = 0;
-  uint32_t attempt = 0;
-  absl::Duration silence;  // How long ago the caller last knew this call to be unanswered.
+  bool is_protected() const { return lane != 0 && is_remembered; }
+
+  uint64_t lane = 0;          // Random. 0 gives up the protection.
+  uint64_t sequence = 0;      // Rises with each call on the lane.
+  uint32_t attempt = 0;       // Rises each time that the call is sent.
+  absl::Duration silence;     // How long ago the caller last knew this call to be unanswered.
+  bool is_remembered = true;  // False for a method that may simply be repeated.
 };
 
 inline constexpr absl::Duration kReplyRetention = absl::Minutes(5);
 inline constexpr size_t kMaxLanes = size_t{1} << 18;
 
-// The latest reply on each lane. Not thread-safe: look up, decide and remember under one lock.
+// The latest reply on each lane. That is enough, since a lane makes one call at a time. An attempt
+// may linger in the network and arrive after its successor, and is then refused. So is a retry from
+// so long ago that its reply may have been swept away: nothing is ever done twice in silence.
+//
+// Not thread-safe: look up, decide and remember under one lock.
 template <typename Reply>
 class ReplyCache {
  public:
@@ -34,7 +42,7 @@ class ReplyCache {
   // The reply that this call has had, or null if it is yet to be decided. Fails for a call that a
   // later one has overtaken, and for one whose reply may have been forgotten.
   absl::StatusOr<const Reply*> Find(const CallId& call, absl::Time now) {
-    if (call.lane == 0) return nullptr;
+    if (!call.is_protected()) return nullptr;
     if (now >= next_sweep_) Sweep(now);
     const auto found = entries_.find(call.lane);
     if (found == entries_.end()) return Unknown(call, now);
@@ -50,7 +58,7 @@ class ReplyCache {
   // Keeps `reply` until kReplyRetention after `from`. With no reply, the call may be made again,
   // though not by an earlier attempt.
   void Remember(const CallId& call, std::optional<Reply> reply, absl::Time from) {
-    if (call.lane == 0) return;
+    if (!call.is_protected()) return;
     Entry& entry = entries_[call.lane];
     if (call.sequence < entry.sequence) return;
     entry = {call.sequence, call.attempt, std::move(reply), from + kReplyRetention};

@@ -8,7 +8,7 @@
 
 namespace gradpool::checkpoint {
 
-// One shard's share of a checkpoint. Accumulators and models' records are on shard 0 only.
+// One shard's share of a checkpoint. Accumulators and models' jobs are on shard 0 only.
 struct Contents {
   std::map<std::string, SavedModel> models;
   std::map<std::string, SavedAccumulator> accumulators;

@@ -200,9 +200,9 @@ absl::StatusOr<SavedModel> Reader::ReadModel(const std::string& name, Shard shar
   if (!claims.ok()) {
     return Damaged(PartDocumentPath(PathOf(0)), std::string(claims.status().message()));
   }
-  model.records = {entry.has_stepped,  entry.accepted, entry.stale,  entry.lease_holders,
-                   *std::move(claims), entry.data,     entry.extras, entry.starting_hyperparameters,
-                   entry.set_at,       entry.origin,   entry.norms};
+  model.job = {entry.has_stepped,  entry.accepted, entry.stale,  entry.lease_holders,
+               *std::move(claims), entry.data,     entry.extras, entry.starting_hyperparameters,
+               entry.set_at,       entry.origin,   entry.norms};
   return model;
 }
 

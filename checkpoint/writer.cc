@@ -25,18 +25,18 @@ class Writer {
     ModelEntry entry = {.step = model.step,
                         .spec = model.spec,
                         .pieces = PiecesOf(model.spec, shard),
-                        .has_stepped = model.records.has_stepped,
-                        .accepted = model.records.accepted,
-                        .stale = model.records.stale,
-                        .lease_holders = model.records.lease_holders,
-                        .claimed = model.records.claims.claimed(),
-                        .work = model.records.claims.work(),
-                        .data = model.records.data,
-                        .extras = model.records.extras,
-                        .starting_hyperparameters = model.records.starting_hyperparameters,
-                        .set_at = model.records.set_at,
-                        .origin = model.records.origin,
-                        .norms = model.records.norms};
+                        .has_stepped = model.job.has_stepped,
+                        .accepted = model.job.accepted,
+                        .stale = model.job.stale,
+                        .lease_holders = model.job.lease_holders,
+                        .claimed = model.job.claims.claimed(),
+                        .work = model.job.claims.work(),
+                        .data = model.job.data,
+                        .extras = model.job.extras,
+                        .starting_hyperparameters = model.job.starting_hyperparameters,
+                        .set_at = model.job.set_at,
+                        .origin = model.job.origin,
+                        .norms = model.job.norms};
     NamedTensors tensors;
     for (const auto& [name, range] : entry.pieces) {
       const Tensor& whole = entry.spec.variables.at(name);
@@ -106,8 +106,8 @@ absl::StatusOr<Receipt> WriteContents(const std::string& part, Shard shard, Cont
   // The tables come last. Until the rest is written, the first step doubles its memory.
   for (auto& [name, model] : contents.models) {
     receipt.models[name] = model.step;
-    receipt.origins[name] = model.records.origin;
-    if (model.records.norms.is_diverging()) receipt.diverging.push_back(name);
+    receipt.origins[name] = model.job.origin;
+    if (model.job.norms.is_diverging()) receipt.diverging.push_back(name);
     GP_ASSIGN_OR_RETURN(document.models[name], writer.WriteModel(model, shard));
   }
   for (auto& [name, saved] : contents.accumulators) {

@@ -26,7 +26,7 @@ bool IsCut(const absl::Status& status) {
 }  // namespace
 
 absl::StatusOr<std::vector<Answer>> Attempt::Run() {
-  using enum wire::Pipe::Event::Kind;
+  using enum wire::ClientStreams::Event::Kind;
   absl::Time last_heard = MonotonicNow();
   while (!IsAnswered()) {
     const absl::Time now = MonotonicNow();
@@ -37,7 +37,8 @@ absl::StatusOr<std::vector<Answer>> Attempt::Run() {
     const absl::Time give_up = std::max(progress_.deadline, last_heard) + kSilenceAfterDeadline;
     if (now >= give_up) return TimedOut();
     WriteWhatCanGo(now);
-    const wire::Pipe::Event event = line_.Next(std::min(give_up, progress_.next_check) - now);
+    const wire::ClientStreams::Event event =
+        streams_.Next(std::min(give_up, progress_.next_check) - now);
     if (event.kind == kBroken) {
       if (IsCut(event.status)) retry_ = Retry::kWhenConnected;
       return WithContext(event.status, progress_.peers[event.stream].name);
@@ -46,39 +47,41 @@ absl::StatusOr<std::vector<Answer>> Attempt::Run() {
     last_heard = MonotonicNow();
     GP_RETURN_IF_ERROR(OnFrame(event.stream, event.message, last_heard));
   }
-  line_is_sound_ = true;
+  streams_are_sound_ = true;
   std::vector<Answer> answers;
-  for (Leg& leg : legs_) {
-    if (!leg.sent) break;
-    const uint64_t size = leg.body->size();
-    most_bytes_ = std::max({most_bytes_, size, *leg.sent});
-    answers.push_back({std::move(leg.response), wire::PayloadReader(leg.body->Release(), size)});
+  for (PartInFlight& flying : in_flight_) {
+    if (!flying.sent) break;
+    const uint64_t size = flying.body->size();
+    most_bytes_ = std::max({most_bytes_, size, *flying.sent});
+    answers.push_back(
+        {std::move(flying.response), wire::PayloadReader(flying.body->Release(), size)});
   }
   return answers;
 }
 
 bool Attempt::IsAnswered() const {
-  const Leg& first = legs_.front();
-  return first.is_answered() && (!first.has_room || std::ranges::all_of(legs_, &Leg::is_answered));
+  const PartInFlight& first = in_flight_.front();
+  return first.is_answered() &&
+         (!first.has_room || std::ranges::all_of(in_flight_, &PartInFlight::is_answered));
 }
 
 void Attempt::WriteWhatCanGo(absl::Time now) {
   // No shard is troubled with a call that another could not be told of.
-  for (size_t index = 0; !legs_.front().sent && index < legs_.size(); ++index) {
-    if (!line_.is_writable(index)) return;
+  for (size_t index = 0; !in_flight_.front().sent && index < in_flight_.size(); ++index) {
+    if (!streams_.is_writable(index)) return;
   }
-  for (size_t index = 0; index < legs_.size(); ++index) {
-    Leg& leg = legs_[index];
+  for (size_t index = 0; index < in_flight_.size(); ++index) {
+    PartInFlight& flying = in_flight_[index];
     const wire::PayloadWriter& payload = progress_.parts[index].payload;
-    if (line_.is_writable(index) && !leg.sent) {
+    if (streams_.is_writable(index) && !flying.sent) {
       WriteHeader(index, now);
-    } else if (line_.is_writable(index) && leg.has_room && *leg.sent < payload.size()) {
-      const uint64_t begin =
-          std::exchange(*leg.sent, std::min(payload.size(), *leg.sent + progress_.chunk_size));
-      line_.WriteChunk(*payload.Slices(begin, *leg.sent), index);
+    } else if (streams_.is_writable(index) && flying.has_room && *flying.sent < payload.size()) {
+      const uint64_t begin = std::exchange(
+          *flying.sent, std::min(payload.size(), *flying.sent + progress_.chunk_size));
+      streams_.WriteChunk(*payload.Slices(begin, *flying.sent), index);
     }
     // Memory is reserved in the order of the shards, so no two calls can hold what the other needs.
-    if (!leg.has_room) return;
+    if (!flying.has_room) return;
   }
 }
 
@@ -89,26 +92,26 @@ void Attempt::WriteHeader(size_t index, absl::Time now) {
   part.call->set_silence_seconds(absl::ToDoubleSeconds(now - *progress_.last_known_unanswered));
   part.header.set_chunk_size(progress_.chunk_size);
   part.header.set_payload_size(part.payload.size());
-  Leg& leg = legs_[index];
+  PartInFlight& flying = in_flight_[index];
   if (const auto& memory = progress_.peers[index].memory)
-    leg.shared = std::make_unique<SharedTransfer>(*memory, part.payload, part.header);
+    flying.shared = std::make_unique<SharedTransfer>(*memory, part.payload, part.header);
   const uint64_t bytes = part.payload.size() + wire::UnpackedBytes(part.header.request());
   if (!part.header.extents().empty()) {
-    leg.has_room = bytes <= wire::kEagerPayloadBytes;
-    leg.sent = part.payload.size();
-    return line_.WriteHeader(part.header, {}, /*is_whole=*/true, index);
+    flying.has_room = bytes <= wire::kEagerPayloadBytes;
+    flying.sent = part.payload.size();
+    return streams_.WriteHeader(part.header, {}, /*is_whole=*/true, index);
   }
   // Shard 0 waits only so long for a part that it has heard nothing of, as of one that rides along.
-  const uint64_t most_eager = legs_.size() == 1
+  const uint64_t most_eager = in_flight_.size() == 1
                                   ? wire::kEagerPayloadBytes
                                   : std::min(wire::kEagerPayloadBytes, progress_.chunk_size);
-  leg.has_room = bytes <= most_eager;
-  leg.sent = leg.has_room ? part.payload.size() : 0;
-  line_.WriteHeader(part.header, *part.payload.Slices(0, *leg.sent), leg.has_room, index);
+  flying.has_room = bytes <= most_eager;
+  flying.sent = flying.has_room ? part.payload.size() : 0;
+  streams_.WriteHeader(part.header, *part.payload.Slices(0, *flying.sent), flying.has_room, index);
 }
 
 absl::Status Attempt::OnFrame(size_t index, const grpc::ByteBuffer& bytes, absl::Time now) {
-  Leg& leg = legs_[index];
+  PartInFlight& flying = in_flight_[index];
   v1::ExchangeResponse frame;
   GP_ASSIGN_OR_RETURN(const wire::Chunk chunk, wire::Chunk::Parse(bytes, frame));
   switch (frame.kind_case()) {
@@ -117,37 +120,37 @@ absl::Status Attempt::OnFrame(size_t index, const grpc::ByteBuffer& bytes, absl:
       if (!frame.notice().empty()) progress_.watcher.warn(frame.notice());
       return absl::OkStatus();
     case v1::ExchangeResponse::kProceed:
-      leg.has_room = leg.sent.has_value();
+      flying.has_room = flying.sent.has_value();
       return absl::OkStatus();
     case v1::ExchangeResponse::kFailure:
       // One that comes partway through a response says nothing new of shared memory.
-      if (leg.shared && !leg.body) leg.shared->OnAnswer(frame).IgnoreError();
-      line_.OnAnswer(frame);
+      if (flying.shared && !flying.body) flying.shared->OnAnswer(frame).IgnoreError();
+      streams_.OnAnswer(frame);
       return OnFailure(index, frame.failure());
     case v1::ExchangeResponse::kResponse:
-      GP_RETURN_IF_ERROR(OnResponse(leg, frame));
+      GP_RETURN_IF_ERROR(OnResponse(flying, frame));
       break;
     case v1::ExchangeResponse::KIND_NOT_SET:
       break;
   }
-  return leg.body ? leg.body->Append(chunk) : absl::OkStatus();
+  return flying.body ? flying.body->Append(chunk) : absl::OkStatus();
 }
 
-absl::Status Attempt::OnResponse(Leg& leg, v1::ExchangeResponse& frame) {
-  line_.OnAnswer(frame);
+absl::Status Attempt::OnResponse(PartInFlight& flying, v1::ExchangeResponse& frame) {
+  streams_.OnAnswer(frame);
   std::shared_ptr<std::byte> inbox;
-  if (leg.shared) {
-    GP_ASSIGN_OR_RETURN(inbox, leg.shared->OnAnswer(frame));
+  if (flying.shared) {
+    GP_ASSIGN_OR_RETURN(inbox, flying.shared->OnAnswer(frame));
   }
-  leg.response = std::move(*frame.mutable_response());
-  GP_ASSIGN_OR_RETURN(leg.body,
+  flying.response = std::move(*frame.mutable_response());
+  GP_ASSIGN_OR_RETURN(flying.body,
                       inbox ? wire::PayloadBuffer::Whole(std::move(inbox), frame.payload_size())
                             : wire::PayloadBuffer::Allocate(frame.payload_size()));
   return absl::OkStatus();
 }
 
 absl::Status Attempt::OnFailure(size_t index, const v1::Failure& failure) {
-  const Leg& leg = legs_[index];
+  const PartInFlight& flying = in_flight_[index];
   const absl::Status status = {static_cast<absl::StatusCode>(std::max(failure.code(), 1)),
                                failure.message()};
   if (absl::IsOutOfRange(status)) {
@@ -157,26 +160,27 @@ absl::Status Attempt::OnFailure(size_t index, const v1::Failure& failure) {
   }
   if (failure.retry()) retry_ = absl::IsUnavailable(status) ? Retry::kWhenReady : Retry::kAtOnce;
   // Cancelling the other streams is what frees the other parts.
-  line_is_sound_ =
-      legs_.size() == 1 && (!leg.has_room || leg.sent == progress_.parts[0].payload.size());
+  streams_are_sound_ = in_flight_.size() == 1 &&
+                       (!flying.has_room || flying.sent == progress_.parts[0].payload.size());
   return index == 0 ? status : WithContext(status, progress_.peers[index].name);
 }
 
 absl::Status Attempt::TimedOut() const {
-  size_t index = std::ranges::find_if_not(legs_, &Leg::is_answered) - legs_.begin();
+  size_t index =
+      std::ranges::find_if_not(in_flight_, &PartInFlight::is_answered) - in_flight_.begin();
   std::string missing = "has not answered";
-  if (!legs_.front().sent) {
+  if (!in_flight_.front().sent) {
     missing = "has not accepted a connection";
-    while (index + 1 < legs_.size() && line_.is_writable(index)) ++index;
+    while (index + 1 < in_flight_.size() && streams_.is_writable(index)) ++index;
   }
-  const Leg& leg = legs_[index];
+  const PartInFlight& flying = in_flight_[index];
   const uint64_t size = progress_.parts[index].payload.size();
-  if (leg.has_room && *leg.sent < size) {
-    missing = absl::StrFormat("has taken %s of %s", FormatBytes(*leg.sent), FormatBytes(size));
+  if (flying.has_room && *flying.sent < size) {
+    missing = absl::StrFormat("has taken %s of %s", FormatBytes(*flying.sent), FormatBytes(size));
   }
-  if (leg.body) {
-    missing = absl::StrFormat("has sent %s of %s", FormatBytes(leg.body->filled()),
-                              FormatBytes(leg.body->size()));
+  if (flying.body) {
+    missing = absl::StrFormat("has sent %s of %s", FormatBytes(flying.body->filled()),
+                              FormatBytes(flying.body->size()));
   }
   return Failure(absl::StatusCode::kDeadlineExceeded, "timed out after %s: %s %s",
                  FormatSeconds(progress_.watcher.timeout), progress_.peers[index].name, missing);

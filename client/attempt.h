@@ -5,7 +5,7 @@
 #include <optional>
 #include <vector>
 
-#include "client/line.h"
+#include "client/lane_streams.h"
 #include "client/shared_transfer.h"
 #include "wire/frames/frame.h"
 
@@ -30,25 +30,25 @@ struct Progress {
   std::optional<absl::Time> last_known_unanswered;
 };
 
-// Sends a call's parts down the streams of one line, all at once, and gathers their answers.
+// Sends a call's parts down a lane's streams, all at once, and gathers their answers.
 class Attempt {
  public:
   enum class Retry { kNo, kAtOnce, kWhenConnected, kWhenReady };
 
-  Attempt(Line& line, Progress& progress)
-      : line_(line), progress_(progress), legs_(progress.parts.size()) {}
+  Attempt(LaneStreams& streams, Progress& progress)
+      : streams_(streams), progress_(progress), in_flight_(progress.parts.size()) {}
 
   absl::StatusOr<std::vector<Answer>> Run();
 
   Retry retry() const { return retry_; }
-  // Whether the line can carry another call.
-  bool line_is_sound() const { return line_is_sound_; }
+  // Whether the streams can carry another call.
+  bool streams_are_sound() const { return streams_are_sound_; }
   // After a success: the most payload that went one way on one stream.
   uint64_t most_bytes() const { return most_bytes_; }
 
  private:
   // One part, there and back.
-  struct Leg {
+  struct PartInFlight {
     bool is_answered() const { return body && body->is_whole(); }
 
     std::optional<uint64_t> sent;  // Of the payload. No value before the header.
@@ -62,15 +62,15 @@ class Attempt {
   void WriteWhatCanGo(absl::Time now);
   void WriteHeader(size_t index, absl::Time now);
   absl::Status OnFrame(size_t index, const grpc::ByteBuffer& bytes, absl::Time now);
-  absl::Status OnResponse(Leg& leg, v1::ExchangeResponse& frame);
+  absl::Status OnResponse(PartInFlight& flying, v1::ExchangeResponse& frame);
   absl::Status OnFailure(size_t index, const v1::Failure& failure);
   absl::Status TimedOut() const;
 
-  Line& line_;
+  LaneStreams& streams_;
   Progress& progress_;
-  std::vector<Leg> legs_;
+  std::vector<PartInFlight> in_flight_;
   Retry retry_ = Retry::kNo;
-  bool line_is_sound_ = false;
+  bool streams_are_sound_ = false;
   uint64_t most_bytes_ = 0;
 };
 

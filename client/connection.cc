@@ -53,7 +53,7 @@ std::function<void()> MemoryTrimmer(const std::vector<Peer>& peers) {
   return [peers] {
     TrimBufferPool();
     for (const Peer& peer : peers) {
-      if (const auto link = peer.memory ? peer.memory->link() : nullptr) link->Trim();
+      if (const auto pool = peer.memory ? peer.memory->pool() : nullptr) pool->Trim();
     }
   };
 }
@@ -100,13 +100,13 @@ std::vector<Peer> Connection::peers() {
 
 Transport Connection::transport() {
   if (!wire::CheckNotForked().ok()) return Transport::kGrpc;
-  const auto shares = [](const Peer& peer) { return peer.memory && peer.memory->link(); };
+  const auto shares = [](const Peer& peer) { return peer.memory && peer.memory->pool(); };
   return std::ranges::any_of(peers(), shares) ? Transport::kSharedMemory : Transport::kGrpc;
 }
 
 absl::Status Connection::CheckSharesMemory() {
   for (const Peer& peer : peers()) {
-    if (peer.memory->link()) continue;
+    if (peer.memory->pool()) continue;
     return FailedPrecondition(
         "the transport is shm, but there is no shared memory with %s: %s. With auto, gRPC would "
         "take over",

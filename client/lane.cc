@@ -74,7 +74,7 @@ class Patience {
       next_warning_ = now + kWarnEvery;
     }
     progress_.watcher.connection_broke();
-    wire::Pipe::Pause(std::min(backoff_, progress_.deadline - now));
+    wire::ClientStreams::Pause(std::min(backoff_, progress_.deadline - now));
     backoff_ = std::clamp(2 * backoff_, kFirstBackoff, kCheckEvery);
     return absl::OkStatus();
   }
@@ -124,11 +124,11 @@ absl::StatusOr<std::vector<Answer>> Lane::Call(std::vector<Request> requests,
     for (Progress::Part& part : progress.parts) part.call->set_attempt(attempt_);
     ++attempt_;
     const absl::Time attempt_began = MonotonicNow();
-    if (!line_) line_ = std::make_unique<Line>(peers_);
-    Attempt attempt(*line_, progress);
+    if (!streams_) streams_ = std::make_unique<LaneStreams>(peers_);
+    Attempt attempt(*streams_, progress);
     absl::StatusOr<std::vector<Answer>> answers = attempt.Run();
-    in_doubt_ = !attempt.line_is_sound() && (resume || progress.last_known_unanswered);
-    if (!attempt.line_is_sound()) line_.reset();
+    in_doubt_ = !attempt.streams_are_sound() && (resume || progress.last_known_unanswered);
+    if (!attempt.streams_are_sound()) streams_.reset();
     if (answers.ok())
       GrowChunks(attempt.most_bytes(), MonotonicNow() - attempt_began, watcher.chunk_size);
     if (attempt.retry() != Retry::kNo) {
@@ -137,7 +137,7 @@ absl::StatusOr<std::vector<Answer>> Lane::Call(std::vector<Request> requests,
                answers->front().message.has_step()) {
       LeaveOutGradients(progress);
     } else {
-      if (answers.ok() && answers->front().message.has_take()) line_->Acknowledge();
+      if (answers.ok() && answers->front().message.has_take()) streams_->Acknowledge();
       return answers;
     }
   }

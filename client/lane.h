@@ -20,7 +20,7 @@ class Channel;
 
 namespace gradpool::client {
 
-class Line;
+class LaneStreams;
 class SharedMemory;
 
 struct Request {
@@ -76,7 +76,7 @@ class Lane {
   uint64_t sequence_ = 0;
   uint32_t attempt_ = 0;
   bool in_doubt_ = false;
-  std::unique_ptr<Line> line_;
+  std::unique_ptr<LaneStreams> streams_;
 };
 
 }  // namespace gradpool::client

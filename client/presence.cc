@@ -8,12 +8,12 @@
 #include "gradpool/v1/service.pb.h"
 #include "wire/frames/frame.h"
 #include "wire/network/channel.h"
-#include "wire/network/pipe.h"
+#include "wire/network/client_streams.h"
 
 namespace gradpool::client {
 namespace {
 
-using wire::Pipe;
+using wire::ClientStreams;
 
 constexpr absl::Duration kLongestAdd = absl::Seconds(1);
 constexpr absl::Duration kShortestInterval = absl::Milliseconds(1);
@@ -65,7 +65,7 @@ bool Presence::IsStopping() {
 }
 
 void Presence::Run() {
-  std::unique_ptr<Pipe> pipe;
+  std::unique_ptr<ClientStreams> streams;
   while (true) {
     std::vector<std::string> models;
     uint64_t sent = 0;
@@ -79,18 +79,19 @@ void Presence::Run() {
       sent = wanted_;
       // A heartbeat that is early has only the new names, so that opening many models is linear.
       models.swap(added_);
-      if (pipe == nullptr || MonotonicNow() >= due_) {
+      if (streams == nullptr || MonotonicNow() >= due_) {
         models.clear();
         for (const auto& [name, attendance] : models_) models.push_back(name);
         due_ = absl::InfiniteFuture();
       }
     }
-    const bool is_new = pipe == nullptr;
-    if (is_new) pipe = std::make_unique<Pipe>(std::vector{channel_}, wire::kPresenceMethod);
-    const absl::StatusOr<v1::PresenceResponse> response = Beat(*pipe, models);
+    const bool is_new = streams == nullptr;
+    if (is_new)
+      streams = std::make_unique<ClientStreams>(std::vector{channel_}, wire::kPresenceMethod);
+    const absl::StatusOr<v1::PresenceResponse> response = Beat(*streams, models);
     if (!response.ok()) {
-      pipe.reset();
-      if (is_new && !IsStopping()) Pipe::Pause(kPause);
+      streams.reset();
+      if (is_new && !IsStopping()) ClientStreams::Pause(kPause);
       MutexLock lock(mu_);
       due_ = MonotonicNow();
       if (absl::IsUnauthenticated(response.status())) due_ += kPauseAfterRefusal;
@@ -108,19 +109,19 @@ void Presence::Run() {
   }
 }
 
-absl::StatusOr<v1::PresenceResponse> Presence::Beat(Pipe& pipe,
+absl::StatusOr<v1::PresenceResponse> Presence::Beat(ClientStreams& streams,
                                                     const std::vector<std::string>& models) {
   v1::PresenceRequest request;
   request.set_worker(worker_);
   request.mutable_models()->Assign(models.begin(), models.end());
   for (bool sent = false; !IsStopping();) {
-    if (!sent && pipe.is_writable()) {
-      pipe.Write(wire::MakeFrame(request));
+    if (!sent && streams.is_writable()) {
+      streams.Write(wire::MakeFrame(request));
       sent = true;
     }
-    const Pipe::Event event = pipe.Next(kPause);
-    if (event.kind == Pipe::Event::Kind::kBroken) return event.status;
-    if (event.kind != Pipe::Event::Kind::kMessage) continue;
+    const ClientStreams::Event event = streams.Next(kPause);
+    if (event.kind == ClientStreams::Event::Kind::kBroken) return event.status;
+    if (event.kind != ClientStreams::Event::Kind::kMessage) continue;
     v1::PresenceResponse response;
     GP_RETURN_IF_ERROR(wire::ParseMessage(event.message, response));
     return response;

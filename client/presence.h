@@ -18,7 +18,7 @@ class PresenceResponse;
 
 namespace gradpool::wire {
 class Channel;
-class Pipe;
+class ClientStreams;
 }  // namespace gradpool::wire
 
 namespace gradpool::client {
@@ -42,7 +42,7 @@ class Presence {
 
  private:
   void Run();
-  absl::StatusOr<v1::PresenceResponse> Beat(wire::Pipe& pipe,
+  absl::StatusOr<v1::PresenceResponse> Beat(wire::ClientStreams& streams,
                                             const std::vector<std::string>& models);
   bool IsStopping();
 

@@ -14,15 +14,15 @@ constexpr size_t kMostCallsRemembered = 1024;
 
 }  // namespace
 
-std::shared_ptr<SegmentLink> SharedMemory::link() {
-  std::shared_ptr<SegmentLink> broken;  // Destroyed after the lock is released.
+std::shared_ptr<SegmentPool> SharedMemory::pool() {
+  std::shared_ptr<SegmentPool> broken;  // Destroyed after the lock is released.
   MutexLock lock(mu_);
-  if (link_ && link_->is_broken()) {
-    broken = std::move(link_);
+  if (pool_ && pool_->is_broken()) {
+    broken = std::move(pool_);
     trouble_ = absl::UnavailableError("it has restarted, or refused a segment");
     is_lost_ = true;
   }
-  return link_;
+  return pool_;
 }
 
 absl::Status SharedMemory::trouble() {
@@ -41,15 +41,15 @@ void SharedMemory::OnOffer(const v1::SharedMemoryOffer* offer) {
   {
     MutexLock lock(mu_);
     is_lost_ = false;
-    if (link_ || (socket == last_socket_ && MonotonicNow() < next_try_)) return;
+    if (pool_ || (socket == last_socket_ && MonotonicNow() < next_try_)) return;
     last_socket_ = socket;
     next_try_ = MonotonicNow() + kTryEvery;
   }
-  auto link = offer != nullptr ? SegmentLink::Open(*offer)
+  auto pool = offer != nullptr ? SegmentPool::Open(*offer)
                                : absl::FailedPreconditionError("it offers none");
   MutexLock lock(mu_);
-  trouble_ = link.status();
-  link_ = std::move(link).value_or(nullptr);
+  trouble_ = pool.status();
+  pool_ = std::move(pool).value_or(nullptr);
 }
 
 uint64_t SharedMemory::ExpectedBytes(const std::string& call) {

@@ -9,7 +9,7 @@
 #include "absl/status/status.h"
 #include "absl/time/time.h"
 #include "base/threads/mutex.h"
-#include "client/segment_link.h"
+#include "client/segment_pool.h"
 
 namespace gradpool::client {
 
@@ -17,11 +17,11 @@ namespace gradpool::client {
 class SharedMemory {
  public:
   // Null if there is none that works.
-  std::shared_ptr<SegmentLink> link();
+  std::shared_ptr<SegmentPool> pool();
   // Why there is none.
   absl::Status trouble();
 
-  // Whether a call that has found no link should ask for an offer.
+  // Whether a call that has found no pool should ask for an offer.
   bool WantsOffer();
   // The answer to such a call. The offer is null if it had none.
   void OnOffer(const v1::SharedMemoryOffer* offer);
@@ -33,7 +33,7 @@ class SharedMemory {
  private:
   Mutex opening_;  // Before `mu_`.
   Mutex mu_;
-  std::shared_ptr<SegmentLink> link_ ABSL_GUARDED_BY(mu_);
+  std::shared_ptr<SegmentPool> pool_ ABSL_GUARDED_BY(mu_);
   absl::Status trouble_ ABSL_GUARDED_BY(mu_) = absl::UnavailableError("it has not been reached");
   std::string last_socket_ ABSL_GUARDED_BY(mu_);
   absl::Time next_try_ ABSL_GUARDED_BY(mu_) = absl::InfinitePast();  // With that socket.

@@ -24,14 +24,14 @@ struct Held {
 
   Mutex mu;  // Held across a fork.
   std::map<const std::byte*, Buffer> buffers ABSL_GUARDED_BY(mu);
-  std::set<SegmentLink::Rental*> results ABSL_GUARDED_BY(mu);
+  std::set<SegmentPool::Rental*> results ABSL_GUARDED_BY(mu);
 };
 
 Held& TheHeld();
 
 void BeforeFork() ABSL_NO_THREAD_SAFETY_ANALYSIS {
   TheHeld().mu.Lock();
-  for (SegmentLink::Rental* result : TheHeld().results) {
+  for (SegmentPool::Rental* result : TheHeld().results) {
     result->is_spoiled = true;
     result->segment->MakePrivate();
   }
@@ -91,13 +91,13 @@ bool SharedBuffer::Has(const std::byte* begin, uint64_t bytes) const {
   return offset <= segment_->size() && bytes <= segment_->size() - offset;
 }
 
-uint64_t SharedBuffer::AttachTo(const std::shared_ptr<SegmentLink>& link) {
+uint64_t SharedBuffer::AttachTo(const std::shared_ptr<SegmentPool>& pool) {
   MutexLock lock(mu_);
-  const auto is_it = [&](const auto& known) { return known.lock() == link; };
-  if (segment_->id() == 0 || std::ranges::any_of(links_, is_it)) return segment_->id();
-  if (!link->Attach(*segment_)) return 0;
-  std::erase_if(links_, [](const auto& known) { return known.expired(); });
-  links_.push_back(link);
+  const auto is_it = [&](const auto& known) { return known.lock() == pool; };
+  if (segment_->id() == 0 || std::ranges::any_of(pools_, is_it)) return segment_->id();
+  if (!pool->Attach(*segment_)) return 0;
+  std::erase_if(pools_, [](const auto& known) { return known.expired(); });
+  pools_.push_back(pool);
   return segment_->id();
 }
 
@@ -110,12 +110,12 @@ void SharedBuffer::StopSharing() {
 }
 
 void SharedBuffer::DetachFromAll() {
-  for (const auto& known : std::exchange(links_, {})) {
-    if (const auto link = known.lock()) link->Detach(segment_->id());
+  for (const auto& known : std::exchange(pools_, {})) {
+    if (const auto pool = known.lock()) pool->Detach(segment_->id());
   }
 }
 
-std::shared_ptr<std::byte> HandOver(std::shared_ptr<SegmentLink::Rental> inbox) {
+std::shared_ptr<std::byte> HandOver(std::shared_ptr<SegmentPool::Rental> inbox) {
   Held& held = TheHeld();
   {
     MutexLock lock(held.mu);

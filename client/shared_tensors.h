@@ -8,7 +8,7 @@
 #include <vector>
 
 #include "base/threads/mutex.h"
-#include "client/segment_link.h"
+#include "client/segment_pool.h"
 
 namespace gradpool::client {
 
@@ -24,8 +24,8 @@ class SharedBuffer {
   std::byte* data() const { return segment_->data(); }
   bool Has(const std::byte* begin, uint64_t bytes) const;
 
-  // The id under which the link's server has it, or 0 if it cannot.
-  uint64_t AttachTo(const std::shared_ptr<SegmentLink>& link);
+  // The id under which the pool's server has it, or 0 if it cannot.
+  uint64_t AttachTo(const std::shared_ptr<SegmentPool>& pool);
   // Leaves the present contents to a server that may yet read them. It is plain memory from now on.
   void StopSharing();
 
@@ -35,11 +35,11 @@ class SharedBuffer {
 
   const std::unique_ptr<wire::Segment> segment_;
   Mutex mu_;
-  std::vector<std::weak_ptr<SegmentLink>> links_ ABSL_GUARDED_BY(mu_);
+  std::vector<std::weak_ptr<SegmentPool>> pools_ ABSL_GUARDED_BY(mu_);
 };
 
 // Gives the caller a segment that a response has been written to. It behaves as private memory
 // would: after a fork, neither process sees what the other does with it.
-std::shared_ptr<std::byte> HandOver(std::shared_ptr<SegmentLink::Rental> inbox);
+std::shared_ptr<std::byte> HandOver(std::shared_ptr<SegmentPool::Rental> inbox);
 
 }  // namespace gradpool::client

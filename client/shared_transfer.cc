@@ -42,11 +42,11 @@ std::string NameOfFrequentCall(const v1::AnyRequest& request) {
   }
 }
 
-std::shared_ptr<SegmentLink> LinkFor(SharedMemory& memory, v1::AnyRequest& request) {
-  auto link = memory.link();
-  if (!link || wire::CallOf(request)->attempt() == 0) return link;
-  link->Probe();
-  return memory.link();
+std::shared_ptr<SegmentPool> PoolFor(SharedMemory& memory, v1::AnyRequest& request) {
+  auto pool = memory.pool();
+  if (!pool || wire::CallOf(request)->attempt() == 0) return pool;
+  pool->Probe();
+  return memory.pool();
 }
 
 }  // namespace
@@ -54,18 +54,18 @@ std::shared_ptr<SegmentLink> LinkFor(SharedMemory& memory, v1::AnyRequest& reque
 SharedTransfer::SharedTransfer(SharedMemory& memory, const wire::PayloadWriter& payload,
                                v1::ExchangeRequest& header)
     : memory_(memory),
-      link_(LinkFor(memory, *header.mutable_request())),
-      wants_offer_(!link_ && memory.WantsOffer()) {
+      pool_(PoolFor(memory, *header.mutable_request())),
+      wants_offer_(!pool_ && memory.WantsOffer()) {
   header.clear_extents();
   header.clear_inbox();
   header.set_wants_shared_memory(wants_offer_);
-  if (!link_) return;
-  link_->Trim();
+  if (!pool_) return;
+  pool_->Trim();
   call_ = NameOfFrequentCall(header.request());
   if (call_.empty()) return;
   if (payload.size() >= wire::kLeastSharedBytes) Stage(payload, header);
   const uint64_t expected = memory.ExpectedBytes(call_);
-  if (expected >= wire::kLeastSharedBytes) inbox_ = link_->Rent(expected);
+  if (expected >= wire::kLeastSharedBytes) inbox_ = pool_->Rent(expected);
   if (inbox_) header.set_inbox(inbox_->id);
 }
 
@@ -81,7 +81,7 @@ v1::Extent SharedTransfer::FindInBuffers(const wire::PayloadWriter::Piece& piece
   if (piece.rounding) return extent;
   if (buffers_.empty() || !buffers_.back()->Has(piece.data, size)) {
     const auto buffer = SharedBuffer::Holding(piece.data);
-    const uint64_t id = buffer && buffer->Has(piece.data, size) ? buffer->AttachTo(link_) : 0;
+    const uint64_t id = buffer && buffer->Has(piece.data, size) ? buffer->AttachTo(pool_) : 0;
     if (id == 0) return extent;
     std::erase(buffers_, buffer);
     buffers_.push_back(buffer);
@@ -114,7 +114,7 @@ void SharedTransfer::Stage(const wire::PayloadWriter& payload, v1::ExchangeReque
     }
   }
   if (staged == 0) return;
-  staging_ = link_->Rent(std::max(staged, wire::kLeastSharedBytes));
+  staging_ = pool_->Rent(std::max(staged, wire::kLeastSharedBytes));
   if (!staging_) {
     buffers_.clear();
     return extents.Clear();
@@ -134,7 +134,7 @@ absl::StatusOr<std::shared_ptr<std::byte>> SharedTransfer::OnAnswer(
     const v1::ExchangeResponse& frame) {
   if (std::exchange(wants_offer_, false))
     memory_.OnOffer(frame.has_offer() ? &frame.offer() : nullptr);
-  if (link_ && frame.segment_unknown()) link_->Break();
+  if (pool_ && frame.segment_unknown()) pool_->Break();
   if (!frame.still_reading()) {
     staging_ = nullptr;
     buffers_.clear();

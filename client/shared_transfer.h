@@ -34,15 +34,15 @@ class SharedTransfer {
   v1::Extent FindInBuffers(const wire::PayloadWriter::Piece& piece, uint64_t size);
 
   SharedMemory& memory_;
-  const std::shared_ptr<SegmentLink> link_;
+  const std::shared_ptr<SegmentPool> pool_;
   bool wants_offer_ = false;
   std::string call_;  // By which the size of its response is remembered.
 
   // While the server may use them.
-  std::shared_ptr<SegmentLink::Rental> staging_;
+  std::shared_ptr<SegmentPool::Rental> staging_;
   std::vector<std::shared_ptr<SharedBuffer>> buffers_;
   uint64_t last_buffer_id_ = 0;
-  std::shared_ptr<SegmentLink::Rental> inbox_;
+  std::shared_ptr<SegmentPool::Rental> inbox_;
 };
 
 }  // namespace gradpool::client

@@ -20,7 +20,7 @@ namespace gradpool {
 using RowBatches = std::function<absl::StatusOr<std::optional<TableRows>>()>;
 
 // What shard 0 alone knows of a model.
-struct ModelRecords {
+struct SavedJob {
   bool has_stepped = false;  // So start_quorum no longer applies.
   int64_t accepted = 0;
   int64_t stale = 0;
@@ -44,7 +44,7 @@ struct SavedModel {
   NamedTensors variables;
   std::map<std::string, NamedTensors> optimizer_state;
   std::map<std::string, RowBatches> tables;
-  ModelRecords records;
+  SavedJob job;
 };
 
 // What has passed its checksums and is still not valid was written wrongly, and is damaged too.

@@ -1,9 +1,7 @@
 #include "server/registry.h"
 
 #include "base/retry.h"
-#include "base/text/log.h"
 #include "base/text/text.h"
-#include "server/monitoring/timeline.h"
 #include "spec/validation.h"
 
 namespace gradpool::server {
@@ -40,16 +38,6 @@ absl::Status Registry::NotFound() const {
                                                : QuoteKeys(entries_));
 }
 
-void Registry::Equip(const std::string& name, const Hosted& hosted) const {
-  const auto model = AsModel(hosted);
-  if (!model.ok()) return;
-  (*model)->LimitWorkers(max_workers_);
-  (*model)->SetLog([name](const std::string& text) {
-    Log(LogLevel::kWarning, absl::StrFormat("model %s: %s", Quote(name), text));
-  });
-  if (timeline_ != nullptr) (*model)->SetObserver(timeline_->Observe(name));
-}
-
 absl::StatusOr<Hosted> Registry::Find(const std::string& name) const {
   MutexLock lock(mu_);
   GP_RETURN_IF_ERROR(closed_);
@@ -63,8 +51,8 @@ absl::StatusOr<std::shared_ptr<HostedModel>> Registry::FindModel(const std::stri
   return AsModel(hosted);
 }
 
-std::map<std::string, Hosted> Registry::All() const {
-  std::map<std::string, Hosted> all;
+Objects Registry::All() const {
+  Objects all;
   MutexLock lock(mu_);
   for (const auto& [name, entry] : entries_) all.emplace(name, entry.hosted);
   return all;
@@ -92,7 +80,6 @@ absl::StatusOr<std::optional<Registry::Opened>> Registry::Open(
   }
   GP_ASSIGN_OR_RETURN(const std::optional<Hosted> hosted, create());
   if (!hosted) return std::nullopt;
-  Equip(name, *hosted);
   MutexLock lock(mu_);
   entries_.emplace(name, Entry{*hosted, call});
   return Opened{*hosted, /*created=*/true};
@@ -114,16 +101,13 @@ absl::Status Registry::Delete(const std::string& name, const CallId& call) {
   return status;
 }
 
-void Registry::DeleteModels(const std::set<uint64_t>& identities) {
-  for (const auto& [name, hosted] : All()) {
-    const auto model = AsModel(hosted);
-    if (model.ok() && identities.contains((*model)->identity())) Delete(name, {}).IgnoreError();
-  }
+void Registry::DeleteModel(const std::string& name, uint64_t identity) {
+  const auto model = FindModel(name);
+  if (model.ok() && (*model)->identity() == identity) Delete(name, {}).IgnoreError();
 }
 
 void Registry::Replace(const std::string& name, const Hosted& hosted,
                        absl::FunctionRef<void()> announce) {
-  Equip(name, hosted);
   std::visit([](const auto& object) { object->Reopen(); }, hosted);
   decltype(entries_)::node_type replaced;
   {
@@ -159,11 +143,9 @@ void Registry::Clear(const absl::Status& reason) {
   for (const auto& [name, entry] : dropped) Abandon(entry.hosted, reason);
 }
 
-void Registry::Reopen(const std::map<std::string, Hosted>& objects) {
-  for (const auto& [name, hosted] : objects) {
-    Equip(name, hosted);
+void Registry::Reopen(const Objects& objects) {
+  for (const auto& [name, hosted] : objects)
     std::visit([](const auto& object) { object->Reopen(); }, hosted);
-  }
   MutexLock lock(mu_);
   for (const auto& [name, hosted] : objects) entries_.emplace(name, Entry{hosted});
   closed_ = absl::OkStatus();

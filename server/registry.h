@@ -4,7 +4,6 @@
 #include <map>
 #include <memory>
 #include <optional>
-#include <set>
 #include <string>
 #include <variant>
 
@@ -14,10 +13,9 @@
 
 namespace gradpool::server {
 
-class Timeline;
-
 using Hosted = std::variant<std::shared_ptr<HostedDense>, std::shared_ptr<HostedSparse>,
                             std::shared_ptr<HostedModel>>;
+using Objects = std::map<std::string, Hosted>;  // By name.
 
 // "a sparse accumulator".
 const char* KindOf(const Hosted& hosted);
@@ -32,14 +30,8 @@ class Registry {
     bool created;  // By this call, or by an earlier attempt of it.
   };
 
-  Registry(Clock& clock, int64_t max_objects, int64_t max_workers)
-      : clock_(clock),
-        max_objects_(max_objects),
-        max_workers_(max_workers),
-        deletions_(clock.Now()) {}
-
-  // Before the first model: each that is created or restored then has its events written there.
-  void SetTimeline(const Timeline* timeline) { timeline_ = timeline; }
+  Registry(Clock& clock, int64_t max_objects)
+      : clock_(clock), max_objects_(max_objects), deletions_(clock.Now()) {}
 
   // Why it is closed, or OK.
   absl::Status status() const;
@@ -47,7 +39,7 @@ class Registry {
   // NotFound lists the names that there are.
   absl::StatusOr<Hosted> Find(const std::string& name) const;
   absl::StatusOr<std::shared_ptr<HostedModel>> FindModel(const std::string& name) const;
-  std::map<std::string, Hosted> All() const;
+  Objects All() const;
 
   // Returns what has this name, or else what `create` makes, which may be nothing. Creations run
   // one at a time, so that workers who start together need memory for only one model. This may
@@ -57,10 +49,11 @@ class Registry {
       absl::FunctionRef<absl::StatusOr<std::optional<Hosted>>()> create);
 
   absl::Status Delete(const std::string& name, const CallId& call);
-  void DeleteModels(const std::set<uint64_t>& identities);
+  // Does nothing if the name is not, or no longer, that of the model with this identity.
+  void DeleteModel(const std::string& name, uint64_t identity);
 
   // Puts what has been restored in the place of whatever has the name, whose waiting calls then try
-  // again. `announce` runs first, with no creation between the two. Requires that it is not closed.
+  // again. `announce` runs first, with no creation between the two.
   void Replace(const std::string& name, const Hosted& hosted, absl::FunctionRef<void()> announce);
 
   // Fails the waiting calls, and all later ones, with `reason`. What it holds can still be saved.
@@ -68,7 +61,7 @@ class Registry {
   // As Close, and drops what it holds.
   void Clear(const absl::Status& reason);
   // Takes calls again, for these: after Clear any, and after Close those that it holds.
-  void Reopen(const std::map<std::string, Hosted>& objects);
+  void Reopen(const Objects& objects);
 
  private:
   struct Entry {
@@ -77,12 +70,9 @@ class Registry {
   };
 
   absl::Status NotFound() const ABSL_EXCLUSIVE_LOCKS_REQUIRED(mu_);
-  void Equip(const std::string& name, const Hosted& hosted) const;
 
   Clock& clock_;
   const int64_t max_objects_;
-  const int64_t max_workers_;
-  const Timeline* timeline_ = nullptr;
   Mutex creating_;  // Before mu_.
   mutable Mutex mu_;
   std::map<std::string, Entry> entries_ ABSL_GUARDED_BY(mu_);

@@ -13,13 +13,15 @@
 #include "base/threads/event.h"
 #include "base/threads/system_clock.h"
 #include "base/threads/thread_pool.h"
+#include "server/cluster/follower.h"
 #include "server/monitoring/description.h"
 #include "server/monitoring/metrics.h"
 #include "server/monitoring/timeline.h"
-#include "server/network/links.h"
 #include "server/network/listener.h"
+#include "server/network/peers.h"
 #include "server/options.h"
-#include "server/saving/role.h"
+#include "server/saving/checkpointer.h"
+#include "server/saving/chore_queue.h"
 #include "server/shared_memory/segments.h"
 #include "wire/network/channel.h"
 
@@ -69,21 +71,25 @@ struct Parts {
       : budget(std::make_shared<MemoryBudget>(
             options.max_memory.value_or(UsableMemory() * kShareOfMemory))),
         pool(std::make_unique<ThreadPool>(std::max(2, UsableCores()))),
-        host{options,
-             {clock, *pool, *budget, [this](uint64_t model) { role->OnBroken(model); }},
-             [shutdown](Shutdown::Callback when_saved) {
-               shutdown->WhenSaved(std::move(when_saved));
-               shutdown->departure.for_good = true;
-               shutdown->departure.gives_up = true;
-               shutdown->asked.Set();
-             }} {
+        daemon{options,
+               {clock, *pool, *budget,
+                [this](uint64_t model) {
+                  checkpointer ? checkpointer->OnBroken(model)
+                               : daemon.follower->ReportBroken(model);
+                }},
+               [shutdown](Shutdown::Callback when_saved) {
+                 shutdown->WhenSaved(std::move(when_saved));
+                 shutdown->departure.for_good = true;
+                 shutdown->departure.gives_up = true;
+                 shutdown->asked.Set();
+               }} {
     KeepHouse();
   }
 
   ~Parts() {
     // Whoever sees the listener gone may start a successor, which needs the port of the metrics.
     metrics.reset();
-    if (links) links->Stop();
+    if (peers) peers->Stop();
     if (listener) listener->Stop();
     segments.reset();
     clock.Stop();
@@ -91,33 +97,44 @@ struct Parts {
   }
 
   absl::Status Start(const wire::Address& address, std::function<void()> give_up) {
-    GP_ASSIGN_OR_RETURN(gate, server::Gate::Open(host.options));
+    GP_ASSIGN_OR_RETURN(gate, server::Gate::Open(daemon.options));
     // Only shard 0 decides on pushes and steps.
-    if (!host.options.timeline.empty() && host.shard.index == 0) {
-      GP_ASSIGN_OR_RETURN(timeline, server::Timeline::Start(host.options.timeline));
-      host.registry.SetTimeline(timeline.get());
+    if (!daemon.options.timeline.empty() && daemon.shard.index == 0) {
+      GP_ASSIGN_OR_RETURN(timeline, server::Timeline::Start(daemon.options.timeline));
+      daemon.timeline = timeline.get();
     }
-    if (host.shard.count > 1) {
-      links = std::make_unique<server::Links>(
-          host.options, gate->credentials(),
-          server::Links::Listeners{
-              [this](int shard, const v1::Note& note) { role->OnNote(shard, note); },
-              [this](int shard) { role->OnRestart(shard); }});
-      host.links = links.get();
+    peers = std::make_unique<server::Peers>(
+        daemon.options, gate->credentials(),
+        server::Peers::Listeners{[this](int shard, const v1::Note& note) {
+                                   checkpointer ? checkpointer->OnNote(shard, note)
+                                                : chores->OnNote(note);
+                                 },
+                                 [this](int shard) {
+                                   checkpointer ? checkpointer->OnRestart(shard)
+                                                : chores->OnRestart();
+                                 }});
+    daemon.peers = peers.get();
+    GP_ASSIGN_OR_RETURN(server::Disk disk, server::Disk::Open(daemon));
+    if (daemon.shard.index == 0) {
+      GP_ASSIGN_OR_RETURN(checkpointer,
+                          server::Checkpointer::Open(daemon, std::move(disk), std::move(give_up)));
+    } else {
+      chores = std::make_unique<server::ChoreQueue>(daemon, std::move(disk));
     }
-    GP_ASSIGN_OR_RETURN(role, host.shard.index == 0
-                                  ? server::NewLeaderRole(host, std::move(give_up))
-                                  : server::NewFollowerRole(host));
-    if (!host.options.metrics.empty()) {
-      const auto describe = [this] { return server::DescribeShard(host); };
-      GP_ASSIGN_OR_RETURN(metrics, server::MetricsEndpoint::Start(host.options, describe));
+    if (!daemon.options.metrics.empty()) {
+      const auto describe = [this] { return server::DescribeShard(daemon); };
+      GP_ASSIGN_OR_RETURN(metrics, server::MetricsEndpoint::Start(daemon.options, describe));
     }
     const int threads = std::clamp(UsableCores(), 2, kMostNetworkThreads);
-    if (host.options.shared_memory) ShareMemory(threads);
-    GP_ASSIGN_OR_RETURN(listener, server::Listener::Start(address, threads, host, *gate));
-    if (links) links->Start();
-    role->Start();
+    if (daemon.options.shared_memory) ShareMemory(threads);
+    GP_ASSIGN_OR_RETURN(listener, server::Listener::Start(address, threads, daemon, *gate));
+    peers->Start();
+    checkpointer ? checkpointer->Start() : chores->Start();
     return absl::OkStatus();
+  }
+
+  absl::Status Stop(const server::Departure& departure) const {
+    return checkpointer ? checkpointer->Stop(departure) : chores->Stop(departure);
   }
 
   void ShareMemory(int threads) {
@@ -127,7 +144,7 @@ struct Parts {
                                          std::string(started.status().message()));
     }
     segments = *std::move(started);
-    host.segments = segments.get();
+    daemon.segments = segments.get();
   }
 
   void KeepHouse() {
@@ -139,11 +156,12 @@ struct Parts {
   std::shared_ptr<MemoryBudget> budget;
   std::unique_ptr<ThreadPool> pool;
   std::unique_ptr<server::Gate> gate;
-  std::unique_ptr<server::Links> links;
+  std::unique_ptr<server::Peers> peers;
   std::unique_ptr<server::Timeline> timeline;
   std::unique_ptr<server::Segments> segments;
-  server::Host host;
-  std::unique_ptr<server::Role> role;
+  server::Daemon daemon;
+  std::unique_ptr<server::Checkpointer> checkpointer;  // On shard 0,
+  std::unique_ptr<server::ChoreQueue> chores;          // and on the others.
   std::unique_ptr<server::MetricsEndpoint> metrics;
   std::unique_ptr<server::Listener> listener;
 };
@@ -163,7 +181,7 @@ class Server::Impl {
     if (parts->metrics) metrics_address_ = parts->metrics->address();
     keeper_ = std::thread([parts = std::move(parts), shutdown = shutdown_]() mutable {
       shutdown->asked.WaitFor(absl::InfiniteDuration());
-      shutdown->SetSaved(parts->role->Stop(shutdown->departure));
+      shutdown->SetSaved(parts->Stop(shutdown->departure));
       parts.reset();
       shutdown->done.Set();
     });

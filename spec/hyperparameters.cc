@@ -9,13 +9,14 @@
 #include "spec/optimizers.h"
 
 namespace gradpool {
-namespace {
 
 const std::optional<Optimizer>& Declared(const ModelSpec& spec, const std::string& owner) {
   const auto table = spec.tables.find(owner);
   const bool own = table != spec.tables.end() && table->second.optimizer;
   return own ? table->second.optimizer : spec.optimizer;
 }
+
+namespace {
 
 absl::Status InOwner(const absl::Status& status, const ModelSpec& spec, const std::string& owner) {
   if (status.ok() || owner.empty()) return status;

@@ -43,4 +43,7 @@ std::optional<Optimizer> OptimizerOf(const ModelSpec& spec, const Hyperparameter
 // What a valid schedule multiplies the learning rate by at a global step.
 double ScheduleFactor(const Schedule& schedule, int64_t step);
 
+// The optimizer that a group's, a table's or the model's own values train by, as it was declared.
+const std::optional<Optimizer>& Declared(const ModelSpec& spec, const std::string& owner);
+
 }  // namespace gradpool

@@ -63,9 +63,10 @@ absl::StatusOr<Charge> MemoryBudget::Store(uint64_t bytes, uint64_t headroom,
   return charge;
 }
 
-absl::Status MemoryBudget::CheckRoom(uint64_t bytes, std::string_view what) const {
+absl::Status MemoryBudget::CheckRoom(uint64_t bytes, std::string_view what,
+                                     uint64_t headroom) const {
   MutexLock lock(mu_);
-  return CheckRoomToStore(bytes, 0, what);
+  return CheckRoomToStore(bytes, headroom, what);
 }
 
 Charge MemoryBudget::StoreNothing() { return KeepRoom(0); }

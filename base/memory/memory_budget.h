@@ -59,7 +59,7 @@ class MemoryBudget : public std::enable_shared_from_this<MemoryBudget> {
   // that is in flight at the moment does not count against it.
   absl::StatusOr<Charge> Store(uint64_t bytes, uint64_t headroom, std::string_view what);
   // What Store would say, for state that will be forced in later. It runs no callback.
-  absl::Status CheckRoom(uint64_t bytes, std::string_view what) const;
+  absl::Status CheckRoom(uint64_t bytes, std::string_view what, uint64_t headroom = 0) const;
   // No stored state yet, to be resized.
   Charge StoreNothing();
   // As the headroom of Store, whether or not there is so much room now.

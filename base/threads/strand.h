@@ -16,7 +16,12 @@ inline constexpr size_t kCheapWorkBytes = size_t{2} << 20;
 
 // Runs tasks one at a time, in order, with no thread of its own. Decisions are made under a mutex
 // and queue their arithmetic and callbacks here, which then happen in the order of the decisions
-// but outside the lock. Thread-safe.
+// but outside the lock.
+//
+// Whoever queues a task must see to a Drain, as StrandLock does. The task may still be waiting when
+// that returns, since the thread that is running the queue takes it over. What one task wrote, the
+// next sees, so state that only tasks touch needs no mutex. Thread-safe. Create it with
+// std::make_shared.
 class Strand : public std::enable_shared_from_this<Strand> {
  public:
   explicit Strand(Executor& executor) : executor_(executor) {}
@@ -37,7 +42,8 @@ class Strand : public std::enable_shared_from_this<Strand> {
     Drain();
   }
 
-  // For the running task: no other follows it until Resume.
+  // For a running task that must wait for something, and should hold no thread meanwhile: no other
+  // task follows it until Resume.
   void Suspend();
   // Goes on, with `task` before those that are queued. The caller holds no lock.
   void Resume(std::function<void()> task, size_t bytes);

@@ -36,9 +36,9 @@ Tensor Lent(const Tensor& tensor) {
 
 class Job {
  public:
-  Job(ModelSpec spec, int workers, Executor& executor) {
+  Job(ModelSpec spec, int workers, Executor& executor) : executor_(executor) {
     spec.settings.start_quorum = workers;
-    model_ = HostedModel::Create(std::move(spec), 1, {clock_, executor, *budget_}).value();
+    model_ = HostedModel::Create(spec, spec.variables, 1, {clock_, executor, *budget_}, {});
   }
 
   // One push from each worker. Returns the seconds.
@@ -47,12 +47,11 @@ class Job {
     const int64_t step = step_++;
     return Seconds([&] {
       for (Bundle& push : pushes) {
-        answers_.Expect();
-        const auto done = [&](const absl::StatusOr<StepReply>& reply) {
-          GP_CHECK(reply.ok() && reply->verdict.accepted);
-          answers_.Arrive();
-        };
-        GP_CHECK(model_->Step({.stamp = {1, step}, .bundle = std::move(push)}, done).ok());
+        const input::Step input = {{push.worker, {1, step}}};
+        Engine& engine = model_->engine();
+        Part part = Engine::StagePush(std::move(push), {}, engine.checks(), executor_);
+        engine.ReserveGrowth(part);
+        Serve(input, std::move(part), [](Share& share) { share.Read(); });
       }
       answers_.Wait();
     });
@@ -62,11 +61,11 @@ class Job {
   std::vector<Tensor> Lookup(const std::vector<Tensor>& ids) {
     std::vector<Tensor> rows(ids.size());
     for (size_t i = 0; i < ids.size(); ++i) {
-      answers_.Expect();
-      model_->Lookup({}, "", {{"t", ids[i]}}, /*create=*/true, [&, i](const auto& found) {
-        rows[i] = found.value().rows.at("t");
-        answers_.Arrive();
-      });
+      Serve(input::Serve(),
+            {.serve_bytes = *model_->engine().checks().CheckLookup({{"t", ids[i]}})},
+            [&, i](Share& share) {
+              rows[i] = share.Lookup({}, {{"t", ids[i]}}, true)->rows.at("t");
+            });
     }
     answers_.Wait();
     return rows;
@@ -74,11 +73,7 @@ class Job {
 
   NamedTensors Variables() {
     NamedTensors variables;
-    answers_.Expect();
-    model_->Pull("", 0, [&](const absl::StatusOr<Reading>& reading) {
-      variables = reading.value().version->variables;
-      answers_.Arrive();
-    });
+    Serve(input::Pull(), {}, [&](Share& share) { variables = share.Read().version->variables; });
     answers_.Wait();
     return variables;
   }
@@ -86,7 +81,19 @@ class Job {
   int64_t step() const { return step_; }
 
  private:
+  template <typename In>
+  void Serve(In input, Part part, const std::function<void(Share&)>& read) {
+    answers_.Expect();
+    part.serve = [this, read](const absl::StatusOr<Share*>& share) {
+      read(*share.value());
+      answers_.Arrive();
+    };
+    model_->Submit({}, std::move(input), std::make_shared<Part>(std::move(part)),
+                   [](const auto& answer) { GP_CHECK(answer.ok()); });
+  }
+
   std::shared_ptr<MemoryBudget> budget_ = std::make_shared<MemoryBudget>(uint64_t{1} << 40);
+  Executor& executor_;
   SystemClock clock_;
   Answers answers_;
   std::shared_ptr<HostedModel> model_;

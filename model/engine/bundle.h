@@ -28,7 +28,7 @@ struct Bundle {
   // Its borrowed tensors cost the server no memory, and stay as they are until the step ends.
   bool is_lent = false;
   PushSize size;        // As BundleKind::Validate has measured it.
-  uint64_t growth = 0;  // As Engine::GrowthOf has estimated it.
+  uint64_t growth = 0;  // As Engine::ReserveGrowth has estimated it.
 };
 
 // The bytes of a push with a dense gradient for every variable. It saturates.

@@ -7,6 +7,7 @@
 #include "base/memory/out_of_memory.h"
 #include "base/text/text.h"
 #include "model/restoring.h"
+#include "model/sizes.h"
 #include "spec/validation.h"
 
 namespace gradpool {
@@ -23,14 +24,28 @@ std::shared_ptr<const ModelSpec> ShareOf(const ModelSpec& spec, Shard shard) {
   return std::make_shared<const ModelSpec>(Placement(spec, shard.count).ShareOf(spec, shard.index));
 }
 
+Charge ChargeFor(const ModelSpec& share, MemoryBudget& budget) {
+  const Parameters::Footprint footprint = Parameters::FootprintOf(share);
+  Charge charge = budget.KeepRoom(footprint.push);
+  charge.ForceResize(footprint.stored);
+  return charge;
+}
+
+// For a task to capture, so that the reservation lasts until it has run.
+template <typename T>
+auto Reserved(T value, Charge reservation) {
+  return std::make_shared<std::pair<T, Charge>>(std::move(value), std::move(reservation));
+}
+
 }  // namespace
 
-absl::StatusOr<Charge> Engine::ChargeFor(const ModelSpec& spec, Shard shard, MemoryBudget& budget) {
+absl::Status Engine::CheckRoom(const ModelSpec& spec, Shard shard, const MemoryBudget& budget) {
   const Parameters::Footprint footprint = Parameters::FootprintOf(*ShareOf(spec, shard));
-  return budget.Store(footprint.stored, footprint.push,
-                      shard.count == 1
-                          ? "this model"
-                          : absl::StrFormat("shard %d's share of this model", shard.index));
+  return budget.CheckRoom(footprint.stored,
+                          shard.count == 1
+                              ? "this model"
+                              : absl::StrFormat("shard %d's share of this model", shard.index),
+                          footprint.push);
 }
 
 absl::Status Engine::CheckPieces(const ModelSpec& spec, Shard shard, const NamedTensors& pieces) {
@@ -49,30 +64,30 @@ absl::Status Engine::CheckPieces(const ModelSpec& spec, Shard shard, const Named
   return InvalidArgument("shard %d holds no piece of %s", shard.index, QuoteKeys(pieces));
 }
 
-Engine::Engine(const ModelSpec& spec, NamedTensors pieces, Charge footprint,
-               const Sharding& sharding, uint64_t incarnation, const Runtime& runtime)
+Engine::Engine(const ModelSpec& spec, NamedTensors pieces, const Sharding& sharding,
+               uint64_t incarnation, const Runtime& runtime)
     : spec_(OutlineOf(spec)),
-      share_(sharding.shard.count == 1 ? spec_ : ShareOf(*spec_, sharding.shard)),
-      variable_bytes_(DensePushBytes(*share_)),
+      share_spec_(sharding.shard.count == 1 ? spec_ : ShareOf(*spec_, sharding.shard)),
+      variable_bytes_(DensePushBytes(*share_spec_)),
       sum_squares_(sharding.sum_squares),
       budget_(runtime.budget),
       strand_(std::make_shared<Strand>(runtime.executor)),
-      store_(std::make_shared<Store>(share_, std::move(pieces), std::move(footprint), incarnation,
+      share_(std::make_shared<Share>(share_spec_, std::move(pieces),
+                                     ChargeFor(*share_spec_, runtime.budget), incarnation,
                                      runtime)),
-      core_(BundleKind(std::shared_ptr<const Layout>(store_, &checks().layout()), runtime.executor),
+      core_(BundleKind(std::shared_ptr<const Layout>(share_, &checks().layout()), runtime.executor),
             incarnation, strand_, runtime.budget),
       break_([broken = broken_, tell = runtime.on_broken, incarnation] {
         if (!broken->ok()) return;
         *broken = WithContext(OutOfMemory(), "a change to it was left half done");
         if (tell) tell(incarnation);
       }) {
-  core_.SetMaxStaleness(std::nullopt);
   strand_->OnOutOfMemory(break_);
   KeepRoomForSlices(0);
 }
 
 void Engine::KeepRoomForSlices(uint64_t bytes) {
-  if (share_->tables.empty()) return;
+  if (share_spec_->tables.empty()) return;
   // The pushes are in flight, and their sum is stored.
   const uint64_t limit = budget_.usage().limit;
   const uint64_t room = std::clamp(2 * bytes, limit / 32, limit / 4);
@@ -86,39 +101,120 @@ absl::StatusOr<std::shared_ptr<Engine>> Engine::Restore(SavedModel& saved, const
                                                         const Runtime& runtime) {
   GP_RETURN_IF_ERROR(AsDamage(Validate(saved.spec)));
   GP_RETURN_IF_ERROR(AsDamage(CheckPieces(saved.spec, sharding.shard, saved.variables)));
-  absl::StatusOr<Charge> footprint = ChargeFor(saved.spec, sharding.shard, runtime.budget);
-  if (!footprint.ok()) {
-    const uint64_t bytes = Parameters::FootprintOf(*ShareOf(saved.spec, sharding.shard)).stored;
-    if (!FitsWhenRestored(bytes, runtime.budget)) return footprint.status();
-    (footprint = runtime.budget.StoreNothing())->ForceResize(bytes);
-  }
-  auto engine = std::make_shared<Engine>(saved.spec, std::move(saved.variables),
-                                         *std::move(footprint), sharding, incarnation, runtime);
-  GP_RETURN_IF_ERROR(AsDamage(engine->store_->Restore(saved)));
-  engine->core_.SetStep(saved.step);
+  const uint64_t bytes = Parameters::FootprintOf(*ShareOf(saved.spec, sharding.shard)).stored;
+  if (!FitsWhenRestored(bytes, runtime.budget))
+    GP_RETURN_IF_ERROR(CheckRoom(saved.spec, sharding.shard, runtime.budget));
+  auto engine = std::make_shared<Engine>(saved.spec, std::move(saved.variables), sharding,
+                                         incarnation, runtime);
+  GP_RETURN_IF_ERROR(AsDamage(engine->share_->Restore(saved)));
   return engine;
 }
 
-uint64_t Engine::GrowthOf(const NamedGradients& gradients) const {
-  const uint64_t most = checks().GrowthOf(gradients, /*exact=*/false);
-  return CheckGrowth(most).ok() ? most : checks().GrowthOf(gradients, /*exact=*/true);
+Part Engine::StagePush(Bundle bundle, Charge reservation, const ModelChecks& checks,
+                       Executor& executor) {
+  const BundleKind kind({std::shared_ptr<void>(), &checks.layout()}, executor);
+  Part part = {.push = Core::Check(kind, std::move(bundle), std::move(reservation))};
+  part.found = {part.push->shape.status(), part.push->type, part.push->gradient.size};
+  return part;
 }
 
-absl::Status Engine::CheckGrowth(uint64_t growth) const {
-  if (growth == 0) return absl::OkStatus();
-  return budget_.CheckRoom(most_growth_ + growth, "a step that creates rows");
+void Engine::ReserveGrowth(Part& push) const {
+  if (!push.found.refusal.ok()) return;
+  Bundle& bundle = push.push->gradient;
+  constexpr char kWhat[] = "a step that creates rows";
+  // Looking the ids up takes time, so they are all taken to be new while memory is so ample that
+  // this cannot crowd another call out.
+  bundle.growth = checks().GrowthOf(bundle.gradients, /*exact=*/false);
+  if (bundle.growth > 0 &&
+      !budget_.CheckRoom(SaturatingMultiply(most_growth_ + bundle.growth, 16), kWhat).ok())
+    bundle.growth = checks().GrowthOf(bundle.gradients, /*exact=*/true);
+  if (bundle.growth == 0) return;
+  push.growth = budget_.StoreNothing();
+  push.found.refusal = budget_.CheckRoom(most_growth_ + bundle.growth, kWhat);
+  if (push.found.refusal.ok()) push.found.refusal = push.growth.Resize(bundle.growth, kWhat);
 }
 
-void Engine::Add(Stamp stamp, Core::Offer& offer) {
-  const Bundle& bundle = offer.gradient;
+Part Engine::StageAssign(NamedTensors values, Charge reservation) {
+  return {.change = [held = Reserved(std::move(values), std::move(reservation))](
+                        Engine& engine, const Order&) mutable {
+    engine.WithShare(
+        [held = std::move(held)](const absl::StatusOr<Share*>& share) {
+          if (share.ok()) (*share)->Assign(std::move(held->first));
+        },
+        engine.variable_bytes_);
+  }};
+}
+
+Part Engine::StageEdit(VariableEdit edit, Charge reservation) {
+  return {.change = [held = Reserved(std::move(edit), std::move(reservation))](
+                        Engine& engine, const Order&) mutable {
+    for (const auto& [name, value] : held->first.values) {
+      if (engine.share_spec_->buffers.contains(name))
+        engine.core_.Amend([name](BundleSum& sum) { sum.Forget(name); });
+    }
+    engine.WithShare(
+        [held = std::move(held)](const absl::StatusOr<Share*>& share) {
+          if (share.ok()) (*share)->Edit(std::move(held->first));
+        },
+        engine.variable_bytes_);
+  }};
+}
+
+Part Engine::StageLoad(ModelState state) const {
+  const int64_t step = state.step;
+  // That leaves room for more steps than can ever be taken.
+  if (step < 0 || step > int64_t{1} << 62)
+    return {.found = {InvalidArgument("the state's step is %d; it must be from 0 to 2^62", step)}};
+  auto loadable = checks().Prepare(std::move(state));
+  if (!loadable.ok()) return {.found = {loadable.status()}};
+  return {
+      .change = [state = *std::move(loadable), step](Engine& engine, const Order& order) mutable {
+        engine.most_growth_ = 0;
+        engine.core_.DropSum();
+        engine.WithShare(
+            [state = std::move(state), step,
+             incarnation = order.incarnation](const absl::StatusOr<Share*>& share) {
+              if (share.ok()) (*share)->Load(*state, step, incarnation);
+            },
+            kMuchWork);
+      }};
+}
+
+void Engine::Apply(const Order& order, Part* part) {
+  switch (order.kind) {
+    case Order::Kind::kAdd:
+      GP_CHECK(part->push);
+      return Add(order, *part->push);
+    case Order::Kind::kDrop:
+      // Freeing memory may set off callbacks, and the caller may hold a lock.
+      if (!part->push) return;
+      return strand_->Queue([dropped = std::make_shared<Core::Offer>(*std::move(part->push))] {});
+    case Order::Kind::kFlush:
+      return Flush(order.count, order.update);
+    case Order::Kind::kChange:
+      return part->change(*this, order);
+    case Order::Kind::kServe:
+    case Order::Kind::kSave:
+      return WithShare(std::exchange(part->serve, nullptr), part->serve_bytes);
+    case Order::Kind::kForget:
+      return;
+  }
+}
+
+void Engine::Add(const Order& order, Core::Offer& offer) {
+  Bundle& bundle = offer.gradient;
+  bundle.discount = order.discount;
+  bundle.is_lent &= order.is_awaited;
+  for (const std::string& buffer : order.outdated) bundle.gradients.erase(buffer);
   most_growth_ += bundle.growth;
-  for (const auto& [name, table] : share_->tables) {
+  for (const auto& [name, table] : share_spec_->tables) {
     const auto gradient = bundle.gradients.find(name);
     if (gradient == bundle.gradients.end()) continue;
     const auto& slices = std::get<IndexedSlices>(gradient->second);
     slice_bytes_ += slices.indices.byte_size() + slices.values.byte_size();
   }
-  GP_CHECK(core_.Apply(stamp, offer).value_or(false));
+  // The coordinator has judged the push, so it is offered with a stamp that is always fresh.
+  GP_CHECK(core_.Apply({.local_step = INT64_MAX}, offer).value_or(false));
 }
 
 void Engine::Flush(int64_t count, Parameters::Update update) {
@@ -135,17 +231,17 @@ void Engine::Flush(int64_t count, Parameters::Update update) {
 
 void Engine::EndStep(BundleSum sum, int64_t count, const Parameters::Update& update) {
   if (!broken_->ok()) return;
-  const std::shared_ptr<Parameters::Ending> ending = store_->BeginEnding(std::move(sum), update);
-  if (!sum_squares_ || !update.max_norm) return store_->Flush(*ending, count, std::nullopt);
+  const std::shared_ptr<Parameters::Ending> ending = share_->BeginEnding(std::move(sum), update);
+  if (!sum_squares_ || !update.max_norm) return share_->Flush(*ending, count, std::nullopt);
 
-  const double squares = store_->parameters().SquaresOf(*ending);
+  const double squares = share_->parameters().SquaresOf(*ending);
   {
     MutexLock lock(mu_);
     *broken_ = abandoned_;
     if (!broken_->ok()) return;
     strand_->Suspend();
-    rest_of_step_ = [store = store_, ending, count](double norm) {
-      store->Flush(*ending, count, norm);
+    rest_of_step_ = [share = share_, ending, count](double norm) {
+      share->Flush(*ending, count, norm);
     };
   }
   sum_squares_(squares, [weak = weak_from_this()](double total) {
@@ -178,55 +274,26 @@ void Engine::Abandon(const absl::Status& reason) {
   ResumeStep(std::nullopt);
 }
 
-void Engine::Assign(std::shared_ptr<Charged<NamedTensors>> values) {
-  WithStore(
-      [values = std::move(values)](const absl::StatusOr<Store*>& store) {
-        if (store.ok()) (*store)->Assign(std::move(values->value));
-      },
-      variable_bytes_);
-}
-
-void Engine::Edit(std::shared_ptr<Charged<VariableEdit>> edit) {
-  for (const auto& [name, value] : edit->value.values) {
-    if (share_->buffers.contains(name)) core_.Amend([name](BundleSum& sum) { sum.Forget(name); });
-  }
-  WithStore(
-      [edit = std::move(edit)](const absl::StatusOr<Store*>& store) {
-        if (store.ok()) (*store)->Edit(std::move(edit->value));
-      },
-      variable_bytes_);
-}
-
-void Engine::Load(std::shared_ptr<Parameters::Loadable> state, int64_t step, uint64_t incarnation) {
-  most_growth_ = 0;
-  core_.Reincarnate(incarnation, step);
-  WithStore(
-      [state = std::move(state), step, incarnation](const absl::StatusOr<Store*>& store) {
-        if (store.ok()) (*store)->Load(*state, step, incarnation);
-      },
-      kMuchWork);
-}
-
-void Engine::WithStore(Task task, size_t bytes) {
+void Engine::WithShare(Task task, size_t bytes) {
   strand_->Queue(
       [self = shared_from_this(), task = std::move(task)] {
         if (!self->broken_->ok()) return task(*self->broken_);
         try {
-          task(self->store_.get());
+          task(self->share_.get());
         } catch (const std::bad_alloc&) {
-          if (self->store_->is_torn()) self->break_();
+          if (self->share_->is_torn()) self->break_();
           task(OutOfMemory());
         }
       },
       bytes);
 }
 
-void Engine::Freeze(OnFrozen done) {
-  WithStore([this, done = std::move(done)](const absl::StatusOr<Store*>& store) {
-    if (!store.ok()) return done(store.status());
+Part Engine::StageFreeze(OnFrozen done) {
+  return {.serve = [this, done = std::move(done)](const absl::StatusOr<Share*>& share) {
+    if (!share.ok()) return done(share.status());
     FrozenModel frozen = {.saved = {.spec = *spec_}};
     const auto charge = std::make_shared<Charge>();
-    const Parameters::Tables tables = (*store)->Freeze(frozen.saved, *charge);
+    const Parameters::Tables tables = (*share)->Freeze(frozen.saved, *charge);
     ++freezes_;
     for (const auto& [name, table] : tables) frozen.tables[name] = BatchesOf(table);
     const auto thaw = [self = shared_from_this(), tables, freeze = freezes_] {
@@ -235,7 +302,7 @@ void Engine::Freeze(OnFrozen done) {
     };
     frozen.hold = {this, [charge, thaw, strand = strand_](const void*) { strand->Run(thaw); }};
     done(std::move(frozen));
-  });
+  }};
 }
 
 std::function<void(FrozenModel::OnRows)> Engine::BatchesOf(std::shared_ptr<EmbeddingTable> table) {

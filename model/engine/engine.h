@@ -1,4 +1,4 @@
-// Carries out decisions on one shard's share of a model.
+// Carries out orders on one shard's share of a model.
 #pragma once
 
 #include <atomic>
@@ -10,10 +10,11 @@
 #include <string>
 
 #include "accumulator/conditional_accumulator.h"
-#include "model/decision.h"
 #include "model/engine/bundle.h"
-#include "model/engine/store.h"
+#include "model/engine/order.h"
+#include "model/engine/share.h"
 #include "model/saved.h"
+#include "spec/placement.h"
 
 namespace gradpool {
 
@@ -27,29 +28,34 @@ struct FrozenModel {
   std::shared_ptr<const void> hold;  // Counts the memory, and keeps the tables' snapshots going.
 };
 
-// The sum of the step in progress, the store, and the strand on which both are worked on. It
-// decides nothing: on shard 0 a HostedModel drives it, and on the others shard 0's announcements
-// do.
+// Which share of a model this is. `sum_squares` hands in the share's sum of a gradient's squares,
+// and has `resume` called with that of all shards. A cluster of one needs none.
+struct Sharding {
+  Shard shard;
+  std::function<void(double squares, std::function<void(double)> resume)> sum_squares;
+};
+
+// The sum of the step in progress, the share, and the strand on which both are worked on. It stages
+// the parts of calls and carries out orders, in the same way on every shard. It decides nothing.
 //
-// Thread-safe, but work is done in the order of the calls, so one driver must make them in turn.
-// They only queue it: the driver then drains the strand.
+// Thread-safe. If a change runs out of memory halfway, or a step can never learn its norm, the
+// share is broken, and every later task gets that failure in its place.
 class Engine : public std::enable_shared_from_this<Engine> {
  public:
-  using Core = ConditionalAccumulator<BundleKind>;
-  using Task = std::function<void(absl::StatusOr<Store*>)>;
+  using Task = std::function<void(absl::StatusOr<Share*>)>;
   using OnFrozen = std::function<void(absl::StatusOr<FrozenModel>)>;
 
-  // Work whose size only the store knows.
+  // Work whose size only the share knows.
   static constexpr size_t kMuchWork = SIZE_MAX;
 
-  // Charges the budget for one shard's share of a valid spec, whose variables may be outlines.
-  static absl::StatusOr<Charge> ChargeFor(const ModelSpec& spec, Shard shard, MemoryBudget& budget);
+  // Whether the budget has room for one shard's share of a valid spec.
+  static absl::Status CheckRoom(const ModelSpec& spec, Shard shard, const MemoryBudget& budget);
   // Whether `pieces`, which may be outlines, are that share of its variables.
   static absl::Status CheckPieces(const ModelSpec& spec, Shard shard, const NamedTensors& pieces);
 
-  // Takes over pieces that have passed CheckPieces.
-  Engine(const ModelSpec& spec, NamedTensors pieces, Charge footprint, const Sharding& sharding,
-         uint64_t incarnation, const Runtime& runtime);
+  // Takes over pieces that have passed CheckPieces. It is charged for whether or not there is room.
+  Engine(const ModelSpec& spec, NamedTensors pieces, const Sharding& sharding, uint64_t incarnation,
+         const Runtime& runtime);
   // Reads the tables' batches, and so may take long.
   static absl::StatusOr<std::shared_ptr<Engine>> Restore(SavedModel& saved,
                                                          const Sharding& sharding,
@@ -59,36 +65,41 @@ class Engine : public std::enable_shared_from_this<Engine> {
   // Of the whole model as it was created, with outlines for variables.
   const std::shared_ptr<const ModelSpec>& spec() const { return spec_; }
   // These know only of this shard's share.
-  const Parameters& checks() const { return store_->parameters(); }
-  Store::Usage usage() const { return store_->usage(); }
-
-  Core& core() { return core_; }
+  const Parameters& checks() const { return share_->parameters(); }
+  Share::Usage usage() const { return share_->usage(); }
   Strand& strand() { return *strand_; }
 
-  // About the most memory that valid gradients add by creating rows. It looks their ids up only if
-  // they would not fit were all new. Call it with no lock held.
-  uint64_t GrowthOf(const NamedGradients& gradients) const;
-  // Whether that fits beside the step's other pushes. Once accepted they must be applied.
-  absl::Status CheckGrowth(uint64_t growth) const;
-  // Requires that the core would admit it.
-  void Add(Stamp stamp, Core::Offer& offer);
-  // Ends the step, or for a model with no optimizer readies its gradient. `count` were added.
-  void Flush(int64_t count, Parameters::Update update);
-  // `values` have passed CheckAssign.
-  void Assign(std::shared_ptr<Charged<NamedTensors>> values);
-  // `edit` has passed CheckEdit. It overrides what the step's pushes so far have for a buffer.
-  void Edit(std::shared_ptr<Charged<VariableEdit>> edit);
-  // Drops the step in progress.
-  void Load(std::shared_ptr<Parameters::Loadable> state, int64_t step, uint64_t incarnation);
+  // ---- Staging, with no lock held. What is wrong goes into the part's findings. ----
+
+  // `reservation` is the memory that the tensors take, and lasts for as long as they do.
+  static Part StagePush(Bundle bundle, Charge reservation, const ModelChecks& checks,
+                        Executor& executor);
+  // Sets memory aside for the rows that a push may create. Once it counts, they cannot be refused.
+  void ReserveGrowth(Part& push) const;
+  // For values that have passed CheckAssign.
+  static Part StageAssign(NamedTensors values, Charge reservation);
+  // For an edit that has passed CheckEdit. It overrides what the step's pushes have for a buffer.
+  static Part StageEdit(VariableEdit edit, Charge reservation);
+  // It drops the step in progress.
+  Part StageLoad(ModelState state) const;
+  Part StageFreeze(OnFrozen done);
+
+  // ---- Carrying out. These only queue work, and the caller then drains the strand. ----
+
+  // `part` is that of the order's call, and is used up. Orders must be applied one at a time.
+  void Apply(const Order& order, Part* part);
   // If the task runs out of memory, it runs again with that failure.
-  void WithStore(Task task, size_t bytes = 0);
-  void Freeze(OnFrozen done);
+  void WithShare(Task task, size_t bytes = 0);
 
   // Gives up waiting for the other shards, now and later. If a step is then left half done, all
   // tasks after it fail with `reason`. Call it with no lock held.
   void Abandon(const absl::Status& reason);
 
  private:
+  using Core = ConditionalAccumulator<BundleKind>;
+
+  void Add(const Order& order, Core::Offer& offer);
+  void Flush(int64_t count, Parameters::Update update);
   void EndStep(BundleSum sum, int64_t count, const Parameters::Update& update);
   // So that tables which fill the budget can still take steps of this size, and so evict rows.
   void KeepRoomForSlices(uint64_t bytes);
@@ -97,12 +108,12 @@ class Engine : public std::enable_shared_from_this<Engine> {
   std::function<void(FrozenModel::OnRows)> BatchesOf(std::shared_ptr<EmbeddingTable> table);
 
   const std::shared_ptr<const ModelSpec> spec_;
-  const std::shared_ptr<const ModelSpec> share_;
+  const std::shared_ptr<const ModelSpec> share_spec_;
   const size_t variable_bytes_;
-  const SumSquares sum_squares_;
+  const decltype(Sharding::sum_squares) sum_squares_;
   MemoryBudget& budget_;
   const std::shared_ptr<Strand> strand_;
-  const std::shared_ptr<Store> store_;
+  const std::shared_ptr<Share> share_;
   Core core_;
   std::atomic<uint64_t> most_growth_ = 0;  // Of the tables in this step, in bytes.
   std::atomic<uint64_t> slice_bytes_ = 0;  // Of this step's pushes for tables.

@@ -43,10 +43,11 @@ Tensor Materialize(const ReducedGradient& gradient, double factor, DType dtype, 
 
 }  // namespace
 
-struct Parameters::Job {
-  static Blocks BlocksOf(const std::vector<Job>& jobs) {
+struct Parameters::Target {
+  static Blocks BlocksOf(const std::vector<Target>& targets) {
     Blocks blocks;
-    for (size_t i = 0; i < jobs.size(); ++i) blocks.Add(i, jobs[i].gradient.size(), jobs[i].unit);
+    for (size_t i = 0; i < targets.size(); ++i)
+      blocks.Add(i, targets[i].gradient.size(), targets[i].unit);
     return blocks;
   }
 
@@ -60,7 +61,7 @@ struct Parameters::Job {
 struct Parameters::Ending {
   Update update;
   BundleSum::Totals totals;
-  std::vector<Job> jobs;  // They point into the totals.
+  std::vector<Target> targets;  // They point into the totals.
 };
 
 Parameters::Footprint Parameters::FootprintOf(const ModelSpec& spec) {
@@ -132,10 +133,10 @@ double Parameters::DivisorOf(const StepSummary& summary) const {
   return layout_.spec().reduction == Reduction::kMean ? summary.weight : 1;
 }
 
-std::vector<Parameters::Job> Parameters::JobsFor(std::vector<GradientSum>& gradients,
-                                                 double divisor) const {
-  std::vector<Job> jobs;
-  jobs.reserve(gradients.size());
+std::vector<Parameters::Target> Parameters::TargetsFor(std::vector<GradientSum>& gradients,
+                                                       double divisor) const {
+  std::vector<Target> targets;
+  targets.reserve(gradients.size());
   for (size_t number = 0; number < gradients.size(); ++number) {
     const Layout::Entry& entry = layout_[number];
     if (gradients[number].empty() || entry.is_buffer()) continue;
@@ -144,39 +145,41 @@ std::vector<Parameters::Job> Parameters::JobsFor(std::vector<GradientSum>& gradi
         entry.role == Role::kTrained && rule != nullptr && !rule->TouchesOnlyNamedRows();
     ReducedGradient gradient(entry, gradients[number], divisor, densify, executor_);
     const bool by_rows = gradient.indices() != nullptr || (rule != nullptr && rule->rowwise);
-    jobs.push_back({number, std::move(gradient), by_rows ? entry.row_size : 1});
+    targets.push_back({number, std::move(gradient), by_rows ? entry.row_size : 1});
   }
-  return jobs;
+  return targets;
 }
 
-double Parameters::Train(std::vector<Job>& jobs, int64_t step, double clip_factor) {
+double Parameters::Train(std::vector<Target>& targets, int64_t step, double clip_factor) {
   RuleAtStep rule;
   Tally tally;  // Before the update of `rule`.
   bool late_momentum = false;
-  for (Job& job : jobs) {
-    GP_CHECK(rule_of_[job.number] != nullptr);
-    if (job.number < variables_.size()) {
-      job.target = &variables_[job.number];
+  for (Target& target : targets) {
+    GP_CHECK(rule_of_[target.number] != nullptr);
+    if (target.number < variables_.size()) {
+      target.target = &variables_[target.number];
     } else {
-      job.target = tables_[job.number - variables_.size()].get();
+      target.target = tables_[target.number - variables_.size()].get();
     }
     // Neighbours mostly share these, and so the powers need computing only once.
-    if (rule.rule != rule_of_[job.number] || tally != job.target->tally()) {
-      tally = job.target->tally();
-      rule = PrepareUpdate(*rule_of_[job.number], step, tally);
+    if (rule.rule != rule_of_[target.number] || tally != target.target->tally()) {
+      tally = target.target->tally();
+      rule = PrepareUpdate(*rule_of_[target.number], step, tally);
       rule.gradient_factor = clip_factor;
-      late_momentum |= rule.rule->momentum != 0 && FirstRuleOf(layout_[job.number])->momentum == 0;
+      late_momentum |=
+          rule.rule->momentum != 0 && FirstRuleOf(layout_[target.number])->momentum == 0;
     }
-    job.rule = rule;
-    job.target->BeginUpdate(job.rule, job.gradient.indices(), executor_);
+    target.rule = rule;
+    target.target->BeginUpdate(target.rule, target.gradient.indices(), executor_);
   }
-  const double squares = Job::BlocksOf(jobs).Sum(executor_, [&](const Blocks::Block& block) {
-    const Job& job = jobs[block.item];
-    return job.gradient.Read(block, job.unit, [&](size_t begin, size_t count, const std::byte* in) {
-      job.target->Update(begin, count, in);
-    });
+  const double squares = Target::BlocksOf(targets).Sum(executor_, [&](const Blocks::Block& block) {
+    const Target& target = targets[block.item];
+    return target.gradient.Read(block, target.unit,
+                                [&](size_t begin, size_t count, const std::byte* in) {
+                                  target.target->Update(begin, count, in);
+                                });
   });
-  for (const Job& job : jobs) job.target->EndUpdate();
+  for (const Target& target : targets) target.target->EndUpdate();
   if (late_momentum) ChargeForLateMomentum();
   return std::sqrt(squares);
 }
@@ -220,14 +223,14 @@ std::shared_ptr<Parameters::Ending> Parameters::BeginEnding(BundleSum sum, const
   const bool steady = update.max_norm || !layout_.spec().optimizer;
   auto ending =
       std::make_shared<Ending>(Update{update.step, {}, update.max_norm}, sum.Finish(steady));
-  ending->jobs = JobsFor(ending->totals.gradients, DivisorOf(ending->totals.summary));
+  ending->targets = TargetsFor(ending->totals.gradients, DivisorOf(ending->totals.summary));
   return ending;
 }
 
 double Parameters::SquaresOf(const Ending& ending) const {
-  return Job::BlocksOf(ending.jobs).Sum(executor_, [&](const Blocks::Block& block) {
-    const Job& job = ending.jobs[block.item];
-    return job.gradient.Read(block, job.unit, [](size_t, size_t, const std::byte*) {});
+  return Target::BlocksOf(ending.targets).Sum(executor_, [&](const Blocks::Block& block) {
+    const Target& target = ending.targets[block.item];
+    return target.gradient.Read(block, target.unit, [](size_t, size_t, const std::byte*) {});
   });
 }
 
@@ -236,7 +239,7 @@ StepSummary Parameters::Apply(Ending& ending, std::optional<double> norm) {
   auto& [gradients, summary] = ending.totals;
   if (update.max_norm && !norm) norm = std::sqrt(SquaresOf(ending));
   summary.grad_norm =
-      Train(ending.jobs, update.step, ClipFactor(norm.value_or(0), update.max_norm));
+      Train(ending.targets, update.step, ClipFactor(norm.value_or(0), update.max_norm));
   Overwrite(NewBuffers(gradients));
   for (const auto& table : tables_) table->EndStep(update.step);
   return std::move(summary);
@@ -244,7 +247,7 @@ StepSummary Parameters::Apply(Ending& ending, std::optional<double> norm) {
 
 StepGradient Parameters::Reduce(Ending& ending, std::optional<double> norm) {
   const Update& update = ending.update;
-  const std::vector<Job>& jobs = ending.jobs;
+  const std::vector<Target>& targets = ending.targets;
   auto& [gradients, summary] = ending.totals;
   summary.grad_norm = std::sqrt(SquaresOf(ending));
   const double clip_factor = ClipFactor(norm.value_or(summary.grad_norm), update.max_norm);
@@ -252,13 +255,13 @@ StepGradient Parameters::Reduce(Ending& ending, std::optional<double> norm) {
   StepGradient result = {std::move(summary), update.step};
   pending_ = {update.step, NewBuffers(gradients), {}, budget_.StoreNothing()};
   uint64_t pending_bytes = 0;
-  for (const Job& job : jobs) {
-    const Layout::Entry& entry = layout_[job.number];
-    const Tensor* indices = job.gradient.indices();
-    const bool callers = rule_of_[job.number] == nullptr;
+  for (const Target& target : targets) {
+    const Layout::Entry& entry = layout_[target.number];
+    const Tensor* indices = target.gradient.indices();
+    const bool callers = rule_of_[target.number] == nullptr;
     Tensor values = Materialize(
-        job.gradient, clip_factor, callers ? entry.dtype : WideType(entry.dtype),
-        indices ? entry.ShapeOfRows(indices->size()) : entry.shape, job.unit, executor_);
+        target.gradient, clip_factor, callers ? entry.dtype : WideType(entry.dtype),
+        indices ? entry.ShapeOfRows(indices->size()) : entry.shape, target.unit, executor_);
     if (indices == nullptr) {
       result.gradients.emplace(entry.name, std::move(values));
     } else if (callers) {
@@ -267,8 +270,8 @@ StepGradient Parameters::Reduce(Ending& ending, std::optional<double> norm) {
       result.gradients.emplace(entry.name, IndexedSlices{*indices, std::move(values), dense_shape});
     } else {
       pending_->gradients.resize(layout_.size());
-      pending_->gradients[job.number].sparse.Add({*indices, std::move(values)}, 1);
-      pending_bytes += pending_->gradients[job.number].sparse.byte_size();
+      pending_->gradients[target.number].sparse.Add({*indices, std::move(values)}, 1);
+      pending_bytes += pending_->gradients[target.number].sparse.byte_size();
     }
   }
   pending_->charge.ForceResize(pending_bytes);
@@ -277,8 +280,8 @@ StepGradient Parameters::Reduce(Ending& ending, std::optional<double> norm) {
 
 void Parameters::Assign(NamedTensors values) {
   if (std::optional<Pending> pending = std::exchange(pending_, std::nullopt)) {
-    std::vector<Job> jobs = JobsFor(pending->gradients, 1);
-    Train(jobs, pending->step, 1);
+    std::vector<Target> targets = TargetsFor(pending->gradients, 1);
+    Train(targets, pending->step, 1);
     Overwrite(std::move(pending->buffers));
     for (const auto& table : tables_) table->EndStep(pending->step);
   }

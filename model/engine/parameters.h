@@ -127,7 +127,7 @@ class Parameters : public ModelChecks {
     Charge charge;
   };
   // A gradient on its way to a variable or table.
-  struct Job;
+  struct Target;
 
   // Copies those of a call's tensors that others can see, or that would keep much else alive.
   static void Detach(NamedTensors& values, uint64_t other_bytes = 0);
@@ -136,9 +136,9 @@ class Parameters : public ModelChecks {
   std::map<std::string, NamedTensors> OptimizerState() const;
   uint64_t DenseBytes() const;
   double DivisorOf(const StepSummary& summary) const;
-  std::vector<Job> JobsFor(std::vector<GradientSum>& gradients, double divisor) const;
+  std::vector<Target> TargetsFor(std::vector<GradientSum>& gradients, double divisor) const;
   // Returns the gradients' norm.
-  double Train(std::vector<Job>& jobs, int64_t step, double clip_factor);
+  double Train(std::vector<Target>& targets, int64_t step, double clip_factor);
   // The values that a step gives its buffers, but for any that overflowed.
   NamedTensors NewBuffers(std::vector<GradientSum>& gradients) const;
   void Overwrite(NamedTensors values);

@@ -22,7 +22,6 @@ struct Version : StepSummary {
 struct Reading {
   std::shared_ptr<const Version> version;
   Loan loan;
-  News news;  // Only shard 0 has any.
 };
 
 // Lets a step go ahead without waiting for readers, and a reader without waiting for another.

@@ -7,6 +7,7 @@
 #include <span>
 
 #include "base/status.h"
+#include "spec/hyperparameters.h"
 #include "spec/optimizer_kinds.h"
 #include "tensor/blocks.h"
 #include "tensor/kernels.h"
@@ -18,9 +19,7 @@ constexpr double kRoomForOthers = 1e6;
 
 // Whether the optimizer keeps squares of gradients.
 bool KeepsSquares(const Layout::Entry& entry, const ModelSpec& spec) {
-  const auto table = spec.tables.find(entry.name);
-  const bool has_own = table != spec.tables.end() && table->second.optimizer;
-  const std::optional<Optimizer>& optimizer = has_own ? table->second.optimizer : spec.optimizer;
+  const std::optional<Optimizer>& optimizer = Declared(spec, entry.name);
   return optimizer &&
          std::ranges::any_of(FindOptimizer(optimizer->kind)->slots, &SlotDescription::has_squares);
 }

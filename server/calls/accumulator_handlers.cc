@@ -2,7 +2,7 @@
 #include <type_traits>
 
 #include "base/random.h"
-#include "server/calls/handlers.h"
+#include "server/calls/methods.h"
 #include "server/saving/checkpointer.h"
 #include "spec/comparison.h"
 #include "spec/validation.h"
@@ -23,7 +23,7 @@ absl::Status WithAccumulator(const Hosted& hosted, Body body) {
 template <typename Body>
 absl::Status WithAccumulator(const std::string& name, Call& call, Body body) {
   call.SetSubject("accumulator", name);
-  GP_ASSIGN_OR_RETURN(const Hosted hosted, call.host().registry.Find(name));
+  GP_ASSIGN_OR_RETURN(const Hosted hosted, call.daemon().registry.Find(name));
   return WithAccumulator(hosted, body);
 }
 
@@ -46,11 +46,11 @@ absl::Status Apply(HostedAccumulator<Kind>& accumulator, const v1::ApplyRequest&
     GP_ASSIGN_OR_RETURN(admission, accumulator.Apply(call.id(), stamp, std::move(*gradient),
                                                      call.TakeReservation()));
   }
-  return AnswerWith(call, [&](v1::AnyResponse& message) {
-    message.mutable_apply()->set_accepted(admission->accepted);
-    message.mutable_apply()->set_global_step(admission->step);
-    message.mutable_apply()->set_incarnation(admission->incarnation);
-  });
+  v1::ApplyResponse& response = *call.reply().message.mutable_apply();
+  response.set_accepted(admission->accepted);
+  response.set_global_step(admission->step);
+  response.set_incarnation(admission->incarnation);
+  return Answered(call);
 }
 
 template <typename Kind>
@@ -77,23 +77,23 @@ absl::Status Handle(const v1::OpenAccumulatorRequest& request, const CallPtr& ca
   GP_ASSIGN_OR_RETURN(const AccumulatorSpec spec, wire::Decode(request.spec()));
   GP_RETURN_IF_ERROR(Validate(spec));
   const bool sparse = request.spec().sparse();
-  Host& host = call->host();
-  GP_ASSIGN_OR_RETURN(const auto opened, host.registry.Open(request.name(), call->id(), [&] {
-    return sparse ? Hosted(HostedSparse::Create(spec, RandomId(), host.runtime))
-                  : Hosted(HostedDense::Create(spec, RandomId(), host.runtime));
+  Daemon& daemon = call->daemon();
+  GP_ASSIGN_OR_RETURN(const auto opened, daemon.registry.Open(request.name(), call->id(), [&] {
+    return sparse ? Hosted(HostedSparse::Create(spec, RandomId(), daemon.runtime))
+                  : Hosted(HostedDense::Create(spec, RandomId(), daemon.runtime));
   }));
   GP_RETURN_IF_ERROR(CheckCreated(*opened, request.must_create()));
-  if (opened->created) host.checkpointer->Soon();
+  if (opened->created) daemon.checkpointer->Soon();
   return WithAccumulator(opened->hosted, [&](const auto& accumulator) {
     if (accumulator->Info().sparse != sparse) {
       return InvalidArgument("it is %s, but this call asks for a %s one", KindOf(opened->hosted),
                              sparse ? "sparse" : "dense");
     }
     GP_RETURN_IF_ERROR(CheckJoin(accumulator->spec(), spec));
-    return AnswerWith(*call, [&](v1::AnyResponse& message) {
-      message.mutable_open_accumulator()->set_created(opened->created);
-      message.mutable_open_accumulator()->set_incarnation(accumulator->incarnation());
-    });
+    v1::OpenAccumulatorResponse& response = *call->reply().message.mutable_open_accumulator();
+    response.set_created(opened->created);
+    response.set_incarnation(accumulator->incarnation());
+    return Answered(*call);
   });
 }
 
@@ -112,7 +112,7 @@ absl::Status Handle(const v1::TakeRequest& request, const CallPtr& call) {
 absl::Status Handle(const v1::SetGlobalStepRequest& request, const CallPtr& call) {
   return WithAccumulator(request.name(), *call, [&](const auto& accumulator) {
     GP_RETURN_IF_ERROR(accumulator->SetGlobalStep(call->id(), request.step()));
-    return AnswerWith(*call, [](v1::AnyResponse& message) { message.mutable_set_global_step(); });
+    return Answered(*call);
   });
 }
 
@@ -120,9 +120,8 @@ absl::Status Handle(const v1::DescribeAccumulatorRequest& request, const CallPtr
   return WithAccumulator(request.name(), *call, [&](const auto& accumulator) {
     AccumulatorInfo info = accumulator->Info();
     info.name = request.name();
-    return AnswerWith(*call, [&](v1::AnyResponse& message) {
-      wire::Encode(info, *message.mutable_describe_accumulator()->mutable_info());
-    });
+    wire::Encode(info, *call->reply().message.mutable_describe_accumulator()->mutable_info());
+    return Answered(*call);
   });
 }
 

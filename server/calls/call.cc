@@ -3,14 +3,15 @@
 #include <algorithm>
 #include <utility>
 
+#include "absl/strings/strip.h"
 #include "base/memory/out_of_memory.h"
 #include "base/retry.h"
 #include "base/text/text.h"
 #include "base/threads/strand.h"
 #include "model/sizes.h"
-#include "server/calls/handlers.h"
+#include "server/calls/methods.h"
 #include "server/calls/routing.h"
-#include "server/network/links.h"
+#include "server/network/peers.h"
 #include "wire/frames/gradients.h"
 #include "wire/messages/any_request.h"
 
@@ -25,53 +26,31 @@ constexpr absl::Duration kOverdueNoticeEvery = absl::Milliseconds(200);
 // Even a call that may not wait needs time for its parts to meet.
 constexpr absl::Duration kShortestSplitTimeout = absl::Milliseconds(400);
 
+constexpr uint64_t kReadersLaneBit = uint64_t{1} << 63;
+
 // NaN counts as 0.
 absl::Duration Seconds(double seconds) { return absl::Seconds(seconds > 0 ? seconds : 0); }
 
 }  // namespace
 
-const std::string* ModelToSplit(const v1::AnyRequest& request) {
-  using Any = v1::AnyRequest;
-  switch (request.method_case()) {
-    case Any::kOpenModel:
-      return request.open_model().has_spec() ? &request.open_model().name() : nullptr;
-    case Any::kPush:
-      return &request.push().name();
-    case Any::kPull:
-      return &request.pull().name();
-    case Any::kStep:
-      return &request.step().push().name();
-    case Any::kLookup:
-      return &request.lookup().name();
-    case Any::kImportRows:
-      return &request.import_rows().name();
-    case Any::kExportRows:
-      return &request.export_rows().name();
-    case Any::kTakeGradient:
-      return &request.take_gradient().name();
-    case Any::kAssign:
-      return &request.assign().name();
-    case Any::kEdit:
-      return &request.edit().name();
-    case Any::kGetState:
-      return &request.get_state().name();
-    case Any::kLoadState:
-      return &request.load_state().name();
-    default:
-      return nullptr;
-  }
-}
-
-Call::Call(Host& host, std::shared_ptr<Caller> caller, Arrival arrival)
-    : host_(host),
+Call::Call(Daemon& daemon, std::shared_ptr<Caller> caller, Arrival arrival)
+    : daemon_(daemon),
       caller_(std::move(caller)),
       arrival_(std::move(arrival)),
+      method_(MethodOf(arrival_.request)),
       tensor_bytes_(SaturatingAdd(arrival_.payload_size, wire::UnpackedBytes(arrival_.request))),
-      began_(host.runtime.clock.Now()),
-      next_notice_(began_ + host.options.notice_every),
-      alarm_(host.runtime.clock) {
+      began_(daemon.runtime.clock.Now()),
+      next_notice_(began_ + daemon.options.notice_every),
+      reply_(std::make_shared<Reply>(v1::AnyResponse(), wire::PayloadWriter(arrival_.reply_mode))),
+      alarm_(daemon.runtime.clock) {
   const v1::Call& call = *wire::CallOf(arrival_.request);
-  id_ = {call.lane(), call.sequence(), call.attempt(), Seconds(call.silence_seconds())};
+  id_ = {call.lane(), call.sequence(), call.attempt(), Seconds(call.silence_seconds()),
+         method_.Is(Method::kRemembered)};
+  // Whoever names a lane ends the call that is on it, so readers have lanes of their own.
+  if (id_.lane != 0) {
+    id_.lane = is_reader() ? id_.lane | kReadersLaneBit
+                           : std::max<uint64_t>(id_.lane & ~kReadersLaneBit, 1);
+  }
   origin_ = call.origin();
   shard_ = {static_cast<int>(call.shard()), static_cast<int>(std::max(call.shards(), 1U))};
   deadline_ = began_ + arrival_.transport_timeout;
@@ -84,6 +63,7 @@ void Call::Start(bool payload_has_come) {
   alarm_.OnRing([weak = weak_from_this()] {
     if (const auto self = weak.lock()) self->caller_->Post([self] { self->CheckOnWait(); }, 0);
   });
+  if (const absl::Status status = CheckAccess(); !status.ok()) return End(status);
   if (const absl::Status status = CountAsWaiter(); !status.ok()) return End(status);
   if (!payload_has_come) {
     is_preview_ = true;
@@ -93,7 +73,7 @@ void Call::Start(bool payload_has_come) {
   if (!is_split()) return Proceed();
   // Parts wait for memory in the order of the shards, or two calls could each hold what the other
   // needs. This one did not wait its turn, and is here already.
-  MemoryBudget& budget = host_.runtime.budget;
+  MemoryBudget& budget = daemon_.runtime.budget;
   // Only unpacking takes memory that is not in use already.
   if (tensor_bytes_ > arrival_.payload_size) {
     if (const absl::Status status = budget.CheckCouldReserve(tensor_bytes_); !status.ok())
@@ -103,80 +83,91 @@ void Call::Start(bool payload_has_come) {
   caller_->ReceivePayload();
 }
 
-absl::Status Call::CountAsWaiter() {
-  if (!MayWait(request()) || host_.follower != nullptr) return absl::OkStatus();
-  waiters_ = IsReader() ? &host_.waiting_readers : &host_.waiters;
-  // A retry is let through: its first attempt may have counted, and it must be told so.
-  if (++*waiters_ <= host_.options.max_waiters || id_.attempt > 0) return absl::OkStatus();
-  return Failure(absl::StatusCode::kResourceExhausted,
-                 "%d calls are waiting, which is the limit (--max-waiters)",
-                 host_.options.max_waiters);
+absl::Status Call::CheckAccess() const {
+  if (!is_reader() || method_.Is(Method::kForReaders)) return absl::OkStatus();
+  if (method_.denial != nullptr) return ReadOnly(method_.denial);
+  const auto* field = v1::AnyRequest::descriptor()->FindFieldByNumber(request().method_case());
+  return ReadOnly(std::string(absl::StripSuffix(field->message_type()->name(), "Request")));
 }
 
-bool Call::IsReader() const {
-  if (arrival_.access != Access::kFull) return true;
-  if (!request().has_pull()) return false;
-  const auto model = host_.registry.FindModel(request().pull().name());
-  return !model.ok() || !(*model)->HasLease(request().pull().worker());
+absl::Status Call::CountAsWaiter() {
+  if (!method_.Is(Method::kWaits) || daemon_.shard.index != 0) return absl::OkStatus();
+  bool is_worker = !is_reader();
+  if (is_worker && request().has_pull()) {
+    const auto model = daemon_.registry.FindModel(request().pull().name());
+    is_worker = model.ok() && (*model)->Inspect([&](const Job& job) {
+      const gradpool::Worker* puller = job.roster.Find(request().pull().worker());
+      return puller != nullptr && puller->holds_lease;
+    });
+  }
+  waiters_ = is_worker ? &daemon_.waiters : &daemon_.waiting_readers;
+  // A retry is let through: its first attempt may have counted, and it must be told so.
+  if (++*waiters_ <= daemon_.options.max_waiters || id_.attempt > 0) return absl::OkStatus();
+  return Failure(absl::StatusCode::kResourceExhausted,
+                 "%d calls are waiting, which is the limit (--max-waiters)",
+                 daemon_.options.max_waiters);
 }
 
 void Call::Proceed() {
+  wait_.reset();
   const uint64_t inline_size = arrival_.inline_size < kUnbudgetedBytes ? 0 : arrival_.inline_size;
   Reserve(SaturatingAdd(tensor_bytes_, inline_size), [this](Charge charge) {
     reservation_ = std::move(charge);
     caller_->ReceivePayload();
+    return absl::OkStatus();
   });
 }
 
 void Call::Received(wire::PayloadReader payload) {
-  host_.bytes_received += arrival_.payload_size;
+  daemon_.bytes_received += arrival_.payload_size;
   is_preview_ = false;
   payload_ = std::move(payload);
   RunHandler();
 }
 
-void Call::Suspend(Wait wait) {
-  is_suspended_ = true;
-  wait_ = std::move(wait);
-  alarm_.NoLaterThan(std::min(std::max(deadline_, began_ + kShortestSplitTimeout), next_notice_));
-}
-
-void Call::Resume() {
-  is_suspended_ = false;
-  was_resumed_ = true;
-  wait_.reset();
-  RunHandler();
-}
-
 void Call::RunHandler() {
-  const size_t bytes = MayBlock(request()) ? SIZE_MAX : is_preview_ ? 0 : tensor_bytes_;
-  caller_->Post(
-      [self = shared_from_this()] {
-        if (self->ended_) return;
-        // A preview may bring in a payload that was at hand, which the next run then needs.
-        const bool was_preview = self->is_preview_;
-        const absl::Status status = UnlessOutOfMemory([&] { return Route(self); });
-        if (!status.ok()) self->End(status);
-        if (!was_preview && !self->is_suspended_) self->payload_ = {};
-      },
-      bytes);
+  // A preview may bring in a payload that was at hand, which the next run then needs.
+  const auto route = [this, is_preview = is_preview_] {
+    absl::Status status = Route(shared_from_this());
+    if (!is_preview) payload_ = {};
+    return status;
+  };
+  Run(route, is_preview_ ? 0 : tensor_bytes_);
 }
 
-void Call::Reserve(uint64_t bytes, const std::function<void(Charge)>& then) {
-  if (bytes < kUnbudgetedBytes) return then({});
-  MemoryBudget& budget = host_.runtime.budget;
-  if (auto charge = budget.TryReserve(bytes, "this call"); charge.ok())
-    return then(*std::move(charge));
+void Call::Run(std::function<absl::Status()> handler, size_t bytes) {
+  Continue(
+      [this, handler = std::move(handler)] {
+        wait_.reset();
+        if (absl::Status status = UnlessOutOfMemory(handler); !status.ok()) End(std::move(status));
+      },
+      method_.Is(Method::kBlocks) ? SIZE_MAX : bytes);
+}
 
-  const auto self = shared_from_this();
+absl::Status Call::CheckCouldReserve(uint64_t bytes) const {
+  if (bytes < kUnbudgetedBytes) return absl::OkStatus();
+  return daemon_.runtime.budget.CheckCouldReserve(bytes);
+}
+
+void Call::CountReply(uint64_t bytes) {
+  if (bytes >= kUnbudgetedBytes && bytes != reply_->charge.bytes())
+    reply_->charge = daemon_.runtime.budget.Hold(bytes);
+}
+
+void Call::Reserve(uint64_t bytes, const std::function<absl::Status(Charge)>& then) {
+  MemoryBudget& budget = daemon_.runtime.budget;
+  absl::StatusOr<Charge> room =
+      bytes < kUnbudgetedBytes ? Charge() : budget.TryReserve(bytes, "this call");
+  if (room.ok()) {
+    if (absl::Status status = then(*std::move(room)); !status.ok()) End(std::move(status));
+    return;
+  }
   const auto ticket = budget.Reserve(
       bytes,
-      [self, then](absl::StatusOr<Charge> granted) {
+      [self = shared_from_this(), then](absl::StatusOr<Charge> granted) {
         const auto charge = std::make_shared<absl::StatusOr<Charge>>(std::move(granted));
-        self->Continue([self, then, charge] {
-          self->wait_.reset();
-          charge->ok() ? then(std::move(**charge)) : self->End(charge->status());
-        });
+        self->Run(
+            [then, charge] { return charge->ok() ? then(std::move(**charge)) : charge->status(); });
       },
       arrival_.is_on_slow_link);
   Await({[&budget, ticket] { return budget.Cancel(ticket); },
@@ -195,14 +186,19 @@ void Call::Await(Wait wait) {
   alarm_.NoLaterThan(std::min(deadline_, next_notice_));
 }
 
+void Call::AwaitParts(Wait wait) {
+  wait_ = std::move(wait);
+  alarm_.NoLaterThan(std::min(std::max(deadline_, began_ + kShortestSplitTimeout), next_notice_));
+}
+
 void Call::CheckOnWait() {
   alarm_.Clear();
   if (!wait_) return;
-  const absl::Time now = host_.runtime.clock.Now();
+  const absl::Time now = daemon_.runtime.clock.Now();
   if (now >= deadline_) {
     const std::string missing = WithTrouble(wait_->explain());
     // An answer that is on its way may itself be waiting for a shard that is down.
-    if (wait_->cancel() || (is_split() && !host_.links->Trouble().empty())) {
+    if (wait_->cancel() || (is_split() && !daemon_.peers->Trouble().empty())) {
       return End(Failure(absl::StatusCode::kDeadlineExceeded, "timed out after %s: %s",
                          FormatSeconds(deadline_ - began_), missing));
     }
@@ -213,13 +209,13 @@ void Call::CheckOnWait() {
     const absl::Status notice = Explained(absl::UnknownError(absl::StrFormat(
         "still waiting after %s: %s", FormatSeconds(now - began_), WithTrouble(wait_->explain()))));
     caller_->SendNotice(std::string(notice.message()));
-    next_notice_ = now + host_.options.notice_every;
+    next_notice_ = now + daemon_.options.notice_every;
   }
   alarm_.NoLaterThan(std::min(deadline_, next_notice_));
 }
 
 std::string Call::WithTrouble(const std::string& text) const {
-  const std::string trouble = host_.links != nullptr ? host_.links->Trouble() : "";
+  const std::string trouble = daemon_.peers->Trouble();
   return text + (trouble.empty() ? "" : "; " + trouble);
 }
 
@@ -233,36 +229,35 @@ absl::Status Call::Explained(const absl::Status& status) const {
   return WithContext(status, absl::StrFormat("%s %s", subject_kind_, Quote(subject_name_)));
 }
 
-std::shared_ptr<Reply> Call::NewReply() const {
-  return std::make_shared<Reply>(v1::AnyResponse(), wire::PayloadWriter(arrival_.reply_mode));
+void Call::Answer(const absl::Status& status) {
+  Continue([this, status] { End(status); });
 }
 
-void Call::Answer(absl::StatusOr<std::shared_ptr<Reply>> reply) {
-  Continue([this, reply = std::move(reply)] { End(reply); });
-}
-
-void Call::Continue(std::function<void()> task) {
+void Call::Continue(std::function<void()> task, size_t bytes) {
   caller_->Post(
       [self = shared_from_this(), task = std::move(task)] {
         if (!self->ended_) task();
       },
-      0);
+      bytes);
 }
 
-void Call::End(absl::StatusOr<std::shared_ptr<Reply>> reply) {
+void Call::End(absl::Status status) {
   if (ended_) return;
   wait_.reset();
-  if (IsRetryable(reply.status()) &&
-      host_.pending_stop.Hold(
-          [self = shared_from_this()](const absl::Status& answer) { self->Answer(answer); })) {
+  if (IsRetryable(status) &&
+      daemon_.pending_stop.Hold(std::bind_front(&Call::Answer, shared_from_this()))) {
     return Await({[] { return true; }, [] { return "the server is writing its last checkpoint"; }});
   }
   Abandon();
-  absl::Status status = reply.ok() ? (*reply)->payload.status() : reply.status();
+  // After a failure the reply is left alone, since a strand may yet be writing it.
+  if (status.ok()) status = reply_->payload.status();
   if (IsRetryable(status))
     status = Retryable({status.code(), WithTrouble(std::string(status.message()))});
-  if (status.ok()) host_.bytes_sent += (*reply)->payload.size();
-  status.ok() ? caller_->Send(std::move(reply)) : caller_->Send(Explained(status));
+  if (!status.ok()) return caller_->Send(Explained(status));
+  v1::AnyResponse::GetReflection()->MutableMessage(
+      &reply_->message, v1::AnyResponse::descriptor()->FindFieldByNumber(request().method_case()));
+  daemon_.bytes_sent += reply_->payload.size();
+  caller_->Send(std::move(reply_));
 }
 
 void Call::Abandon() {
@@ -272,9 +267,10 @@ void Call::Abandon() {
   payload_ = {};
   reservation_.Release();
   if (split_.on_end) std::exchange(split_.on_end, nullptr)();
-  split_.model = nullptr;
+  split_.decide = nullptr;
+  model_ = nullptr;
   if (waiters_ != nullptr) --*std::exchange(waiters_, nullptr);
-  if (!OnlyReads(request())) host_.touched = true;
+  if (!is_reader() && !method_.Is(Method::kChangesNothing)) daemon_.touched = true;
 }
 
 }  // namespace gradpool::server

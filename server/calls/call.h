@@ -8,7 +8,8 @@
 #include <string>
 
 #include "gradpool/v1/service.pb.h"
-#include "server/host.h"
+#include "server/calls/method.h"
+#include "server/daemon.h"
 #include "server/network/auth.h"
 #include "wire/frames/payload.h"
 
@@ -20,10 +21,6 @@ struct Reply {
   Charge charge;                       // Released when the payload has been sent.
   std::function<void()> acknowledged;  // Runs if the client says that it has it all.
 };
-
-// For a call that carries or reads a model's tensors, and so must be split over a cluster, the name
-// of the model. Otherwise null.
-const std::string* ModelToSplit(const v1::AnyRequest& request);
 
 // The client's end of a call. All but Post is called from the tasks that Post runs.
 class Caller {
@@ -50,12 +47,11 @@ class Call : public std::enable_shared_from_this<Call> {
     std::function<std::string()> explain;
   };
 
-  // What a call that is split over a cluster keeps between the runs of its handler.
+  // For a call that is split over a cluster.
   struct Split {
-    std::shared_ptr<HostedModel> model;  // On shard 0, the one that the receipts are for.
-    absl::Status refusal;                // A follower's, of its part.
-    PushSize size;                       // Of the followers' parts.
-    std::function<void()> on_end;        // Runs once the call can lead to nothing more.
+    // On shard 0, from the staging of its own part until it has the others' findings.
+    std::function<absl::Status(const Findings&)> decide;
+    std::function<void()> on_end;  // Runs once the call can lead to nothing more.
   };
 
   struct Arrival {
@@ -68,7 +64,7 @@ class Call : public std::enable_shared_from_this<Call> {
     absl::Duration transport_timeout = absl::InfiniteDuration();
   };
 
-  Call(Host& host, std::shared_ptr<Caller> caller, Arrival arrival);
+  Call(Daemon& daemon, std::shared_ptr<Caller> caller, Arrival arrival);
 
   // ---- For the caller ----
 
@@ -84,14 +80,19 @@ class Call : public std::enable_shared_from_this<Call> {
 
   // ---- For handlers ----
 
-  Host& host() const { return host_; }
+  Daemon& daemon() const { return daemon_; }
   const v1::AnyRequest& request() const { return arrival_.request; }
+  const Method& method() const { return method_; }
   const CallId& id() const { return id_; }
+  // `name`, or "" for a reader: a call in a worker's name would renew its lease.
+  std::string Worker(const std::string& name) const { return is_reader() ? "" : name; }
+  // The one that the method names, once it has been found.
+  std::shared_ptr<HostedModel>& model() { return model_; }
   // Of the model that the caller means, or 0 for whichever has the name.
   uint64_t origin() const { return origin_; }
   // The shard that the call, or this part of it, is for. That of a lone server if it does not say.
   Shard shard() const { return shard_; }
-  bool is_split() const { return shard_.count > 1 && ModelToSplit(request()) != nullptr; }
+  bool is_split() const { return shard_.count > 1 && method_.stage != nullptr; }
   Split& split() { return split_; }
   // Names what the call is about, for messages.
   void SetSubject(const char* kind, const std::string& name);
@@ -99,38 +100,49 @@ class Call : public std::enable_shared_from_this<Call> {
   // In a preview the payload's tensors are outlines. Answer, or call Proceed to be run again.
   bool is_preview() const { return is_preview_; }
   void Proceed();
+  // Whether its part will be of no more use than to find what is wrong with it.
+  bool is_only_checked() const { return is_preview_ || (daemon_.shard.count > 1 && !is_split()); }
   wire::PayloadReader& payload() { return payload_; }
   // The payload's share of the budget. If nobody takes it, it ends with the call.
   Charge TakeReservation() { return std::move(reservation_); }
 
-  // Runs `then` once there is room for `bytes` in flight; a few KiB are not counted. Hold no
-  // reservation while waiting.
-  void Reserve(uint64_t bytes, const std::function<void(Charge)>& then);
+  // Runs `then`, a handler, once there is room for `bytes` in flight; a few KiB are not counted.
+  // Hold no reservation while waiting.
+  void Reserve(uint64_t bytes, const std::function<absl::Status(Charge)>& then);
   // The answer will come later, through Answer.
   void Await(Wait wait);
-  // As Await, but the payload is kept for Resume, which runs the handler again.
-  void Suspend(Wait wait);
-  void Resume();
-  bool was_resumed() const { return was_resumed_; }
+  // As Await, for the other shards' parts, which get a moment even if the call may not wait.
+  void AwaitParts(Wait wait);
 
-  // Any thread. A call has one answer.
-  std::shared_ptr<Reply> NewReply() const;
-  void Answer(absl::StatusOr<std::shared_ptr<Reply>> reply);
-  // Any thread. Runs `task` as one of the caller's, unless the call has ended by then.
-  void Continue(std::function<void()> task);
+  // ---- Any thread ----
+
+  // For whoever is about to answer. If its message is left empty, so is the method's response.
+  Reply& reply() { return *reply_; }
+  // Fails if Reserve would.
+  absl::Status CheckCouldReserve(uint64_t bytes) const;
+  // Counts the reply as so many bytes, even beyond the limit.
+  void CountReply(uint64_t bytes);
+  // Ends the call with the failure, or with the reply. Only the first answer counts.
+  void Answer(const absl::Status& status);
+  // These two run a task as one of the caller's, unless the call has ended by then. Run's is a
+  // handler, which also ends the call's wait. `bytes` is as for Strand.
+  void Continue(std::function<void()> task, size_t bytes = 0);
+  void Run(std::function<absl::Status()> handler, size_t bytes = 0);
 
  private:
-  void RunHandler();
+  bool is_reader() const { return arrival_.access != Access::kFull; }
+  absl::Status CheckAccess() const;
   absl::Status CountAsWaiter();
-  bool IsReader() const;
-  void End(absl::StatusOr<std::shared_ptr<Reply>> reply);
+  void RunHandler();
+  void End(absl::Status status);
   void CheckOnWait();
   // Adds the shards that are down.
   std::string WithTrouble(const std::string& text) const;
 
-  Host& host_;
+  Daemon& daemon_;
   const std::shared_ptr<Caller> caller_;
   Arrival arrival_;
+  const Method method_;
   const uint64_t tensor_bytes_;
   CallId id_;
   uint64_t origin_ = 0;
@@ -142,17 +154,15 @@ class Call : public std::enable_shared_from_this<Call> {
   const char* subject_kind_ = nullptr;
   std::string subject_name_;
   bool is_preview_ = false;
-  bool is_suspended_ = false;
   std::atomic<int64_t>* waiters_ = nullptr;  // Those that it counts among.
-  bool was_resumed_ = false;
+  std::shared_ptr<HostedModel> model_;
   Split split_;
   wire::PayloadReader payload_;
   Charge reservation_;
+  std::shared_ptr<Reply> reply_;
   std::optional<Wait> wait_;
   Alarm alarm_;
   bool ended_ = false;
 };
-
-using CallPtr = std::shared_ptr<Call>;
 
 }  // namespace gradpool::server

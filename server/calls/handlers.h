@@ -1,73 +1,32 @@
-// What each method does. A handler either fails, or sees to it that its call is answered.
+// What the handlers of methods are made of.
 #pragma once
 
-#include "absl/status/status.h"
-#include "gradpool/v1/service.pb.h"
+#include <memory>
+#include <string>
+#include <utility>
+
 #include "server/calls/call.h"
 
 namespace gradpool::server {
 
-absl::Status Dispatch(const CallPtr& call);
-// Whether its handler must stay off the threads that serve the network.
-bool MayBlock(const v1::AnyRequest& request);
-// Whether it may wait for other calls.
-bool MayWait(const v1::AnyRequest& request);
-// Whether it leaves all that a checkpoint holds as it is.
-bool OnlyReads(const v1::AnyRequest& request);
-
-absl::Status Handle(const v1::OpenAccumulatorRequest& request, const CallPtr& call);
-absl::Status Handle(const v1::ApplyRequest& request, const CallPtr& call);
-absl::Status Handle(const v1::TakeRequest& request, const CallPtr& call);
-absl::Status Handle(const v1::SetGlobalStepRequest& request, const CallPtr& call);
-absl::Status Handle(const v1::DescribeAccumulatorRequest& request, const CallPtr& call);
-
-absl::Status Handle(const v1::PushRequest& request, const CallPtr& call);
-absl::Status Handle(const v1::PullRequest& request, const CallPtr& call);
-absl::Status Handle(const v1::StepRequest& request, const CallPtr& call);
-absl::Status Handle(const v1::LookupRequest& request, const CallPtr& call);
-absl::Status Handle(const v1::TakeGradientRequest& request, const CallPtr& call);
-absl::Status Handle(const v1::AssignRequest& request, const CallPtr& call);
-absl::Status Handle(const v1::EditRequest& request, const CallPtr& call);
-
-absl::Status Handle(const v1::ClaimRequest& request, const CallPtr& call);
-absl::Status Handle(const v1::ClaimPartRequest& request, const CallPtr& call);
-absl::Status Handle(const v1::TaskRequest& request, const CallPtr& call);
-absl::Status Handle(const v1::TakeBatchesRequest& request, const CallPtr& call);
-
-absl::Status Handle(const v1::OpenModelRequest& request, const CallPtr& call);
-absl::Status Handle(const v1::LeaveRequest& request, const CallPtr& call);
-absl::Status Handle(const v1::SetHyperparametersRequest& request, const CallPtr& call);
-absl::Status Handle(const v1::ReconfigureRequest& request, const CallPtr& call);
-absl::Status Handle(const v1::ImportRowsRequest& request, const CallPtr& call);
-absl::Status Handle(const v1::ExportRowsRequest& request, const CallPtr& call);
-absl::Status Handle(const v1::GetStateRequest& request, const CallPtr& call);
-absl::Status Handle(const v1::LoadStateRequest& request, const CallPtr& call);
-absl::Status Handle(const v1::DescribeModelRequest& request, const CallPtr& call);
-
-absl::Status Handle(const v1::DescribeServerRequest& request, const CallPtr& call);
-absl::Status Handle(const v1::CheckpointRequest& request, const CallPtr& call);
-absl::Status Handle(const v1::ListCheckpointsRequest& request, const CallPtr& call);
-absl::Status Handle(const v1::RestoreRequest& request, const CallPtr& call);
-absl::Status Handle(const v1::DeleteRequest& request, const CallPtr& call);
-absl::Status Handle(const v1::StopRequest& request, const CallPtr& call);
-
-// ---- For the handlers ----
-
-// All that a follower knows of a model.
-void Describe(const std::string& name, const Engine& share, v1::ModelInfo& info);
-
-// Also makes the model the call's subject.
-absl::StatusOr<std::shared_ptr<HostedModel>> FindModel(const std::string& name, Call& call);
+using OrStaged = absl::StatusOr<Staged>;
 
 // AlreadyExists if the call had to create what it has only found.
-absl::Status CheckCreated(const Registry::Opened& opened, bool must_create);
+inline absl::Status CheckCreated(const Registry::Opened& opened, bool must_create) {
+  if (opened.created || !must_create) return absl::OkStatus();
+  return Failure(absl::StatusCode::kAlreadyExists,
+                 "%s of this name exists already, and joining it was ruled out",
+                 KindOf(opened.hosted));
+}
 
-// Answers at once with what `fill(v1::AnyResponse&)` writes.
-template <typename Fill>
-absl::Status AnswerWith(Call& call, Fill fill) {
-  auto reply = call.NewReply();
-  fill(reply->message);
-  call.Answer(std::move(reply));
+// For a handler that has written its reply.
+inline absl::Status Answered(Call& call) {
+  call.Answer(absl::OkStatus());
+  return absl::OkStatus();
+}
+
+inline absl::Status Proceed(Call& call) {
+  call.Proceed();
   return absl::OkStatus();
 }
 
@@ -75,16 +34,66 @@ absl::Status AnswerWith(Call& call, Fill fill) {
 template <typename T, typename Fill>
 std::function<void(absl::StatusOr<T>)> AnswerLater(const CallPtr& call, Fill fill) {
   return [call, fill = std::move(fill)](absl::StatusOr<T> result) {
-    if (!result.ok()) return call->Answer(result.status());
-    auto reply = call->NewReply();
-    fill(*result, *reply);
-    call->Answer(std::move(reply));
+    if (result.ok()) fill(*result, call->reply());
+    call->Answer(result.status());
   };
 }
 
-inline absl::Status Proceed(Call& call) {
-  call.Proceed();
+// For Part::serve: answers with the failure, or with what `fill(Share&, Reply&)` writes or returns.
+template <typename Fill>
+Engine::Task ServeWith(const CallPtr& call, Fill fill) {
+  return [call, fill = std::move(fill)](const absl::StatusOr<Share*>& share) {
+    call->Answer(share.ok() ? fill(**share, call->reply()) : share.status());
+  };
+}
+
+inline constexpr auto kNoFill = [](const auto& /*answer*/, Reply& /*reply*/) {};
+
+// Appends the call to its model's log, and has `fill(In::Answer&, Reply&)` write what is decided
+// into the reply. If the part has a `serve`, that completes the reply. `awaited` leads up to the
+// model's own account of what a waiting call lacks.
+template <typename In, typename Fill = decltype(kNoFill)>
+absl::Status Submit(const CallPtr& call, In input, Fill fill = {},
+                    std::shared_ptr<Part> part = nullptr, std::string awaited = "") {
+  const std::shared_ptr<HostedModel> model = call->model();
+  const bool is_served = part && part->serve;
+  const WaitId wait =
+      model->Submit(call->id(), std::move(input), std::move(part),
+                    [call, fill = std::move(fill), is_served,
+                     is_preview = call->is_preview()](absl::StatusOr<typename In::Answer> answer) {
+                      if (is_preview && IsUndecided(answer.status()))
+                        return call->Continue([call] { call->Proceed(); });
+                      if (answer.ok()) fill(*answer, call->reply());
+                      if (!answer.ok() || !is_served) call->Answer(answer.status());
+                    });
+  if (wait == 0 && !is_served) return absl::OkStatus();
+  call->Await({[model, wait] { return model->Cancel(wait); },
+               [model, wait, awaited = std::move(awaited)] {
+                 return awaited +
+                        (wait != 0 ? model->Explain(wait) : "the answer is being computed");
+               }});
   return absl::OkStatus();
+}
+
+// For Staged::decide: as Submit, once every shard has its part.
+template <typename In, typename Fill = decltype(kNoFill)>
+Staged::Decide Submitter(const CallPtr& call, In input, Fill fill = {}, std::string awaited = "") {
+  return [call, input = std::move(input), fill = std::move(fill),
+          awaited = std::move(awaited)](std::shared_ptr<Part> part) mutable {
+    return Submit(call, std::move(input), fill, std::move(part), std::move(awaited));
+  };
+}
+
+// A read cannot wait for memory once it has been decided. So shard 0 waits for room for its reply
+// first, which holds back the other shards too, and they count theirs even beyond their limits.
+inline Staged::Decide WithRoomFor(const CallPtr& call, uint64_t bytes, Staged::Decide decide) {
+  return [call, bytes, decide = std::move(decide)](std::shared_ptr<Part> part) {
+    call->Reserve(bytes, [call, decide, part = std::move(part)](Charge room) {
+      call->reply().charge = std::move(room);
+      return decide(part);
+    });
+    return absl::OkStatus();
+  };
 }
 
 }  // namespace gradpool::server

@@ -1,10 +1,9 @@
-// The methods that open, manage, save and describe a model.
+// The methods that open, manage, copy and describe a model.
 #include <optional>
 
 #include "base/random.h"
 #include "base/retry.h"
-#include "server/calls/handlers.h"
-#include "server/calls/replies.h"
+#include "server/calls/methods.h"
 #include "server/cluster/leader.h"
 #include "server/saving/checkpointer.h"
 #include "spec/validation.h"
@@ -13,153 +12,191 @@
 namespace gradpool::server {
 namespace {
 
-// In a preview it makes nothing, and only checks that it could.
-absl::StatusOr<std::optional<Hosted>> CreateModel(const ModelSpec& spec, NamedTensors pieces,
-                                                  Call& call) {
-  Host& host = call.host();
-  GP_RETURN_IF_ERROR(Engine::CheckPieces(spec, host.shard, pieces));
-  GP_ASSIGN_OR_RETURN(Charge footprint, Engine::ChargeFor(spec, host.shard, host.runtime.budget));
-  if (call.is_preview()) return std::nullopt;
-  GP_RETURN_IF_ERROR(call.split().refusal);
-  if (host.leader && !host.leader->Missing(call.id()).empty()) {
-    return Retryable(absl::UnavailableError("the cluster has recovered since the call began"));
-  }
-
-  const uint64_t identity = RandomId();
-  const Sharding sharding = host.leader ? host.leader->ShardingOf(identity) : Sharding();
-  if (sharding.announce) sharding.announce({Decision::Kind::kCreate, call.id()});
-  return HostedModel::Drive(std::make_shared<Engine>(spec, std::move(pieces), std::move(footprint),
-                                                     sharding, identity, host.runtime),
-                            host.runtime, sharding);
+absl::Status AnswerOpened(Call& call, const HostedModel& model) {
+  v1::OpenModelResponse& response = *call.reply().message.mutable_open_model();
+  const ModelSpec spec = model.Inspect([&](const Job& job) {
+    response.set_incarnation(job.incarnation);
+    response.set_step(job.published);
+    response.set_origin(job.origin);
+    return job.CurrentSpec();
+  });
+  wire::Encode(spec, nullptr, *response.mutable_spec());
+  return Answered(call);
 }
 
-absl::Status AnswerOpened(Call& call, const HostedModel& model, bool created,
-                          const std::vector<std::string>& warnings) {
-  return AnswerWith(call, [&](v1::AnyResponse& message) {
-    v1::OpenModelResponse& response = *message.mutable_open_model();
-    response.set_created(created);
-    response.set_incarnation(model.incarnation());
-    response.set_step(model.step());
-    response.set_origin(model.origin());
-    wire::Encode(model.spec(), nullptr, *response.mutable_spec());
-    response.mutable_warnings()->Assign(warnings.begin(), warnings.end());
-  });
+// Joins the model of this name, and if there is none has every shard create its share first.
+absl::Status Define(Call& call, const ModelSpec& spec, const Findings& found,
+                    const decltype(Staged::create)& create) {
+  Daemon& daemon = call.daemon();
+  const v1::OpenModelRequest& request = call.request().open_model();
+  const auto create_everywhere = [&]() -> absl::StatusOr<std::optional<Hosted>> {
+    GP_RETURN_IF_ERROR(found.refusal);
+    // Another model may have taken the room since the part was staged.
+    GP_RETURN_IF_ERROR(Engine::CheckRoom(spec, daemon.shard, daemon.runtime.budget));
+    if (call.is_preview()) return std::nullopt;
+    if (!daemon.leader->Missing(call.id()).empty())
+      return Retryable(absl::UnavailableError("the cluster has recovered since the call began"));
+    const uint64_t identity = RandomId();
+    daemon.leader->AnnounceCreation(identity, call.id());
+    return create(identity);
+  };
+  GP_ASSIGN_OR_RETURN(const auto opened,
+                      daemon.registry.Open(request.name(), call.id(), create_everywhere));
+  if (!opened) return Proceed(call);
+  GP_RETURN_IF_ERROR(CheckCreated(*opened, request.must_create()));
+  GP_ASSIGN_OR_RETURN(const auto model, AsModel(opened->hosted));
+  if (opened->created) daemon.checkpointer->Soon();
+  GP_ASSIGN_OR_RETURN(const std::vector<std::string> warnings,
+                      model->Ask({}, input::Join{request.worker(), spec, request.update()}));
+  v1::OpenModelResponse& response = *call.reply().message.mutable_open_model();
+  response.set_created(opened->created);
+  response.mutable_warnings()->Assign(warnings.begin(), warnings.end());
+  return AnswerOpened(call, *model);
 }
 
-// Runs `copy(room)` once the call has waited its turn for the memory that the copy will take.
-absl::Status WithRoomToCopy(const CallPtr& call, HostedModel& model,
-                            std::optional<Parameters::Export> rows,
-                            const std::function<void(Charge)>& copy) {
-  model.SizeOfCopy(std::move(rows), [call, copy](const absl::StatusOr<uint64_t>& bytes) {
-    if (!bytes.ok()) return call->Answer(bytes.status());
-    call->Continue([call, copy, bytes = *bytes] { call->Reserve(bytes, copy); });
+// A read that copies `size_of(const Parameters&)` bytes, by `copy(const Share&, Reply&)`.
+template <typename SizeOf, typename Copy>
+Staged StageCopy(const CallPtr& call, SizeOf size_of, Copy copy, Staged::Decide decide) {
+  const auto serve = ServeWith(call, [&call = *call, size_of, copy](Share& share, Reply& reply) {
+    const uint64_t bytes = size_of(share.parameters());
+    GP_RETURN_IF_ERROR(call.CheckCouldReserve(bytes));
+    call.CountReply(bytes);
+    copy(share, reply);
+    return absl::OkStatus();
   });
-  return absl::OkStatus();
+  const auto measure_first = [call, size_of, decide](const std::shared_ptr<Part>& part) {
+    Engine& engine = call->model()->engine();
+    engine.WithShare(
+        [=](const absl::StatusOr<Share*>& share) {
+          if (!share.ok()) return call->Answer(share.status());
+          call->Run(
+              std::bind_front(WithRoomFor(call, size_of((*share)->parameters()), decide), part));
+        },
+        Engine::kMuchWork);
+    engine.strand().Drain();
+    return absl::OkStatus();
+  };
+  return {{.serve = serve, .serve_bytes = Engine::kMuchWork}, measure_first};
 }
 
 }  // namespace
 
-absl::Status Handle(const v1::OpenModelRequest& request, const CallPtr& call) {
-  if (!request.has_spec()) {
-    GP_ASSIGN_OR_RETURN(const auto model, FindModel(request.name(), *call));
-    return AnswerOpened(*call, *model, /*created=*/false, {});
-  }
-  call->SetSubject("model", request.name());
-  GP_ASSIGN_OR_RETURN(ModelSpec spec,
+OrStaged StageDefinition(const CallPtr& call) {
+  const v1::OpenModelRequest& request = call->request().open_model();
+  Daemon& daemon = call->daemon();
+  struct Definition {
+    ModelSpec spec;
+    NamedTensors pieces;
+    Charge reservation;
+  };
+  const auto definition = std::make_shared<Definition>();
+  auto& [spec, pieces, reservation] = *definition;
+  GP_ASSIGN_OR_RETURN(spec,
                       wire::Decode(request.spec(), call->is_split() ? nullptr : &call->payload()));
   GP_RETURN_IF_ERROR(Validate(spec));
-  NamedTensors pieces = spec.variables;
-  if (call->is_split()) {
-    GP_ASSIGN_OR_RETURN(pieces, call->payload().Get(request.pieces()));
-  }
+  GP_ASSIGN_OR_RETURN(pieces, call->is_split() ? call->payload().Get(request.pieces())
+                                               : absl::StatusOr<NamedTensors>(spec.variables));
   for (auto& [name, value] : spec.variables) value = Tensor::Outline(value.dtype(), value.shape());
-  GP_ASSIGN_OR_RETURN(const auto opened,
-                      call->host().registry.Open(request.name(), call->id(), [&] {
-                        return CreateModel(spec, std::move(pieces), *call);
-                      }));
-  if (!opened) return Proceed(*call);
-  GP_RETURN_IF_ERROR(CheckCreated(*opened, request.must_create()));
+  reservation = call->TakeReservation();
 
-  GP_ASSIGN_OR_RETURN(const auto model, AsModel(opened->hosted));
-  if (opened->created) call->host().checkpointer->Soon();
-  GP_ASSIGN_OR_RETURN(const std::vector<std::string> warnings,
-                      model->Join(request.worker(), spec, request.update()));
-  return AnswerOpened(*call, *model, opened->created, warnings);
+  Staged staged = {.decides_previews = true};
+  // Neither matters to a worker that joins.
+  staged.part.found.refusal = Engine::CheckPieces(spec, daemon.shard, pieces);
+  staged.part.found.refusal.Update(Engine::CheckRoom(spec, daemon.shard, daemon.runtime.budget));
+  staged.create = [&daemon, definition, name = request.name()](uint64_t identity) {
+    auto model = HostedModel::Create(definition->spec, std::move(definition->pieces), identity,
+                                     daemon.runtime, daemon.TiesOf(name, identity));
+    definition->reservation.Release();
+    return model;
+  };
+  staged.decide = [call, definition, create = staged.create](const std::shared_ptr<Part>& part) {
+    return Define(*call, definition->spec, part->found, create);
+  };
+  return staged;
 }
 
-absl::Status Handle(const v1::LeaveRequest& request, const CallPtr& call) {
-  GP_ASSIGN_OR_RETURN(const auto model, FindModel(request.name(), *call));
-  GP_RETURN_IF_ERROR(model->Leave(call->id(), request.worker()));
-  return AnswerWith(*call, [](v1::AnyResponse& message) { message.mutable_leave(); });
+absl::Status Handle(const v1::OpenModelRequest& /*request*/, const CallPtr& call) {
+  return AnswerOpened(*call, *call->model());
 }
 
 absl::Status Handle(const v1::SetHyperparametersRequest& request, const CallPtr& call) {
-  GP_ASSIGN_OR_RETURN(const auto model, FindModel(request.name(), *call));
-  GP_RETURN_IF_ERROR(
-      model->SetHyperparameters(call->id(), wire::Decode(request.hyperparameters())));
-  return AnswerWith(*call, [](v1::AnyResponse& message) { message.mutable_set_hyperparameters(); });
+  return Submit(call, input::SetHyperparameters{wire::Decode(request.hyperparameters())});
 }
 
 absl::Status Handle(const v1::ReconfigureRequest& request, const CallPtr& call) {
-  GP_ASSIGN_OR_RETURN(const auto model, FindModel(request.name(), *call));
   GP_ASSIGN_OR_RETURN(const Settings values, wire::Decode(request.settings()));
-  GP_RETURN_IF_ERROR(
-      model->Reconfigure(call->id(), values, {request.names().begin(), request.names().end()}));
-  return AnswerWith(*call, [](v1::AnyResponse& message) { message.mutable_reconfigure(); });
-}
-
-absl::Status Handle(const v1::ImportRowsRequest& request, const CallPtr& call) {
-  GP_ASSIGN_OR_RETURN(const auto model, FindModel(request.name(), *call));
-  GP_ASSIGN_OR_RETURN(TableRows rows, wire::Decode(request.rows(), call->payload()));
-  if (call->is_preview() || call->is_split()) {
-    GP_RETURN_IF_ERROR(model->checks().CheckImport(request.table(), rows));
-  }
-  if (call->is_preview()) return Proceed(*call);
-  // One shard must not run out of room once the others have made their parts of the import.
-  Charge room;
-  if (call->is_split()) {
-    GP_ASSIGN_OR_RETURN(room, model->checks().ReserveForImport(request.table(), rows));
-  }
-  model->ImportRows(call->id(), request.table(), std::move(rows), AnswerEmpty(call),
-                    std::move(room));
-  return absl::OkStatus();
-}
-
-absl::Status Handle(const v1::ExportRowsRequest& request, const CallPtr& call) {
-  GP_ASSIGN_OR_RETURN(const auto model, FindModel(request.name(), *call));
-  GP_ASSIGN_OR_RETURN(const Parameters::Export rows, DecodeExport(request, model->checks()));
-  return WithRoomToCopy(call, *model, rows, [=](Charge room) {
-    model->ExportRows(rows, AnswerLater<Charged<TableRows>>(call, FillRows), std::move(room),
-                      call->id());
-  });
-}
-
-absl::Status Handle(const v1::GetStateRequest& request, const CallPtr& call) {
-  GP_ASSIGN_OR_RETURN(const auto model, FindModel(request.name(), *call));
-  return WithRoomToCopy(call, *model, std::nullopt, [=, worker = request.worker()](Charge room) {
-    model->State(AnswerLater<Charged<ModelState>>(call, FillState), std::move(room), call->id(),
-                 worker);
-  });
-}
-
-absl::Status Handle(const v1::LoadStateRequest& request, const CallPtr& call) {
-  GP_ASSIGN_OR_RETURN(const auto model, FindModel(request.name(), *call));
-  GP_ASSIGN_OR_RETURN(ModelState state, wire::Decode(request.state(), call->payload()));
-  if (call->is_preview()) {
-    GP_RETURN_IF_ERROR(model->checks().CheckState(state));
-    return Proceed(*call);
-  }
-  GP_RETURN_IF_ERROR(model->Load(call->id(), std::move(state), RandomId(), call->split().refusal));
-  return AnswerWith(*call, [](v1::AnyResponse& message) { message.mutable_load_state(); });
+  return Submit(call, input::Reconfigure{values, {request.names().begin(), request.names().end()}});
 }
 
 absl::Status Handle(const v1::DescribeModelRequest& request, const CallPtr& call) {
-  GP_ASSIGN_OR_RETURN(const auto model, FindModel(request.name(), *call));
-  ModelInfo info = model->Info();
+  ModelInfo info = call->model()->Info();
   info.name = request.name();
-  return AnswerWith(*call, [&](v1::AnyResponse& message) {
-    wire::Encode(info, *message.mutable_describe_model()->mutable_info());
-  });
+  wire::Encode(info, *call->reply().message.mutable_describe_model()->mutable_info());
+  return Answered(*call);
+}
+
+OrStaged Stage(const v1::ImportRowsRequest& request, const CallPtr& call,
+               const ModelChecks& checks) {
+  const auto held = std::make_shared<std::tuple<TableRows, Charge, Charge>>();
+  auto& [rows, reservation, room] = *held;
+  GP_ASSIGN_OR_RETURN(rows, wire::Decode(request.rows(), call->payload()));
+  GP_RETURN_IF_ERROR(checks.CheckImport(request.table(), rows));
+  reservation = call->TakeReservation();
+  // One shard must not run out of room once the others have made their parts of the import.
+  if (call->is_split() && !call->is_preview()) {
+    GP_ASSIGN_OR_RETURN(room,
+                        call->model()->engine().checks().ReserveForImport(request.table(), rows));
+  }
+  const auto import = [held, id = call->id(), &table = request.table()](Share& share, Reply&) {
+    std::get<2>(*held).Release();
+    return share.Import(id, table, std::get<TableRows>(*held));
+  };
+  return Staged{{.serve = ServeWith(call, import), .serve_bytes = rows.values.byte_size()},
+                Submitter(call, input::Serve())};
+}
+
+OrStaged Stage(const v1::ExportRowsRequest& request, const CallPtr& call,
+               const ModelChecks& checks) {
+  const int64_t parts = request.has_parts() ? request.parts() : 1;
+  GP_RETURN_IF_ERROR(checks.CheckExport(request.table(), request.part(), parts));
+  const Parameters::Export what = {request.table(), static_cast<uint64_t>(request.part()),
+                                   static_cast<uint64_t>(parts), request.with_state()};
+  return StageCopy(
+      call, [what](const Parameters& parameters) { return parameters.ExportBytes(what); },
+      [what](const Share& share, Reply& reply) {
+        wire::Encode(share.parameters().Rows(what), reply.payload,
+                     *reply.message.mutable_export_rows()->mutable_rows());
+      },
+      Submitter(call, input::Serve()));
+}
+
+OrStaged Stage(const v1::GetStateRequest& request, const CallPtr& call,
+               const ModelChecks& /*checks*/) {
+  // The job's half of the state is written first, and then the share's.
+  const auto fill = [](const ModelState& half, Reply& reply) {
+    wire::Encode(half, reply.payload, *reply.message.mutable_get_state()->mutable_state());
+  };
+  return StageCopy(
+      call, std::mem_fn(&Parameters::StateBytes),
+      [fill](const Share& share, Reply& reply) { fill(share.State(), reply); },
+      Submitter(call, input::GetState{request.worker()}, fill));
+}
+
+OrStaged Stage(const v1::LoadStateRequest& request, const CallPtr& call,
+               const ModelChecks& checks) {
+  GP_ASSIGN_OR_RETURN(ModelState state, wire::Decode(request.state(), call->payload()));
+  if (call->is_only_checked()) {
+    GP_RETURN_IF_ERROR(checks.CheckState(state));
+    return Staged();
+  }
+  input::Load load = {{.step = state.step,
+                       .hyperparameters = std::exchange(state.hyperparameters, {}),
+                       .data = std::exchange(state.data, {}),
+                       .claims = std::exchange(state.claims, {}),
+                       .extras = std::exchange(state.extras, {})},
+                      RandomId()};
+  return Staged{call->model()->engine().StageLoad(std::move(state)),
+                Submitter(call, std::move(load))};
 }
 
 }  // namespace gradpool::server

@@ -1,32 +1,56 @@
 // The methods that a model's workers call at every step.
+#include <algorithm>
 #include <optional>
+#include <set>
 
 #include "base/text/text.h"
-#include "server/calls/handlers.h"
-#include "server/calls/replies.h"
+#include "model/sizes.h"
+#include "server/calls/methods.h"
+#include "spec/hyperparameters.h"
+#include "wire/frames/gradients.h"
 #include "wire/messages/messages.h"
 
 namespace gradpool::server {
 namespace {
 
-absl::StatusOr<PushRequest> DecodePush(const v1::PushRequest& request, Call& call) {
-  PushRequest push = {
-      .call = call.id(),
-      .stamp = {request.incarnation(), request.local_step()},
-      .riders = {wire::Decode(request.hyperparameters()), wire::Decode(request.scheduled()),
-                 wire::DecodeEach(request.extras())},
-      .batches = wire::DecodeEach(request.batches()),
-      .digest = request.digest(),
-      .reservation = call.TakeReservation(),
-      .is_preview = call.is_preview(),
-      .refusal = call.split().refusal,
-      .elsewhere = call.split().size};
-  if (request.has_revision()) push.revision = request.revision();
-  GP_ASSIGN_OR_RETURN(push.bundle, DecodeBundle(request, call.payload()));
-  return push;
+absl::StatusOr<wire::Rounding> DecodeRounding(v1::DataType round_to) {
+  if (round_to == v1::DATA_TYPE_UNSPECIFIED) return std::nullopt;
+  if (round_to == v1::DATA_TYPE_BFLOAT16) return DType::kBFloat16;
+  if (round_to == v1::DATA_TYPE_FLOAT16) return DType::kFloat16;
+  return InvalidArgument("round_to is %d; it must be bfloat16 or float16, or left out", round_to);
 }
 
-void Encode(const PushVerdict& verdict, v1::PushResponse& response) {
+input::Push DecodePush(const v1::PushRequest& request, const Call& call) {
+  return {.worker = request.worker(),
+          .stamp = {request.incarnation(), request.local_step()},
+          .weight = request.has_weight() ? request.weight() : 1,
+          .riders = {wire::Decode(request.hyperparameters()), wire::Decode(request.scheduled()),
+                     wire::DecodeEach(request.extras())},
+          .batches = wire::DecodeEach(request.batches()),
+          .digest = request.digest(),
+          .revision = request.has_revision() ? std::optional(request.revision()) : std::nullopt,
+          .is_preview = call.is_preview()};
+}
+
+absl::StatusOr<Part> StageGradients(const v1::PushRequest& request, Call& call,
+                                    const ModelChecks& checks) {
+  Bundle bundle = {.worker = request.worker(),
+                   .weight = request.has_weight() ? request.weight() : 1,
+                   .metrics = wire::Decode(request.metrics()),
+                   .is_rounded = request.rounded()};
+  GP_ASSIGN_OR_RETURN(bundle.gradients, wire::DecodeGradients(request, call.payload()));
+  // Unpacked gradients are the server's own memory, which it must not keep uncounted.
+  bundle.is_lent =
+      call.payload().is_lent() && std::ranges::none_of(request.gradients(), [](const auto& entry) {
+        return wire::IsPacked(entry.second);
+      });
+  Part part = Engine::StagePush(std::move(bundle), call.TakeReservation(), checks,
+                                call.daemon().runtime.executor);
+  if (!call.is_only_checked()) call.model()->engine().ReserveGrowth(part);
+  return part;
+}
+
+void EncodeVerdict(const PushVerdict& verdict, v1::PushResponse& response) {
   response.set_accepted(verdict.accepted);
   response.set_step(verdict.step);
   response.set_incarnation(verdict.incarnation);
@@ -35,131 +59,161 @@ void Encode(const PushVerdict& verdict, v1::PushResponse& response) {
   wire::EncodeEach(verdict.batches, *response.mutable_batches());
 }
 
-template <typename Request>
-absl::StatusOr<Wanted> WantedOf(const Request& request, const HostedModel& model) {
-  for (const std::string& name : request.names()) {
-    if (model.variables().contains(name)) continue;
-    return InvalidArgument("there is no variable %s; the variables are %s", Quote(name),
-                           QuoteKeys(model.variables()));
-  }
-  return Wanted::Decode(request, model.checks().layout().spec());
+v1::PullResponse& PullIn(Reply& reply, const Call& call) {
+  return call.request().has_step() ? *reply.message.mutable_step()->mutable_pull()
+                                   : *reply.message.mutable_pull();
 }
 
-// `before` leads up to the model's own account of what it lacks.
-absl::Status Await(Call& call, const std::shared_ptr<HostedModel>& model, WaitId wait,
-                   std::string before = "") {
-  call.Await({[model, wait] { return model->Cancel(wait); },
-              [model, before = std::move(before)] { return before + model->Explain(); }});
-  return absl::OkStatus();
+// Serves the variables that a PullRequest or a StepRequest wants, in the form that it wants.
+template <typename Request>
+absl::StatusOr<Engine::Task> ServeVariables(const Request& request, const CallPtr& call) {
+  const std::shared_ptr<const ModelSpec>& spec = call->model()->engine().spec();
+  for (const std::string& name : request.names()) {
+    if (spec->variables.contains(name)) continue;
+    return InvalidArgument("there is no variable %s; the variables are %s", Quote(name),
+                           QuoteKeys(spec->variables));
+  }
+  GP_ASSIGN_OR_RETURN(const wire::Rounding round_to, DecodeRounding(request.round_to()));
+  return ServeWith(call, [&request, &call = *call, spec, round_to](Share& share, Reply& reply) {
+    const std::set<std::string_view> names(request.names().begin(), request.names().end());
+    wire::PayloadWriter& payload = reply.payload;
+    const bool as_list = request.as_list() && payload.mode() == wire::PayloadWriter::Mode::kPayload;
+    auto [version, loan] = share.Read();
+    v1::PullResponse& response = PullIn(reply, call);
+    response.set_step(version->step);
+    response.set_incarnation(version->incarnation);
+    wire::Encode(*version, *response.mutable_summary());
+    payload.Borrow(std::move(loan));
+    for (const auto& [name, tensor] : version->variables) {
+      if (request.only_named() && !names.contains(name)) continue;
+      const wire::Rounding rounding =
+          round_to && spec->buffers.contains(name) ? std::nullopt : round_to;
+      as_list ? payload.Put(name, tensor, *response.mutable_variable_list(), rounding)
+              : payload.Put(tensor, (*response.mutable_variables())[name], rounding);
+    }
+    return absl::OkStatus();
+  });
 }
 
 }  // namespace
 
-absl::Status Handle(const v1::PushRequest& request, const CallPtr& call) {
-  GP_ASSIGN_OR_RETURN(const auto model, FindModel(request.name(), *call));
-  GP_ASSIGN_OR_RETURN(PushRequest push, DecodePush(request, *call));
-  GP_ASSIGN_OR_RETURN(const std::optional<PushVerdict> verdict, model->Push(std::move(push)));
-  if (!verdict) return Proceed(*call);
-  return AnswerWith(*call,
-                    [&](v1::AnyResponse& message) { Encode(*verdict, *message.mutable_push()); });
+OrStaged Stage(const v1::PushRequest& request, const CallPtr& call, const ModelChecks& checks) {
+  GP_ASSIGN_OR_RETURN(Part part, StageGradients(request, *call, checks));
+  const auto fill = [is_step = call->request().has_step()](const PushVerdict& verdict,
+                                                           Reply& reply) {
+    v1::AnyResponse& any = reply.message;
+    EncodeVerdict(verdict, is_step ? *any.mutable_step()->mutable_push() : *any.mutable_push());
+  };
+  return Staged{std::move(part), Submitter(call, DecodePush(request, *call), fill),
+                /*decides_previews=*/true};
 }
 
-absl::Status Handle(const v1::StepRequest& request, const CallPtr& call) {
-  GP_ASSIGN_OR_RETURN(const auto model, FindModel(request.push().name(), *call));
-  GP_ASSIGN_OR_RETURN(PushRequest push, DecodePush(request.push(), *call));
-  push.since = wire::Decode(request.since());
-  GP_ASSIGN_OR_RETURN(Wanted wanted, WantedOf(request, *model));
-  if (call->is_split() && call->is_preview()) {
-    // The other shards have no part to read into yet, so all that can be given is the verdict.
-    GP_ASSIGN_OR_RETURN(const std::optional<PushVerdict> verdict, model->Push(std::move(push)));
-    if (!verdict) return Proceed(*call);
-    return AnswerWith(*call, [&](v1::AnyResponse& message) {
-      Encode(*verdict, *message.mutable_step()->mutable_push());
-    });
-  }
-  const auto fill = [wanted = std::move(wanted)](StepReply& step, Reply& reply) {
+OrStaged Stage(const v1::StepRequest& request, const CallPtr& call, const ModelChecks& checks) {
+  GP_ASSIGN_OR_RETURN(Engine::Task serve, ServeVariables(request, call));
+  // The other shards have no part to read into yet, so all that can be given is the verdict.
+  if (call->is_split() && call->is_preview()) return Stage(request.push(), call, checks);
+  GP_ASSIGN_OR_RETURN(Part part, StageGradients(request.push(), *call, checks));
+  part.serve = std::move(serve);
+  const auto fill = [](const Tidings& tidings, Reply& reply) {
     v1::StepResponse& response = *reply.message.mutable_step();
-    Encode(step.verdict, *response.mutable_push());
-    FillPull(step.reading, wanted, reply.payload, *response.mutable_pull());
+    EncodeVerdict(tidings.verdict, *response.mutable_push());
+    wire::Encode(tidings.news, *response.mutable_pull()->mutable_news());
   };
-  GP_ASSIGN_OR_RETURN(const std::optional<WaitId> wait,
-                      model->Step(std::move(push), AnswerLater<StepReply>(call, fill)));
-  if (!wait) return Proceed(*call);
-  return Await(*call, model, *wait,
-               "the push has been received, so go on with pull(min_step) and do not repeat it; ");
+  input::Step step = {DecodePush(request.push(), *call), wire::Decode(request.since())};
+  return Staged{
+      std::move(part),
+      Submitter(call, std::move(step), fill,
+                "the push has been received, so go on with pull(min_step) and do not repeat it; "),
+      /*decides_previews=*/true};
 }
 
-absl::Status Handle(const v1::PullRequest& request, const CallPtr& call) {
-  GP_ASSIGN_OR_RETURN(const auto model, FindModel(request.name(), *call));
-  GP_ASSIGN_OR_RETURN(Wanted wanted, WantedOf(request, *model));
-  const auto fill = [wanted = std::move(wanted)](Reading& reading, Reply& reply) {
-    FillPull(reading, wanted, reply.payload, *reply.message.mutable_pull());
+OrStaged Stage(const v1::PullRequest& request, const CallPtr& call, const ModelChecks& /*checks*/) {
+  GP_ASSIGN_OR_RETURN(Engine::Task serve, ServeVariables(request, call));
+  const auto fill = [](const Tidings& tidings, Reply& reply) {
+    wire::Encode(tidings.news, *reply.message.mutable_pull()->mutable_news());
   };
-  const WaitId wait =
-      model->Pull(request.worker(), request.min_step(), AnswerLater<Reading>(call, fill),
-                  call->id(), wire::Decode(request.since()));
-  return Await(*call, model, wait, absl::StrFormat("step %d is wanted, but ", request.min_step()));
+  input::Pull pull = {call->Worker(request.worker()), request.min_step(),
+                      wire::Decode(request.since())};
+  return Staged{{.serve = std::move(serve)},
+                Submitter(call, std::move(pull), fill,
+                          absl::StrFormat("step %d is wanted, but ", request.min_step()))};
 }
 
-absl::Status Handle(const v1::LookupRequest& request, const CallPtr& call) {
-  GP_ASSIGN_OR_RETURN(const auto model, FindModel(request.name(), *call));
+OrStaged Stage(const v1::LookupRequest& request, const CallPtr& call, const ModelChecks& checks) {
   GP_ASSIGN_OR_RETURN(NamedTensors ids, call->payload().Get(request.ids()));
-  GP_ASSIGN_OR_RETURN(uint64_t bytes, model->checks().CheckLookup(ids));
+  GP_ASSIGN_OR_RETURN(const uint64_t rows_bytes, checks.CheckLookup(ids));
   GP_ASSIGN_OR_RETURN(const wire::Rounding rounding, DecodeRounding(request.round_to()));
-  if (call->is_preview()) return Proceed(*call);
-
+  const auto reservation = std::make_shared<Charge>(call->TakeReservation());
+  const uint64_t bytes = SaturatingAdd(rows_bytes, reservation->bytes());
+  if (!call->is_only_checked()) GP_RETURN_IF_ERROR(call->CheckCouldReserve(bytes));
+  const auto fill = [&call = *call, ids = std::move(ids), rounding, bytes,
+                     create = !request.read_only()](Share& share, Reply& reply) -> absl::Status {
+    call.CountReply(bytes);
+    GP_ASSIGN_OR_RETURN(const LookupResult result, share.Lookup(call.id(), ids, create));
+    v1::LookupResponse& response = *reply.message.mutable_lookup();
+    response.set_step(result.step);
+    response.set_incarnation(result.incarnation);
+    for (const auto& [name, rows] : result.rows)
+      reply.payload.Put(rows, (*response.mutable_rows())[name], rounding);
+    return absl::OkStatus();
+  };
   // The ids wait with the rows for their room, or two lookups could each hold what the other needs.
-  bytes = std::max(bytes, bytes + call->TakeReservation().bytes());
-  call->Reserve(bytes, [call, model, &request, rounding, ids = std::move(ids)](Charge granted) {
-    const auto fill = [rounding, charge = std::make_shared<Charge>(std::move(granted))](
-                          LookupResult& result, Reply& reply) {
-      reply.charge = std::move(*charge);
-      FillLookup(result, rounding, reply);
-    };
-    model->Lookup(call->id(), request.worker(), ids, !request.read_only(),
-                  AnswerLater<LookupResult>(call, fill));
-  });
-  return absl::OkStatus();
+  const auto decide =
+      [reservation,
+       read =
+           WithRoomFor(call, bytes, Submitter(call, input::Serve{call->Worker(request.worker())}))](
+          std::shared_ptr<Part> part) {
+        reservation->Release();
+        return read(std::move(part));
+      };
+  return Staged{{.serve = ServeWith(call, fill), .serve_bytes = rows_bytes}, decide};
 }
 
-absl::Status Handle(const v1::TakeGradientRequest& request, const CallPtr& call) {
-  GP_ASSIGN_OR_RETURN(const auto model, FindModel(request.name(), *call));
-  return Await(*call, model,
-               model->TakeGradient(AnswerLater<TakenGradient>(call, FillGradient), call->id()));
+OrStaged Stage(const v1::TakeGradientRequest& /*request*/, const CallPtr& call,
+               const ModelChecks& /*checks*/) {
+  const auto fill = [](const Share& share, Reply& reply) {
+    const TakenGradient gradient = share.gradient();
+    v1::TakeGradientResponse& response = *reply.message.mutable_take_gradient();
+    response.set_step(gradient.step);
+    response.set_incarnation(gradient.incarnation);
+    wire::Encode(gradient, *response.mutable_summary());
+    reply.payload.Put(gradient.gradients, *response.mutable_gradients());
+    return absl::OkStatus();
+  };
+  return Staged{{.serve = ServeWith(call, fill)}, Submitter(call, input::TakeGradient())};
 }
 
-absl::Status Handle(const v1::AssignRequest& request, const CallPtr& call) {
-  GP_ASSIGN_OR_RETURN(const auto model, FindModel(request.name(), *call));
+OrStaged Stage(const v1::AssignRequest& request, const CallPtr& call, const ModelChecks& checks) {
+  if (const std::optional<Optimizer>& optimizer = checks.layout().spec().optimizer) {
+    return FailedPrecondition(
+        "assign is for a model with no optimizer, and this one has %s; use load_state_dict",
+        OptimizerName(optimizer->kind));
+  }
   GP_ASSIGN_OR_RETURN(NamedTensors values, call->payload().Get(request.variables()));
-  if (call->is_preview()) {
-    GP_RETURN_IF_ERROR(model->checks().CheckAssign(values));
-    return Proceed(*call);
-  }
-  const auto ends = request.has_step() ? std::optional(request.step()) : std::nullopt;
-  GP_ASSIGN_OR_RETURN(const int64_t step,
-                      model->Assign(call->id(), ends, std::move(values), call->TakeReservation(),
-                                    request.incarnation()));
-  return AnswerWith(*call,
-                    [&](v1::AnyResponse& message) { message.mutable_assign()->set_step(step); });
+  GP_RETURN_IF_ERROR(checks.CheckAssign(values));
+  const input::Assign assign = {request.has_step() ? std::optional(request.step()) : std::nullopt,
+                                request.incarnation()};
+  return Staged{Engine::StageAssign(std::move(values), call->TakeReservation()),
+                Submitter(call, assign, [](int64_t step, Reply& reply) {
+                  reply.message.mutable_assign()->set_step(step);
+                })};
 }
 
-absl::Status Handle(const v1::EditRequest& request, const CallPtr& call) {
-  GP_ASSIGN_OR_RETURN(const auto model, FindModel(request.name(), *call));
-  EditRequest edit = {.extras = wire::DecodeEach(request.extras()), .worker = request.worker()};
-  GP_ASSIGN_OR_RETURN(edit.variables, DecodeEdit(request, call->payload()));
-  if (call->is_preview()) {
-    GP_RETURN_IF_ERROR(model->checks().CheckEdit(edit.variables));
-    return Proceed(*call);
-  }
-  for (const auto& [name, value] : edit.variables.values) edit.names.push_back(name);
+OrStaged Stage(const v1::EditRequest& request, const CallPtr& call, const ModelChecks& checks) {
+  VariableEdit variables;
+  GP_ASSIGN_OR_RETURN(variables.values, call->payload().Get(request.variables()));
+  GP_ASSIGN_OR_RETURN(variables.masks, call->payload().Get(request.masks()));
+  GP_RETURN_IF_ERROR(checks.CheckEdit(variables));
+  input::Edit edit = {.extras = wire::DecodeEach(request.extras()), .worker = request.worker()};
+  for (const auto& [name, value] : variables.values) edit.names.push_back(name);
   for (const std::string& name : request.elsewhere()) {
-    if (model->variables().contains(name)) edit.names.push_back(name);
+    if (call->model()->engine().spec()->variables.contains(name)) edit.names.push_back(name);
   }
   if (request.has_only_at()) edit.only_at = wire::Decode(request.only_at());
-  edit.reservation = call->TakeReservation();
-  GP_ASSIGN_OR_RETURN(const bool applied, model->Edit(call->id(), std::move(edit)));
-  return AnswerWith(
-      *call, [&](v1::AnyResponse& message) { message.mutable_edit()->set_applied(applied); });
+  return Staged{Engine::StageEdit(std::move(variables), call->TakeReservation()),
+                Submitter(call, std::move(edit), [](bool applied, Reply& reply) {
+                  reply.message.mutable_edit()->set_applied(applied);
+                })};
 }
 
 }  // namespace gradpool::server

@@ -5,110 +5,109 @@
 #include "base/retry.h"
 
 namespace gradpool::cluster {
-namespace {
 
-Parameters::Update UpdateOf(const v1::Flush& flush) {
-  Parameters::Update update = {.step = flush.step()};
-  if (flush.has_max_norm()) update.max_norm = flush.max_norm();
-  for (const auto& [owner, values] : flush.hyperparameters()) {
-    update.hyperparameters[owner] = {values.values().begin(), values.values().end()};
-  }
-  return update;
+Follower::Follower(Shard shard, server::Registry& registry, Send send, OnSave on_save)
+    : shard_(shard), registry_(registry), send_(std::move(send)), on_save_(std::move(on_save)) {
+  registry_.Clear(
+      Retryable(Failure(absl::StatusCode::kUnavailable,
+                        "shard %d has started, and has yet to hear from shard 0", shard.index)));
 }
 
-}  // namespace
-
-Follower::Follower(Shard shard, const Runtime& runtime, Send send, OnSave on_save)
-    : shard_(shard),
-      runtime_(runtime),
-      send_(std::move(send)),
-      on_save_(std::move(on_save)),
-      closed_(Retryable(Failure(absl::StatusCode::kUnavailable,
-                                "shard %d has started, and has yet to hear from shard 0",
-                                shard.index))) {}
-
-void Follower::BeginEpoch(uint64_t epoch, const absl::Status& reason) {
+void Follower::BeginGeneration(uint64_t generation, const absl::Status& reason) {
+  MutexLock changing(changing_);
+  registry_.Clear(closed_.ok() ? reason : closed_);
+  offered_ = {};
   decltype(staged_) staged;
   decltype(models_) models;
-  decltype(offered_) offered;
   {
     MutexLock lock(mu_);
-    epoch_ = epoch;
-    if (!is_final_) closed_ = reason;
+    generation_ = generation;
     staged.swap(staged_);
     models.swap(models_);
-    offered.swap(offered_);
-    by_name_.clear();
     norms_.clear();
   }
-  for (const auto& [ticket, part] : staged) part->closed(reason);
-  for (const auto& [identity, model] : models) model.second->Abandon(reason);
+  for (const auto& [attempt, call] : staged) call->closed(reason);
 }
 
-void Follower::Open(uint64_t epoch, std::map<std::string, Share> models) {
-  MutexLock lock(mu_);
-  if (epoch != epoch_) return;
-  if (!is_final_) closed_ = absl::OkStatus();
-  by_name_.swap(models);
-  for (const auto& [name, share] : by_name_) models_[share.identity] = {name, share.engine};
+void Follower::Open(uint64_t generation, const server::Objects& models) {
+  MutexLock changing(changing_);
+  if (generation != generation_) return;
+  for (const auto& [name, model] : models) Install({name, *server::AsModel(model)});
+  if (closed_.ok()) registry_.Reopen({});
 }
 
-void Follower::Offer(uint64_t epoch, std::string name, Share share) {
-  decltype(offered_) other = {std::move(name),
-                              std::move(share)};  // Destroyed after the lock is released.
-  MutexLock lock(mu_);
-  if (epoch == epoch_) offered_.swap(other);
+void Follower::Offer(uint64_t generation, const server::Objects& models) {
+  MutexLock changing(changing_);
+  if (generation != generation_) return;
+  for (const auto& [name, model] : models) offered_ = {name, *server::AsModel(model)};
 }
 
-void Follower::SettleOffer(const v1::Note& note) {
-  decltype(offered_) offered;  // Destroyed after the lock is released.
-  MutexLock lock(mu_);
-  if (offered_.second.identity != note.model()) return;
-  offered.swap(offered_);
-  if (!note.has_adopt()) return;
-  models_[note.model()] = {offered.first, offered.second.engine};
-  by_name_[offered.first] = offered.second;
+void Follower::Close(const absl::Status& reason) {
+  MutexLock changing(changing_);
+  registry_.Close(closed_ = reason);
+}
+
+void Follower::Install(const Named& model) {
+  {
+    MutexLock lock(mu_);
+    models_[model.second->identity()] = model;
+  }
+  registry_.Replace(model.first, model.second, [] {});
+}
+
+HostedModel::Ties Follower::TiesOf(uint64_t model) {
+  const auto sum_squares = [weak = weak_from_this(), model](double squares,
+                                                            std::function<void(double)> resume) {
+    const auto self = weak.lock();
+    if (self == nullptr) return;
+    MutexLock lock(self->mu_);
+    if (!self->models_.contains(model)) return;
+    self->norms_[model] = std::move(resume);
+    v1::Note note = NoteAbout({}, model);
+    note.set_squares(squares);
+    self->Tell(std::move(note));
+  };
+  return {{shard_, sum_squares}};
+}
+
+void Follower::Tell(v1::Note note) {
+  note.set_generation(generation_);
+  send_(note);
 }
 
 void Follower::ReportBroken(uint64_t model) {
-  v1::Note note;
-  note.set_model(model);
+  v1::Note note = NoteAbout({}, model);
   note.set_broken(true);
   MutexLock lock(mu_);
   Tell(std::move(note));
 }
 
-void Follower::Close(const absl::Status& reason) {
+void Follower::Begin(const CallId& call) {
+  v1::Note note = NoteAbout(AttemptOf(call));
+  note.set_begun(true);
   MutexLock lock(mu_);
-  closed_ = reason;
-  is_final_ = true;
+  Tell(std::move(note));
 }
 
-Sharding Follower::ShardingOf(uint64_t model) {
-  return {shard_,
-          [weak = weak_from_this(), model](double squares, std::function<void(double)> resume) {
-            const auto self = weak.lock();
-            if (self == nullptr) return;
-            MutexLock lock(self->mu_);
-            if (!self->models_.contains(model)) return;
-            self->norms_[model] = std::move(resume);
-            v1::Note note;
-            note.set_model(model);
-            note.set_squares(squares);
-            self->Tell(std::move(note));
-          }};
+absl::Status Follower::Stage(const CallId& call, StagedCall staged) {
+  v1::Note note = NoteAbout(AttemptOf(call), staged.model ? staged.model->identity() : 0);
+  Encode(staged.part.found, *note.mutable_receipt());
+  note.mutable_receipt()->set_digest(staged.digest);
+  const auto kept = std::make_shared<StagedCall>(std::move(staged));
+  MutexLock lock(mu_);
+  GP_RETURN_IF_ERROR(registry_.status());
+  if (!staged_.emplace(AttemptOf(call), kept).second)
+    return absl::AbortedError("this attempt of the call is in progress already");
+  Tell(std::move(note));
+  return absl::OkStatus();
 }
 
-absl::StatusOr<Share> Follower::Find(const std::string& name) const {
+void Follower::Withdraw(const CallId& call, bool was_staged) {
   MutexLock lock(mu_);
-  GP_RETURN_IF_ERROR(closed_);
-  const auto found = by_name_.find(name);
-  return found == by_name_.end() ? Share() : found->second;
-}
-
-std::map<std::string, Share> Follower::All() const {
-  MutexLock lock(mu_);
-  return by_name_;
+  if (was_staged && !staged_.contains(AttemptOf(call))) return;
+  v1::Note note = NoteAbout(AttemptOf(call));
+  note.set_withdrawn(true);
+  Tell(std::move(note));
 }
 
 size_t Follower::num_staged() const {
@@ -116,145 +115,82 @@ size_t Follower::num_staged() const {
   return staged_.size();
 }
 
-void Follower::Tell(v1::Note note) {
-  note.set_epoch(epoch_);
-  send_(note);
-}
-
-void Follower::Begin(const CallId& call) {
-  v1::Note note = NoteAbout(TicketOf(call));
-  note.set_begun(true);
+std::shared_ptr<Follower::StagedCall> Follower::FindCall(const v1::Note& note, bool remove) {
   MutexLock lock(mu_);
-  Tell(std::move(note));
+  const auto found = staged_.find(AttemptOf(note));
+  if (found == staged_.end()) return nullptr;
+  return remove ? std::move(staged_.extract(found).mapped()) : found->second;
 }
 
-absl::Status Follower::Stage(const CallId& call, Part part) {
-  v1::Note note = NoteAbout(TicketOf(call), part.share.identity);
-  Encode(part.refusal, *note.mutable_receipt()->mutable_outcome());
-  note.mutable_receipt()->set_digest(part.digest);
-  if (part.push) {
-    const PushSize& size = part.push->gradient.size;
-    note.mutable_receipt()->set_squares(size.squares);
-    note.mutable_receipt()->set_overflow(size.overflow);
-    note.mutable_receipt()->set_overflow_unless_clipped(size.overflow_unless_clipped);
-  }
-  const auto kept = std::make_shared<Part>(std::move(part));
-  MutexLock lock(mu_);
-  GP_RETURN_IF_ERROR(closed_);
-  if (!staged_.emplace(TicketOf(call), kept).second) {
-    return absl::AbortedError("this attempt of the call is in progress already");
-  }
-  Tell(std::move(note));
-  return absl::OkStatus();
-}
-
-void Follower::Withdraw(const CallId& call, bool was_staged) {
-  MutexLock lock(mu_);
-  if (was_staged && !staged_.contains(TicketOf(call))) return;
-  v1::Note note = NoteAbout(TicketOf(call));
-  note.set_withdrawn(true);
-  Tell(std::move(note));
-}
-
+// A call or a model that a note names may be missing only if this process is newer than the note,
+// and then a new generation is about to begin.
 void Follower::Receive(const v1::Note& note) {
-  if (note.has_close()) return ClosePart(note);
-  if (note.has_adopt()) return SettleOffer(note);
-  if (note.has_forget()) SettleOffer(note);
-  if (note.has_flush() || note.has_save() || note.has_forget() || note.has_total_squares()) {
-    return ChangeModel(note);
+  if (note.has_order()) {
+    Apply(note);
+  } else if (note.has_total_squares()) {
+    decltype(norms_)::node_type norm;
+    {
+      MutexLock lock(mu_);
+      norm = norms_.extract(note.model());
+    }
+    if (norm) norm.mapped()(note.total_squares());
+  } else if (note.has_adopt()) {
+    MutexLock changing(changing_);
+    if (offered_.second && offered_.second->identity() == note.model())
+      Install(std::exchange(offered_, {}));
+  } else if (const auto call = FindCall(note, /*remove=*/note.has_close()); call == nullptr) {
+    return;
+  } else if (note.has_create()) {
+    MutexLock changing(changing_);
+    if (call->create) Install({call->name, std::exchange(call->create, {})(note.model())});
+  } else if (!note.close()) {
+    call->closed(Retryable(absl::UnavailableError("shard 0's part of the call did not come")));
+  } else if (call->model == nullptr) {
+    call->closed(absl::OkStatus());
+  } else {
+    // Behind the call's work, so that no client can run further ahead of this shard than one call.
+    call->model->engine().strand().Run(std::bind_front(call->closed, absl::OkStatus()));
   }
-  std::shared_ptr<Part> part;
-  {
-    MutexLock lock(mu_);
-    // If it is not there, this process is newer than the note, and a new epoch is about to begin.
-    const auto found = staged_.find(TicketOf(note));
-    if (found == staged_.end()) return;
-    part = found->second;
-    // Nothing follows a read, and its answer need not be reported as a withdrawal.
-    if (note.has_serve()) staged_.erase(found);
-  }
-  if (note.has_create() && part->creation) {
-    return Create(note.model(), *std::exchange(part->creation, std::nullopt));
-  }
-  if (part->share.engine == nullptr) return;
-  UsePart(note, *part);
-  part->share.engine->strand().Drain();
 }
 
-void Follower::Create(uint64_t model, Part::Creation creation) {
-  absl::StatusOr<Charge> footprint = Engine::ChargeFor(creation.spec, shard_, runtime_.budget);
-  if (!footprint.ok()) {
-    // There was room when the receipt was given, and it is too late to refuse.
-    footprint = runtime_.budget.StoreNothing();
-    const ModelSpec share =
-        Placement(creation.spec, shard_.count).ShareOf(creation.spec, shard_.index);
-    footprint->ForceResize(Parameters::FootprintOf(share).stored);
-  }
-  const auto engine =
-      std::make_shared<Engine>(creation.spec, std::move(creation.pieces.value),
-                               *std::move(footprint), ShardingOf(model), model, runtime_);
-  MutexLock lock(mu_);
-  models_[model] = {creation.name, engine};
-  by_name_[creation.name] = {model, engine};
-}
-
-void Follower::UsePart(const v1::Note& note, Part& part) {
-  Engine& engine = *part.share.engine;
-  if (note.has_add() && part.push) {
-    part.push->gradient.discount = note.add();
-    for (const std::string& buffer : note.outdated()) part.push->gradient.gradients.erase(buffer);
-    engine.Add({}, *part.push);
-  }
-  if (note.has_assign() && part.assignment) engine.Assign(std::move(part.assignment));
-  if (note.has_edit() && part.edit) engine.Edit(std::move(part.edit));
-  if (note.has_load() && part.state)
-    engine.Load(std::move(part.state), part.state_step, note.model());
-  if (note.has_serve() && part.serve) engine.WithStore(std::move(part.serve), part.bytes);
-  part.push.reset();
-  part.growth.Release();
-}
-
-void Follower::ClosePart(const v1::Note& note) {
-  decltype(staged_)::node_type entry;
-  {
-    MutexLock lock(mu_);
-    entry = staged_.extract(TicketOf(note));
-  }
-  if (entry.empty()) return;
-  const Part& part = *entry.mapped();
-  if (!note.close()) {
-    return part.closed(
-        Retryable(absl::UnavailableError("shard 0's part of the call did not come")));
-  }
-  if (part.share.engine == nullptr) return part.closed(absl::OkStatus());
-  // Behind the call's work, so that no client can run further ahead of this shard than one call.
-  part.share.engine->strand().Run([closed = part.closed] { closed(absl::OkStatus()); });
-}
-
-void Follower::ChangeModel(const v1::Note& note) {
-  std::string name;
-  std::shared_ptr<Engine> engine;
-  std::function<void(double)> resume;
+void Follower::Apply(const v1::Note& note) {
+  const Order order = Decode(note.order());
+  if (order.kind == Order::Kind::kForget) return Forget(note.model());
+  Named named;
   {
     MutexLock lock(mu_);
     const auto found = models_.find(note.model());
     if (found == models_.end()) return;
-    std::tie(name, engine) = found->second;
-    if (note.has_total_squares() || note.has_forget()) {
-      if (auto norm = norms_.extract(note.model())) resume = std::move(norm.mapped());
-    }
-    if (note.has_forget()) {
-      models_.erase(found);
-      // A new model may have taken the name already.
-      const auto named = by_name_.find(name);
-      if (named != by_name_.end() && named->second.engine == engine) by_name_.erase(named);
-    }
+    named = found->second;
   }
-  if (note.flush().count() > 0) engine->Flush(note.flush().count(), UpdateOf(note.flush()));
-  if (note.has_save()) on_save_(name, *engine);
-  if (note.has_total_squares() && resume) resume(note.total_squares());
-  if (note.has_forget()) engine->Abandon(absl::NotFoundError("it has been deleted"));
-  engine->strand().Drain();
+  Engine& engine = named.second->engine();
+  if (order.kind == Order::Kind::kFlush) {
+    engine.Apply(order, nullptr);
+  } else if (order.kind == Order::Kind::kSave) {
+    Part freeze = engine.StageFreeze(on_save_(named.first));
+    engine.Apply(order, &freeze);
+  } else if (const auto call = FindCall(note, /*remove=*/order.kind == Order::Kind::kServe)) {
+    // A stale Step is served whatever was wrong with its part, but this one could not be read.
+    if (order.kind == Order::Kind::kServe && !call->part.serve)
+      return call->closed(call->part.found.refusal);
+    engine.Apply(order, &call->part);
+    call->part.growth.Release();
+  }
+  engine.strand().Drain();
+}
+
+void Follower::Forget(uint64_t model) {
+  MutexLock changing(changing_);
+  if (offered_.second && offered_.second->identity() == model) offered_ = {};
+  decltype(models_)::node_type gone;
+  {
+    MutexLock lock(mu_);
+    gone = models_.extract(model);
+    norms_.erase(model);
+  }
+  if (!gone) return;
+  registry_.DeleteModel(gone.mapped().first, model);
+  gone.mapped().second->Abandon(absl::NotFoundError("it has been deleted"));
 }
 
 }  // namespace gradpool::cluster

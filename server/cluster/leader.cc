@@ -14,16 +14,6 @@ absl::Status TryAgain(const absl::FormatSpec<Args...>& format, const Args&... ar
   return Retryable(Failure(absl::StatusCode::kUnavailable, format, args...));
 }
 
-void Encode(const Decision& decision, v1::Flush& flush) {
-  flush.set_count(decision.count);
-  flush.set_step(decision.update->step);
-  if (decision.update->max_norm) flush.set_max_norm(*decision.update->max_norm);
-  for (const auto& [owner, values] : decision.update->hyperparameters) {
-    (*flush.mutable_hyperparameters())[owner].mutable_values()->insert(values.begin(),
-                                                                       values.end());
-  }
-}
-
 }  // namespace
 
 std::shared_ptr<Leader> Leader::Create(int shards, Clock& clock, absl::Duration patience,
@@ -53,23 +43,23 @@ void Leader::Locked(absl::FunctionRef<void(Later&)> change) {
   for (const auto& task : later) task();
 }
 
-void Leader::BeginEpoch(uint64_t epoch) {
+void Leader::BeginGeneration(uint64_t generation) {
   Locked([&](Later& later) {
     mu_.AssertHeld();
-    epoch_ = epoch;
+    generation_ = generation;
     norms_.clear();
     for (auto entry = gatherings_.begin(); entry != gatherings_.end();) {
-      entry->second.outcome.failure = TryAgain("the cluster is recovering");
-      std::fill(entry->second.parts.begin() + 1, entry->second.parts.end(), Part::kAbsent);
+      entry->second.failure = TryAgain("the cluster is recovering");
+      std::fill(entry->second.parts.begin() + 1, entry->second.parts.end(), Seen::kAbsent);
       Settle(entry++, later);
     }
   });
 }
 
-Leader::Gatherings::iterator Leader::Hear(const Ticket& ticket) {
-  const auto entry = gatherings_.try_emplace(ticket).first;
+Leader::Gatherings::iterator Leader::Hear(const AttemptId& attempt) {
+  const auto entry = gatherings_.try_emplace(attempt).first;
   Gathering& gathering = entry->second;
-  gathering.parts.resize(shards_, Part::kAbsent);
+  gathering.parts.resize(shards_, Seen::kAbsent);
   gathering.models.resize(shards_);
   gathering.digests.resize(shards_);
   gathering.last_news = clock_.Now();
@@ -80,24 +70,21 @@ Leader::Gatherings::iterator Leader::Hear(const Ticket& ticket) {
 void Leader::Receive(int shard, const v1::Note& note) {
   Locked([&](Later& later) {
     mu_.AssertHeld();
-    if (note.epoch() != epoch_) return;
+    if (note.generation() != generation_) return;
     if (note.has_squares()) return AddSquares(note.model(), shard, note.squares(), later);
-    const auto entry = Hear(TicketOf(note));
+    const auto entry = Hear(AttemptOf(note));
     Gathering& gathering = entry->second;
-    Part& part = gathering.parts[shard];
+    Seen& part = gathering.parts[shard];
     if (note.has_begun()) {
-      part = std::max(part, Part::kArriving);
+      part = std::max(part, Seen::kArriving);
     } else if (note.has_receipt()) {
-      part = Part::kWhole;
+      part = Seen::kWhole;
       gathering.models[shard] = note.model();
       gathering.digests[shard] = note.receipt().digest();
-      gathering.outcome.refusal.Update(Decode(note.receipt().outcome()));
-      const v1::Receipt& receipt = note.receipt();
-      gathering.outcome.size.Add(
-          {receipt.squares(), receipt.overflow(), receipt.overflow_unless_clipped()});
+      gathering.found.Add(Decode(note.receipt()));
     } else {
-      if (part == Part::kArriving) part = Part::kAbsent;
-      gathering.outcome.failure.Update(TryAgain("shard %d has lost its part of the call", shard));
+      if (part == Seen::kArriving) part = Seen::kAbsent;
+      gathering.failure.Update(TryAgain("shard %d has lost its part of the call", shard));
     }
     Settle(entry, later);
   });
@@ -106,11 +93,11 @@ void Leader::Receive(int shard, const v1::Note& note) {
 absl::Status Leader::Begin(const CallId& call, uint64_t model, uint64_t digest, OnGathered done) {
   if (call.lane == 0) return InvalidArgument("a split call needs a lane");
   MutexLock lock(mu_);
-  Gathering& gathering = Hear(TicketOf(call))->second;
-  if (gathering.parts[0] != Part::kAbsent) {
+  Gathering& gathering = Hear(AttemptOf(call))->second;
+  if (gathering.parts[0] != Seen::kAbsent) {
     return absl::AbortedError("this attempt of the call is in progress already");
   }
-  gathering.parts[0] = Part::kArriving;
+  gathering.parts[0] = Seen::kArriving;
   gathering.models[0] = model;
   gathering.digests[0] = digest;
   gathering.done = std::move(done);
@@ -120,22 +107,22 @@ absl::Status Leader::Begin(const CallId& call, uint64_t model, uint64_t digest, 
 void Leader::Gather(const CallId& call) {
   Locked([&](Later& later) {
     mu_.AssertHeld();
-    const auto entry = Hear(TicketOf(call));
-    entry->second.parts[0] = Part::kWhole;
+    const auto entry = Hear(AttemptOf(call));
+    entry->second.parts[0] = Seen::kWhole;
     Settle(entry, later);
   });
 }
 
 void Leader::Settle(Gatherings::iterator entry, Later& later) {
   Gathering& gathering = entry->second;
-  absl::Status& failure = gathering.outcome.failure;
-  if (gathering.parts[0] == Part::kAbsent) {
+  absl::Status& failure = gathering.failure;
+  if (gathering.parts[0] == Seen::kAbsent) {
     if (!failure.ok()) Close(entry);
     return;
   }
   if (!gathering.done) return;
   if (failure.ok()) {
-    if (std::ranges::count(gathering.parts, Part::kWhole) < shards_) return;
+    if (std::ranges::count(gathering.parts, Seen::kWhole) < shards_) return;
     if (std::ranges::count(gathering.digests, gathering.digests[0]) < shards_) {
       failure = InvalidArgument(
           "the parts of this call differ in their method, name, weight, step or spec");
@@ -143,26 +130,27 @@ void Leader::Settle(Gatherings::iterator entry, Later& later) {
       failure = TryAgain("a shard has yet to hear of this model");
     }
   }
-  later.emplace_back([done = std::exchange(gathering.done, nullptr), outcome = gathering.outcome] {
-    done(outcome);
+  later.emplace_back([done = std::exchange(gathering.done, nullptr),
+                      found = failure.ok() ? absl::StatusOr<Findings>(gathering.found) : failure] {
+    done(found);
   });
 }
 
 void Leader::End(const CallId& call) {
   OnGathered unused;  // Destroyed after the lock is released.
   MutexLock lock(mu_);
-  const auto entry = gatherings_.find(TicketOf(call));
+  const auto entry = gatherings_.find(AttemptOf(call));
   unused = std::move(entry->second.done);
   Close(entry);
 }
 
 void Leader::Close(Gatherings::iterator entry) {
-  const std::vector<Part>& parts = entry->second.parts;
+  const std::vector<Seen>& parts = entry->second.parts;
   v1::Note note = NoteAbout(entry->first);
-  note.set_close(parts[0] != Part::kAbsent);
+  note.set_close(parts[0] != Seen::kAbsent);
   // A receipt that is still on its way will begin a gathering of its own, and be closed with that.
   for (int shard = 1; shard < shards_; ++shard) {
-    if (parts[shard] == Part::kWhole) send_(shard, note);
+    if (parts[shard] == Seen::kWhole) send_(shard, note);
   }
   gatherings_.erase(entry);
 }
@@ -173,16 +161,16 @@ void Leader::AbortStalled(Later& later) {
   for (auto next = gatherings_.begin(); next != gatherings_.end();) {
     const auto entry = next++;
     Gathering& gathering = entry->second;
-    const bool has_begun = gathering.parts[0] != Part::kAbsent && !gathering.done;
+    const bool has_begun = gathering.parts[0] != Seen::kAbsent && !gathering.done;
     // Each shard cuts off a part that stalls while it is arriving, and says so.
-    if (has_begun || std::ranges::count(gathering.parts, Part::kArriving) > 0) continue;
+    if (has_begun || std::ranges::count(gathering.parts, Seen::kArriving) > 0) continue;
     if (now < gathering.last_news + patience_) {
       alarm_.NoLaterThan(gathering.last_news + patience_);
       continue;
     }
-    gathering.outcome.failure =
+    gathering.failure =
         TryAgain("shard %d's part of the call did not come within %s",
-                 std::ranges::find(gathering.parts, Part::kAbsent) - gathering.parts.begin(),
+                 std::ranges::find(gathering.parts, Seen::kAbsent) - gathering.parts.begin(),
                  FormatSeconds(patience_));
     Settle(entry, later);
   }
@@ -191,14 +179,15 @@ void Leader::AbortStalled(Later& later) {
 std::vector<int> Leader::Missing(const CallId& call) const {
   std::vector<int> missing;
   MutexLock lock(mu_);
-  const auto entry = gatherings_.find(TicketOf(call));
+  const auto entry = gatherings_.find(AttemptOf(call));
   for (int shard = 1; entry != gatherings_.end() && shard < shards_; ++shard) {
-    if (entry->second.parts[shard] != Part::kWhole) missing.push_back(shard);
+    if (entry->second.parts[shard] != Seen::kWhole) missing.push_back(shard);
   }
   return missing;
 }
 
-Sharding Leader::ShardingOf(uint64_t model) {
+HostedModel::Ties Leader::TiesOf(uint64_t model) {
+  if (shards_ == 1) return {};
   const auto self = shared_from_this();
   const auto sum_squares = [self, model](double squares, std::function<void(double)> resume) {
     self->Locked([&](Later& later) {
@@ -207,9 +196,10 @@ Sharding Leader::ShardingOf(uint64_t model) {
       self->AddSquares(model, 0, squares, later);
     });
   };
-  return {{0, shards_}, sum_squares, [self, model](const Decision& decision) {
-            self->Announce(model, decision);
-          }};
+  const auto announce = [self, model](const Record& record) {
+    for (const Order& order : record.orders) self->Announce(model, order);
+  };
+  return {{{0, shards_}, sum_squares}, announce};
 }
 
 void Leader::AddSquares(uint64_t model, int shard, double squares, Later& later) {
@@ -218,56 +208,32 @@ void Leader::AddSquares(uint64_t model, int shard, double squares, Later& later)
   if (std::ssize(norm.squares) < shards_) return;
   double total = 0;
   for (const auto& [from, share] : norm.squares) total += share;
-  v1::Note note;
-  note.set_model(model);
+  v1::Note note = NoteAbout({}, model);
   note.set_total_squares(total);
   Broadcast(note);
   later.emplace_back([resume = std::move(norm.resume), total] { resume(total); });
   norms_.erase(model);
 }
 
-void Leader::Announce(uint64_t model, const Decision& decision) {
-  using enum Decision::Kind;
-  v1::Note note = NoteAbout(TicketOf(decision.call), model);
-  switch (decision.kind) {
-    case kCreate:
-      note.set_create(true);
-      break;
-    case kAdd:
-      note.set_add(decision.discount);
-      note.mutable_outdated()->Assign(decision.outdated.begin(), decision.outdated.end());
-      break;
-    case kDrop:
-      note.set_drop(true);
-      break;
-    case kFlush:
-      Encode(decision, *note.mutable_flush());
-      break;
-    case kAssign:
-      note.set_assign(true);
-      break;
-    case kEdit:
-      note.set_edit(true);
-      break;
-    case kLoad:
-      note.set_load(true);
-      break;
-    case kServe:
-      note.set_serve(true);
-      break;
-    case kSave:
-      note.set_save(true);
-      break;
-    case kAdopt:
-      note.set_adopt(true);
-      break;
-    case kForget: {
-      note.set_forget(true);
-      MutexLock lock(mu_);
-      norms_.erase(model);
-    }
-  }
+void Leader::AnnounceCreation(uint64_t model, const CallId& call) const {
+  v1::Note note = NoteAbout(AttemptOf(call), model);
+  note.set_create(true);
   Broadcast(note);
+}
+
+void Leader::AnnounceAdoption(uint64_t model) const {
+  v1::Note note = NoteAbout({}, model);
+  note.set_adopt(true);
+  Broadcast(note);
+}
+
+void Leader::Announce(uint64_t model, const Order& order) {
+  v1::Note note = NoteAbout(AttemptOf(order.call), model);
+  Encode(order, *note.mutable_order());
+  Broadcast(note);
+  if (order.kind != Order::Kind::kForget) return;
+  MutexLock lock(mu_);
+  norms_.erase(model);
 }
 
 void Leader::Broadcast(const v1::Note& note) const {

@@ -7,7 +7,7 @@
 #include <thread>
 
 #include "absl/status/statusor.h"
-#include "model/observer.h"
+#include "model/log/observer.h"
 
 namespace gradpool::server {
 

@@ -23,7 +23,7 @@
 namespace gradpool::server {
 namespace {
 
-// For checkpoints, the folder's lock and the links to other shards.
+// For checkpoints, the folder's lock and the peers to other shards.
 constexpr int64_t kSpareDescriptors = 32;
 constexpr absl::Duration kPauseAfterFailure = absl::Milliseconds(50);
 constexpr absl::Duration kWarnEvery = absl::Minutes(1);

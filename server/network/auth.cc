@@ -6,19 +6,15 @@
 #include <openssl/crypto.h>
 #include <openssl/sha.h>
 
-#include <algorithm>
 #include <array>
 #include <string>
 #include <utility>
 
 #include "absl/strings/match.h"
-#include "absl/strings/strip.h"
 #include "base/status.h"
 #include "base/text/characters.h"
 #include "base/text/log.h"
-#include "gradpool/v1/service.pb.h"
 #include "server/network/tls.h"
-#include "wire/messages/any_request.h"
 #include "wire/security/credentials.h"
 
 namespace gradpool::server {
@@ -26,7 +22,6 @@ namespace {
 
 constexpr absl::Duration kReloadEvery = absl::Seconds(1);
 constexpr int64_t kSecondsBetweenReports = 60;
-constexpr uint64_t kReadersLaneBit = uint64_t{1} << 63;
 
 // Digests have one length, so the time shows neither a token's length nor how much of it was right.
 bool IsSameSecret(absl::string_view a, absl::string_view b) {
@@ -72,41 +67,11 @@ absl::StatusOr<Access> Authenticate(const wire::Credentials::Secrets& secrets,
   return is_full ? Access::kFull : Access::kRead;
 }
 
+}  // namespace
+
 absl::Status ReadOnly(const std::string& what) {
   return absl::PermissionDeniedError("the token is read-only, and does not allow " + what);
 }
-
-// A method that is not listed is refused.
-absl::Status ConfineToReading(v1::AnyRequest& request) {
-  using Any = v1::AnyRequest;
-  switch (request.method_case()) {
-    case Any::kDescribeAccumulator:
-    case Any::kDescribeModel:
-    case Any::kDescribeServer:
-    case Any::kExportRows:
-    case Any::kGetState:
-    case Any::kListCheckpoints:
-      return absl::OkStatus();
-    case Any::kOpenModel:
-      if (!request.open_model().has_spec()) return absl::OkStatus();
-      return ReadOnly("defining a model; join it by its name alone");
-    // A call in a worker's name would renew its lease, and count in the measure of its pace.
-    case Any::kPull:
-      request.mutable_pull()->clear_worker();
-      return absl::OkStatus();
-    case Any::kLookup:
-      request.mutable_lookup()->clear_worker();
-      if (request.lookup().read_only()) return absl::OkStatus();
-      return ReadOnly("a lookup that may create rows; turn `create` off");
-    default: {
-      const auto* method = Any::descriptor()->FindFieldByNumber(request.method_case());
-      const std::string name(method->message_type()->name());
-      return ReadOnly(std::string(absl::StripSuffix(name, "Request")));
-    }
-  }
-}
-
-}  // namespace
 
 absl::StatusOr<std::unique_ptr<Gate>> Gate::Open(const ServerOptions& options) {
   GP_ASSIGN_OR_RETURN(auto credentials,
@@ -164,17 +129,6 @@ absl::StatusOr<Access> Gate::Admit(const grpc::ServerContext& stream, Access nee
                         Printable(stream.peer()), access.status().message()));
   }
   return access;
-}
-
-absl::Status Authorize(Access access, v1::AnyRequest& request) {
-  const bool is_reader = access != Access::kFull;
-  if (is_reader) GP_RETURN_IF_ERROR(ConfineToReading(request));
-  // Whoever names a lane ends the call that is on it, so readers have lanes of their own.
-  v1::Call& call = *wire::CallOf(request);
-  if (call.lane() == 0) return absl::OkStatus();
-  call.set_lane(is_reader ? call.lane() | kReadersLaneBit
-                          : std::max<uint64_t>(call.lane() & ~kReadersLaneBit, 1));
-  return absl::OkStatus();
 }
 
 }  // namespace gradpool::server

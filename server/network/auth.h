@@ -4,6 +4,7 @@
 #include <atomic>
 #include <cstdint>
 #include <memory>
+#include <string>
 #include <thread>
 
 #include "absl/status/statusor.h"
@@ -14,10 +15,6 @@ namespace grpc {
 class ServerContext;
 class ServerCredentials;
 }  // namespace grpc
-
-namespace gradpool::v1 {
-class AnyRequest;
-}
 
 namespace gradpool::wire {
 class Credentials;
@@ -55,8 +52,7 @@ class Gate {
   std::thread watcher_;
 };
 
-// PermissionDenied if the request needs more than `access`. Otherwise it rewrites the request, so
-// that a reader's can pass for no worker's. It must have a method.
-absl::Status Authorize(Access access, v1::AnyRequest& request);
+// PermissionDenied, for a client with the read-only token that has tried `what`.
+absl::Status ReadOnly(const std::string& what);
 
 }  // namespace gradpool::server

@@ -17,8 +17,8 @@
 #include "absl/strings/strip.h"
 #include "gradpool/v1/service.pb.h"
 #include "server/network/acceptor.h"
-#include "server/network/links.h"
-#include "server/sessions/session.h"
+#include "server/network/peers.h"
+#include "server/streams/stream.h"
 #include "wire/network/channel.h"
 
 namespace gradpool::server {
@@ -27,39 +27,40 @@ namespace {
 // How long streams get to send their last answers.
 constexpr auto kShutdownGrace = std::chrono::seconds(1);
 
-struct Method {
+struct Endpoint {
   std::string path;
-  std::function<std::shared_ptr<Session>(Host&, Sessions&)> new_session;
+  std::function<std::shared_ptr<Stream>(Daemon&, OpenStreams&)> new_stream;
 };
 
-std::vector<Method> ParameterMethods() {
-  std::vector<Method> methods = {{wire::kExchangeMethod, NewExchangeSession},
-                                 {wire::kPresenceMethod, NewPresenceSession}};
+std::vector<Endpoint> ParameterMethods() {
+  std::vector<Endpoint> methods = {{wire::kExchangeMethod, NewExchangeStream},
+                                   {wire::kPresenceMethod, NewPresenceStream}};
   const google::protobuf::Descriptor& any = *v1::AnyRequest::descriptor();
   for (int i = 0; i < any.field_count(); ++i) {
     const google::protobuf::FieldDescriptor* field = any.field(i);
     const std::string request(field->message_type()->name());
     methods.push_back(
         {absl::StrCat("/", wire::kService, "/", absl::StripSuffix(request, "Request")),
-         [field](Host& host, Sessions& sessions) {
-           return NewUnarySession(host, sessions, *field);
+         [field](Daemon& daemon, OpenStreams& streams) {
+           return NewUnaryStream(daemon, streams, *field);
          }});
   }
   return methods;
 }
 
-std::vector<Method> HealthMethods() {
+std::vector<Endpoint> HealthMethods() {
   const auto health = [](bool watches) {
-    return
-        [=](Host& host, Sessions& sessions) { return NewHealthSession(host, sessions, watches); };
+    return [=](Daemon& daemon, OpenStreams& streams) {
+      return NewHealthStream(daemon, streams, watches);
+    };
   };
   return {{"/grpc.health.v1.Health/Check", health(false)},
           {"/grpc.health.v1.Health/Watch", health(true)}};
 }
 
-std::vector<Method> ReflectionMethods() {
-  return {{"/grpc.reflection.v1.ServerReflection/ServerReflectionInfo", NewReflectionSession},
-          {"/grpc.reflection.v1alpha.ServerReflection/ServerReflectionInfo", NewReflectionSession}};
+std::vector<Endpoint> ReflectionMethods() {
+  return {{"/grpc.reflection.v1.ServerReflection/ServerReflectionInfo", NewReflectionStream},
+          {"/grpc.reflection.v1alpha.ServerReflection/ServerReflectionInfo", NewReflectionStream}};
 }
 
 // A program that embeds the server may have given gRPC plugins for all its servers. Their services
@@ -75,7 +76,7 @@ class NoPlugins final : public grpc::ServerBuilderOption {
 // is the same on the wire as a stream of one message each way.
 class RawService final : public grpc::Service {
  public:
-  explicit RawService(std::vector<Method> methods) : raw_methods_(std::move(methods)) {
+  explicit RawService(std::vector<Endpoint> methods) : raw_methods_(std::move(methods)) {
     for (int i = 0; i < std::ssize(raw_methods_); ++i) {
       AddMethod(new grpc::internal::RpcServiceMethod(
           raw_methods_[i].path.c_str(), grpc::internal::RpcMethod::BIDI_STREAMING, nullptr));
@@ -83,30 +84,30 @@ class RawService final : public grpc::Service {
     }
   }
 
-  // Keeps one session waiting for a client of each method.
-  void Listen(Host& host, Sessions& sessions, grpc::ServerCompletionQueue& queue) {
-    for (int i = 0; i < std::ssize(raw_methods_); ++i) Listen(i, host, sessions, queue);
+  // Keeps one stream waiting for a client of each method.
+  void Listen(Daemon& daemon, OpenStreams& streams, grpc::ServerCompletionQueue& queue) {
+    for (int i = 0; i < std::ssize(raw_methods_); ++i) Listen(i, daemon, streams, queue);
   }
 
  private:
-  void Listen(int method, Host& host, Sessions& sessions, grpc::ServerCompletionQueue& queue) {
-    const auto request = [&](grpc::ServerContext* context, Session::Stream* stream,
-                             Completion* tag) {
+  void Listen(int method, Daemon& daemon, OpenStreams& streams,
+              grpc::ServerCompletionQueue& queue) {
+    const auto request = [&](grpc::ServerContext* context, Stream::Rpc* stream, Completion* tag) {
       RequestAsyncBidiStreaming(method, context, stream, &queue, &queue, tag);
     };
-    raw_methods_[method].new_session(host, sessions)->Listen(request, [&, method] {
-      Listen(method, host, sessions, queue);
+    raw_methods_[method].new_stream(daemon, streams)->Listen(request, [&, method] {
+      Listen(method, daemon, streams, queue);
     });
   }
 
-  const std::vector<Method> raw_methods_;
+  const std::vector<Endpoint> raw_methods_;
 };
 
 // It serves from a completion queue of its own. gRPC 1.51's callback API would be shorter, but
 // after an idle second its pollers sleep, and calls then take up to 100 ms.
 class GrpcListener final : public Listener {
  public:
-  GrpcListener(Host& host, Gate& gate) : host_(host), gate_(gate), sessions_(gate) {}
+  GrpcListener(Daemon& daemon, Gate& gate) : daemon_(daemon), gate_(gate), streams_(gate) {}
 
   absl::Status Start(const wire::Address& address, int threads) {
     GP_ASSIGN_OR_RETURN(acceptor_, Acceptor::Listen(address));
@@ -123,7 +124,7 @@ class GrpcListener final : public Listener {
     server_ = builder.BuildAndStart();
     if (server_ == nullptr) return FailedPrecondition("cannot listen on %s", address.ToString());
 
-    for (RawService* service : services) service->Listen(host_, sessions_, *queue_);
+    for (RawService* service : services) service->Listen(daemon_, streams_, *queue_);
     for (int i = 0; i < threads; ++i) threads_.emplace_back([this] { Serve(); });
     acceptor_->Start([this](int listener, int socket) {
       grpc::experimental::ExternalConnectionAcceptor::NewConnectionParameters connection;
@@ -138,10 +139,10 @@ class GrpcListener final : public Listener {
 
   void Stop() override {
     acceptor_.reset();
-    sessions_.ShutDown();
+    streams_.ShutDown();
     server_->Shutdown(std::chrono::system_clock::now() + kShutdownGrace);
     // Nothing may be started on the queue once it is shut down.
-    sessions_.WaitUntilNone();
+    streams_.WaitUntilNone();
     queue_->Shutdown();
     for (std::thread& thread : threads_) thread.join();
   }
@@ -154,11 +155,11 @@ class GrpcListener final : public Listener {
     }
   }
 
-  Host& host_;
+  Daemon& daemon_;
   Gate& gate_;
-  Sessions sessions_;
+  OpenStreams streams_;
   RawService parameters_{ParameterMethods()};
-  RawService shards_{std::vector<Method>{{kLinkMethod, NewLinkSession}}};
+  RawService shards_{std::vector<Endpoint>{{kNotesMethod, NewNotesStream}}};
   RawService health_{HealthMethods()};
   RawService reflection_{ReflectionMethods()};
   std::unique_ptr<grpc::ServerCompletionQueue> queue_;
@@ -172,8 +173,8 @@ class GrpcListener final : public Listener {
 }  // namespace
 
 absl::StatusOr<std::unique_ptr<Listener>> Listener::Start(const wire::Address& address, int threads,
-                                                          Host& host, Gate& gate) {
-  auto listener = std::make_unique<GrpcListener>(host, gate);
+                                                          Daemon& daemon, Gate& gate) {
+  auto listener = std::make_unique<GrpcListener>(daemon, gate);
   GP_RETURN_IF_ERROR(listener->Start(address, threads));
   return listener;
 }

@@ -3,7 +3,7 @@
 #include <memory>
 
 #include "absl/status/statusor.h"
-#include "server/host.h"
+#include "server/daemon.h"
 #include "server/network/auth.h"
 #include "wire/network/address.h"
 
@@ -12,15 +12,15 @@ namespace gradpool::server {
 // The gRPC server, with health and reflection, and the threads that serve its streams.
 class Listener {
  public:
-  // `host` and `gate` must outlive the listener.
+  // `daemon` and `gate` must outlive the listener.
   static absl::StatusOr<std::unique_ptr<Listener>> Start(const wire::Address& address, int threads,
-                                                         Host& host, Gate& gate);
+                                                         Daemon& daemon, Gate& gate);
   virtual ~Listener() = default;
 
   virtual int port() const = 0;
 
   // Ends every stream and stops the threads. Call it once, before destruction, with the registry
-  // closed, and while the host's clock and executor still run.
+  // closed, and while the daemon's clock and executor still run.
   virtual void Stop() = 0;
 };
 

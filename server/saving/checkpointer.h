@@ -1,8 +1,9 @@
-// Checkpoints, as the handlers of calls see them.
+// When shard 0 has its cluster save, recover and stop.
 #pragma once
 
 #include <cstdint>
 #include <functional>
+#include <memory>
 #include <optional>
 #include <string>
 #include <vector>
@@ -11,10 +12,24 @@
 #include "accumulator/reply_cache.h"
 #include "checkpoint/take_back.h"
 #include "gradpool/results.h"
+#include "server/saving/departure.h"
+
+namespace gradpool::v1 {
+class Note;
+}
 
 namespace gradpool::server {
 
-// Thread-safe. No method but List waits.
+class Disk;
+struct Daemon;
+
+// How a server that has stopped reports a last checkpoint that failed.
+inline absl::Status StoppedUnsaved(const absl::Status& saved) {
+  return WithContext(saved, "the server has stopped with no last checkpoint");
+}
+
+// It has a thread, on which it does one of those things at a time. Thread-safe. No method but Open,
+// Stop and List waits.
 class Checkpointer {
  public:
   // A call's wish for a checkpoint that begins after it, or to have something taken back from one.
@@ -32,6 +47,23 @@ class Checkpointer {
     std::vector<std::string> warnings;
   };
 
+  // Gives the daemon its leader, and itself. A lone server has restored when this returns. A
+  // cluster that cannot calls `give_up`.
+  static absl::StatusOr<std::unique_ptr<Checkpointer>> Open(Daemon& daemon, Disk disk,
+                                                            std::function<void()> give_up);
+  virtual ~Checkpointer() = default;
+
+  // Once the server listens.
+  virtual void Start() = 0;
+  // Fails the waiting calls, waits for the last checkpoint, and drops all models. Call it once, and
+  // while the server still listens.
+  virtual absl::Status Stop(const Departure& departure) = 0;
+
+  // As Peers::Listeners, and Runtime::on_broken.
+  virtual void OnNote(int shard, const v1::Note& note) = 0;
+  virtual void OnRestart(int shard) = 0;
+  virtual void OnBroken(uint64_t model) = 0;
+
   // Returns what cancels the wait, and says whether that was in time. An errand that has begun goes
   // on, and `done` then runs.
   virtual absl::StatusOr<std::function<bool()>> Request(Errand errand) = 0;
@@ -44,9 +76,6 @@ class Checkpointer {
   virtual Report report() const = 0;
   // What a request is waiting for.
   virtual std::string Explain() const = 0;
-
- protected:
-  ~Checkpointer() = default;
 };
 
 }  // namespace gradpool::server

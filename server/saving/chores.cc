@@ -5,19 +5,12 @@
 #include "absl/strings/str_join.h"
 #include "base/random.h"
 #include "server/cluster/leader.h"
-#include "server/network/links.h"
+#include "server/network/peers.h"
 
 namespace gradpool::server {
 
-void Chores::AskToRestore(v1::Restore restore) {
-  epoch_ = RandomId();
-  if (host_.leader) host_.leader->BeginEpoch(epoch_);
-  v1::Chore chore;
-  *chore.mutable_restore() = std::move(restore);
-  Ask(std::move(chore));
-}
-
 void Chores::Ask(v1::Chore chore) {
+  if (chore.has_restore()) daemon_.leader->BeginGeneration(generation_ = RandomId());
   chore.set_id(RandomId());
   {
     MutexLock lock(mu_);
@@ -29,9 +22,9 @@ void Chores::Ask(v1::Chore chore) {
 
 void Chores::Tell(v1::Chore chore) {
   v1::Note note;
-  note.set_epoch(epoch_);
+  note.set_generation(generation_);
   *note.mutable_chore() = std::move(chore);
-  for (int shard = 1; shard < host_.shard.count; ++shard) host_.links->Send(shard, note);
+  for (int shard = 1; shard < daemon_.shard.count; ++shard) daemon_.peers->Send(shard, note);
 }
 
 void Chores::Receive(int shard, const v1::Done& done) {
@@ -43,14 +36,14 @@ void Chores::Receive(int shard, const v1::Done& done) {
 std::string Chores::Missing() const {
   std::vector<std::string> names;
   MutexLock lock(mu_);
-  for (int shard = 1; shard < host_.shard.count; ++shard) {
-    if (!answers_.contains(shard)) names.push_back(host_.links->NameOf(shard));
+  for (int shard = 1; shard < daemon_.shard.count; ++shard) {
+    if (!answers_.contains(shard)) names.push_back(daemon_.peers->NameOf(shard));
   }
   return absl::StrJoin(names, " and ");
 }
 
 absl::StatusOr<std::vector<v1::Done>> Chores::Await(const KeepWaiting& keep_waiting) {
-  const size_t followers = host_.shard.count - 1;
+  const size_t followers = daemon_.shard.count - 1;
   std::map<int, v1::Done> answers;
   while (answers.size() < followers) {
     GP_RETURN_IF_ERROR(keep_waiting());
@@ -60,7 +53,7 @@ absl::StatusOr<std::vector<v1::Done>> Chores::Await(const KeepWaiting& keep_wait
   }
   std::vector<v1::Done> all;
   for (const auto& [shard, done] : answers) {
-    GP_RETURN_IF_ERROR(WithContext(cluster::Decode(done.outcome()), host_.links->NameOf(shard)));
+    GP_RETURN_IF_ERROR(WithContext(cluster::Decode(done.outcome()), daemon_.peers->NameOf(shard)));
     all.push_back(done);
   }
   return all;

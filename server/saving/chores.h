@@ -8,7 +8,7 @@
 
 #include "base/threads/mutex.h"
 #include "gradpool/v1/cluster.pb.h"
-#include "server/host.h"
+#include "server/daemon.h"
 #include "server/saving/freezer.h"
 
 namespace gradpool::server {
@@ -16,10 +16,9 @@ namespace gradpool::server {
 // On a lone server there is nobody to ask, and all is done at once. One thread asks; any receives.
 class Chores {
  public:
-  explicit Chores(const Host& host) : host_(host) {}
+  explicit Chores(const Daemon& daemon) : daemon_(daemon) {}
 
-  // Makes shard 0 deaf to what the others said before, and has them drop everything and restore.
-  void AskToRestore(v1::Restore restore);
+  // A `restore` begins a new generation, which makes shard 0 deaf to what the others said before.
   void Ask(v1::Chore chore);
   // With no answer wanted.
   void Tell(v1::Chore chore);
@@ -31,8 +30,8 @@ class Chores {
   std::string Missing() const;
 
  private:
-  const Host& host_;
-  uint64_t epoch_ = 0;
+  const Daemon& daemon_;
+  uint64_t generation_ = 0;
 
   mutable Mutex mu_;
   CondVar answered_;

@@ -2,19 +2,16 @@
 
 #include <chrono>
 #include <memory>
-#include <thread>
 #include <utility>
 #include <vector>
 
 #include "base/memory/out_of_memory.h"
 #include "base/text/text.h"
-#include "base/threads/clock.h"
 
 namespace gradpool::server {
 namespace {
 
 constexpr auto kAskEvery = std::chrono::milliseconds(20);
-constexpr absl::Duration kLongestEmptying = absl::Seconds(10);
 
 // A callback that fulfils `future`.
 template <typename T>
@@ -64,20 +61,7 @@ absl::StatusOr<std::string> Freezer::Write(checkpoint::Folder& folder, int64_t n
   for (auto& [name, future] : std::exchange(accumulators_, {})) {
     GP_ASSIGN_OR_RETURN(contents.accumulators[name], Await(future, keep_waiting));
   }
-  return UnlessOutOfMemory([&] { return folder.WritePart(number, std::move(contents)); });
-}
-
-absl::StatusOr<std::optional<checkpoint::Folder>> OpenDataDir(const std::string& path,
-                                                              Shard shard) {
-  if (path.empty()) return std::nullopt;
-  GP_ASSIGN_OR_RETURN(checkpoint::Folder folder, checkpoint::Folder::Open(path, shard));
-  return std::optional(std::move(folder));
-}
-
-void AwaitEmptyMemory(const MemoryBudget& budget) {
-  const absl::Time deadline = MonotonicNow() + kLongestEmptying;
-  while (budget.usage().stored > 0 && MonotonicNow() < deadline)
-    std::this_thread::sleep_for(kAskEvery);
+  return folder.WritePart(number, std::move(contents));
 }
 
 }  // namespace gradpool::server

@@ -34,11 +34,4 @@ class Freezer {
   std::map<std::string, std::future<absl::StatusOr<SavedAccumulator>>> accumulators_;
 };
 
-// No value if `path` is empty.
-absl::StatusOr<std::optional<checkpoint::Folder>> OpenDataDir(const std::string& path, Shard shard);
-
-// What was dropped before a restore may still be in use for a moment, and there may not be room
-// for both.
-void AwaitEmptyMemory(const MemoryBudget& budget);
-
 }  // namespace gradpool::server

@@ -92,7 +92,7 @@ struct Sample {
                          shard);
     };
     if (shard.index != 0) return contents;
-    model.records = {
+    model.job = {
         true,
         12,
         3,
@@ -186,9 +186,9 @@ TEST_F(DurableFolder, EverythingComesBackExactly) {
   const SavedModel& model = read.models.at(kAwkward);
   const auto fields = [](const SavedModel& m) {
     return std::tie(m.step, m.spec.tables, m.spec.optimizer, m.spec.groups, m.spec.buffers,
-                    m.spec.reduction, m.spec.deterministic, m.spec.settings, m.records.has_stepped,
-                    m.records.accepted, m.records.stale, m.records.lease_holders,
-                    m.records.claims.claimed(), m.records.claims.work());
+                    m.spec.reduction, m.spec.deterministic, m.spec.settings, m.job.has_stepped,
+                    m.job.accepted, m.job.stale, m.job.lease_holders, m.job.claims.claimed(),
+                    m.job.claims.work());
   };
   EXPECT_TRUE(fields(model) == fields(written.models.at(kAwkward)));
 }
@@ -203,7 +203,7 @@ TEST_F(DurableFolder, AnyNumberOfShardsRestoresOntoAnyOther) {
           SCOPED_TRACE(absl::StrFormat("%d onto %d of %d, rowwise %d", from, shard, onto, rowwise));
           const Contents read = Must(Open({shard, onto}).Read(listed.number, *listed.manifest));
           EXPECT_EQ(Must(BitsIn(read)), Must(BitsIn(sample_.ShareOf({shard, onto}))));
-          EXPECT_EQ(read.models.at(kAwkward).records.accepted, shard == 0 ? 12 : 0);
+          EXPECT_EQ(read.models.at(kAwkward).job.accepted, shard == 0 ? 12 : 0);
         }
       }
     }

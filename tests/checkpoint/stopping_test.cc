@@ -139,7 +139,7 @@ TEST_P(DurableStoppingInACluster, AShardOutwaitsAnotherThatIsFrozen) {
 
   daemons[1 - leaving].Signal(SIGSTOP);
   daemons[leaving].Signal(SIGTERM);
-  const std::string report = leaving == 0 ? "has not answered for 10" : "has not answered for 30";
+  const std::string report = leaving == 0 ? "was not written" : "has not answered for 30";
   WaitUntil("the silence is reported",
             [&] { return daemons.log().find(report) != std::string::npos; });
   daemons[1 - leaving].Signal(SIGCONT);

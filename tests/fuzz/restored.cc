@@ -5,15 +5,15 @@
 
 #include "accumulator/hosted_accumulator.h"
 #include "base/status.h"
-#include "model/hosted_model.h"
 #include "tests/support/fake_runtime.h"
+#include "tests/support/lone_model.h"
 
 namespace gradpool::fuzz {
 namespace {
 
 constexpr auto kIgnore = [](const auto& /*answer*/) {};
 
-void Train(HostedModel& model, test::FakeRuntime& world) {
+void Train(LoneModel& model, test::FakeRuntime& world) {
   const ModelSpec spec = model.spec();
   const Tensor ids = Tensor::Vector<int64_t>({1, 7, 1000});
   NamedGradients gradients;
@@ -56,7 +56,7 @@ absl::Status RestoreAndTrain(checkpoint::Contents contents, Shard shard) {
       first.Update(Engine::Restore(saved, {shard}, 1, world.runtime()).status());
       continue;
     }
-    const auto model = HostedModel::Restore(std::move(saved), 1, world.runtime());
+    const auto model = LoneModel::Restore(std::move(saved), 1, world.runtime());
     if (model.ok()) Train(**model, world);
     first.Update(model.status());
   }

@@ -4,8 +4,8 @@
 #include <memory>
 #include <string>
 
-#include "model/hosted_model.h"
 #include "tests/support/fake_runtime.h"
+#include "tests/support/lone_model.h"
 #include "tests/support/matchers.h"
 #include "tests/support/pending.h"
 
@@ -17,7 +17,7 @@ class ModelFixture : public testing::Test, protected FakeRuntime {
   void Create(const Settings& settings, std::optional<Optimizer> optimizer = Sgd{.lr = 1}) {
     const ModelSpec spec = {
         .variables = Variables(0), .optimizer = std::move(optimizer), .settings = settings};
-    model_ = Must(HostedModel::Create(spec, 1, runtime()));
+    model_ = Must(LoneModel::Create(spec, 1, runtime()));
   }
 
   static NamedTensors Variables(double w) { return {{"w", Tensor::Scalar(w)}}; }
@@ -50,8 +50,8 @@ class ModelFixture : public testing::Test, protected FakeRuntime {
     return reply;
   }
 
-  Pending<Reading> Pull(int64_t min_step = 0) {
-    Pending<Reading> reading;
+  Pending<ReadingWithNews> Pull(int64_t min_step = 0) {
+    Pending<ReadingWithNews> reading;
     reading.id = model_->Pull("", min_step, reading.Callback());
     return reading;
   }
@@ -92,7 +92,7 @@ class ModelFixture : public testing::Test, protected FakeRuntime {
     return names;
   }
 
-  std::shared_ptr<HostedModel> model_;
+  std::shared_ptr<LoneModel> model_;
 };
 
 }  // namespace gradpool::test

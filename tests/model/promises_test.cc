@@ -142,7 +142,7 @@ TEST_F(Once, AStepThatHasWaitedLongCanStillBeRetried) {
 
 TEST_F(Once, ARetriedLoadSucceedsThoughThereIsNoRoomForItsRowsTwice) {
   const ModelSpec spec = {.tables = {{"t", {.dim = 1}}}, .optimizer = Sgd{}};
-  model_ = Must(HostedModel::Create(spec, 1, runtime()));
+  model_ = Must(LoneModel::Create(spec, 1, runtime()));
   const ModelState state = {.tables = {{"t", {Ids({7}), Tensor::Of<float>({1, 1}, {3})}}}};
   Must(model_->Load({1, 1, 0}, state, 2));
   executor.RunAll();

@@ -36,12 +36,12 @@ class Sharing : public ModelFixture {
   Pending<TaskClaim> Begin(const std::string& worker) {
     Pending<TaskClaim> claim;
     model_->Heartbeat(worker, 1);
-    claim.id = model_->BeginTask({worker, "key", Now()}, /*wait=*/true, claim.Callback());
+    claim.id = model_->BeginTask({worker, "key", Now()}, claim.Callback());
     return claim;
   }
 
   void Enlist(const std::string& worker) {
-    Must(model_->Join(worker, model_->spec(), /*update=*/false));
+    Must(model_->Join(worker));
     model_->Heartbeat(worker, 1);
   }
 
@@ -141,10 +141,10 @@ TEST_F(Counted, TheRecordOfAHugeEpochIsOneSpan) {
   size_ = int64_t{1} << 60;
   Create({});
   for (int i = 0; i < 100; ++i) EXPECT_TRUE(Train("a", Next("a")));
-  Pending<Charged<ModelState>> state;
+  Pending<ModelState> state;
   model_->State(state.Callback());
   executor.RunAll();
-  EXPECT_THAT(state.value().value.data["data"].lacking, ElementsAre(Span{0, 200, size_}));
+  EXPECT_THAT(state.value().data["data"].lacking, ElementsAre(Span{0, 200, size_}));
 }
 
 TEST_F(Counted, RequestsThatMakeNoSenseAreRefused) {
@@ -172,7 +172,7 @@ TEST_F(Agreed, ATaskGoesToAWaiterWhenItsWinnerIsGone) {
   model_->Disconnect("a", 1);
   EXPECT_TRUE(b.value().won);
   EXPECT_TRUE(c.is_waiting());
-  Must(model_->EndTask({}, {"b", "key", Now()}, /*is_finished=*/true));
+  Must(model_->EndTask({}, {"b", "key", Now()}));
   EXPECT_FALSE(c.value().won);
   EXPECT_FALSE(Must(model_->Claim({}, "key")));
 }
@@ -193,17 +193,17 @@ TEST_F(Agreed, WorkOnWeightsThatWereRolledBackFinishesNothing) {
   Pending<TaskClaim> b = Begin("b");
   Load(0, 0);
   EXPECT_FALSE(b.value().won);
-  Must(model_->EndTask({}, {"a", "key", undone}, /*is_finished=*/true));
+  Must(model_->EndTask({}, {"a", "key", undone}));
   EXPECT_TRUE(Begin("b").value().won);
 }
 
 TEST_F(Agreed, AnEditKeepsThePushesThatWait) {
   Create({.quorum = 2});
   Push("a", 2);
-  EXPECT_TRUE(Must(model_->Edit({}, {.variables = {Variables(10)}, .only_at = Now()})));
+  EXPECT_TRUE(Must(model_->Edit({}, Variables(10), Now())));
   const Bookmark old = Now();
   Push("b", 4);
-  EXPECT_FALSE(Must(model_->Edit({}, {.variables = {Variables(0)}, .only_at = old})));
+  EXPECT_FALSE(Must(model_->Edit({}, Variables(0), old)));
   EXPECT_EQ(w(), 7);
 }
 

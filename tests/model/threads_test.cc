@@ -6,7 +6,7 @@
 #include <cmath>
 #include <span>
 
-#include "model/hosted_model.h"
+#include "tests/support/lone_model.h"
 #include "tests/support/threads.h"
 
 namespace gradpool::test {
@@ -23,7 +23,7 @@ class Job {
     ModelSpec spec = {.variables = Variables(0), .settings = settings};
     spec.tables["t"] = {.dim = 2, .optimizer = Sgd{.lr = 1}, .init = Table::Init::kZeros};
     if (has_optimizer) spec.optimizer = Sgd{.lr = 1};
-    model_ = HostedModel::Create(std::move(spec), 1, real_.runtime()).value();
+    model_ = LoneModel::Create(std::move(spec), 1, real_.runtime()).value();
   }
 
   void Run() {
@@ -152,9 +152,9 @@ class Job {
     ExpectStep(found.rows.at("t").values<float>(), found.step);
 
     if (round % 4 != 0) return;
-    Promise<absl::StatusOr<Charged<ModelState>>> promise;
+    Promise<absl::StatusOr<ModelState>> promise;
     model_->State(promise.Setter());
-    ModelState state = promise.Get().value().value;
+    ModelState state = promise.Get().value();
     ExpectStep(state.variables.at("a").values<float>(), state.step);
     if (round <= kLastLoad) {
       EXPECT_TRUE(model_->Load({}, std::move(state), round).ok());
@@ -167,7 +167,7 @@ class Job {
   const int64_t steps_;
   const bool has_optimizer_;
   RealRuntime real_;
-  std::shared_ptr<HostedModel> model_;
+  std::shared_ptr<LoneModel> model_;
   std::atomic<int64_t> accepted_ = 0;
 };
 

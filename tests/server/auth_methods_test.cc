@@ -35,7 +35,7 @@ const std::map<std::string, bool> kMayRead = {{"Exchange", true},
                                               {"DescribeModel", true},
                                               {"DescribeServer", true},
                                               {"ListCheckpoints", true},
-                                              {"Link", false},
+                                              {"Notes", false},
                                               {"OpenAccumulator", false},
                                               {"Apply", false},
                                               {"Take", false},
@@ -64,7 +64,7 @@ const std::map<std::string, bool> kMayRead = {{"Exchange", true},
 std::map<std::string, std::string> AllMethods() {
   std::map<std::string, std::string> methods;
   for (const pb::FileDescriptor* file :
-       {v1::AnyRequest::descriptor()->file(), v1::LinkRequest::descriptor()->file()}) {
+       {v1::AnyRequest::descriptor()->file(), v1::NotesRequest::descriptor()->file()}) {
     for (int s = 0; s < file->service_count(); ++s) {
       for (int m = 0; m < file->service(s)->method_count(); ++m) {
         const std::string name(file->service(s)->method(m)->name());

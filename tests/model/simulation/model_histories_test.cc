@@ -1,4 +1,4 @@
-// Plays random histories on a HostedModel and on the ReferenceModel, and compares them after every
+// Plays random histories on a LoneModel and on the ReferenceModel, and compares them after every
 // event.
 #include <gtest/gtest.h>
 
@@ -34,8 +34,7 @@ class ModelWorld {
   ModelWorld(History& history, const Rules& rules, const Values& values)
       : history_(history),
         has_optimizer_(rules.has_optimizer),
-        model_(
-            *HostedModel::Create(ToSpec(rules, values, history.Percent(20)), 1, fake_.runtime())),
+        model_(*LoneModel::Create(ToSpec(rules, values, history.Percent(20)), 1, fake_.runtime())),
         reference_(history, rules, values, [this] { return model_->Info().num_accumulated == 0; }) {
     for (int64_t lane = history.Between(2, 5); lane > 0; --lane) {
       Connect(workers_.emplace_back(absl::StrCat("w", lane), lane));
@@ -238,10 +237,10 @@ class ModelWorld {
   void ReadState() {
     const WaitPtr wait = BeginRead("state");
     wait->expected = reference_.State();
-    model_->State(Record<Charged<ModelState>>(wait, [](Charged<ModelState>& state) {
-      Answer answer = {.step = state.value.step};
-      for (const auto& [name, value] : state.value.variables) AddTo(answer.values, name, value);
-      const TableRows& rows = state.value.tables[kTable];
+    model_->State(Record<ModelState>(wait, [](ModelState& state) {
+      Answer answer = {.step = state.step};
+      for (const auto& [name, value] : state.variables) AddTo(answer.values, name, value);
+      const TableRows& rows = state.tables[kTable];
       FillWithZeros(answer.values, kTable);
       AddTo(answer.values, kTable, IndexedSlices{rows.ids, rows.values});
       return answer;
@@ -280,8 +279,7 @@ class ModelWorld {
   }
 
   template <typename T>
-  static HostedModel::Callback<T> Record(const WaitPtr& wait,
-                                         const std::function<Answer(T&)>& read) {
+  static LoneModel::Callback<T> Record(const WaitPtr& wait, const std::function<Answer(T&)>& read) {
     return [=](absl::StatusOr<T> result) {
       wait->answers.push_back(result.ok() ? read(*result) : Answer{result.status().code()});
     };
@@ -382,7 +380,7 @@ class ModelWorld {
   History& history_;
   const bool has_optimizer_;
   test::FakeRuntime fake_;
-  std::shared_ptr<HostedModel> model_;
+  std::shared_ptr<LoneModel> model_;
   ReferenceModel reference_;
   Network network_{history_};
   const bool has_room_for_readers_ = history_.Percent(50);

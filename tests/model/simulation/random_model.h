@@ -3,8 +3,8 @@
 
 #include <string>
 
-#include "model/hosted_model.h"
 #include "tests/model/simulation/reference_model.h"
+#include "tests/support/lone_model.h"
 
 namespace gradpool::simulation {
 

@@ -234,7 +234,7 @@ class World {
   }
 
   void PassTime() {
-    // As a session does with a payload that stands still.
+    // As the server's end of a stream does with a payload that stands still.
     for (const auto& stream : forsaken_) {
       if (!stream->is_whole()) stream->Cut();
     }

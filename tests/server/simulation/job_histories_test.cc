@@ -6,9 +6,9 @@
 
 #include "absl/strings/str_cat.h"
 #include "client/feed.h"
-#include "model/hosted_model.h"
 #include "tests/model/simulation/history.h"
 #include "tests/support/fake_runtime.h"
+#include "tests/support/lone_model.h"
 #include "tests/support/matchers.h"
 #include "tests/support/pending.h"
 
@@ -62,14 +62,14 @@ class Job : test::FakeRuntime {
                                .max_staleness = history.Percent(20) ? 2 : 0};
     // The rate that changes is that of a group with no variables, which leaves the counts alone.
     model_ =
-        Must(HostedModel::Create({.variables = {{"w", Tensor::Zeros(DType::kFloat64, {samples_})},
-                                                {"frozen", Tensor::Scalar(0.0)}},
-                                  .optimizer = Sgd{.lr = 1},
-                                  .groups = {{"spare", {{}, {{"lr", 1}}}}},
-                                  .buffers = {{"frozen", BufferRule::kAssign}},
-                                  .reduction = Reduction::kSum,
-                                  .settings = settings},
-                                 ++incarnations_, runtime()));
+        Must(LoneModel::Create({.variables = {{"w", Tensor::Zeros(DType::kFloat64, {samples_})},
+                                              {"frozen", Tensor::Scalar(0.0)}},
+                                .optimizer = Sgd{.lr = 1},
+                                .groups = {{"spare", {{}, {{"lr", 1}}}}},
+                                .buffers = {{"frozen", BufferRule::kAssign}},
+                                .reduction = Reduction::kSum,
+                                .settings = settings},
+                               ++incarnations_, runtime()));
   }
 
   void Play() {
@@ -102,14 +102,14 @@ class Job : test::FakeRuntime {
     }
   }
 
-  Reading Read(const Bookmark& since) {
-    Pending<Reading> reading;
-    model_->Pull("", 0, reading.Callback(), {}, since);
+  ReadingWithNews Read(const Bookmark& since) {
+    Pending<ReadingWithNews> reading;
+    model_->Pull("", 0, reading.Callback(), since);
     executor.RunAll();
     return reading.value();
   }
 
-  void Hold(Worker& worker, const Reading& reading) {
+  void Hold(Worker& worker, const ReadingWithNews& reading) {
     const Version& version = *reading.version;
     const News& news = reading.news;
     const double frozen = version.variables.at("frozen").item();
@@ -160,11 +160,11 @@ class Job : test::FakeRuntime {
   }
 
   void Save() {
-    Pending<Charged<ModelState>> state;
+    Pending<ModelState> state;
     model_->State(state.Callback());
     model_->Freeze([&](absl::StatusOr<FrozenModel> frozen) { saved_ = frozen->saved; });
     executor.RunAll();
-    state_ = state.value().value;
+    state_ = state.value();
   }
 
   void Load() {
@@ -183,7 +183,7 @@ class Job : test::FakeRuntime {
     history_.Reached("a daemon was restored");
     model_->Close(absl::UnavailableError("killed"));
     executor.RunAll();
-    model_ = Must(HostedModel::Restore(*saved_, ++incarnations_, runtime()));
+    model_ = Must(LoneModel::Restore(*saved_, ++incarnations_, runtime()));
     model_->Reopen();
     for (const auto& worker : workers_) {
       model_->Heartbeat(worker->name, 1);
@@ -195,7 +195,7 @@ class Job : test::FakeRuntime {
   void Edit() {
     const NamedTensors values = {{"frozen", Tensor::Scalar(static_cast<double>(++edits_))}};
     const int64_t step = model_->step();
-    Must(model_->Edit({}, {.variables = {values}, .names = {"frozen"}}));
+    Must(model_->Edit({}, values));
     history_.Expect(model_->step() == step, "Agreed");
   }
 
@@ -321,7 +321,7 @@ class Job : test::FakeRuntime {
   uint64_t incarnations_ = 0;
   int64_t joined_ = 0;
   int64_t edits_ = 0;
-  std::shared_ptr<HostedModel> model_;
+  std::shared_ptr<LoneModel> model_;
   std::vector<std::shared_ptr<Worker>> workers_;
   std::optional<ModelState> state_;
   std::optional<SavedModel> saved_;

@@ -14,7 +14,7 @@ namespace {
 absl::Status Recovering() { return Retryable(absl::UnavailableError("recovering")); }
 
 // Incarnations that no worker guesses, and that are the same in each replay.
-uint64_t IdentityIn(uint64_t epoch) { return 1000 + epoch; }
+uint64_t IdentityIn(uint64_t generation) { return 1000 + generation; }
 
 }  // namespace
 
@@ -55,23 +55,23 @@ SimulatedCluster::SimulatedCluster(History& history, const ModelSpec& spec) : hi
   for (int shard = 0; shard < kShards; ++shard) {
     Node& node = nodes_[shard];
     const ServerOptions options = {.shards = {"a", "b", "c"}, .shard = shard};
-    node.links = std::make_unique<server::Links>(options, nullptr, server::Links::Listeners());
-    node.host = std::make_unique<server::Host>(options, node.fake.runtime());
-    node.host->links = node.links.get();
+    node.peers = std::make_unique<server::Peers>(options, nullptr, server::Peers::Listeners());
+    node.daemon = std::make_unique<server::Daemon>(options, node.fake.runtime());
+    node.daemon->peers = node.peers.get();
     last_[shard].model.spec = spec;
     for (const auto& [name, value] : placement.ShareOf(spec, shard).variables) {
       last_[shard].model.variables[name] = Tensor::Zeros(value.dtype(), value.shape());
     }
     if (shard == 0) {
-      node.host->leader = cluster::Leader::Create(
+      node.daemon->leader = cluster::Leader::Create(
           kShards, node.fake.clock, kPatience,
           [this](int to, const v1::Note& note) { nodes_[to].inbox.push_back(note); });
       continue;
     }
-    node.host->follower = std::make_shared<cluster::Follower>(
-        node.host->shard, node.fake.runtime(),
+    node.daemon->follower = std::make_shared<cluster::Follower>(
+        node.daemon->shard, node.daemon->registry,
         [&node](const v1::Note& note) { node.outbox.push_back(note); },
-        [this, shard](const std::string& /*name*/, Engine& engine) { engine.Freeze(Keep(shard)); });
+        [this, shard](const std::string& /*name*/) { return Keep(shard); });
   }
   Recover();
 }
@@ -102,7 +102,7 @@ std::shared_ptr<Stream> SimulatedCluster::Send(int shard, const CallId& id, v1::
   history_.Log(
       absl::StrFormat("call %d.%d.%d reaches shard %d", id.lane, id.sequence, id.attempt, shard));
   stream->Start(std::make_shared<server::Call>(
-      *node.host, stream,
+      *node.daemon, stream,
       server::Call::Arrival{.request = std::move(request),
                             .payload_size = payload.size(),
                             .reply_mode = wire::PayloadWriter::Mode::kInline}));
@@ -120,26 +120,26 @@ void SimulatedCluster::Deliver(int shard, bool to_follower) {
   if (queue.empty()) return;
   const v1::Note note = std::move(queue.front());
   queue.pop_front();
-  history_.Log(absl::StrFormat(
-      "%s shard %d: note of kind %d about call %d.%d.%d", to_follower ? "to" : "from", shard,
-      note.kind_case(), note.ticket().lane(), note.ticket().sequence(), note.ticket().attempt()));
+  history_.Log(absl::StrFormat("%s shard %d: note of kind %d about call %d.%d.%d",
+                               to_follower ? "to" : "from", shard, note.kind_case(), note.lane(),
+                               note.sequence(), note.attempt()));
   if (note.has_total_squares()) history_.Reached("a step waited for the norm");
-  server::Host& first = *nodes_[0].host;
+  server::Daemon& first = *nodes_[0].daemon;
   if (!to_follower) return first.leader->Receive(shard, note);
-  cluster::Follower& follower = *node.host->follower;
+  cluster::Follower& follower = *node.daemon->follower;
   if (!note.has_chore()) return follower.Receive(note);
 
-  follower.BeginEpoch(note.epoch(), Recovering());
-  if (note.epoch() != epoch_) return;
-  const uint64_t identity = IdentityIn(epoch_);
-  SavedModel saved = Thaw(shard);
-  const auto engine =
-      Engine::Restore(saved, follower.ShardingOf(identity), identity, node.fake.runtime());
-  follower.Open(epoch_, {{"m", {identity, engine.value()}}});
-  if (--restoring_ > 0) return;
-  const auto model =
-      HostedModel::Restore(Thaw(0), identity, first.runtime, first.leader->ShardingOf(identity));
-  first.registry.Reopen({{"m", model.value()}});
+  follower.BeginGeneration(note.generation(), Recovering());
+  if (note.generation() != generation_) return;
+  const uint64_t identity = IdentityIn(generation_);
+  const auto restore = [&](int on) -> server::Objects {
+    const server::Daemon& daemon = *nodes_[on].daemon;
+    return {
+        {"m", HostedModel::Restore(Thaw(on), identity, daemon.runtime, daemon.TiesOf("m", identity))
+                  .value()}};
+  };
+  follower.Open(generation_, restore(shard));
+  if (--restoring_ == 0) first.registry.Reopen(restore(0));
 }
 
 void SimulatedCluster::RunExecutor() {
@@ -165,7 +165,7 @@ void SimulatedCluster::Settle() {
 }
 
 void SimulatedCluster::Checkpoint() {
-  const auto model = nodes_[0].host->registry.FindModel("m");
+  const auto model = nodes_[0].daemon->registry.FindModel("m");
   if (writing_ != nullptr || !model.ok()) return;
   writing_ = std::make_shared<Checkpoints>();
   (*model)->Freeze(Keep(0));
@@ -217,7 +217,7 @@ void SimulatedCluster::Crash(int shard) {
     if (const auto stream = weak.lock()) stream->Cut();
   }
   node.fake.executor.RunAll();
-  if (shard > 0) node.host->follower->BeginEpoch(0, Recovering());
+  if (shard > 0) node.daemon->follower->BeginGeneration(0, Recovering());
   node.outbox.clear();
   // Shard 0's notes are lost from some point on, which is another for each follower.
   for (int to = 1; shard == 0 && to < kShards; ++to) {
@@ -227,13 +227,13 @@ void SimulatedCluster::Crash(int shard) {
 }
 
 void SimulatedCluster::Recover() {
-  server::Host& first = *nodes_[0].host;
+  server::Daemon& first = *nodes_[0].daemon;
   writing_ = nullptr;
   first.registry.Clear(Recovering());
-  first.leader->BeginEpoch(++epoch_);
+  first.leader->BeginGeneration(++generation_);
   restoring_ = kShards - 1;
   v1::Note note;
-  note.set_epoch(epoch_);
+  note.set_generation(generation_);
   note.mutable_chore()->mutable_restore();
   for (int shard = 1; shard < kShards; ++shard) nodes_[shard].inbox.push_back(note);
 }
@@ -245,7 +245,7 @@ uint64_t SimulatedCluster::BytesInFlight() const {
 }
 
 size_t SimulatedCluster::NumStaged() const {
-  return nodes_[1].host->follower->num_staged() + nodes_[2].host->follower->num_staged();
+  return nodes_[1].daemon->follower->num_staged() + nodes_[2].daemon->follower->num_staged();
 }
 
 }  // namespace gradpool::simulation

@@ -10,13 +10,13 @@
 #include "base/retry.h"
 #include "gradpool/v1/cluster.pb.h"
 #include "server/calls/call.h"
-#include "server/network/links.h"
+#include "server/network/peers.h"
 #include "tests/model/simulation/history.h"
 #include "tests/support/fake_runtime.h"
 
 namespace gradpool::simulation {
 
-// One part of one attempt, as the session of its shard would carry it.
+// One part of one attempt, as its Exchange stream would carry it.
 class Stream final : public server::Caller {
  public:
   using Answer = absl::StatusOr<std::shared_ptr<server::Reply>>;
@@ -53,7 +53,7 @@ class Stream final : public server::Caller {
   std::optional<Answer> answer_;
 };
 
-// It stands in for the links and the disks: notes wait in queues, and checkpoints lie in memory.
+// It stands in for the peers and the disks: notes wait in queues, and checkpoints lie in memory.
 class SimulatedCluster {
  public:
   static constexpr int kShards = 3;
@@ -92,8 +92,8 @@ class SimulatedCluster {
 
   struct Node {
     test::FakeRuntime fake;
-    std::unique_ptr<server::Links> links;  // Never started, and only asked for names.
-    std::unique_ptr<server::Host> host;
+    std::unique_ptr<server::Peers> peers;  // Never started, and only asked for names.
+    std::unique_ptr<server::Daemon> daemon;
     std::deque<v1::Note> inbox, outbox;  // From shard 0, and to it.
     std::vector<std::weak_ptr<Stream>> streams;
   };
@@ -108,7 +108,7 @@ class SimulatedCluster {
   std::array<Node, kShards> nodes_;
   Checkpoints last_;
   std::shared_ptr<Checkpoints> writing_;
-  uint64_t epoch_ = 0;
+  uint64_t generation_ = 0;
   int restoring_ = 0;  // How many followers have yet to.
   int crashes_ = 0;
 };

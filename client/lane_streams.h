@@ -1,0 +1,49 @@
+// What a lane sends its frames down: its streams and, to a lone server on this host, a shortcut.
+#pragma once
+
+#include <cstdint>
+#include <memory>
+#include <optional>
+#include <vector>
+
+#include "client/lane.h"
+#include "wire/network/client_streams.h"
+#include "wire/shared_memory/shortcut.h"
+
+namespace gradpool::client {
+
+// As wire::ClientStreams. Not thread-safe.
+class LaneStreams {
+ public:
+  // The peers must outlive it.
+  explicit LaneStreams(const std::vector<Peer>& peers);
+
+  bool is_writable(size_t stream) const { return streams_.is_writable(stream); }
+  wire::ClientStreams::Event Next(absl::Duration timeout);
+
+  // Each requires is_writable. `is_whole` if no chunk is to follow.
+  void WriteHeader(v1::ExchangeRequest& header, std::vector<grpc::Slice> payload, bool is_whole,
+                   size_t stream);
+  void WriteChunk(std::vector<grpc::Slice> payload, size_t stream);
+  // For the frame that has a call's response or failure.
+  void OnAnswer(const v1::ExchangeResponse& frame);
+
+  // Lets the server free a take's result now, and not at the lane's next call.
+  void Acknowledge();
+
+ private:
+  // Returns the id that the server is to be told, or 0.
+  uint64_t OpenShortcut();
+
+  const std::vector<Peer>& peers_;
+  wire::ClientStreams streams_;
+
+  bool has_tried_ = false;
+  std::shared_ptr<const wire::Shortcut> shortcut_;
+  bool is_agreed_ = false;
+  // A frame on the stream may be unread, and one on the shortcut must not overtake it.
+  bool stream_is_busy_ = false;
+  bool is_on_shortcut_ = false;  // The call in progress.
+};
+
+}  // namespace gradpool::client

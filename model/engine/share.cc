@@ -1,0 +1,121 @@
+#include "model/engine/share.h"
+
+#include <utility>
+
+namespace gradpool {
+
+Share::Share(std::shared_ptr<const ModelSpec> spec, NamedTensors values, Charge footprint,
+             uint64_t incarnation, const Runtime& runtime)
+    : runtime_(runtime),
+      footprint_(std::move(footprint)),
+      parameters_(std::move(spec), std::move(values), runtime.executor, runtime.budget),
+      versions_(std::make_shared<Versions>(runtime.budget)),
+      incarnation_(incarnation),
+      table_calls_(runtime.clock.Now()) {
+  Publish({});
+}
+
+Share::Usage Share::usage() const {
+  MutexLock lock(mu_);
+  return usage_;
+}
+
+void Share::Flush(Parameters::Ending& ending, int64_t count, std::optional<double> norm) {
+  if (!parameters_.layout().spec().optimizer) {
+    gradient_ = parameters_.Reduce(ending, norm);
+    gradient_.count = count;
+    gradient_.step = step_;
+    return;
+  }
+  BeginChange();
+  StepSummary summary = parameters_.Apply(ending, norm);
+  summary.count = count;
+  ++step_;
+  Publish(std::move(summary));
+}
+
+void Share::Assign(NamedTensors values) {
+  BeginChange();
+  parameters_.Assign(std::move(values));
+  ++step_;
+  Publish(std::exchange(gradient_, {}));
+}
+
+void Share::Edit(VariableEdit edit) {
+  BeginChange();
+  parameters_.Edit(std::move(edit));
+  Publish(summary_);
+}
+
+void Share::Load(Parameters::Loadable& state, int64_t step, uint64_t incarnation) {
+  BeginChange();
+  parameters_.Load(state);
+  step_ = step;
+  incarnation_ = incarnation;
+  gradient_ = {};
+  Publish({});
+}
+
+absl::StatusOr<LookupResult> Share::Lookup(const CallId& call, const NamedTensors& ids,
+                                           bool create) {
+  const absl::Time now = runtime_.clock.Now();
+  // Reading again does no harm, but a retry must not count as another sighting.
+  const auto earlier = table_calls_.Find(call, now);
+  create = create && earlier.ok() && *earlier == nullptr;
+  GP_ASSIGN_OR_RETURN(NamedTensors rows,
+                      parameters_.Lookup(ids, create, step_, [this] { is_changing_ = true; }));
+  is_changing_ = false;
+  if (create) {
+    table_calls_.Remember(call, absl::OkStatus(), now);
+    NoteUsage();
+  }
+  return LookupResult{step_, std::move(rows), incarnation_};
+}
+
+absl::Status Share::Import(const CallId& call, const std::string& table, const TableRows& rows) {
+  is_changing_ = true;
+  const absl::Status status = table_calls_.Once(
+      call, runtime_.clock.Now(), [&] { return parameters_.Import(table, rows, step_); });
+  is_changing_ = false;
+  NoteUsage();
+  return status;
+}
+
+ModelState Share::State() const {
+  ModelState state = parameters_.State();
+  state.step = step_;
+  return state;
+}
+
+Parameters::Tables Share::Freeze(SavedModel& saved, Charge& charge) {
+  saved.step = step_;
+  return parameters_.Freeze(saved, charge);
+}
+
+absl::Status Share::Restore(SavedModel& saved) {
+  GP_RETURN_IF_ERROR(parameters_.Restore(saved));
+  step_ = saved.step;
+  BeginChange();
+  Publish({});
+  return absl::OkStatus();
+}
+
+void Share::NoteUsage() {
+  Usage usage = {parameters_.TableSizes(), footprint_.bytes() + parameters_.TableBytes()};
+  MutexLock lock(mu_);
+  std::swap(usage_, usage);
+}
+
+void Share::BeginChange() {
+  is_changing_ = true;
+  versions_->Withdraw();
+}
+
+void Share::Publish(StepSummary summary) {
+  summary_ = std::move(summary);
+  versions_->Publish({summary_, step_, {}, incarnation_}, parameters_.variables());
+  is_changing_ = false;
+  NoteUsage();
+}
+
+}  // namespace gradpool

@@ -1,0 +1,185 @@
+#include "model/log/coordinator.h"
+
+#include <algorithm>
+#include <type_traits>
+
+namespace gradpool {
+
+Coordinator::Coordinator(Job job, std::shared_ptr<ModelObserver> observer)
+    : job(std::move(job)), observer_(std::move(observer)), replies_(this->job.now) {}
+
+std::vector<Coordinator::Answer> Coordinator::Decide(Record& record) {
+  record_ = &record;
+  job.now = record.time;
+  const auto decide = [&](const auto& input) -> absl::Status {
+    using Result = decltype(input.Decide(*this));
+    if constexpr (std::is_void_v<Result>) {
+      input.Decide(*this);
+    } else if constexpr (std::is_same_v<Result, absl::Status>) {
+      return input.Decide(*this);
+    } else {
+      Result answer =
+          Once([&] { return found().refusal.ok() ? input.Decide(*this) : found().refusal; });
+      if (!answer.ok()) return answer.status();
+      AnswerNow(*std::move(answer));
+    }
+    return absl::OkStatus();
+  };
+  if (absl::Status status = std::visit(decide, record.input); !status.ok())
+    answers_.push_back({record.number, std::move(status)});
+  record_ = nullptr;
+  return std::exchange(answers_, {});
+}
+
+void Coordinator::Issue(Order order) {
+  order.call = record_->call;
+  order.record = record_->number;
+  order.incarnation = job.incarnation;
+  record_->orders.push_back(std::move(order));
+}
+
+void Coordinator::AnswerNow(std::any value) {
+  answers_.push_back({.record = record_->number, .value = std::move(value)});
+}
+
+void Coordinator::Serve(std::any value, Order::Kind kind) {
+  answers_.push_back({.record = record_->number, .value = std::move(value), .is_served = true});
+  Issue({kind});
+}
+
+void Coordinator::Advance() {
+  if (!job.closed.ok()) return;
+  Round& round = job.round;
+  const Settings& settings = job.settings;
+  const bool can_flush = round.count > 0 && !job.AwaitsAssign();
+  job.ExpireLeases(can_flush ? std::max(round.first_gradient, round.began)
+                             : absl::InfiniteFuture());
+  if (round.is_first) round.start_quorum = StartQuorum(settings, round, job.roster, job.now);
+  WakeIdlers();
+  if (!can_flush) return;
+  if (round.is_first && settings.start_wait) {
+    // From then on, a worker that falls silent lowers the quorum.
+    const absl::Time waited = round.first_gradient + *settings.start_wait;
+    job.WakeBy(job.now < waited ? waited : job.now + settings.lease);
+  }
+
+  round.quorum_met = HasQuorum(settings, round, job.roster) ? std::min(round.quorum_met, job.now)
+                                                            : absl::InfiniteFuture();
+  if (job.AwaitsATail()) return;
+  const absl::Time due = FlushTime(settings, round, job.roster);
+  due <= job.now ? Flush() : job.WakeBy(due);
+}
+
+void Coordinator::Flush() {
+  Round& round = job.round;
+  Issue({.kind = Order::Kind::kFlush,
+         .count = round.count,
+         .update = {round.step, job.bulletin.hyperparameters(), job.settings.max_norm}});
+  job.pace.Stepped(job.now);
+  job.health.EndStep(round.step, job.roster, job.now);
+  if (observer_)
+    observer_->OnStep(round.step, round.count, round.began, round.first_gradient, job.now);
+  round.is_first = false;
+  job.BeginRound(round.step + 1);
+  job.bulletin.EndStep();
+  if (job.spec->optimizer) job.Publish(round.step);
+  AnswerThoseReady();
+}
+
+void Coordinator::Park(Read read) {
+  read.call = record_->call;
+  replies_.Pin(read.call);
+  if (IsReady(read)) return ServeRead(record_->number, std::move(read));
+  reads_.emplace(record_->number, std::move(read));
+}
+
+bool Coordinator::IsReady(const Read& read) const {
+  if (!job.closed.ok()) return true;
+  if (read.what == Read::For::kGradient) return job.AwaitsAssign();
+  // A load has dropped the step that counted the push, and that step will never be published.
+  if (read.verdict && read.verdict->incarnation != job.incarnation) return true;
+  return read.min_step <= job.published;
+}
+
+void Coordinator::ServeRead(uint64_t record, Read read) {
+  replies_.Unpin(read.call, job.now);
+  if (!job.closed.ok()) return answers_.push_back({record, job.closed});
+  job.roster.Told(read.worker, job.published, job.now);
+  const bool knows_history = read.since.incarnation == job.incarnation;
+  Tidings tidings = {
+      job.bulletin.Since(knows_history ? std::optional(read.since.revision) : std::nullopt),
+      std::move(read.verdict).value_or(PushVerdict())};
+  tidings.verdict.accepted &= tidings.verdict.incarnation == job.incarnation;
+  tidings.verdict.batches = job.DealAfterPush(read.worker, read.batches);
+  tidings.news.epochs = job.ledger.counts();
+  answers_.push_back({.record = record, .value = std::move(tidings), .is_served = true});
+  record_->orders.push_back({Order::Kind::kServe, read.call, record});
+}
+
+void Coordinator::AnswerThoseReady() {
+  for (auto next = reads_.begin(); next != reads_.end();) {
+    if (!IsReady((next++)->second)) continue;
+    auto ready = reads_.extract(std::prev(next));
+    ServeRead(ready.key(), std::move(ready.mapped()));
+  }
+  WakeIdlers();
+}
+
+absl::Status Coordinator::Idle(Idler idler) {
+  GP_RETURN_IF_ERROR(job.CheckWorker(idler.worker));
+  job.Hear(idler.worker);
+  if (!TryToAnswer(record_->number, idler)) {
+    job.roster.BeginWait(idler.worker);
+    idlers_.emplace(record_->number, std::move(idler));
+  }
+  Advance();
+  return absl::OkStatus();
+}
+
+bool Coordinator::TryToAnswer(uint64_t record, const Idler& idler) {
+  Answer answer = job.closed.ok() ? idler.attempt(job) : Answer{.status = job.closed};
+  if (answer.status.ok() && !answer.value.has_value()) return false;
+  answer.record = record;
+  answers_.push_back(std::move(answer));
+  return true;
+}
+
+void Coordinator::WakeIdlers() {
+  for (auto next = idlers_.begin(); next != idlers_.end();) {
+    const auto& [record, idler] = *next++;
+    // The call of a worker that has died may outlast it, and must be given nothing.
+    if (job.closed.ok() && job.now < job.roster.Find(idler.worker)->gone_until) continue;
+    job.roster.Hear(idler.worker, job.now);
+    if (!TryToAnswer(record, idler)) continue;
+    job.roster.EndWait(idler.worker, job.published, job.now);
+    idlers_.erase(std::prev(next));
+  }
+  if (!idlers_.empty()) job.WakeBy(job.ExpireReaders());
+}
+
+bool Coordinator::Cancel(WaitId wait) {
+  if (const auto idler = idlers_.extract(wait)) {
+    job.roster.EndWait(idler.mapped().worker, job.published, job.now);
+    job.WakeBy(job.now);
+  } else if (const auto read = reads_.extract(wait)) {
+    replies_.Unpin(read.mapped().call, job.now);
+  } else {
+    return false;
+  }
+  answers_.push_back({wait, GivenUp()});
+  return true;
+}
+
+std::string Coordinator::Explain(WaitId wait, absl::Time now) const {
+  const auto idler = idlers_.find(wait);
+  return (idler == idlers_.end() ? "" : idler->second.what + "; ") + job.Explain(now);
+}
+
+absl::StatusOr<bool> input::Cancel::Decide(Coordinator& model) const { return model.Cancel(wait); }
+
+void input::Wake::Decide(Coordinator& model) const {
+  model.job.wake_at = absl::InfiniteFuture();
+  model.Advance();
+}
+
+}  // namespace gradpool
