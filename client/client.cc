@@ -87,9 +87,12 @@ absl::StatusOr<std::shared_ptr<Handle>> OpenOrJoinModel(
         absl::StrFormat("%s exists, so this worker resumes it at step %d", subject, opened.step()));
   }
   auto splitter = shards > 1 ? std::make_shared<const client::Splitter>(stored, shards) : nullptr;
-  return std::make_shared<Handle>(connection, name, opened.created(), opened.incarnation(),
-                                  std::move(stored), std::move(splitter), opened.origin(),
-                                  opened.step(), connection->Attend(name));
+  auto handle = std::make_shared<Handle>(connection, name, opened.created(), opened.incarnation(),
+                                         std::move(stored), std::move(splitter), opened.origin(),
+                                         opened.step(), connection->Attend(name));
+  handle->sum.has_target = handle->spec.settings.target_weight.has_value();
+  connection->Register(handle);
+  return handle;
 }
 
 absl::Status Stop(Connection& connection, bool force, const CallOptions& options) {

@@ -12,9 +12,6 @@ namespace {
 
 using enum Compression::Gradients;
 
-// Biases and the like have few bytes to save, and much to lose.
-constexpr int64_t kLeastWorthPacking = 1024;
-
 // Whether it is a float32 variable or table that is trained.
 bool IsCompressible(const ModelSpec& spec, const std::string& name) {
   if (const auto table = spec.tables.find(name); table != spec.tables.end())
@@ -59,6 +56,7 @@ Compressor::~Compressor() {
 }
 
 void Compressor::Accepted() {
+  if (packs_) leftovers_.last_weight = weight_;
   for (auto& [key, value] : after_) before_[key] = std::move(value);
 }
 
@@ -98,7 +96,9 @@ std::optional<Tensor> Compressor::ToPack(const std::string& name, const Tensor& 
   Tensor values = gradient.Clone();
   const auto left = before_.find({shard_, name});
   if (left != before_.end() && left->second.shape() == values.shape()) {
-    kernels::Accumulate(DType::kFloat32, left->second.data(), 1 / weight_,
+    // A mean over a light step, as at an epoch's end, would magnify a heavy push's leftovers.
+    const float least = spec_.reduction == Reduction::kMean ? leftovers_.last_weight.load() : 0;
+    kernels::Accumulate(DType::kFloat32, left->second.data(), 1 / std::max(weight_, least),
                         values.mutable_values<float>());
   }
   // Packing would hide a NaN, which the server must refuse.
@@ -111,6 +111,8 @@ void Compressor::Pack(const std::string& name, Tensor values, wire::PayloadWrite
   const std::span<float> rest = values.mutable_values<float>();
   if (compression_.gradients == kInt8) {
     wire::Encode(wire::PackInt8(rest), values.shape(), payload, message);
+  } else if (compression_.gradients == kInt4) {
+    wire::Encode(PackInt4(rest), values.shape(), payload, message);
   } else {
     const int64_t count = std::llround(compression_.top_k_share * static_cast<double>(rest.size()));
     wire::Encode(wire::PackTopK(rest, std::clamp<int64_t>(count, 1, values.size())), values.shape(),

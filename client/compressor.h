@@ -1,6 +1,7 @@
 // A push's gradients into its messages, compressed as the client has asked.
 #pragma once
 
+#include <atomic>
 #include <cstdint>
 #include <map>
 #include <string>
@@ -23,6 +24,8 @@ class Leftovers {
   // another incarnation belong to other weights, and are dropped.
   Values Take(uint64_t incarnation);
   void Add(Values values, uint64_t incarnation);
+
+  std::atomic<float> last_weight = 0;  // Of the last push that was packed and accepted.
 
  private:
   Mutex mu_;

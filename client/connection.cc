@@ -16,6 +16,7 @@ namespace gradpool::client {
 namespace {
 
 constexpr size_t kMostIdleLanes = 64;
+constexpr absl::Duration kLongestLastPush = absl::Seconds(30);
 
 std::string GivenOr(const std::string& given, const char* variable) {
   const char* value = std::getenv(variable);
@@ -241,8 +242,22 @@ std::shared_ptr<const void> Connection::Attend(const std::string& model) {
   return beating ? beating->Add(model) : nullptr;
 }
 
+void Connection::Register(const std::shared_ptr<Handle>& model) {
+  MutexLock lock(mu_);
+  std::erase_if(models_, std::mem_fn(&std::weak_ptr<Handle>::expired));
+  models_.push_back(model);
+}
+
 void Connection::Close() {
   if (!wire::CheckNotForked().ok()) return;
+  std::vector<std::weak_ptr<Handle>> models;
+  {
+    MutexLock lock(mu_);
+    models.swap(models_);
+  }
+  for (const std::weak_ptr<Handle>& weak : models) {
+    if (const std::shared_ptr<Handle> model = weak.lock()) model->PushLast();
+  }
   // These are destroyed after the lock is released.
   std::vector<Peer> peers;
   decltype(idle_lanes_) lanes;
@@ -254,6 +269,14 @@ void Connection::Close() {
   lanes.swap(idle_lanes_);
   lanes_in_doubt.swap(lanes_in_doubt_);
   presence.swap(presence_);
+}
+
+void Handle::PushLast() {
+  if (sum.empty() || !wire::CheckNotForked().ok()) return;
+  const ClientOptions& options = connection->options();
+  const absl::Status pushed = sum.PushLast(*this, {std::min(options.timeout, kLongestLastPush)});
+  if (!pushed.ok())
+    options.on_warning("the last gradients were not pushed: " + std::string(pushed.message()));
 }
 
 absl::StatusOr<Answer> Handle::Call(Request request, const CallOptions& options) const {

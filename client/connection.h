@@ -13,6 +13,7 @@
 #include "client/compressor.h"
 #include "client/lane.h"
 #include "client/presence.h"
+#include "client/steady_sum.h"
 #include "gradpool/client.h"
 #include "wire/frames/limits.h"
 #include "wire/network/address.h"
@@ -38,6 +39,8 @@ class Connection {
 
   // Starts sending heartbeats for a model. The result is as Presence::Add's.
   std::shared_ptr<const void> Attend(const std::string& model);
+  // For Close, which pushes what the models' handles have summed.
+  void Register(const std::shared_ptr<Handle>& model);
   void Close();
 
   // As it was given.
@@ -77,14 +80,18 @@ class Connection {
   // By the shard that they lead to, or kAllShards.
   std::map<int, std::vector<std::unique_ptr<Lane>>> idle_lanes_ ABSL_GUARDED_BY(mu_);
   std::multimap<std::string, std::unique_ptr<Lane>> lanes_in_doubt_ ABSL_GUARDED_BY(mu_);
+  std::vector<std::weak_ptr<Handle>> models_ ABSL_GUARDED_BY(mu_);
   std::shared_ptr<Presence> presence_ ABSL_GUARDED_BY(mu_);  // From the first model on.
 };
 
-class Feed;
 class Splitter;
 
 // An accumulator or a model, as one client knows it.
 struct Handle {
+  ~Handle() { PushLast(); }
+  // Pushes what it has summed, and warns if that fails.
+  void PushLast();
+
   const std::shared_ptr<Connection> connection;
   const std::string name;
   const bool created;
@@ -101,6 +108,11 @@ struct Handle {
   std::optional<int64_t> taken_step ABSL_GUARDED_BY(mu);
   uint64_t taken_under ABSL_GUARDED_BY(mu) = 0;
   Leftovers leftovers;
+  SteadySum sum;
+  // For a Step that only sums to return: a copy of the last result, and the names that it was for.
+  std::optional<Snapshot> held ABSL_GUARDED_BY(mu);
+  std::optional<std::vector<std::string>> held_names ABSL_GUARDED_BY(mu);
+  std::weak_ptr<Backlog> local_steps ABSL_GUARDED_BY(mu);
 
   // As Connection's, for the very model that was opened. If that is gone, they say what is lost.
   absl::StatusOr<Answer> Call(Request request, const CallOptions& options) const;

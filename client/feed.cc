@@ -136,7 +136,7 @@ std::optional<Feed::Need> Feed::NextNeed(const Bookmark& seen) {
       HasLastScraps()) {
     return std::nullopt;
   }
-  Need need = {Request(Wanted(std::max(per_push_, std::ssize(hand_) + 1)))};
+  Need need = {Request(Wanted(std::max(per_push_ * stock_, std::ssize(hand_) + 1)))};
   if (!hand_.empty() || !drawn_.empty()) need.unpushed = hand_trained_at_.value_or(seen);
   return need;
 }
@@ -315,7 +315,7 @@ std::optional<BatchRequest> Feed::BeginPush(uint64_t begun_at) {
   hand_.clear();
   hand_trained_at_.reset();
   restarts_ = 0;
-  BatchRequest request = Request(is_in_pass_ ? Wanted(per_push_) : 0);
+  BatchRequest request = Request(is_in_pass_ ? Wanted(per_push_ * stock_) : 0);
   request.trained = trained.spans();
   pushing_.Add(trained);
   return request;
@@ -327,6 +327,22 @@ void Feed::EndPush(const BatchRequest& request, const BatchGrant* grant) {
   pushing_.Remove(trained);
   if (grant != nullptr) return Receive(request, *grant);
   if (hand_.empty()) Free(trained);
+}
+
+void Feed::Release(const SpanSet& batches) {
+  MutexLock lock(mu_);
+  pushing_.Remove(batches);
+}
+
+void Feed::Stock(int64_t steps) {
+  MutexLock lock(mu_);
+  stock_ = steps;
+}
+
+void Feed::DropQueue() {
+  MutexLock lock(mu_);
+  unplanned_ = planned_ = scraps_ = {};
+  whole_.clear();
 }
 
 void Hand::End(const BatchGrants& grants) {

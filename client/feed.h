@@ -61,6 +61,12 @@ class Feed {
   // `grant` is null if the push failed, and the next one then names its batches again, unless
   // another batch is handed out first.
   void EndPush(const BatchRequest& request, const BatchGrant* grant);
+  // For batches that BeginPush took, and whose push is over or will never be made.
+  void Release(const SpanSet& batches);
+  // It is to ask for enough for so many steps.
+  void Stock(int64_t steps);
+  // For when the server no longer holds back what is not yet drawn.
+  void DropQueue();
 
  private:
   SpanSet Kept() const ABSL_EXCLUSIVE_LOCKS_REQUIRED(mu_);
@@ -93,7 +99,8 @@ class Feed {
   int64_t newest_step_ ABSL_GUARDED_BY(mu_) = 0;
   int64_t ahead_ ABSL_GUARDED_BY(mu_) = 0;
   int64_t per_push_ ABSL_GUARDED_BY(mu_) = 1;  // Batches in the last push that had any.
-  int64_t restarts_ ABSL_GUARDED_BY(mu_) = 0;  // Stale hands since the last push.
+  int64_t stock_ ABSL_GUARDED_BY(mu_) = 1;
+  int64_t restarts_ ABSL_GUARDED_BY(mu_) = 0;                // Stale hands since the last push.
   std::vector<Span> files_ ABSL_GUARDED_BY(mu_) = {Span()};  // All of each reader's.
 
   SpanSet unplanned_ ABSL_GUARDED_BY(mu_);

@@ -7,6 +7,7 @@
 #include "base/text/text.h"
 #include "client/connection.h"
 #include "client/feed.h"
+#include "client/pushes.h"
 #include "gradpool/model.h"
 #include "spec/validation.h"
 #include "wire/messages/messages.h"
@@ -32,6 +33,12 @@ absl::StatusOr<v1::TakeBatchesResponse> TakeBatches(const Handle& handle, const 
   return std::move(*answer.message.mutable_take_batches());
 }
 
+std::shared_ptr<client::Backlog> BacklogOf(const std::shared_ptr<Handle>& handle) {
+  MutexLock lock(handle->mu);
+  if (auto local_steps = handle->local_steps.lock()) return local_steps;
+  return {handle, &handle->sum};
+}
+
 }  // namespace
 
 absl::StatusOr<Loader> Model::OpenLoader(const Dataset& dataset, const std::string& name) const {
@@ -44,17 +51,7 @@ absl::StatusOr<Loader> Model::OpenLoader(const Dataset& dataset, const std::stri
   return Loader(handle_, feed);
 }
 
-std::shared_ptr<client::Hand> Model::TakeHand() const {
-  auto hand = std::make_shared<client::Hand>();
-  MutexLock lock(handle_->mu);
-  uint64_t begun_at = 0;
-  for (const auto& [name, feed] : handle_->feeds) begun_at = std::max(begun_at, feed->begun_at());
-  for (const auto& [name, feed] : handle_->feeds) {
-    if (auto request = feed->BeginPush(begun_at))
-      hand->requests.emplace_back(feed, *std::move(request));
-  }
-  return hand;
-}
+std::shared_ptr<client::Hand> Model::TakeHand() const { return client::TakeHand(*handle_); }
 
 Loader::Loader(std::shared_ptr<Handle> handle, std::shared_ptr<Feed> feed)
     : handle_(std::move(handle)), feed_(std::move(feed)) {}
@@ -93,17 +90,35 @@ absl::StatusOr<Loader::Awaited> Loader::Await(bool wait, const std::optional<Boo
                                               const CallOptions& options) const {
   std::optional<Feed::Need> need = feed_->NextNeed(handle_->last_result());
   if (!need) return Awaited{Awaited::Outcome::kMore};
+  const std::shared_ptr<client::Backlog> backlog = BacklogOf(handle_);
+  GP_RETURN_IF_ERROR(backlog->AwaitBatches(options));
+  need = feed_->NextNeed(handle_->last_result());
+  if (!need) return Awaited{Awaited::Outcome::kMore};
   if (need->unpushed && unpushed) need->unpushed = unpushed;
-  GP_ASSIGN_OR_RETURN(const auto response, TakeBatches(*handle_, *feed_, *need, wait, options));
+  const bool has_backlog = !backlog->empty();
+  // The server knows nothing of a backlog, and so is then only asked whether a batch is free.
+  GP_ASSIGN_OR_RETURN(const auto response,
+                      TakeBatches(*handle_, *feed_, has_backlog ? Feed::Need{need->request} : *need,
+                                  wait && !has_backlog, options));
   const Bookmark job = wire::Decode(response.job());
+  auto answer = static_cast<BatchOutcome>(response.outcome());
+  if (has_backlog && answer == BatchOutcome::kBusy && need->unpushed)
+    answer = BatchOutcome::kAwaited;
+  if (answer == BatchOutcome::kAwaited) backlog->PushWithNextStep();
   const int64_t in_hand = num_in_hand();
   GP_ASSIGN_OR_RETURN(const Awaited::Outcome outcome,
-                      feed_->Hear(*need, static_cast<BatchOutcome>(response.outcome()),
-                                  wire::Decode(response.grant()), job));
+                      feed_->Hear(*need, answer, wire::Decode(response.grant()), job));
   if (outcome == Awaited::Outcome::kStale && in_hand > 0) {
     MutexLock lock(handle_->mu);
     for (const auto& [name, feed] : handle_->feeds) feed->DropHand(in_hand);
   }
+  if (outcome == Awaited::Outcome::kBusy && wait) {
+    GP_RETURN_IF_ERROR(backlog->Push(*handle_, options));
+    return Await(wait, unpushed, options);
+  }
+  // Gradients that are in hand were computed from the variables as they are.
+  if (num_in_hand() == 0)
+    GP_RETURN_IF_ERROR(backlog->CatchUp(job, answer == BatchOutcome::kCounted, options));
   return Awaited{outcome, job};
 }
 
@@ -133,6 +148,7 @@ absl::StatusOr<std::optional<Batch>> Loader::Next(const Read& read,
 }
 
 absl::Status Loader::PutBack(int64_t keep, const CallOptions& options) const {
+  GP_RETURN_IF_ERROR(BacklogOf(handle_)->AwaitBatches(options));
   std::optional<BatchRequest> request = feed_->PutBack(keep);
   if (!request) return absl::OkStatus();
   return TakeBatches(*handle_, *feed_, {*std::move(request)}, /*wait=*/false, options).status();

@@ -3,6 +3,7 @@
 
 #include "base/status.h"
 #include "client/description.h"
+#include "client/pushes.h"
 #include "client/split_call.h"
 #include "gradpool/model.h"
 #include "spec/comparison.h"
@@ -81,6 +82,8 @@ absl::Status Model::AbandonTask(const std::string& key, const CallOptions& optio
 }
 
 absl::Status Model::Leave(const CallOptions& options) const {
+  GP_RETURN_IF_ERROR(handle_->sum.PushLast(*handle_, options));
+  client::DropQueues(*handle_);
   Request request;
   request.message.mutable_leave()->set_name(name());
   request.message.mutable_leave()->set_worker(handle_->connection->options().worker);

@@ -25,6 +25,7 @@ struct BatchRequest {
   std::vector<Span> queued;
   std::vector<Span> absent;
   int64_t wanted = 0;
+  bool only_trained = false;
 };
 
 struct BatchGrant {

@@ -57,6 +57,12 @@ void ForEachSetting(Visit visit) {
   visit(MaybeTime{"start_wait", &S::start_wait,
                   "This long after the first gradient, `start_quorum` counts only the workers that "
                   "have connected, less `backups`"});
+  visit(Setting<std::optional<double>>{
+      .name = "target_weight",
+      .member = &S::target_weight,
+      .help = "A step is taken once its pushes weigh this much. `step` only sums its gradients "
+              "until the job has enough",
+      .is_limit = true});
 }
 
 // The type of a setting's value, when it has one.

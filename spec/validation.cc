@@ -213,4 +213,21 @@ absl::Status Validate(const ModelSpec& spec) {
   return Validate(spec.settings);
 }
 
+absl::Status ValidateWeighted(double weight, const Metrics& metrics) {
+  // Weights scale float32 gradients, so they and their sum must be well within its range.
+  constexpr double kLeastWeight = 1e-30;
+  constexpr double kGreatestWeight = 1e30;
+  if (weight != 0 && !(weight >= kLeastWeight && weight <= kGreatestWeight)) {
+    return InvalidArgument("weight is %g, and must be 0, or %g to %g", weight, kLeastWeight,
+                           kGreatestWeight);
+  }
+  for (const auto& [name, value] : metrics) {
+    GP_RETURN_IF_ERROR(ValidateName(name, "a metric's name"));
+    if (!std::isfinite(value) && weight != 0) {
+      return InvalidArgument("metric %s is %g, and must be finite", Quote(name), value);
+    }
+  }
+  return absl::OkStatus();
+}
+
 }  // namespace gradpool

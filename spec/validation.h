@@ -6,6 +6,7 @@
 #include <string_view>
 
 #include "absl/status/status.h"
+#include "gradpool/results.h"
 #include "gradpool/spec.h"
 
 namespace gradpool {
@@ -19,5 +20,8 @@ absl::Status Validate(const AccumulatorSpec& spec);
 absl::Status Validate(const Settings& settings);
 // The variables may be outlines. Those that are not must be finite, unless they are buffers.
 absl::Status Validate(const ModelSpec& spec);
+
+// A push's weight and metrics.
+absl::Status ValidateWeighted(double weight, const Metrics& metrics);
 
 }  // namespace gradpool

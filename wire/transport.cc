@@ -27,8 +27,8 @@ bool ReadWord(absl::string_view word, Compression& compression) {
     return true;
   }
   if (compression.gradients != kWhole) return false;
-  compression.gradients = word == "int8" ? kInt8 : kTopK;
-  return word == "int8" || word == "top-k" ||
+  compression.gradients = word == "int8" ? kInt8 : word == "int4" ? kInt4 : kTopK;
+  return compression.gradients != kTopK || word == "top-k" ||
          (absl::ConsumePrefix(&word, "top-k:") && absl::SimpleAtod(word, &compression.top_k_share));
 }
 
@@ -52,8 +52,8 @@ absl::StatusOr<Compression> ParseCompression(std::string_view text) {
   for (const absl::string_view word : absl::StrSplit(tidy, '+')) {
     if (ReadWord(absl::StripAsciiWhitespace(word), compression)) continue;
     return InvalidArgument(
-        "compression is %s; it must be none, bfloat16, float16, int8, top-k or top-k:SHARE, or a "
-        "16-bit type and another, as in bfloat16+int8",
+        "compression is %s; it must be none, bfloat16, float16, int8, int4, top-k or top-k:SHARE, "
+        "or a 16-bit type and another, as in bfloat16+int8",
         Quote(text));
   }
   GP_RETURN_IF_ERROR(WithContext(wire::Validate(compression), "compression " + Quote(text)));

@@ -12,6 +12,7 @@
 #include "absl/status/statusor.h"
 #include "gradpool/call_options.h"
 #include "gradpool/loader.h"
+#include "gradpool/local_steps.h"
 #include "gradpool/results.h"
 
 namespace gradpool {
@@ -33,6 +34,8 @@ struct PushOptions {
   std::optional<Bookmark> since;
   // From Model::TakeHand. By default the push names the batches that are in hand when it is made.
   std::shared_ptr<client::Hand> hand;
+  // The caller keeps the variables, so a Step that only sums need not return a copy of them.
+  bool keeps_variables = false;
 };
 
 struct PullOptions {
@@ -101,6 +104,11 @@ class Model {
 
   // Pushes, waits for the step that counted the push, and pulls. A stale push waits for nothing.
   // If the wait times out, the push still counts.
+  //
+  // With a `target_weight` it adds the gradients to a sum that this handle keeps, and returns the
+  // same variables with the reason "summed", until the job has enough. The sum is also pushed with
+  // a Push, with a weight of 0, when a loader has no more batches, by Leave, and when the client
+  // closes.
   absl::StatusOr<StepResult> Step(const NamedGradients& gradients, int64_t local_step,
                                   const PushOptions& options = {}) const;
   std::future<absl::StatusOr<StepResult>> StepAsync(const NamedGradients& gradients,
@@ -109,6 +117,8 @@ class Model {
 
   // Shares out a dataset among the workers. Loaders of one name on one handle are the same loader.
   absl::StatusOr<Loader> OpenLoader(const Dataset& dataset, const std::string& name = "data") const;
+  // For a model with an optimizer and no tables. The variables start as the job's.
+  absl::StatusOr<LocalSteps> OpenLocalSteps(const LocalOptions& options = {}) const;
   // Takes the batches that are in hand, for a push that another thread will make.
   std::shared_ptr<client::Hand> TakeHand() const;
 

@@ -82,7 +82,7 @@ struct Snapshot : StepSummary {
 // A push's verdict, and the variables to go on with.
 struct StepResult : Snapshot {
   bool accepted = false;
-  std::string reason;
+  std::string reason;  // As in Verdict, or "summed" for gradients that are yet to be pushed.
 };
 
 struct LookupResult {

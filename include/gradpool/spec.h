@@ -59,6 +59,10 @@ struct Settings {
   // less `backups`. By default it waits on for those that have never come.
   std::optional<absl::Duration> start_wait;
 
+  // A step is taken once its pushes weigh this much, or no worker has more to give. Model::Step
+  // then only sums its gradients, until the job as a whole has enough.
+  std::optional<double> target_weight;
+
   bool operator==(const Settings&) const = default;
 };
 

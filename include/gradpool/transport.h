@@ -26,6 +26,7 @@ struct Compression {
     kWhole,
     kInt8,  // A byte an element, and a scale for each block of them.
     kTopK,  // Only the elements of greatest magnitude.
+    kInt4,  // Half a byte, and a scale for each 32. With local steps, in both directions.
   };
 
   // kBFloat16 or kFloat16: for gradients, for the variables that Step returns, and for the rows of
@@ -36,7 +37,8 @@ struct Compression {
   double top_k_share = 0.1;  // Of each gradient's elements.
 };
 
-// "none", "bfloat16", "float16", "int8", "top-k" or "top-k:0.01", or two such as "bfloat16+int8".
+// "none", "bfloat16", "float16", "int8", "int4", "top-k" or "top-k:0.01", or two such as
+// "bfloat16+int8".
 absl::StatusOr<Compression> ParseCompression(std::string_view text);
 
 }  // namespace gradpool

@@ -17,10 +17,6 @@ namespace {
 
 using Role = Layout::Role;
 
-// Weights scale float32 gradients, so they and their sum must be well within its range.
-constexpr double kLeastWeight = 1e-30;
-constexpr double kGreatestWeight = 1e30;
-
 // Lent terms wait for the step's own pass over memory, until there are this many.
 constexpr size_t kMostTerms = 8;
 // The finite check only reads, so it takes more of it to be worth waking a thread for.
@@ -233,16 +229,7 @@ BundleKind::BundleKind(std::shared_ptr<const Layout> layout, Executor& executor)
     : layout_(std::move(layout)), executor_(&executor) {}
 
 absl::Status BundleKind::CheckType(const Bundle& bundle) const {
-  if (bundle.weight != 0 && !(bundle.weight >= kLeastWeight && bundle.weight <= kGreatestWeight)) {
-    return InvalidArgument("weight is %g, and must be 0, or %g to %g", bundle.weight, kLeastWeight,
-                           kGreatestWeight);
-  }
-  for (const auto& [name, value] : bundle.metrics) {
-    GP_RETURN_IF_ERROR(ValidateName(name, "a metric's name"));
-    if (!std::isfinite(value) && bundle.weight != 0) {
-      return InvalidArgument("metric %s is %g, and must be finite", Quote(name), value);
-    }
-  }
+  GP_RETURN_IF_ERROR(ValidateWeighted(bundle.weight, bundle.metrics));
   return CheckEach(*layout_, bundle, [&](const Layout::Entry& entry, const auto& gradient) {
     return CheckKindAndType(entry, gradient, bundle.is_rounded);
   });

@@ -221,8 +221,8 @@ std::shared_ptr<Parameters::Ending> Parameters::BeginEnding(BundleSum sum, const
   UseHyperparameters(update.hyperparameters);
   // These read the sum twice, and a client must not be able to change it after its norm is known.
   const bool steady = update.max_norm || !layout_.spec().optimizer;
-  auto ending =
-      std::make_shared<Ending>(Update{update.step, {}, update.max_norm}, sum.Finish(steady));
+  auto ending = std::make_shared<Ending>(Update{update.step, {}, update.max_norm, update.changes},
+                                         sum.Finish(steady));
   ending->targets = TargetsFor(ending->totals.gradients, DivisorOf(ending->totals.summary));
   return ending;
 }
@@ -243,6 +243,33 @@ StepSummary Parameters::Apply(Ending& ending, std::optional<double> norm) {
   Overwrite(NewBuffers(gradients));
   for (const auto& table : tables_) table->EndStep(update.step);
   return std::move(summary);
+}
+
+StepSummary Parameters::ApplyNoting(Ending& ending, std::optional<double> norm,
+                                    std::optional<Changes>& changes) {
+  if (ending.update.changes == ChangesWanted::kNone) return Apply(ending, norm);
+  changes.emplace();
+  const std::vector<GradientSum>& sums = ending.totals.gradients;
+  for (size_t number = 0; number < sums.size(); ++number) {
+    if (layout_[number].is_buffer() && !sums[number].empty())
+      changes->replaced.push_back(layout_[number].name);
+  }
+  NamedTensors rounded;  // At first the old values, which the step therefore leaves alone.
+  uint64_t bytes = 0;
+  for (const Target& target : ending.targets) {
+    const Layout::Entry& entry = layout_[target.number];
+    if (entry.role == Role::kTable) continue;
+    if (ending.update.changes == ChangesWanted::kInt4 && entry.dtype == DType::kFloat32) {
+      bytes += (rounded[entry.name] = values_.at(entry.name)).byte_size();
+    } else {
+      changes->replaced.push_back(entry.name);
+    }
+  }
+  const Charge copies = budget_.Hold(bytes);
+  StepSummary summary = Apply(ending, norm);
+  for (auto& [name, value] : rounded) value = changes->Round(name, value, values_.at(name));
+  Overwrite(std::move(rounded));
+  return summary;
 }
 
 StepGradient Parameters::Reduce(Ending& ending, std::optional<double> norm) {

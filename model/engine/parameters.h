@@ -16,6 +16,7 @@
 #include "gradpool/spec.h"
 #include "model/checks.h"
 #include "model/engine/bundle.h"
+#include "model/engine/changes.h"
 #include "model/engine/variable.h"
 #include "model/saved.h"
 #include "model/tables/embedding_table.h"
@@ -38,6 +39,7 @@ class Parameters : public ModelChecks {
     int64_t step;  // The global step that ends.
     HyperparametersByGroup hyperparameters;
     std::optional<double> max_norm;
+    ChangesWanted changes = ChangesWanted::kNone;
   };
 
   // Rows to export, which have passed CheckExport.
@@ -78,6 +80,9 @@ class Parameters : public ModelChecks {
   // Reduces, clips and applies a step's sum, and evicts rows. Clipping goes by `norm` if this is
   // one share of a larger gradient. The summary has this share's norm, and lacks the count.
   StepSummary Apply(Ending& ending, std::optional<double> norm = std::nullopt);
+  // As Apply, and fills in `changes` if the update wants them.
+  StepSummary ApplyNoting(Ending& ending, std::optional<double> norm,
+                          std::optional<Changes>& changes);
 
   // For a model with no optimizer. Reduce gives the caller its share of the step's gradient, which
   // is all but that of tables with their own optimizer. Assign then applies the rest, and

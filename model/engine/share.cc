@@ -8,6 +8,7 @@ Share::Share(std::shared_ptr<const ModelSpec> spec, NamedTensors values, Charge 
              uint64_t incarnation, const Runtime& runtime)
     : runtime_(runtime),
       footprint_(std::move(footprint)),
+      changes_(runtime.budget.StoreNothing()),
       parameters_(std::move(spec), std::move(values), runtime.executor, runtime.budget),
       versions_(std::make_shared<Versions>(runtime.budget)),
       incarnation_(incarnation),
@@ -28,10 +29,11 @@ void Share::Flush(Parameters::Ending& ending, int64_t count, std::optional<doubl
     return;
   }
   BeginChange();
-  StepSummary summary = parameters_.Apply(ending, norm);
+  std::optional<Changes> changes;
+  StepSummary summary = parameters_.ApplyNoting(ending, norm, changes);
   summary.count = count;
   ++step_;
-  Publish(std::move(summary));
+  Publish(std::move(summary), std::move(changes));
 }
 
 void Share::Assign(NamedTensors values) {
@@ -111,9 +113,11 @@ void Share::BeginChange() {
   versions_->Withdraw();
 }
 
-void Share::Publish(StepSummary summary) {
+void Share::Publish(StepSummary summary, std::optional<Changes> changes) {
+  changes_.ForceResize(changes ? changes->bytes : 0);
   summary_ = std::move(summary);
-  versions_->Publish({summary_, step_, {}, incarnation_}, parameters_.variables());
+  versions_->Publish({summary_, step_, {}, incarnation_, std::move(changes)},
+                     parameters_.variables());
   is_changing_ = false;
   NoteUsage();
 }

@@ -62,11 +62,12 @@ class Share {
  private:
   // Publish follows.
   void BeginChange();
-  void Publish(StepSummary summary);
+  void Publish(StepSummary summary, std::optional<Changes> changes = std::nullopt);
   void NoteUsage();
 
   const Runtime runtime_;
   const Charge footprint_;
+  Charge changes_;  // Of the version that is published.
   Parameters parameters_;
   const std::shared_ptr<Versions> versions_;
   bool is_changing_ = false;

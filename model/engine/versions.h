@@ -8,6 +8,7 @@
 #include "base/memory/memory_budget.h"
 #include "base/threads/mutex.h"
 #include "gradpool/results.h"
+#include "model/engine/changes.h"
 
 namespace gradpool {
 
@@ -15,6 +16,7 @@ struct Version : StepSummary {
   int64_t step = 0;
   NamedTensors variables;
   uint64_t incarnation = 0;
+  std::optional<Changes> changes;  // From the step before, if a push has asked for them.
 };
 
 // A read in progress. `version` is for the callback that receives it: copy out what is small, note

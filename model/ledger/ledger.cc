@@ -81,7 +81,7 @@ void Ledger::Count(const BatchRequests& requests, int64_t step) {
 
 void Ledger::Free(const std::string& worker, const BatchRequests& requests) {
   for (const auto& [name, request] : requests) {
-    if (const auto book = books_.find(name); book != books_.end()) {
+    if (const auto book = books_.find(name); book != books_.end() && !request.only_trained) {
       book->second.Free(worker, SpanSet(request.trained));
     }
   }

@@ -74,7 +74,8 @@ void Coordinator::Flush() {
   Round& round = job.round;
   Issue({.kind = Order::Kind::kFlush,
          .count = round.count,
-         .update = {round.step, job.bulletin.hyperparameters(), job.settings.max_norm}});
+         .update = {round.step, job.bulletin.hyperparameters(), job.settings.max_norm,
+                    round.changes}});
   job.pace.Stepped(job.now);
   job.health.EndStep(round.step, job.roster, job.now);
   if (observer_)

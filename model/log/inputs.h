@@ -19,6 +19,7 @@
 
 #include "accumulator/conditional_accumulator.h"
 #include "gradpool/results.h"
+#include "model/engine/changes.h"
 #include "model/saved.h"
 #include "model/workers/bulletin.h"
 #include "model/workers/claims.h"
@@ -37,6 +38,7 @@ struct PushVerdict {
   uint64_t incarnation = 0;
   int64_t stale_streak = 0;
   std::string warning;
+  bool has_target_weight = false;
   BatchGrants batches;  // As of the answer, and not remembered.
 };
 
@@ -72,6 +74,21 @@ struct Push {
   uint64_t digest = 0;               // Of the gradients, or 0.
   std::optional<uint64_t> revision;  // Of the result that it was computed from.
   bool is_preview = false;           // The gradients are outlines.
+  ChangesWanted changes = ChangesWanted::kNone;
+};
+
+// As on the wire. It may be repeated.
+struct Report {
+  struct Answer {
+    bool is_enough;
+    BatchGrants batches;
+  };
+  absl::StatusOr<Answer> Decide(Coordinator& model) const;
+
+  std::string worker;
+  Stamp stamp;
+  double weight = 0;
+  BatchRequests batches;
 };
 
 // A push, and a read of the step that counts it. If its wait is cancelled, the push stays counted.
@@ -276,11 +293,12 @@ struct Wake {
 
 }  // namespace input
 
-using Input = std::variant<input::Push, input::Step, input::Pull, input::Serve, input::TakeGradient,
-                           input::Assign, input::Join, input::Heartbeat, input::Disconnect,
-                           input::Leave, input::Claim, input::ClaimPart, input::TakeBatches,
-                           input::BeginTask, input::EndTask, input::SetHyperparameters,
-                           input::Reconfigure, input::Edit, input::GetState, input::Load,
-                           input::Save, input::Close, input::Reopen, input::Cancel, input::Wake>;
+using Input =
+    std::variant<input::Push, input::Report, input::Step, input::Pull, input::Serve,
+                 input::TakeGradient, input::Assign, input::Join, input::Heartbeat,
+                 input::Disconnect, input::Leave, input::Claim, input::ClaimPart,
+                 input::TakeBatches, input::BeginTask, input::EndTask, input::SetHyperparameters,
+                 input::Reconfigure, input::Edit, input::GetState, input::Load, input::Save,
+                 input::Close, input::Reopen, input::Cancel, input::Wake>;
 
 }  // namespace gradpool

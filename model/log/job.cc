@@ -151,7 +151,8 @@ BatchGrants Job::DealAfterPush(const std::string& worker, const BatchRequests& r
   // What a dead worker was given would be in nobody's hands until it was missed.
   if (requests.empty() || !IsPresent(worker)) return grants;
   for (const auto& [data, request] : requests) {
-    if (ledger.Check(data, request).ok()) grants[data] = Deal(worker, data, request, false);
+    if (!request.only_trained && ledger.Check(data, request).ok())
+      grants[data] = Deal(worker, data, request, false);
   }
   return grants;
 }

@@ -63,6 +63,8 @@ absl::StatusOr<std::string> Count(const Push& push, Coordinator& model) {
   }
   model.Issue(std::move(add));
   if (job.round.count++ == 0) job.round.first_gradient = job.now;
+  job.round.weight += push.weight;
+  job.round.changes = std::max(job.round.changes, push.changes);
   job.bulletin.Ride(std::move(riders), push.stamp.local_step, job.round.step);
   job.ledger.Count(push.batches, job.round.step);
   return job.health.Hear(push.worker, std::sqrt(found.size.squares), push.weight, push.digest);
@@ -72,7 +74,10 @@ absl::StatusOr<PushVerdict> Admit(const Push& push, Coordinator& model) {
   Job& job = model.job;
   GP_RETURN_IF_ERROR(job.CheckWorker(push.worker));
   GP_ASSIGN_OR_RETURN(const bool fresh, IsFresh(push, job, model.found()));
-  PushVerdict verdict = {.accepted = fresh, .incarnation = job.incarnation};
+  PushVerdict verdict = {
+      .accepted = fresh,
+      .incarnation = job.incarnation,
+      .has_target_weight = job.settings.target_weight && !job.settings.repeat_pushes};
   if (fresh) {
     GP_ASSIGN_OR_RETURN(verdict.warning, Count(push, model));
   } else {
@@ -121,6 +126,26 @@ absl::Status Push::Decide(Coordinator& model) const {
   model.AnswerNow(std::move(verdict));
   model.WakeIdlers();
   return absl::OkStatus();
+}
+
+absl::StatusOr<Report::Answer> Report::Decide(Coordinator& model) const {
+  Job& job = model.job;
+  GP_RETURN_IF_ERROR(job.CheckWorker(worker));
+  if (!(weight >= 0)) return InvalidArgument("weight is %g, and must be at least 0", weight);
+  // Whatever is amiss with the sum, its push will be told.
+  const bool can_grow = *job.freshness().Judge(stamp) && stamp.local_step <= job.published &&
+                        job.settings.target_weight && !job.settings.repeat_pushes;
+  job.Hear(worker);
+  job.restored_holders.erase(worker);
+  const Worker& reporter = job.roster.Reported(worker, can_grow ? weight : 0, job.now);
+  Answer answer = {
+      !can_grow || reporter.pushed || reporter.sum.is_closed ||
+      HasSummedEnough(reporter, *job.settings.target_weight, job.round, job.roster, job.now)};
+  if (answer.is_enough) job.roster.CloseSum(worker);
+  // Otherwise the push that follows gets the batches.
+  if (!answer.is_enough || weight == 0) answer.batches = job.DealAfterPush(worker, batches);
+  model.Advance();
+  return answer;
 }
 
 absl::Status Step::Decide(Coordinator& model) const {

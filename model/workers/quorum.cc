@@ -1,6 +1,7 @@
 #include "model/workers/quorum.h"
 
 #include <algorithm>
+#include <cmath>
 #include <string_view>
 #include <tuple>
 #include <vector>
@@ -15,6 +16,8 @@ namespace {
 // margin above the 1.25 that is promised, and the slack, are for jitter.
 constexpr double kSlowestCovered = 1.5;
 constexpr absl::Duration kGraceSlack = absl::Milliseconds(2);
+// A batch is worth beginning if so much of it is done before the others reach the target.
+constexpr double kShareOfABatch = 0.75;
 constexpr size_t kWorkersNamed = 4;
 
 bool IsMissing(const Worker& worker) {
@@ -76,7 +79,8 @@ void NameTheMissing(const Settings& settings, const Roster& roster, absl::Time n
                     std::string& text) {
   std::vector<std::pair<const std::string*, const Worker*>> missing;
   for (const auto& [name, worker] : roster.workers()) {
-    if (!worker.pushed && worker.accepted + worker.stale > 0) missing.emplace_back(&name, &worker);
+    if (!worker.pushed && (worker.holds_lease || worker.accepted + worker.stale > 0))
+      missing.emplace_back(&name, &worker);
   }
   // Holders first, the most silent of them first; then those who went most recently.
   std::ranges::sort(missing, {}, [&](const auto& entry) {
@@ -119,7 +123,31 @@ int64_t StartQuorum(const Settings& settings, const Round& round, const Roster& 
 }
 
 bool HasQuorum(const Settings& settings, const Round& round, const Roster& roster) {
-  return round.count >= Needed(settings, round, roster);
+  if (!settings.target_weight) return round.count >= Needed(settings, round, roster);
+  const bool has_weight = round.weight >= *settings.target_weight;
+  if (settings.repeat_pushes) return has_weight || roster.num_busy_holders() == 0;
+  return round.count >= Needed(settings, round, roster) &&
+         (has_weight || roster.num_missing() == 0);
+}
+
+// The step waits for every batch that is begun. So a slow worker is not sent to do another if the
+// others would reach the target well before its end.
+bool HasSummedEnough(const Worker& worker, double target, const Round& round, const Roster& roster,
+                     absl::Time now) {
+  const absl::Time soon = now + worker.sum.batch_time * kShareOfABatch;
+  double weight = round.weight;
+  for (const auto& [name, other] : roster.workers()) {
+    if (&other != &worker && !IsMissing(other)) continue;
+    const LocalSum& sum = other.sum;
+    weight += sum.weight;
+    if (&other == &worker || sum.is_closed || sum.batch_time <= absl::ZeroDuration()) continue;
+    const absl::Time next = (sum.weight > 0 ? sum.reported : other.started) + sum.batch_time;
+    // A worker that is long overdue has stopped for something else.
+    if (next > soon || next + sum.batch_time < now) continue;
+    weight += sum.batch_weight *
+              (1 + std::floor(absl::FDivDuration(soon - std::max(next, now), sum.batch_time)));
+  }
+  return weight >= target;
 }
 
 absl::Time FlushTime(const Settings& settings, const Round& round, const Roster& roster) {
@@ -136,7 +164,9 @@ std::string ExplainRound(const Settings& settings, const Round& round, const Ros
   const int64_t needed = Needed(settings, round, roster);
   std::string text =
       absl::StrFormat("step %d has %d of %d gradients", round.step, round.count, needed);
-  if (round.count >= needed) text += " and is in its grace period";
+  if (settings.target_weight)
+    absl::StrAppendFormat(&text, ", which weigh %g of %g", round.weight, *settings.target_weight);
+  if (HasQuorum(settings, round, roster)) text += " and is in its grace period";
   NameTheMissing(settings, roster, now, text);
 
   const int64_t holders = roster.num_holders();

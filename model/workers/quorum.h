@@ -6,6 +6,7 @@
 
 #include "absl/time/time.h"
 #include "gradpool/spec.h"
+#include "model/engine/changes.h"
 #include "model/workers/roster.h"
 
 namespace gradpool {
@@ -15,6 +16,8 @@ struct Round {
   int64_t step = 0;
   bool is_first = false;  // No step of the model has been flushed yet.
   int64_t count = 0;
+  double weight = 0;
+  ChangesWanted changes = ChangesWanted::kNone;
   absl::Time began;
   absl::Time first_gradient = absl::InfiniteFuture();
   absl::Time quorum_met = absl::InfiniteFuture();
@@ -27,6 +30,10 @@ int64_t StartQuorum(const Settings& settings, const Round& round, const Roster& 
 
 // Whether the count and the lease holders satisfy the quorum, with no regard to time.
 bool HasQuorum(const Settings& settings, const Round& round, const Roster& roster);
+
+// For a model with a target weight: whether a worker that has just reported its sum is to push it.
+bool HasSummedEnough(const Worker& worker, double target, const Round& round, const Roster& roster,
+                     absl::Time now);
 
 // When the step is to be flushed if nothing else happens: after the grace, or at the deadline.
 absl::Time FlushTime(const Settings& settings, const Round& round, const Roster& roster);

@@ -48,7 +48,7 @@ void Roster::BeginWait(const std::string& name) {
 
 void Roster::EndWait(const std::string& name, int64_t step, absl::Time now) {
   Worker& worker = workers_.at(name);
-  worker.last_idle = worker.started = now;
+  worker.last_idle = worker.started = worker.sum.reported = now;
   worker.working_on = step;
   Set(worker, worker.holds_lease, worker.pushed, worker.waits - 1);
 }
@@ -101,6 +101,20 @@ void Roster::Told(const std::string& name, int64_t step, absl::Time now) {
   found->second.started = now;
 }
 
+const Worker& Roster::Reported(const std::string& name, double weight, absl::Time now) {
+  Worker& worker = Heard(name, now);
+  SetLease(worker, now >= worker.gone_until);
+  LocalSum& sum = worker.sum;
+  if (weight <= sum.weight) return worker;  // It is a retry.
+  if (sum.weight > 0 || worker.working_on >= 0) {
+    const absl::Duration took = now - (sum.weight > 0 ? sum.reported : worker.started);
+    sum.batch_time = sum.batch_time == absl::ZeroDuration() ? took : (sum.batch_time + took) / 2;
+  }
+  sum.batch_weight = weight - std::exchange(sum.weight, weight);
+  sum.reported = now;
+  return worker;
+}
+
 const Worker& Roster::Pushed(const std::string& name, int64_t local_step, bool accepted,
                              absl::Time now) {
   Worker& worker = Heard(name, now);
@@ -117,6 +131,7 @@ const Worker& Roster::Pushed(const std::string& name, int64_t local_step, bool a
         (*late - worker.lateness) / std::min(++worker.timed_pushes, kPushesInLateness);
   }
   worker.last_push = now;
+  worker.sum.Clear();
   Set(worker, now >= worker.gone_until, worker.pushed || accepted, worker.waits);
   ++(accepted ? worker.accepted : worker.stale);
   worker.stale_streak = accepted ? 0 : worker.stale_streak + 1;
@@ -137,7 +152,10 @@ std::optional<absl::Duration> Roster::Lateness(const Worker& worker, int64_t loc
 }
 
 void Roster::BeginStep() {
-  for (auto& [name, worker] : workers_) Set(worker, worker.holds_lease, false, worker.waits);
+  for (auto& [name, worker] : workers_) {
+    Set(worker, worker.holds_lease, false, worker.waits);
+    worker.sum.Clear();
+  }
   next_expiry_ = absl::InfinitePast();
 }
 

@@ -23,6 +23,21 @@ struct BadPushes {
   absl::Time logged_at = absl::InfinitePast();
 };
 
+// What a worker has reported of the gradients that it sums towards a target weight.
+struct LocalSum {
+  void Clear() {
+    weight = 0;
+    is_closed = false;
+  }
+
+  double weight = 0;       // For the step in progress.
+  bool is_closed = false;  // The worker has been told to push it.
+  absl::Time reported;
+  // Of one of its batches, lately. Zero until that is known.
+  absl::Duration batch_time;
+  double batch_weight = 0;
+};
+
 struct Worker {
   bool holds_lease = false;
   bool pushed = false;        // Into the current step.
@@ -41,6 +56,7 @@ struct Worker {
   int64_t stale = 0;
   int64_t stale_streak = 0;
   BadPushes bad_pushes;
+  LocalSum sum;
 
   int64_t working_on = -1;  // The newest step that it has been told of,
   absl::Time started;       // and when.
@@ -74,6 +90,9 @@ class Roster {
 
   // The worker has been told of `step`, and can begin on it.
   void Told(const std::string& name, int64_t step, absl::Time now);
+  // Records the weight of a worker's sum, which has grown by a batch, and gives it a lease.
+  const Worker& Reported(const std::string& name, double weight, absl::Time now);
+  void CloseSum(const std::string& name) { workers_.at(name).sum.is_closed = true; }
   // Records a push that was accepted or stale, and gives the worker a lease.
   const Worker& Pushed(const std::string& name, int64_t local_step, bool accepted, absl::Time now);
 

@@ -82,6 +82,24 @@ void Unlocked::Tell(PyObject* function, const std::string& message) {
   Unlock();
 }
 
+absl::Status Unlocked::Run(absl::FunctionRef<void()> body) {
+  if (!raised_) {
+    Lock();
+    SleepIfUnwound([&] {
+      try {
+        body();
+      } catch (nb::python_error& error) {
+        error.restore();
+      } catch (const std::exception& error) {
+        PyErr_SetString(PyExc_TypeError, error.what());
+      }
+    });
+    raised_ = PyErr_Occurred() != nullptr;
+    Unlock();
+  }
+  return raised_ ? absl::CancelledError("Python has raised") : absl::OkStatus();
+}
+
 void Warn(const std::string& message) { Tell(warn_function, message); }
 void Notify(const std::string& message) { Tell(notify_function, message); }
 

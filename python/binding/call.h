@@ -8,6 +8,7 @@
 #include <string>
 #include <utility>
 
+#include "absl/functional/function_ref.h"
 #include "absl/status/statusor.h"
 #include "gradpool/call_options.h"
 
@@ -32,6 +33,8 @@ class Unlocked {
   bool Interrupted();
   // Calls a Python function with the message.
   void Tell(PyObject* function, const std::string& message);
+  // Runs `body` with the GIL. If it raises, this fails, and Blocking raises the same.
+  absl::Status Run(absl::FunctionRef<void()> body);
 
  private:
   void Lock();

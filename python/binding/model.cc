@@ -26,6 +26,7 @@ void ReadRiders(const nb::dict& fields, PushOptions& options) {
     options.scheduled = nb::cast<HyperparametersByGroup>(fields["scheduled"]);
   if (fields.contains("extras")) options.extras = FromPython<Extras>(fields["extras"]);
   if (fields.contains("since")) options.since = nb::cast<Bookmark>(fields["since"]);
+  options.keeps_variables = fields.contains("keeps_variables");
   if (fields.contains("hand")) options.hand = nb::cast<HandOfBatches&>(fields["hand"]).hand;
 }
 

@@ -167,6 +167,7 @@ NB_MODULE(_native, module) {
   python::BindAccumulator<gradpool::IndexedSlices>(module, "SparseAccumulator");
   python::BindLoader(module);
   python::BindModel(module);
+  python::BindLocalSteps(module);
   python::BindClient(module);
   python::BindServer(module);
   module.def("rounding_of", python::RoundingOf);

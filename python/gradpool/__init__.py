@@ -29,6 +29,7 @@ from gradpool._errors import (
 )
 from gradpool._future import Future
 from gradpool._loader import Batch, Loader, Stream
+from gradpool._local import LocalSteps
 from gradpool._model import Model
 from gradpool._optimizers import Optimizer, Schedule
 from gradpool._results import (
@@ -66,6 +67,7 @@ __all__ = [
     "IndexedSlices",
     "InvalidArgumentError",
     "Loader",
+    "LocalSteps",
     "LookupResult",
     "Model",
     "ModelInfo",

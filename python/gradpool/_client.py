@@ -15,6 +15,7 @@ from gradpool._errors import InvalidArgumentError
 from gradpool._future import Future
 from gradpool._handle import Native
 from gradpool._layout import flatten, initial_values
+from gradpool._local import merge_before_exit
 from gradpool._model import Model
 from gradpool._optimizers import Optimizer, encode_optimizer
 from gradpool._results import CheckpointInfo, ServerInfo, server_info
@@ -36,6 +37,7 @@ def _close_everything() -> None:
     with contextlib.ExitStack() as stack:
         for endpoint in [*_servers, *_clients]:
             stack.callback(endpoint.close)
+        merge_before_exit()
 
 
 class _Endpoint(Native):
@@ -370,9 +372,9 @@ def connect(
     transport: "auto" shares memory with a server on this host and otherwise uses gRPC, "grpc"
         never does, and "shm" fails if it cannot. By default $GRADPOOL_TRANSPORT, or "auto".
     compression: "bfloat16" or "float16" rounds float32 gradients, and what `step` and a creating
-        `lookup` return. "int8", "top-k" or "top-k:0.01" shrinks dense gradients further, and adds
-        what it left out to the next push. One of each kind combine, as in "bfloat16+int8". By
-        default $GRADPOOL_COMPRESSION, or "none".
+        `lookup` return. "int8", "int4", "top-k" or "top-k:0.01" shrinks dense gradients further,
+        and adds what it left out to the next push. One of each kind combine, as in "bfloat16+int8".
+        By default $GRADPOOL_COMPRESSION, or "none".
     token: By default $GRADPOOL_TOKEN, or the text of the file $GRADPOOL_TOKEN_FILE.
     ca_file: Turns TLS on, and trusts what this certificate has signed. By default
         $GRADPOOL_CA_FILE.

@@ -210,6 +210,8 @@ class Settings(TypedDict, total=False):
     max_norm (None): Clips the step's gradient by its global norm.
     start_wait (None): This long after the first gradient, `start_quorum` counts only the workers
         that have connected, less `backups`.
+    target_weight (None): A step is taken once its pushes weigh this much. `step` only sums its
+        gradients until the job has enough.
     """
 
     quorum: int | Literal["live"]
@@ -225,6 +227,7 @@ class Settings(TypedDict, total=False):
     max_idle: float
     max_norm: float | None
     start_wait: float | None
+    target_weight: float | None
 
 
 SETTING_CHECKS: dict[str, Callable[[str, Any], object]] = {
@@ -241,4 +244,5 @@ SETTING_CHECKS: dict[str, Callable[[str, Any], object]] = {
     "max_idle": _check.seconds,
     "max_norm": _check.optional(_check.number),
     "start_wait": _check.optional(_check.seconds),
+    "target_weight": _check.optional(_check.number),
 }

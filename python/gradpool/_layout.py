@@ -85,6 +85,10 @@ class Layout:
         self.nesting = _native.Nesting(self._paths)
         self._nested_names = self.nesting.nest({name: name for name in self._paths})
 
+    def path_of(self, name: str) -> list[str]:
+        """The keys that lead to a variable."""
+        return self._paths[name]
+
     def select(self, names: Any) -> list[str] | None:
         """The variables that `names` mean, where the key of a nested dict means all within it."""
         if names is None:

@@ -14,6 +14,7 @@ from gradpool._future import Future
 from gradpool._handle import Handle, Native
 from gradpool._layout import Layout, Name, Tree, flatten
 from gradpool._loader import Loader, Stream, describe_dataset
+from gradpool._local import DEFAULT_EVERY, LocalSteps
 from gradpool._native import are_ready
 from gradpool._optimizers import encode_by_group, encode_hyperparameters
 from gradpool._results import (
@@ -136,6 +137,9 @@ class Model(Handle):
         """Pushes, waits for the step that counted the push, and pulls, all in one exchange.
 
         A stale push waits for nothing. If the wait times out, the push still counts.
+
+        With a `target_weight` it only sums the gradients, and returns the same variables with the
+        reason "summed", until the job has enough.
         """
         layout = self._layout
         # The usual call skips the general checks: after a transfer, all that they touch is cold.
@@ -168,7 +172,7 @@ class Model(Handle):
         timeout: float | None,
         riders: dict[str, Any] | None,
     ) -> StepResult:
-        """`riders` may have the "since", "scheduled" and "extras" of the C++ PushOptions."""
+        """`riders` may have the "since", "scheduled", "extras" and "keeps_variables" of C++."""
         push = self._encode_push(gradients, local_step, weight, metrics, hyperparameters, False)
         return self._step(*push, self._layout.select(names), _check.timeout(timeout), riders)
 
@@ -205,6 +209,21 @@ class Model(Handle):
         """
         dataset = describe_dataset(data, batch_size, shuffle, seed, drop_last)
         return Loader(self._native.loader(dataset, _check.text("name", name)), self, data, dataset)
+
+    def local_steps(
+        self, every: int = DEFAULT_EVERY, *, fragments: int = 1, overlap: int = 0, wait: bool = True
+    ) -> LocalSteps:
+        """Gives this worker a copy of the variables to update itself, and merges it now and then.
+
+        The weighted mean of (values received - values now) is the gradient of a step of the model.
+
+        every: Local steps from one merge of a variable to its next. The same on every worker.
+        fragments: The variables are cut into so many of about one size, which take turns.
+        overlap: With `wait`, the local steps that are taken while a fragment travels.
+        wait: If False, training goes on until a merge arrives, and slower workers send after fewer
+            steps.
+        """
+        return LocalSteps(self, every, fragments, overlap, wait)
 
     def edit(
         self,

@@ -4,6 +4,7 @@ from typing import Any
 from numpy.typing import NDArray
 
 version: str
+default_every: int
 
 class Interrupter:
     def govern_this_thread(self) -> None: ...
@@ -24,6 +25,17 @@ def connect(
 ) -> Any: ...
 def start_server(
     options: dict[str, Any], max_memory: str | None, max_disk: str | None, /
+) -> Any: ...
+def local_steps(
+    model: Any,
+    every: int,
+    fragments: int,
+    overlap: int,
+    wait: bool,
+    names: list[str] | None,
+    keeper: object,
+    timeout: float | None,
+    /,
 ) -> Any: ...
 def rounding_of(compression: str, /) -> str | None: ...
 def are_ready(values: object, dtypes: dict[str, Any], /) -> bool: ...

@@ -65,7 +65,7 @@ class StepResult(Snapshot):
     """A push's verdict, and the variables to go on with."""
 
     accepted: bool
-    reason: str
+    reason: str  # "stale", or "summed" for gradients that wait for a `target_weight`, or "".
 
 
 @dataclass(frozen=True, eq=False)

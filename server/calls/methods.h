@@ -13,6 +13,7 @@ absl::Status Handle(const v1::SetGlobalStepRequest& request, const CallPtr& call
 absl::Status Handle(const v1::DescribeAccumulatorRequest& request, const CallPtr& call);
 
 // training_handlers.cc
+absl::Status Handle(const v1::ReportRequest& request, const CallPtr& call);
 OrStaged Stage(const v1::PushRequest& request, const CallPtr& call, const ModelChecks& checks);
 OrStaged Stage(const v1::StepRequest& request, const CallPtr& call, const ModelChecks& checks);
 OrStaged Stage(const v1::PullRequest& request, const CallPtr& call, const ModelChecks& checks);
@@ -116,6 +117,8 @@ inline Method MethodOf(const v1::AnyRequest& any) {
     case Any::kLoadState:
       return split(any.load_state(), any.load_state().name(), kRemembered);
 
+    case Any::kReport:
+      return on_model(any.report(), 0);
     case Any::kLeave:
       return on_model(any.leave(), kRemembered);
     case Any::kClaim:

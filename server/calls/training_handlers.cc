@@ -29,11 +29,14 @@ input::Push DecodePush(const v1::PushRequest& request, const Call& call) {
           .batches = wire::DecodeEach(request.batches()),
           .digest = request.digest(),
           .revision = request.has_revision() ? std::optional(request.revision()) : std::nullopt,
-          .is_preview = call.is_preview()};
+          .is_preview = call.is_preview(),
+          .changes = static_cast<ChangesWanted>(request.changes())};
 }
 
 absl::StatusOr<Part> StageGradients(const v1::PushRequest& request, Call& call,
                                     const ModelChecks& checks) {
+  if (!v1::Changes_IsValid(request.changes()))
+    return InvalidArgument("changes is %d, which is unknown", request.changes());
   Bundle bundle = {.worker = request.worker(),
                    .weight = request.has_weight() ? request.weight() : 1,
                    .metrics = wire::Decode(request.metrics()),
@@ -56,12 +59,25 @@ void EncodeVerdict(const PushVerdict& verdict, v1::PushResponse& response) {
   response.set_incarnation(verdict.incarnation);
   response.set_stale_streak(verdict.stale_streak);
   response.set_warning(verdict.warning);
+  response.set_has_target_weight(verdict.has_target_weight);
   wire::EncodeEach(verdict.batches, *response.mutable_batches());
 }
 
 v1::PullResponse& PullIn(Reply& reply, const Call& call) {
   return call.request().has_step() ? *reply.message.mutable_step()->mutable_pull()
                                    : *reply.message.mutable_pull();
+}
+
+void EncodeAdded(const Version& version, wire::PayloadWriter& payload, v1::PullResponse& response) {
+  response.set_has_changes(true);
+  for (const auto& [name, added] : version.changes->added) {
+    v1::Gradient& message = (*response.mutable_added())[name];
+    if (const auto* packed = std::get_if<Int4Blocks>(&added)) {
+      wire::Encode(*packed, version.variables.at(name).shape(), payload, message);
+    } else {
+      payload.Put(std::get<Tensor>(added), message);
+    }
+  }
 }
 
 // Serves the variables that a PullRequest or a StepRequest wants, in the form that it wants.
@@ -75,7 +91,7 @@ absl::StatusOr<Engine::Task> ServeVariables(const Request& request, const CallPt
   }
   GP_ASSIGN_OR_RETURN(const wire::Rounding round_to, DecodeRounding(request.round_to()));
   return ServeWith(call, [&request, &call = *call, spec, round_to](Share& share, Reply& reply) {
-    const std::set<std::string_view> names(request.names().begin(), request.names().end());
+    std::set<std::string_view> names(request.names().begin(), request.names().end());
     wire::PayloadWriter& payload = reply.payload;
     const bool as_list = request.as_list() && payload.mode() == wire::PayloadWriter::Mode::kPayload;
     auto [version, loan] = share.Read();
@@ -84,6 +100,10 @@ absl::StatusOr<Engine::Task> ServeVariables(const Request& request, const CallPt
     response.set_incarnation(version->incarnation);
     wire::Encode(*version, *response.mutable_summary());
     payload.Borrow(std::move(loan));
+    if (version->changes && call.request().step().push().changes() != v1::CHANGES_UNSPECIFIED) {
+      names.insert(version->changes->replaced.begin(), version->changes->replaced.end());
+      EncodeAdded(*version, payload, response);
+    }
     for (const auto& [name, tensor] : version->variables) {
       if (request.only_named() && !names.contains(name)) continue;
       const wire::Rounding rounding =
@@ -106,6 +126,19 @@ OrStaged Stage(const v1::PushRequest& request, const CallPtr& call, const ModelC
   };
   return Staged{std::move(part), Submitter(call, DecodePush(request, *call), fill),
                 /*decides_previews=*/true};
+}
+
+absl::Status Handle(const v1::ReportRequest& request, const CallPtr& call) {
+  return Submit(call,
+                input::Report{request.worker(),
+                              {request.incarnation(), request.local_step()},
+                              request.weight(),
+                              wire::DecodeEach(request.batches())},
+                [](const input::Report::Answer& answer, Reply& reply) {
+                  reply.message.mutable_report()->set_is_enough(answer.is_enough);
+                  wire::EncodeEach(answer.batches,
+                                   *reply.message.mutable_report()->mutable_batches());
+                });
 }
 
 OrStaged Stage(const v1::StepRequest& request, const CallPtr& call, const ModelChecks& checks) {

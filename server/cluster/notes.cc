@@ -48,6 +48,7 @@ void Encode(const Order& order, v1::Order& message) {
   message.set_count(order.count);
   message.set_step(order.update.step);
   wire::Encode(order.update.hyperparameters, *message.mutable_hyperparameters());
+  message.set_changes(static_cast<int>(order.update.changes));
   if (order.update.max_norm) message.set_max_norm(*order.update.max_norm);
 }
 
@@ -58,7 +59,8 @@ Order Decode(const v1::Order& message) {
           .outdated = {message.outdated().begin(), message.outdated().end()},
           .count = message.count(),
           .update = {message.step(), wire::Decode(message.hyperparameters()),
-                     message.has_max_norm() ? std::optional(message.max_norm()) : std::nullopt}};
+                     message.has_max_norm() ? std::optional(message.max_norm()) : std::nullopt,
+                     static_cast<ChangesWanted>(message.changes())}};
 }
 
 }  // namespace gradpool::cluster

@@ -150,6 +150,9 @@ class LoneModel {
     return Ask(call, load, [state](Engine& engine) { return engine.StageLoad(state); }).status();
   }
 
+  absl::StatusOr<input::Report::Answer> Report(input::Report report) {
+    return Ask({}, std::move(report));
+  }
   WaitId TakeBatches(input::TakeBatches take, const Callback<TakenBatches>& done) {
     return model_->Submit({}, std::move(take), nullptr, UnlessCancelled(done));
   }

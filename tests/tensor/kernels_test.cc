@@ -6,6 +6,7 @@
 #include <numeric>
 
 #include "hwy/targets.h"
+#include "tensor/int4.h"
 #include "tests/support/matchers.h"
 #include "tests/tensor/old_cpu.h"
 
@@ -21,6 +22,32 @@ class KernelsTest : public testing::TestWithParam<int64_t> {
 INSTANTIATE_TEST_SUITE_P(Targets, KernelsTest,
                          testing::ValuesIn(hwy::SupportedAndGeneratedTargets()),
                          [](const auto& target) { return hwy::TargetName(target.param); });
+
+TEST_P(KernelsTest, PacksFourBitsAndLeavesExactlyWhatItHasNotPacked) {
+  for (const float largest : {0.F, 1e-35F, 1.F, 3e20F, std::numeric_limits<float>::max()}) {
+    for (const size_t size : {0, 1, 31, 32, 33, 1000}) {
+      std::vector<float> values(size);
+      for (size_t i = 0; i < size; ++i) values[i] = largest * std::cos(static_cast<float>(i * i));
+      std::vector<float> rest = values;
+      std::vector<float> unpacked(size);
+      Unpack(PackInt4(rest), unpacked);
+      for (size_t i = 0; i < size; ++i) {
+        ASSERT_EQ(rest[i], values[i] - unpacked[i]) << largest << " at " << i;
+        ASSERT_LE(std::abs(rest[i]), std::max(largest / 13.8F, 1e-30F)) << largest << " at " << i;
+      }
+    }
+  }
+}
+
+TEST_P(KernelsTest, LaysFourBitCodesOutAsTheProtocolSays) {
+  std::vector<float> values(32);
+  values[0] = 14;
+  values[1] = -2;
+  values[16] = -14;
+  const Int4Blocks packed = PackInt4(values);
+  EXPECT_EQ(packed.scales.item(), 2);
+  EXPECT_EQ(static_cast<uint32_t>(packed.codes.values<int32_t>()[0]), 0x8888871F);
+}
 
 template <typename Narrow>
 void ExpectConversionsMatchScalarOnes() {

@@ -110,11 +110,12 @@ TEST(ParsingTest, CompressionIsReadAsPeopleWriteIt) {
   EXPECT_EQ(Must(ParseCompression("none")).round_to, std::nullopt);
   EXPECT_EQ(Must(ParseCompression(" BFloat16\n")).round_to, DType::kBFloat16);
   EXPECT_EQ(Must(ParseCompression("int8")).gradients, kInt8);
+  EXPECT_EQ(Must(ParseCompression("int4")).gradients, kInt4);
   const Compression both = Must(ParseCompression("top-k:0.25 + float16"));
   EXPECT_EQ(both.round_to, DType::kFloat16);
   EXPECT_EQ(both.gradients, kTopK);
   EXPECT_EQ(both.top_k_share, 0.25);
-  for (const char* wrong : {"", "int4", "int8+top-k", "float16+bfloat16", "top-k:", "int8+"})
+  for (const char* wrong : {"", "int2", "int8+top-k", "float16+bfloat16", "top-k:", "int8+"})
     EXPECT_TRUE(Fails(ParseCompression(wrong), kInvalidArgument, {"bfloat16+int8"})) << wrong;
   for (const char* wrong : {"top-k:0", "top-k:10", "top-k:nan"})
     EXPECT_TRUE(Fails(ParseCompression(wrong), kInvalidArgument, {"at most 1"})) << wrong;

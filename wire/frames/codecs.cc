@@ -111,6 +111,12 @@ absl::Status CheckPacked(const Int8Blocks& packed, int64_t size) {
   return CheckVector(packed.scales, DType::kFloat32, DivideUp(size, kBlock), "scales");
 }
 
+absl::Status CheckPacked(const Int4Blocks& packed, int64_t size) {
+  const int64_t blocks = Int4Blocks::NumBlocks(size);
+  GP_RETURN_IF_ERROR(CheckVector(packed.codes, DType::kInt32, 4 * blocks, "codes"));
+  return CheckVector(packed.scales, DType::kBFloat16, blocks, "scales");
+}
+
 absl::Status CheckPacked(const TopK& packed, int64_t size) {
   const int64_t count = packed.positions.size();
   GP_RETURN_IF_ERROR(CheckVector(packed.positions, DType::kInt32, count, "positions"));

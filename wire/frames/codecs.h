@@ -7,6 +7,7 @@
 #include "absl/status/status.h"
 #include "gradpool/tensor.h"
 #include "gradpool/transport.h"
+#include "tensor/int4.h"
 
 namespace gradpool::wire {
 
@@ -33,6 +34,7 @@ TopK PackTopK(std::span<float> values, int64_t count);
 
 // InvalidArgument unless it is the packed form of so many elements. They accept outlines.
 absl::Status CheckPacked(const Int8Blocks& packed, int64_t size);
+absl::Status CheckPacked(const Int4Blocks& packed, int64_t size);
 absl::Status CheckPacked(const TopK& packed, int64_t size);
 
 // Require what CheckPacked checks.

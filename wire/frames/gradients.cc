@@ -10,11 +10,13 @@ namespace gradpool::wire {
 namespace {
 
 Shape ShapeOfPacked(const v1::Gradient& message) {
-  const auto& dims = message.has_top_k() ? message.top_k().shape() : message.int8_blocks().shape();
+  const auto& dims = message.has_top_k()         ? message.top_k().shape()
+                     : message.has_int4_blocks() ? message.int4_blocks().shape()
+                                                 : message.int8_blocks().shape();
   return {dims.begin(), dims.end()};
 }
 
-// Both packed forms are two tensors.
+// Each packed form is two tensors.
 template <typename Packed>
 absl::StatusOr<Gradient> Unpacked(Shape shape, const v1::Tensor& first, const v1::Tensor& second,
                                   PayloadReader& payload) {
@@ -30,25 +32,23 @@ absl::StatusOr<Gradient> Unpacked(Shape shape, const v1::Tensor& first, const v1
   return dense;
 }
 
-absl::StatusOr<Gradient> DecodeGradient(const v1::Gradient& message, PayloadReader& payload) {
-  if (!IsPacked(message)) return payload.Get(message);
-  if (message.has_top_k()) {
-    return Unpacked<TopK>(ShapeOfPacked(message), message.top_k().positions(),
-                          message.top_k().values(), payload);
-  }
-  return Unpacked<Int8Blocks>(ShapeOfPacked(message), message.int8_blocks().codes(),
-                              message.int8_blocks().scales(), payload);
-}
-
 }  // namespace
 
 bool IsPacked(const v1::Gradient& message) {
-  return message.has_top_k() || message.has_int8_blocks();
+  return message.has_top_k() || message.has_int8_blocks() || message.has_int4_blocks();
 }
 
 void Encode(const Int8Blocks& packed, const Shape& shape, PayloadWriter& payload,
             v1::Gradient& message) {
   v1::Int8Blocks& blocks = *message.mutable_int8_blocks();
+  blocks.mutable_shape()->Assign(shape.begin(), shape.end());
+  payload.Put(packed.codes, *blocks.mutable_codes());
+  payload.Put(packed.scales, *blocks.mutable_scales());
+}
+
+void Encode(const Int4Blocks& packed, const Shape& shape, PayloadWriter& payload,
+            v1::Gradient& message) {
+  v1::Int4Blocks& blocks = *message.mutable_int4_blocks();
   blocks.mutable_shape()->Assign(shape.begin(), shape.end());
   payload.Put(packed.codes, *blocks.mutable_codes());
   payload.Put(packed.scales, *blocks.mutable_scales());
@@ -71,6 +71,20 @@ uint64_t UnpackedBytes(const v1::AnyRequest& request) {
     bytes = std::min(bytes, uint64_t{1} << 62);
   }
   return bytes;
+}
+
+absl::StatusOr<Gradient> DecodeGradient(const v1::Gradient& message, PayloadReader& payload) {
+  if (!IsPacked(message)) return payload.Get(message);
+  if (message.has_top_k()) {
+    return Unpacked<TopK>(ShapeOfPacked(message), message.top_k().positions(),
+                          message.top_k().values(), payload);
+  }
+  if (message.has_int4_blocks()) {
+    return Unpacked<Int4Blocks>(ShapeOfPacked(message), message.int4_blocks().codes(),
+                                message.int4_blocks().scales(), payload);
+  }
+  return Unpacked<Int8Blocks>(ShapeOfPacked(message), message.int8_blocks().codes(),
+                              message.int8_blocks().scales(), payload);
 }
 
 absl::StatusOr<NamedGradients> DecodeGradients(const v1::PushRequest& push,

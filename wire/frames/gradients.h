@@ -15,12 +15,15 @@ bool IsPacked(const v1::Gradient& message);
 
 void Encode(const Int8Blocks& packed, const Shape& shape, PayloadWriter& payload,
             v1::Gradient& message);
+void Encode(const Int4Blocks& packed, const Shape& shape, PayloadWriter& payload,
+            v1::Gradient& message);
 void Encode(const TopK& packed, const Shape& shape, PayloadWriter& payload, v1::Gradient& message);
 
 // The memory that DecodeGradients will take beyond the payload. At most 2^62.
 uint64_t UnpackedBytes(const v1::AnyRequest& request);
 
 // Packed gradients come out dense. Rounded ones stay in 16 bits.
+absl::StatusOr<Gradient> DecodeGradient(const v1::Gradient& message, PayloadReader& payload);
 absl::StatusOr<NamedGradients> DecodeGradients(const v1::PushRequest& push, PayloadReader& payload);
 
 }  // namespace gradpool::wire

@@ -83,12 +83,13 @@ void Encode(const BatchRequest& request, v1::BatchRequest& message) {
   EncodeAll(request.queued, *message.mutable_queued());
   EncodeAll(request.absent, *message.mutable_absent());
   message.set_wanted(request.wanted);
+  message.set_only_trained(request.only_trained);
 }
 
 BatchRequest Decode(const v1::BatchRequest& message) {
   return {DecodeDataset(message.dataset()), message.epoch(),           DecodeAll(message.epochs()),
           DecodeAll(message.trained()),     DecodeAll(message.kept()), DecodeAll(message.queued()),
-          DecodeAll(message.absent()),      message.wanted()};
+          DecodeAll(message.absent()),      message.wanted(),          message.only_trained()};
 }
 
 void Encode(const BatchGrant& grant, v1::BatchGrant& message) {

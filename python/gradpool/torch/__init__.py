@@ -16,6 +16,7 @@ except ModuleNotFoundError as error:
 from gradpool.torch._embedding import Embedding, EmbeddingBag, lookup, prefetch
 from gradpool.torch._lion import Lion
 from gradpool.torch._loader import ElasticLoader
+from gradpool.torch._local_optimizer import LocalOptimizer
 from gradpool.torch._optimizer import DistributedOptimizer
 
 __all__ = [
@@ -24,6 +25,7 @@ __all__ = [
     "Embedding",
     "EmbeddingBag",
     "Lion",
+    "LocalOptimizer",
     "lookup",
     "prefetch",
 ]

@@ -36,7 +36,7 @@ def kind_of(optimizer: torch.optim.Optimizer) -> type[Optimizer]:
         raise InvalidArgumentError(
             f"the server has no optimizer like {type(optimizer).__name__}; it has torch.optim's "
             + ", ".join(name for name in kinds if hasattr(torch.optim, name))
-            + ", and gradpool.torch.Lion"
+            + ", and gradpool.torch.Lion. A gradpool.torch.LocalOptimizer takes any optimizer"
         )
     if kind is Adam and optimizer.param_groups[0].get("decoupled_weight_decay"):
         return AdamW

@@ -17,15 +17,7 @@ from gradpool.torch._hyperparameters import Hyperparameters, Values, by_group, f
 from gradpool.torch._replica import Replica
 from gradpool.torch._scheduler import Schedulers
 from gradpool.torch._slot import Role
-
-
-def _warn_of_unpushed(tails: Collection[str]) -> None:
-    for name in tails:
-        warn(
-            f"the last pass over {name!r} ended with gradients that were never pushed, so its "
-            "epoch lacks those batches. A pass may be shorter than len(loader): call "
-            "optimizer.step() after the loop if there are gradients"
-        )
+from gradpool.torch._worker import warn_of_unpushed
 
 
 class Job:
@@ -41,9 +33,8 @@ class Job:
     ) -> None:
         self.source = Source(model)
         self.steps_taken = 0
-        # By dataset, for a pass that has ended on unpushed gradients: what to do once they are in.
         self.tails: dict[str, Callable[[Any], None]] = {}
-        self._check_tails = weakref.finalize(self, _warn_of_unpushed, self.tails)
+        self._check_tails = weakref.finalize(self, warn_of_unpushed, self.tails)
         self._client = client
         self._model = model
         self._replica = replica
@@ -57,6 +48,7 @@ class Job:
         # Those in which this worker set a rate, and the step.
         self._rate_tasks: dict[str, int] = {}
         self._epoch_began_at = 0
+        self._is_summing = False  # Its last push was only summed, and the loader may send that.
         self._is_replaying = False  # Whether its script is going through epochs that are over.
         self._abandon_tables = weakref.finalize(self, setattr, self.source, "is_trained", False)
 
@@ -106,6 +98,7 @@ class Job:
         result = self._model._pull(self._names(), self.held)
         is_starting_late = self._joined_at > 0 and not self.steps_taken
         keeps_buffers &= result.incarnation == self.held[0] and not is_starting_late
+        keeps_buffers &= not (self._is_summing and result.step != self.step)
         self._take(result, kept=self._replica.changed(Role.BUFFER) if keeps_buffers else ())
 
     def push(
@@ -120,7 +113,7 @@ class Job:
         self._check_unattached(edits)
         if self._schedulers.end_loading():
             edits = self._hyperparameters.scheduled(self._schedulers.scheduled) | edits
-        riders: dict[str, Any] = {"since": computed_at}
+        riders: dict[str, Any] = {"since": computed_at, "keeps_variables": True}
         if scheduled := self._schedulers.scheduled:
             values = self._hyperparameters.scheduled(scheduled)
             riders["scheduled"] = by_group({k: v for k, v in values.items() if k not in edits})
@@ -137,6 +130,9 @@ class Job:
             timeout,
             riders,
         )
+        self._is_summing = result.reason == "summed"
+        if self._is_summing:
+            return result
         if result.accepted:
             self._hyperparameters.mark_sent(edits, computed_at[1])
             if edits and result.hyperparameters:
@@ -171,6 +167,7 @@ class Job:
             result, rounding = self._model._pull(self._names(), self.held), None
         old, self.source.held = self.held, (result.incarnation, result.step, result._revision)
         is_reset = result.incarnation != old[0]
+        self._is_summing &= result.step == old[1]
         if old[0] and (is_reset or result.step != old[1]):
             _gradients.note_result(self._replica.param_groups, old)
         if result._extras or offered or is_reset:
@@ -267,6 +264,9 @@ class Job:
             for group, values in by_group(edits).items():
                 self._model.set_hyperparameters(group=group, **values, **options)
             self._hyperparameters.mark_sent(edits, self.step)
+
+    def begin_pass(self) -> None:
+        self._schedulers.begin_pass()
 
     def end_pass(self) -> None:
         """A late worker's script repeats changes of rate that the job has made long since."""

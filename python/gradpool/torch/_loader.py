@@ -16,8 +16,8 @@ from gradpool import _check
 from gradpool._errors import InvalidArgumentError, WrongTypeError, error_for
 from gradpool._loader import Drawn, Outcome, Passes, Stream, describe_dataset
 from gradpool.torch import _gradients
-from gradpool.torch._optimizer import DistributedOptimizer, open_optimizers, world_size
 from gradpool.torch._reading import Reading
+from gradpool.torch._worker import Worker, open_optimizers, world_size
 
 _NOT_TAKEN = {
     "sampler": "To train on some samples, or on some more often, pass a torch.utils.data.Subset",
@@ -25,7 +25,7 @@ _NOT_TAKEN = {
 }
 
 # The loader that each optimizer's worker last used under each name.
-_users: "weakref.WeakKeyDictionary[DistributedOptimizer, dict[str, weakref.ref[ElasticLoader]]]"
+_users: "weakref.WeakKeyDictionary[Worker, dict[str, weakref.ref[ElasticLoader]]]"
 _users = weakref.WeakKeyDictionary()
 
 
@@ -38,7 +38,7 @@ class ElasticLoader:
     dataset: One that can be indexed, or a gradpool.Stream.
     batch_size, shuffle, seed, drop_last: The same on every worker.
     name: Tells a job's datasets apart.
-    optimizer: By default the only DistributedOptimizer that is open when a pass begins.
+    optimizer: By default the only one of gradpool's that is open when a pass begins.
     options: The rest of DataLoader's, such as `num_workers`, `collate_fn` and `pin_memory`.
     """
 
@@ -51,7 +51,7 @@ class ElasticLoader:
         seed: int = 0,
         drop_last: bool = False,
         name: str = "data",
-        optimizer: DistributedOptimizer | None = None,
+        optimizer: Worker | None = None,
         **options: Any,
     ) -> None:
         if isinstance(dataset, IterableDataset) or not (
@@ -61,8 +61,10 @@ class ElasticLoader:
             raise _check.wrong_type(
                 "dataset", dataset, "a dataset that can be indexed, or gradpool.Stream(files, read)"
             )
-        if optimizer is not None and not isinstance(optimizer, DistributedOptimizer):
-            raise _check.wrong_type("optimizer", optimizer, "a DistributedOptimizer")
+        if optimizer is not None and not isinstance(optimizer, Worker):
+            raise _check.wrong_type(
+                "optimizer", optimizer, "a DistributedOptimizer or a LocalOptimizer"
+            )
         for option, cure in _NOT_TAKEN.items():
             if options.pop(option, None) is not None:
                 raise InvalidArgumentError(f"ElasticLoader is its own {option}. {cure}")
@@ -73,7 +75,7 @@ class ElasticLoader:
         self._name = _check.text("name", name)
         self._optimizer = optimizer
         self._reading = Reading(dataset, batch_size, options)
-        self._bound: tuple[weakref.ref[DistributedOptimizer], Any, Passes] | None = None
+        self._bound: tuple[weakref.ref[Worker], Any, Passes] | None = None
         self._chosen_epoch: int | None = None
 
     @property
@@ -117,7 +119,7 @@ class ElasticLoader:
             self._chosen_epoch = None
         hand = _Hand(optimizer, native)
         hand.put_back_if_discarded()
-        optimizer._schedulers.begin_pass()
+        optimizer._job.begin_pass()
         optimizer._job.tails.pop(self._name, None)
         with self._reading.start(native) as fetch:
             batches = passes.serve(hand.await_batch, fetch, self._reading.join, hand.num_trained)
@@ -140,7 +142,7 @@ class ElasticLoader:
                     "optimizer has stepped. Begin a training pass with gradients enabled",
                 )
 
-    def _find_optimizer(self) -> DistributedOptimizer:
+    def _find_optimizer(self) -> Worker:
         if self._optimizer is not None:
             return self._optimizer
         for collects in (False, True):
@@ -152,11 +154,11 @@ class ElasticLoader:
             del found
         raise error_for(
             "FAILED_PRECONDITION",
-            f"this process has {count} open DistributedOptimizers, so ElasticLoader needs to be "
+            f"this process has {count} open optimizers of gradpool's, so ElasticLoader needs to be "
             "given one, as optimizer=",
         )
 
-    def _bind(self, optimizer: DistributedOptimizer) -> tuple[Any, Passes]:
+    def _bind(self, optimizer: Worker) -> tuple[Any, Passes]:
         dataset = self._describe()
         native = optimizer.model._native.loader(dataset, self._name)
         users = _users.setdefault(optimizer, {})
@@ -177,14 +179,14 @@ class ElasticLoader:
         return other is not None and other.dataset is not self.dataset
 
 
-def _of_this_thread() -> list[DistributedOptimizer]:
+def _of_this_thread() -> list[Worker]:
     return [o for o in open_optimizers() if o._thread == threading.get_ident()]
 
 
 class _Hand:
     """Keeps the batches that the loop has been handed in step with its gradients."""
 
-    def __init__(self, optimizer: DistributedOptimizer, native: Any) -> None:
+    def __init__(self, optimizer: Worker, native: Any) -> None:
         self._optimizer = optimizer
         self._groups = optimizer.param_groups
         self._native = native
@@ -227,29 +229,28 @@ class _Hand:
 
     def await_batch(self) -> bool:
         optimizer, job = self._optimizer, self._optimizer._job
-        others: list[DistributedOptimizer] | None = None
+        others: list[Callable[[], None]] | None = None
         while True:
             is_summing = self._native.num_in_hand > 0
             at = _gradients.computed_at(self._groups, job.held) if is_summing else job.held
             outcome, latest = self._native.await_batch(others is not None, at)
             if outcome == Outcome.BUSY:
                 # Whoever has the missing batches may need a step of those to get on.
-                others = [o for o in _of_this_thread() if o.model.name != optimizer.model.name]
-                for other in others:
-                    other.leave()
+                name = optimizer.model.name
+                others = [o._step_aside() for o in _of_this_thread() if o.model.name != name]
                 continue
             if outcome == Outcome.STALE:
                 optimizer.zero_grad()
             if latest not in (None, job.held) and not _gradients.has_unpushed(self._groups):
                 job.catch_up(keeps_buffers=outcome != Outcome.STALE)
-            for other in others or ():
-                other._job.catch_up()
+            for come_back in others or ():
+                come_back()
             if outcome != Outcome.STALE:
                 break
         return bool(outcome == Outcome.MORE)
 
 
-def _await_rest_of_epoch(native: Any, optimizer: DistributedOptimizer) -> None:
+def _await_rest_of_epoch(native: Any, optimizer: Worker) -> None:
     """A tail may be pushed while others still train, and what follows it expects the epoch over."""
     next_epoch = native.epoch
     native.set_epoch(next_epoch - 1)

@@ -1,24 +1,19 @@
 """An optimizer whose steps are taken by a gradpool server."""
 
 import contextlib
-import os
 import threading
-import weakref
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from typing import Any, NoReturn, Self, Unpack
+from typing import Any, Unpack
 
 import torch
 from torch.optim.lr_scheduler import LRScheduler
 
 from gradpool import _check
-from gradpool._client import Client, IfExists, Reduction, Transport, connect
+from gradpool._client import Client, IfExists, Reduction, Transport
 from gradpool._described import Settings
 from gradpool._errors import (
     Error,
     InvalidArgumentError,
-    NotFoundError,
-    WrongTypeError,
-    error_for,
     warn,
 )
 from gradpool._loader import PARTING_SECONDS
@@ -32,28 +27,12 @@ from gradpool.torch._outbox import Outbox
 from gradpool.torch._replica import Replica
 from gradpool.torch._scheduler import Every, Schedulers, mark_stepped
 from gradpool.torch._slot import Role
+from gradpool.torch._worker import Worker, refuse_new_parameters
 
 _HOOKS = ("_optimizer_step_pre_hooks", "_optimizer_step_post_hooks")
-# Seconds for which the first step waits for one of $WORLD_SIZE workers that has not connected.
-_START_WAIT = 10
-
-_open: "weakref.WeakSet[DistributedOptimizer]" = weakref.WeakSet()
-_open_lock = threading.Lock()
 
 
-def open_optimizers() -> list["DistributedOptimizer"]:
-    with _open_lock:
-        return list(_open)
-
-
-def world_size() -> int:
-    value = os.environ.get("WORLD_SIZE") or "1"
-    if not value.isdecimal() or int(value) < 1:
-        raise InvalidArgumentError(f"$WORLD_SIZE is {value!r}; it must be an integer from 1 up")
-    return int(value)
-
-
-class DistributedOptimizer(torch.optim.Optimizer):
+class DistributedOptimizer(Worker):
     """Wraps a PyTorch optimizer, and shares its `param_groups`.
 
     The first worker creates the model from its own weights, and each later one receives the
@@ -69,8 +48,7 @@ class DistributedOptimizer(torch.optim.Optimizer):
         then 10.
     """
 
-    # GradScaler then calls `step` even after an overflow, so that the others need not wait.
-    _step_supports_amp_scaling = True
+    _job: Job
 
     def __init__(
         self,
@@ -91,31 +69,20 @@ class DistributedOptimizer(torch.optim.Optimizer):
     ) -> None:
         if not isinstance(optimizer, torch.optim.Optimizer):
             raise _check.wrong_type("optimizer", optimizer, "a torch.optim.Optimizer")
-        if not isinstance(net, torch.nn.Module):
-            raise _check.wrong_type("net", net, "a torch.nn.Module")
-        if client is not None and (address, worker, timeout) != (None, None, None):
-            raise InvalidArgumentError("a client has its own address, worker and timeout")
-        if client is not None and (transport, compression) != (None, None):
-            raise InvalidArgumentError("a client has its own transport and compression")
         self._kind = _groups.kind_of(optimizer)
         self._hyperparameters = Hyperparameters(self._kind, optimizer.param_groups)
         self.accepted = False  # Whether the last step counted this worker's gradient.
         self.result: StepResult | None = None
-        self._thread = threading.get_ident()
-
-        self._owns_client = client is None
-        self._client = client or connect(
-            address,
+        stored = self._connect(
+            net,
+            name,
+            client,
+            address=address,
             worker=worker,
             transport=transport,
             compression=compression,
             timeout=timeout,
-            default_timeout=timeout,
         )
-        try:
-            stored: Model | None = self._client.model(name)
-        except (NotFoundError, InvalidArgumentError):
-            stored = None
         layout = stored._native.layout() if stored else None
         self._replica = Replica(net, optimizer.param_groups, layout)
         self._adopt(optimizer)
@@ -133,8 +100,7 @@ class DistributedOptimizer(torch.optim.Optimizer):
         except BaseException:
             self._job.close()
             raise
-        with _open_lock:
-            _open.add(self)
+        self._set_open(True)
 
     def _adopt(self, optimizer: torch.optim.Optimizer) -> None:
         """Shares the groups, so that a scheduler may be made for either optimizer."""
@@ -158,12 +124,7 @@ class DistributedOptimizer(torch.optim.Optimizer):
         self.state = _distributed_checkpoint.State(self._kind, self.param_groups)  # type: ignore[assignment]
 
     def _open(self, name: str, stored: Model | None, options: dict[str, Any]) -> None:
-        if options.get("quorum", "live") == "live" and "start_quorum" not in options:
-            # A worker that joins late may have been started with another $WORLD_SIZE.
-            start = stored.info().settings if stored else {"start_quorum": world_size()}
-            options["start_quorum"] = start["start_quorum"]
-            options.setdefault("start_wait", start.get("start_wait", _START_WAIT))
-
+        self._expect_workers(stored, options)
         tables = {name: module._define(name) for name, module in self._replica.tables.items()}
         trained = set(self._replica.names(Role.TRAINED))
         members = [
@@ -212,6 +173,9 @@ class DistributedOptimizer(torch.optim.Optimizer):
         Afterwards `accepted` is False if the gradients were stale, or had overflowed under a
         GradScaler; the parameters are current all the same. Returns what `closure` did.
 
+        With a `target_weight` it only sums the gradients, and leaves the weights and `global_step`
+        as they are, until the job has enough.
+
         weight: This worker's share of the mean, such as the size of its batch. At 0 nothing is
             learned from the batch, and its loss may be NaN.
         metrics: Numbers to be averaged over the workers, into `result.metrics`.
@@ -220,7 +184,7 @@ class DistributedOptimizer(torch.optim.Optimizer):
         if closure is not None:
             with torch.enable_grad():
                 loss = closure()
-        overflowed = bool(getattr(self, "found_inf", False))
+        overflowed = not self._unscale()
         gradients = {} if overflowed else self._to_push()
         computed_at = _gradients.mark_pushed(self.param_groups, self._job.held)
         # As in PyTorch, a step with nothing to learn from changes nothing, and so not the mean.
@@ -230,7 +194,7 @@ class DistributedOptimizer(torch.optim.Optimizer):
         )
         self.accepted = self.result.accepted and not overflowed
         self._job.steps_taken += 1
-        self._schedulers.count_step(self.accepted)
+        self._schedulers.count_step(self.accepted and self.result.reason != "summed")
         return loss
 
     def skip(self, *, timeout: float | None = None) -> None:
@@ -251,9 +215,6 @@ class DistributedOptimizer(torch.optim.Optimizer):
 
     def _to_push(self) -> dict[str, Any]:
         parameters = [parameter for group in self.param_groups for parameter in group["params"]]
-        if (scale := getattr(self, "grad_scale", None)) is not None:
-            for gradient in _gradients.of(self.param_groups):
-                gradient.div_(scale.to(gradient.device))
         dense = {
             name: gradient
             for name, parameter in zip(self._names, parameters, strict=True)
@@ -280,13 +241,12 @@ class DistributedOptimizer(torch.optim.Optimizer):
         self._schedulers.check_datasets()
         mark_stepped(self._wrapped)
         result = self._job.push(gradients, computed_at, weight, metrics, timeout)
-        while self._job.tails:
-            self._job.tails.popitem()[1](self)
+        self._end_tails()
         return result
 
     def _check_sizes(self) -> None:
         if [len(group["params"]) for group in self.param_groups] != self._sizes:
-            _refuse_new_parameters()
+            refuse_new_parameters()
 
     def attach(
         self, scheduler: LRScheduler, *, every: Every = 1, data: str | Sequence[str] | None = None
@@ -401,16 +361,6 @@ class DistributedOptimizer(torch.optim.Optimizer):
         epochs = _state.epochs_in(parts["data"])
         self._schedulers.note_loaded_groups(saved["param_groups"], step, epochs)
 
-    def add_param_group(self, param_group: dict[str, Any]) -> None:
-        """Refused: a model's variables are fixed when it is created."""
-        if hasattr(self, "_wrapped"):
-            _refuse_new_parameters()
-        super().add_param_group(param_group)
-
-    def claim(self, key: str) -> bool:
-        """True for the first worker to ask with this key, even if that one then dies."""
-        return self.model.claim(key)
-
     @contextlib.contextmanager
     def task(self, key: str, *, wait: bool = True) -> Iterator[bool]:
         """`with optimizer.task("epoch 3") as mine:` gives True to one worker: what rank 0 was for.
@@ -438,9 +388,7 @@ class DistributedOptimizer(torch.optim.Optimizer):
 
     def close(self) -> None:
         """Leaves the job for good. Exit does so too."""
-        with _open_lock:
-            was_open = self in _open
-            _open.discard(self)
+        was_open = self._set_open(False)
         try:
             if was_open:
                 with contextlib.suppress(Error):
@@ -448,20 +396,3 @@ class DistributedOptimizer(torch.optim.Optimizer):
         finally:
             self._job.close()
             self._client.close() if self._owns_client else self.model.leave()
-
-    def __enter__(self) -> Self:
-        return self
-
-    def __exit__(self, *exception: object) -> None:
-        self.close()
-
-    def __getstate__(self) -> NoReturn:
-        raise WrongTypeError("a DistributedOptimizer cannot be copied; save its state_dict()")
-
-
-def _refuse_new_parameters() -> NoReturn:
-    raise error_for(
-        "FAILED_PRECONDITION",
-        "a model's parameters are fixed once its optimizer is wrapped. List them all from the "
-        "start, with requires_grad=False for those that are to be trained later",
-    )

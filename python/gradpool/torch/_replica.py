@@ -287,6 +287,14 @@ class Replica:
             if slot.role is not Role.TRAINED
         }
 
+    def read(self, names: Iterable[str]) -> dict[str, Array]:
+        return to_arrays({name: self._slots[name].shared() for name in names})
+
+    def forget_received(self, role: Role) -> None:
+        """Frees the values last received, for a caller that never asks what has changed."""
+        for slot in self._by_role[role].values():
+            slot.known = None
+
     def owned(self) -> dict[str, Array]:
         self._find_unfit(*Role)
         not_owned = self._not_owned()

@@ -63,11 +63,11 @@ def position_of(scheduler: Any) -> int:
     return position_of(scheduler._schedulers[0])
 
 
-def _last_position(scheduler: Any) -> float:
+def last_position(scheduler: Any) -> float:
     """OneCycleLR raises past its end, which a job that others lengthen may well reach."""
     members = getattr(scheduler, "_schedulers", None)
     if members is not None and not hasattr(scheduler, "_milestones"):
-        return min(map(_last_position, members))
+        return min(map(last_position, members))
     return float(getattr(scheduler, "total_steps", math.inf))
 
 
@@ -120,7 +120,7 @@ class _Attached:
     def advance(self, step: int, epochs: int) -> bool:
         """Goes one position towards these, and returns whether it has moved."""
         goal = epochs + self.epochs_before if self.every == "epoch" else step // self.every
-        if self.position >= goal or self.position >= _last_position(self.scheduler):
+        if self.position >= goal or self.position >= last_position(self.scheduler):
             return False
         mark_stepped(self.scheduler.optimizer)
         self._kind.step(self.scheduler)

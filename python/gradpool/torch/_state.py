@@ -22,10 +22,16 @@ _POLL_SECONDS = 0.01
 EXTRAS = "gradpool"
 
 
-def _map_leaves(function: Callable[[Any], Any], tree: Any) -> Any:
+def map_leaves(function: Callable[[Any], Any], tree: Any) -> Any:
     if isinstance(tree, Mapping):
-        return {key: _map_leaves(function, value) for key, value in tree.items()}
+        return {key: map_leaves(function, value) for key, value in tree.items()}
     return function(tree)
+
+
+def to_arrays(tree: Any) -> Any:
+    return map_leaves(
+        lambda leaf: as_array("a state", leaf) if torch.is_tensor(leaf) else leaf, tree
+    )
 
 
 def to_pytorch(
@@ -72,7 +78,7 @@ def extras_of(server: Mapping[str, Any]) -> dict[str, Any]:
         "masters": {name: slots[name]["master"] for name in slots if "master" in slots[name]},
     }
     records = {key: server.get(key, {}) for key in ("data", "claims")}
-    return {"step": server["step"], **_map_leaves(to_tensor, tensors), **records}
+    return {"step": server["step"], **map_leaves(to_tensor, tensors), **records}
 
 
 def with_extras(saved: dict[str, Any], extras: Mapping[str, Any]) -> dict[str, Any]:
@@ -117,7 +123,7 @@ def to_server(
     return {
         "step": step,
         "optimizer_state": {name: state for name, state in slots.items() if state},
-        "tables": _map_leaves(lambda array: as_array("tables", array), rows),
+        "tables": map_leaves(lambda array: as_array("tables", array), rows),
         "data": extras.get("data", {}),
         "claims": extras.get("claims", {}),
     }
