@@ -238,7 +238,7 @@ class ConditionalAccumulator {
 
   absl::StatusOr<bool> JudgeLocked(Stamp stamp, const Offer& offer) const
       ABSL_EXCLUSIVE_LOCKS_REQUIRED(mu_) {
-    const absl::StatusOr<bool> fresh = Freshness{incarnation_, step_}.Judge(stamp, offer.type);
+    absl::StatusOr<bool> fresh = Freshness{incarnation_, step_}.Judge(stamp, offer.type);
     if (!fresh.value_or(false)) return fresh;
     GP_RETURN_IF_ERROR(offer.shape.status());
     if (count_ > 0 && *offer.shape != round_->shape) {

@@ -36,6 +36,7 @@ Tensor Plus(const Tensor& a, double scale, const Tensor& b) {
 template <typename Map>
 std::vector<std::string> KeysOf(const Map& map) {
   std::vector<std::string> keys;
+  keys.reserve(map.size());
   for (const auto& [key, value] : map) keys.push_back(key);
   return keys;
 }

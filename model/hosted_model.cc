@@ -66,7 +66,7 @@ WaitId HostedModel::Append(Record record, OpenCall call) {
     record.number = ++last_record_;
     if (is_new) record.time = clock_.Now();
     if (is_new && call.part) record.found = call.part->found;
-    if (IsCall(record.input)) calls_.emplace(record.number, std::move(call));
+    if (IsCall(record.input)) calls_[record.number] = std::move(call);
 
     answers = coordinator_.Decide(record);
     if (ties_.on_record) ties_.on_record(record);

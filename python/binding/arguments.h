@@ -48,7 +48,8 @@ void Read(nb::handle value, std::map<std::string, T>& out) {
 
 template <HasFields T>
 void Read(nb::handle fields, T& out) {
-  Fields<T>::Visit(out, [dict = nb::cast<nb::dict>(fields)](const char* name, auto& member) {
+  const auto dict = nb::cast<nb::dict>(fields);
+  Fields<T>::Visit(out, [&](const char* name, auto& member) {
     if (dict.contains(name)) Read(nb::object(dict[name]), member);
   });
 }

@@ -139,7 +139,8 @@ void Call::Run(std::function<absl::Status()> handler, size_t bytes) {
   Continue(
       [this, handler = std::move(handler)] {
         wait_.reset();
-        if (absl::Status status = UnlessOutOfMemory(handler); !status.ok()) End(std::move(status));
+        if (absl::Status status = UnlessOutOfMemory(std::cref(handler)); !status.ok())
+          End(std::move(status));
       },
       method_.Is(Method::kBlocks) ? SIZE_MAX : bytes);
 }

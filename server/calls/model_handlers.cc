@@ -56,7 +56,8 @@ absl::Status Define(Call& call, const ModelSpec& spec, const Findings& found,
 
 // A read that copies `size_of(const Parameters&)` bytes, by `copy(const Share&, Reply&)`.
 template <typename SizeOf, typename Copy>
-Staged StageCopy(const CallPtr& call, SizeOf size_of, Copy copy, Staged::Decide decide) {
+Staged StageCopy(const CallPtr& call, const SizeOf& size_of, const Copy& copy,
+                 const Staged::Decide& decide) {
   const auto serve = ServeWith(call, [&call = *call, size_of, copy](Share& share, Reply& reply) {
     const uint64_t bytes = size_of(share.parameters());
     GP_RETURN_IF_ERROR(call.CheckCouldReserve(bytes));

@@ -144,7 +144,7 @@ absl::Status Follow(const CallPtr& call) {
     };
   };
   on_end(/*was_staged=*/false);
-  const absl::Status found = FindModel(*call);
+  absl::Status found = FindModel(*call);
   if (absl::IsUnavailable(found)) return found;
   if (!call->daemon().peers->Trouble(kSilenceThatStopsStaging).empty())
     return Retryable(absl::UnavailableError("it is cut off"));

@@ -23,7 +23,7 @@ class Job {
     ModelSpec spec = {.variables = Variables(0), .settings = settings};
     spec.tables["t"] = {.dim = 2, .optimizer = Sgd{.lr = 1}, .init = Table::Init::kZeros};
     if (has_optimizer) spec.optimizer = Sgd{.lr = 1};
-    model_ = LoneModel::Create(std::move(spec), 1, real_.runtime()).value();
+    model_ = LoneModel::Create(spec, 1, real_.runtime()).value();
   }
 
   void Run() {
@@ -157,7 +157,7 @@ class Job {
     ModelState state = promise.Get().value();
     ExpectStep(state.variables.at("a").values<float>(), state.step);
     if (round <= kLastLoad) {
-      EXPECT_TRUE(model_->Load({}, std::move(state), round).ok());
+      EXPECT_TRUE(model_->Load({}, state, round).ok());
     }
   }
 

@@ -148,7 +148,7 @@ class ModelWorld {
           const IndexedSlices rows = ToSlices(values, kTable);
           ModelState state = {.step = step, .variables = ToVariables(values)};
           state.tables[kTable] = {rows.indices, rows.values};
-          return Answer{model_->Load(id, std::move(state), incarnation).code()};
+          return Answer{model_->Load(id, state, incarnation).code()};
         },
         [=, this] { return reference_.Load(step, values, incarnation); });
   }
