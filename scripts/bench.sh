@@ -4,7 +4,7 @@
 # shellcheck source=scripts/python.sh
 source scripts/python.sh
 
-BENCHMARKS=(rounds scaling kernels training ledger shards tables autodiff)
+BENCHMARKS=(rounds scaling kernels training ledger shards mixed tables autodiff)
 
 # TensorFlow has an environment of its own, since its gRPC and protobuf clash with others.
 install_tensorflow() {
@@ -32,7 +32,7 @@ run_with_python() {
 names=()
 while (($# > 0)) && [[ $1 != -* ]]; do
   if [[ " ${BENCHMARKS[*]} " != *" $1 "* ]]; then
-    if [[ ${names[*]} == training ]]; then break; fi # It takes the names of cases.
+    if [[ ${names[*]} =~ ^(training|mixed)$ ]]; then break; fi # They take the names of cases.
     echo "./run bench: unknown benchmark '$1'; there are: ${BENCHMARKS[*]}" >&2
     exit 2
   fi
@@ -57,6 +57,10 @@ for name in "${names[@]}"; do
     training)
       install_packages dataset-fashion-mnist
       run_with_python bench/training.py fashion_mnist_demo
+      ;;
+    mixed)
+      install_packages wordnet-base
+      run_with_python bench/mixed.py
       ;;
     ledger) run_with_python bench/ledger.py ;;
     kernels | tables)

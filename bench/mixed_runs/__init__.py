@@ -1,0 +1,1 @@
+"""The training runs that mixed.py compares."""
