@@ -8,7 +8,6 @@ change, and draws their loss against time.
 """
 
 import argparse
-import contextlib
 import multiprocessing
 import sys
 import time
@@ -67,12 +66,16 @@ def main() -> None:
         began = time.monotonic()
         for worker in workers:
             worker.start()
-        running = workers
+        running, scored = workers, None
         while running:
             wait([worker.sentinel for worker in running], SECONDS_A_SCORE)
             running = [worker for worker in running if worker.is_alive()]
-            with contextlib.suppress(gradpool.NotFoundError):  # Until a worker has made it.
+            try:
                 now = client.model("lm").pull()
+            except gradpool.NotFoundError:  # No worker has made it yet.
+                continue
+            if now.step != scored:
+                scored = now.step
                 seconds, loss = time.monotonic() - began, text.held_out_loss(now.variables)
                 print(f"{seconds:5.0f} s, merge {now.step}: held-out loss {loss:.4f}", flush=True)
                 curve.append((seconds, loss))
