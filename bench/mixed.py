@@ -40,6 +40,7 @@ import loss_chart
 TARGET_LOSS = 1.65
 WARM_UP = 30  # Batches that a speed leaves out.
 OVER_LINKS = ("no-wait", "lock-step", "defaults", "torchft", "torchft-streaming", "ddp")
+CHARTED = ("no-wait", "torchft", "torchft-streaming", "ddp")
 LINKS = f"{MEGABITS} Mbit/s and a round trip of {1e3 * ROUND_TRIP:g} ms"
 
 
@@ -137,7 +138,7 @@ class Cases:
             rows.append([SYSTEMS[system], spread(times, ".0f"), sooner, spread(whole, ".0f")])
         self.show(f"Links of {LINKS}", rows)
         if self.options.chart:
-            curves = {SYSTEMS[s]: self.records.get(self.runs("link", s)[0]).curve for s in seconds}
+            curves = {SYSTEMS[s]: self.records.get(self.runs("link", s)[0]).curve for s in CHARTED}
             chart = loss_chart.draw(f"{WORKERS} workers on links of {LINKS}", curves, TARGET_LOSS)
             self.options.chart.write_text(chart)
 

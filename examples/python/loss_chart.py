@@ -8,7 +8,7 @@ Curve = Sequence[tuple[float, float]]  # Seconds and losses.
 
 # Middle tones, on no background, show on light and dark pages alike.
 INK = "#7b838d"
-COLOURS = ("#3987e5", "#2fa58b", "#9aa1a9", "#d97b29", "#b568c9", "#d1495b")
+COLOURS = ("#3987e5", "#d97b29", "#b568c9", "#2fa58b")
 WIDTH, HEIGHT = 720, 400
 LEFT, RIGHT, TOP, BOTTOM = 56, 700, 44, 354
 SPAN = 0.8  # Of the losses that are shown, above the lowest. The first ones are far higher.
