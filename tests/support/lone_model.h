@@ -232,7 +232,8 @@ class LoneModel {
 
   // Runs `submit(part)`. The call's record is the next one of the log.
   template <typename Submit>
-  auto Staging(const Stager& stage, Submit submit) {
+  // NOLINTNEXTLINE(performance-unnecessary-value-param): a copy would hold on to lent tensors.
+  auto Staging(Stager stage, Submit submit) {
     const size_t record = log_ != nullptr ? log_->size() : 0;
     const Stager again = log_ != nullptr ? stage : nullptr;
     auto result = submit(std::make_shared<Part>(stage ? stage(model_->engine()) : Part()));
@@ -242,9 +243,8 @@ class LoneModel {
   }
 
   template <typename In>
-  absl::StatusOr<typename In::Answer> Ask(const CallId& call, In in,
-                                          const Stager& stage = nullptr) {
-    return Staging(stage, [&](std::shared_ptr<Part> part) {
+  absl::StatusOr<typename In::Answer> Ask(const CallId& call, In in, Stager stage = nullptr) {
+    return Staging(std::move(stage), [&](std::shared_ptr<Part> part) {
       return model_->Ask(call, std::move(in), std::move(part));
     });
   }
@@ -252,11 +252,11 @@ class LoneModel {
   // Answers with `read(Share&, In::Answer&)`.
   template <typename In, typename T, typename ReadShare>
   WaitId Read(const CallId& call, In in, const Callback<T>& given, ReadShare read, size_t bytes = 0,
-              const Stager& stage = nullptr) {
+              Stager stage = nullptr) {
     using Answer = typename In::Answer;
     const Callback<T> done = UnlessCancelled(given);
     // A lookup creates rows, so a replica must be served too.
-    Stager serving = [stage = Stager(stage), read](Engine& engine) mutable {
+    Stager serving = [stage = std::move(stage), read](Engine& engine) mutable {
       Part part = stage ? stage(engine) : Part();
       part.serve = [read](const absl::StatusOr<Share*>& share) {
         Answer unused;
