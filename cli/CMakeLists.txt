@@ -11,3 +11,8 @@ target_compile_options(gradpool_cli PRIVATE -O0)
 set_source_files_properties(commands/demo_command.cc PROPERTIES COMPILE_OPTIONS $<$<CONFIG:Release>:-O1>)
 
 gradpool_program(gradpool SOURCES main.cc DEPS gradpool::cli)
+# The linker keeps the first copy of each inline function, such as std::string's. The daemon must not
+# get the unoptimised ones of this folder, so the objects that it runs come first.
+foreach(library base tensor accumulator model spec service_proto wire server)
+  target_sources(gradpool PRIVATE $<TARGET_OBJECTS:gradpool_${library}>)
+endforeach()

@@ -53,7 +53,9 @@ class Cursor {
   }
 
   bool Copy(uint64_t count, std::string& out) {
-    return Take(count, [&](auto piece) { out.append(piece.begin(), piece.end()); });
+    return Take(count, [&](auto piece) {
+      out.append(reinterpret_cast<const char*>(piece.data()), piece.size());
+    });
   }
 
   // Also copies the varint's bytes.
