@@ -59,10 +59,8 @@ absl::Status ValidateExport(const ExportedKey& wanted, const NamedTensors& varia
 
 absl::Status ValidateExtra(const Extra& extra) {
   if (!extra.kind.empty()) GP_RETURN_IF_ERROR(ValidateName(extra.kind, "its kind"));
-  uint64_t bytes = 0;
-  if (extra.form) {
-    GP_ASSIGN_OR_RETURN(bytes, ByteSize(*extra.form));
-  }
+  if (!extra.form) return absl::OkStatus();
+  GP_ASSIGN_OR_RETURN(const uint64_t bytes, ByteSize(*extra.form));
   if (bytes == extra.data.size()) return absl::OkStatus();
   return InvalidArgument("it has %d bytes, and its form has %d", extra.data.size(), bytes);
 }

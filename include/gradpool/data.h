@@ -50,6 +50,7 @@ struct EpochCount {
   int64_t finished = 0;    // Epochs that have been begun and lack nothing.
   int64_t step = 0;        // At which the latest was finished.
   int64_t unfinished = 0;  // Epochs that have been begun and lack something.
+  int64_t lacking = 0;     // The samples that those lack. It is 0 for a stream, which cannot tell.
 
   bool operator==(const EpochCount&) const = default;
 };

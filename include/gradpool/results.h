@@ -38,7 +38,7 @@ struct StepSummary {
 // A value that the server only keeps, passes on and exports, and whose form may change: what a
 // module saves besides tensors of a fixed shape. It is exported in place of a variable of its name.
 struct Extra {
-  std::optional<Form> form;  // No value if it has been removed.
+  std::optional<Form> form;  // With none it is not exported: it was removed, or is no tensor.
   std::string kind;          // Tells a client what the bytes stand for.
   std::string data;
 

@@ -32,7 +32,8 @@ DataState Book::state() const {
 }
 
 EpochCount Book::count() const {
-  return {begun_.size() - lacking_.num_epochs(), finished_at_, lacking_.num_epochs()};
+  return {begun_.size() - lacking_.num_epochs(), finished_at_, lacking_.num_epochs(),
+          dataset_.is_stream ? 0 : lacking_.size()};
 }
 
 void Book::Begin(int64_t epoch) {

@@ -69,7 +69,7 @@ struct members_caster {
 template <std::same_as<gradpool::Bookmark> T>
 struct type_caster<T> : members_caster<T, &T::incarnation, &T::step, &T::revision> {};
 template <std::same_as<gradpool::EpochCount> T>
-struct type_caster<T> : members_caster<T, &T::finished, &T::step, &T::unfinished> {};
+struct type_caster<T> : members_caster<T, &T::finished, &T::step, &T::unfinished, &T::lacking> {};
 template <std::same_as<gradpool::Form> T>
 struct type_caster<T> : members_caster<T, &T::dtype, &T::shape> {};
 template <std::same_as<gradpool::Interval> T>

@@ -21,6 +21,7 @@ class EpochCount(NamedTuple):
     finished: int  # Epochs that have been begun and lack nothing.
     step: int  # At which the latest was finished.
     unfinished: int  # Epochs that have been begun and lack something.
+    lacking: int  # The samples that those lack. It is 0 for a stream, which cannot tell.
 
 
 @dataclass(frozen=True)
@@ -57,7 +58,7 @@ class Snapshot(_StepSummary):
     _revision: int = field(default=0, repr=False)
     _set_at: ByGroup | None = field(default=None, repr=False)
     _extras: dict[str, Any] | None = field(default=None, repr=False)
-    _epochs: dict[str, tuple[int, int, int]] | None = field(default=None, repr=False)
+    _epochs: dict[str, tuple[int, ...]] | None = field(default=None, repr=False)
 
 
 @dataclass(frozen=True, eq=False)

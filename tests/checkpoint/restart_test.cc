@@ -293,7 +293,10 @@ TEST_P(DurableRestart, ALedgerOfFormatTwoGoesOnWhereItWas) {
   const Daemons daemons(folder_ / "sample", GetParam());
   const Model model = Must(daemons.Connect().JoinModel("counts"));
   Snapshot now = Must(model.Pull());
-  EXPECT_EQ(now.news.epochs["data"], (EpochCount{.finished = 1, .step = 3, .unfinished = 1}));
+  const int64_t lacking = std::ranges::count(now.variables["w"].ToDoubles(), 1);
+  EXPECT_GT(lacking, 0);
+  EXPECT_EQ(now.news.epochs["data"],
+            (EpochCount{.finished = 1, .step = 3, .unfinished = 1, .lacking = lacking}));
   EXPECT_EQ(now.news.extras["_extra_state"], (Extra{Form{"I8", {2}}, "int8", {'\0', '\xff'}}));
   EXPECT_EQ(now.news.set_at[""]["lr"], 4);
   EXPECT_EQ(model.spec().settings.start_wait, absl::Seconds(3));

@@ -68,10 +68,11 @@ void Encode(const EpochCount& count, v1::EpochCount& message) {
   message.set_finished(count.finished);
   message.set_step(count.step);
   message.set_unfinished(count.unfinished);
+  message.set_lacking(count.lacking);
 }
 
 EpochCount Decode(const v1::EpochCount& message) {
-  return {message.finished(), message.step(), message.unfinished()};
+  return {message.finished(), message.step(), message.unfinished(), message.lacking()};
 }
 
 void Encode(const BatchRequest& request, v1::BatchRequest& message) {
