@@ -22,6 +22,15 @@ namespace {
 // What a pipe holds. It also bounds a line, for a worker that never ends one.
 constexpr size_t kPipeBytes = size_t{64} << 10;
 
+// PyTorch's error asks for $MASTER_ADDR, which would only start DDP beside the job.
+constexpr std::string_view kNoProcessGroup = "environment variable MASTER_ADDR expected";
+constexpr std::string_view kFrontEnds =
+    "gradpool: this worker tried to start a process group, which a gradpool job does not use. If "
+    "its framework did so, change one line:\n"
+    "  from gradpool.transformers import Trainer\n"
+    "  from gradpool.accelerate import Accelerator\n"
+    "  lightning.Trainer(strategy=gradpool.lightning.Strategy())\n";
+
 std::vector<std::string> EnvironmentWith(std::map<std::string, std::string> variables) {
   for (char** entry = environ; *entry != nullptr; ++entry) {
     const std::string text = *entry;
@@ -121,6 +130,8 @@ void WorkerProcess::Relay(Output& output, bool is_last) const {
     std::fprintf(output.sink, "[%d] ", rank_);
     std::fwrite(line.data(), 1, line.size(), output.sink);
     std::fputc(end == std::string_view::npos ? '\n' : rest[end], output.sink);
+    if (line.find(kNoProcessGroup) != std::string_view::npos)
+      absl::FPrintF(stderr, "%s", kFrontEnds);
     rest.remove_prefix(std::min(line.size() + 1, rest.size()));
   }
   output.partial_line.erase(0, output.partial_line.size() - rest.size());

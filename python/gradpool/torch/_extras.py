@@ -65,7 +65,7 @@ def _device_of(module: torch.nn.Module, old: torch.Tensor | None) -> torch.devic
 
 
 class Extras:
-    """One net's. `is_variable(key, value)` tells which entries travel otherwise."""
+    """One net's. `is_variable(key, value)` tells which entries are no extras."""
 
     def __init__(self, net: torch.nn.Module, is_variable: Callable[[str, Any], bool]) -> None:
         self._net = net

@@ -11,9 +11,11 @@ from gradpool._model import Model
 from gradpool._results import Bookmark, Snapshot, StepResult
 from gradpool._task import Task
 from gradpool.torch import _edits, _gradients, _state
+from gradpool.torch._clock import Clock
 from gradpool.torch._embedding import Source
 from gradpool.torch._extras import Extra
 from gradpool.torch._hyperparameters import Hyperparameters, Values, by_group, from_server
+from gradpool.torch._memos import memos_among
 from gradpool.torch._replica import Replica
 from gradpool.torch._scheduler import Schedulers
 from gradpool.torch._slot import Role
@@ -32,6 +34,7 @@ class Job:
         schedulers: Schedulers,
     ) -> None:
         self.source = Source(model)
+        self.clock = Clock()
         self.steps_taken = 0
         self.tails: dict[str, Callable[[Any], None]] = {}
         self._check_tails = weakref.finalize(self, warn_of_unpushed, self.tails)
@@ -64,6 +67,11 @@ class Job:
     @property
     def step(self) -> int:
         return self.source.held[1]
+
+    @property
+    def position(self) -> int:
+        """Of the attached schedulers."""
+        return self.clock.position_at(self.step) or 0
 
     def join(self, keeps_own_weights: bool) -> None:
         if self._model.created and (extras := self._replica.changed_extras()):
@@ -175,7 +183,7 @@ class Job:
         variables = {name: value for name, value in result.variables.items() if name not in kept}
         self._replica.receive(variables, rounding)
         self._frozen_due.clear()
-        self._follow(result, result.step, is_reset, edits)
+        self._follow(result, is_reset, edits)
         if is_reset:
             self._finish_rate_tasks_again()
 
@@ -190,11 +198,15 @@ class Job:
         changed = self._frozen if result.incarnation != self.held[0] else result.edited
         return {name for name in changed if name in self._frozen and name not in result.variables}
 
-    def _follow(self, news: Snapshot, step: int, is_reset: bool, edits: Values | None) -> None:
-        """Brings the groups to `step`. Of `edits`, those stay that the job has not overruled."""
-        hyperparameters, schedulers = self._hyperparameters, self._schedulers
-        schedulers.note_epochs(news._epochs or {}, news.step, is_reset)
-        self._epoch_began_at = max((count[1] for count in (news._epochs or {}).values()), default=0)
+    def _follow(self, news: Snapshot, is_reset: bool, edits: Values | None) -> None:
+        """Brings the groups to the step held. Those `edits` stay that the job has not overruled."""
+        hyperparameters, schedulers, clock = self._hyperparameters, self._schedulers, self.clock
+        counts, step = news._epochs or {}, self.step
+        clock.hear(news.step, counts, news)
+        schedulers.note_epochs(
+            clock.in_positions(counts), clock.position_of(news.step, counts), is_reset
+        )
+        self._epoch_began_at = max((count[1] for count in counts.values()), default=0)
         if news.hyperparameters is None and not schedulers.scheduled:
             return
         if edits is None:
@@ -205,10 +217,11 @@ class Job:
                 hyperparameters.keep_starting_rates(jobs)
             if is_reset:
                 hyperparameters.go_back(step, jobs, edits, schedulers.scheduled)
-            schedulers.adopt(
-                hyperparameters.hear(jobs, news._set_at or {}, edits, schedulers.scheduled)
-            )
-        schedulers.replay(step) if is_reset and not edits else schedulers.seek(step)
+            by_step = hyperparameters.hear(jobs, news._set_at or {}, edits, schedulers.scheduled)
+            placed = ((clock.position_at(at), by_step[at]) for at in sorted(by_step))
+            schedulers.adopt({at: values for at, values in placed if at is not None})
+        move = schedulers.replay if is_reset and not edits else schedulers.seek
+        move(self.position)
         hyperparameters.settle(edits)
 
     def match(self, state: Mapping[str, Any]) -> None:
@@ -224,7 +237,8 @@ class Job:
         _gradients.note_result(self._replica.param_groups, old)
         self._replica.receive_extras(state.get("extras", {}), True, {})
         self._replica.receive(state["variables"])
-        self._follow(self._model._pull([], old), self.step, False, None)
+        self.clock.hear(self.step, _state.counts_in(state.get("data", {})))
+        self._follow(self._model._pull([], old), False, None)
         warn(
             f"the job has moved on since this worker's weights of step {old[1]}, so the "
             f"optimizer's state is of step {self.step}, and the net now has the weights to match."
@@ -252,7 +266,8 @@ class Job:
             loaded = {name: weights[name] for name in self._replica.overwritten() & weights.keys()}
             exact = self._replica.unrounded(weights, current["variables"])
             kept = current.get("extras", {}) if is_repeat else self._replica.extras.known
-            extras = {**kept, **self._replica.changed_extras()}
+            memos = memos_among(current.get("extras", {}))
+            extras = {**memos, **kept, **self._replica.changed_extras()}
             return _state.merge(current, {**parts, "extras": extras}, exact | loaded)
 
         _state.edit_state(self._model, f"step {parts['step']} at {self.step}", edit)
@@ -282,7 +297,7 @@ class Job:
     def _discard_edits(self) -> None:
         if self._hyperparameters.edits():
             self._hyperparameters.discard_edits()
-            self._schedulers.replay(self.step)
+            self._schedulers.replay(self.position)
             self._hyperparameters.settle()
 
     def end_task(self, key: str) -> None:

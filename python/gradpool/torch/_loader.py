@@ -117,11 +117,11 @@ class ElasticLoader:
         if self._chosen_epoch is not None:
             native.set_epoch(self._chosen_epoch)
             self._chosen_epoch = None
-        hand = _Hand(optimizer, native)
+        hand = Hand(optimizer, native)
         hand.put_back_if_discarded()
         optimizer._job.begin_pass()
         optimizer._job.tails.pop(self._name, None)
-        with self._reading.start(native) as fetch:
+        with self._reading.start(native, native.indices_of) as fetch:
             batches = passes.serve(hand.await_batch, fetch, self._reading.join, hand.num_trained)
             with contextlib.closing(batches):
                 for drawn, batch in batches:
@@ -183,7 +183,7 @@ def _of_this_thread() -> list[Worker]:
     return [o for o in open_optimizers() if o._thread == threading.get_ident()]
 
 
-class _Hand:
+class Hand:
     """Keeps the batches that the loop has been handed in step with its gradients."""
 
     def __init__(self, optimizer: Worker, native: Any) -> None:
@@ -255,7 +255,7 @@ def _await_rest_of_epoch(native: Any, optimizer: Worker) -> None:
     next_epoch = native.epoch
     native.set_epoch(next_epoch - 1)
     try:
-        if _Hand(optimizer, native).await_batch():
+        if Hand(optimizer, native).await_batch():
             native.put_back(0, None)  # Batches have come free, and are left to a later pass.
     finally:
         native.set_epoch(next_epoch)

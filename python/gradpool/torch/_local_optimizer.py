@@ -38,15 +38,6 @@ def _listed(optimizers: Any) -> list[torch.optim.Optimizer]:
     return listed
 
 
-def _load_in_place(optimizer: torch.optim.Optimizer, state: dict[str, Any]) -> None:
-    """PyTorch gives it new groups, which the wrapper and the schedulers would not know."""
-    groups = optimizer.param_groups
-    optimizer.load_state_dict(state)
-    for group, loaded in zip(groups, optimizer.param_groups, strict=True):
-        group.update(loaded)
-    optimizer.param_groups = groups
-
-
 class LocalOptimizer(Worker):
     """Wraps any PyTorch optimizers, and shares their `param_groups`.
 
@@ -83,6 +74,7 @@ class LocalOptimizer(Worker):
         compression: str | None = None,
         client: Client | None = None,
         timeout: float | None = None,
+        share_frozen: bool = True,
         reduction: Reduction | None = None,
         deterministic: bool | None = None,
         if_exists: IfExists = "join",
@@ -113,7 +105,8 @@ class LocalOptimizer(Worker):
                 f"local steps need this worker's own copy of all that is trained, so they cannot "
                 f"train the table {tables[0]!r}. Use torch.nn.Embedding, or a DistributedOptimizer"
             )
-        replica = Replica(net, self.param_groups, stored._native.layout() if stored else None)
+        layout = stored._native.layout() if stored else None
+        self._replica = replica = Replica(net, self.param_groups, layout, share_frozen)
         refuse_extras(replica)
         options: dict[str, Any] = {**settings, "reduction": reduction}
         self._expect_workers(stored, options)
@@ -127,6 +120,7 @@ class LocalOptimizer(Worker):
             _exports=replica.exports(),
             **options,
         )
+        replica.base.compare(self.model)
         self._job = LocalJob(
             self._client, self.model, net, replica, every, fragments, overlap, wait
         )
@@ -169,7 +163,7 @@ class LocalOptimizer(Worker):
         metrics: Numbers to be averaged over the workers, into `metrics`.
         """
         step = encode_step(weight, metrics, timeout)
-        self._thread = threading.get_ident()
+        self._check_caller()
         self._job.settle_load()
         loss = None
         if weight != 0 and self._unscale():
@@ -181,13 +175,19 @@ class LocalOptimizer(Worker):
             step = encode_step(0, None, timeout)
             for optimizer in self.optimizers:
                 mark_stepped(optimizer)
+        self._count(step)
+        return loss
+
+    def _count(self, step: tuple[object, ...]) -> None:
+        """For when the wrapped optimizers have stepped. `step` is from encode_step."""
+        self._replica.base.check_frozen()
+        self._thread = threading.get_ident()
         self._share_state()
         _gradients.mark_pushed(self.param_groups, self._job.held)
         self._job.steps_taken += 1
         self._job.native.step(*step)
         self._end_tails()
         self._job.schedules.end_step(self.local_step)
-        return loss
 
     def zero_grad(self, set_to_none: bool = True) -> None:
         for optimizer in self.optimizers:
@@ -227,6 +227,7 @@ class LocalOptimizer(Worker):
 
     def state_dict(self) -> dict[str, Any]:
         """This worker's "inner" states, and the job's "outer" one with the last merge's weights."""
+        self._check_caller()
         outer = self.model.state_dict()
         position = outer.pop("extras", {}).get(POSITION)
         return {
@@ -254,14 +255,15 @@ class LocalOptimizer(Worker):
                 f"{len(self.optimizers)}"
             )
         outer, is_newcomer = _state.to_arrays(state_dict["outer"]), self._job.is_newcomer()
-        if local_step := state_dict.get("local_step"):
-            outer["extras"] = extras_at(local_step)
         for optimizer, inner in zip(self.optimizers, state_dict["inner"], strict=True):
-            _load_in_place(optimizer, inner)
+            _state.load_in_place(optimizer, inner)
         self._share_state()
         if not is_newcomer:
             key = f"merge {outer['step']} at {self.global_step}"
-            _state.edit_state(self.model, key, lambda _: outer)
+            position = extras_at(state_dict.get("local_step", 0))
+            _state.edit_state(
+                self.model, key, lambda now: {**outer, "extras": now.get("extras", {}) | position}
+            )
         self._job.resume()
         if is_newcomer and self.global_step != outer["step"]:
             warn(

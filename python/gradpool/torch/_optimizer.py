@@ -43,6 +43,8 @@ class DistributedOptimizer(Worker):
     name: The model's, the same on every worker.
     address, worker, transport, compression: As for gradpool.connect. Or pass a `client`.
     timeout: For connecting and for each later wait.
+    share_frozen: If False, parameters that need no gradient stay out of the job, as the base of a
+        LoRA model should. Workers then only compare checksums of them.
     reduction, deterministic, if_exists: As for Client.model.
     settings: See gradpool.Settings. `start_quorum` is by default $WORLD_SIZE, and `start_wait` is
         then 10.
@@ -62,6 +64,7 @@ class DistributedOptimizer(Worker):
         compression: str | None = None,
         client: Client | None = None,
         timeout: float | None = None,
+        share_frozen: bool = True,
         reduction: Reduction | None = None,
         deterministic: bool | None = None,
         if_exists: IfExists = "join",
@@ -84,13 +87,14 @@ class DistributedOptimizer(Worker):
             timeout=timeout,
         )
         layout = stored._native.layout() if stored else None
-        self._replica = Replica(net, optimizer.param_groups, layout)
+        self._replica = Replica(net, optimizer.param_groups, layout, share_frozen)
         self._adopt(optimizer)
         self._schedulers = Schedulers(self.param_groups, self, optimizer)
         has_state = bool(optimizer.state) and _state.count_updates(optimizer.state) != 0
         options = {"reduction": reduction, "deterministic": deterministic, "if_exists": if_exists}
         self._open(name, stored, {**options, **settings})
         try:
+            self._replica.base.compare(self.model)
             self._replica.open()
             # The weights that go with such a state are this worker's own, and are loaded with it.
             self._job.join(keeps_own_weights=has_state)
@@ -180,6 +184,7 @@ class DistributedOptimizer(Worker):
             learned from the batch, and its loss may be NaN.
         metrics: Numbers to be averaged over the workers, into `result.metrics`.
         """
+        self._check_caller()
         loss = None
         if closure is not None:
             with torch.enable_grad():
@@ -235,6 +240,7 @@ class DistributedOptimizer(Worker):
         timeout: float | None,
     ) -> StepResult:
         self._check_sizes()
+        self._replica.base.check_frozen()
         self._thread = threading.get_ident()
         self._job.settle_local_changes()
         self._schedulers.warn_if_unattached()
@@ -274,10 +280,10 @@ class DistributedOptimizer(Worker):
 
     def _resume_schedule(self, step: int) -> None:
         """A checkpoint from plain PyTorch may have its step nowhere but in the scheduler."""
-        if step > self.global_step and not self._job.steps_taken and not self._job.is_newcomer():
+        if step > self._job.position and not self._job.steps_taken and not self._job.is_newcomer():
             self._job.load({"step": step})
         edits = self._hyperparameters.edits()
-        self._schedulers.resume(step, self.global_step)
+        self._schedulers.resume(step, self._job.position)
         self._hyperparameters.settle(k for k in edits if k[1] not in self._schedulers.scheduled)
 
     def publish(self) -> None:
@@ -298,6 +304,7 @@ class DistributedOptimizer(Worker):
 
         If the job has moved on, the net receives the weights that go with it, with a warning.
         """
+        self._check_caller()
         self._check_sizes()
         server = self.model.state_dict()
         self._job.match(server)
@@ -340,7 +347,7 @@ class DistributedOptimizer(Worker):
         finally:
             self.param_groups = groups
             self._forget_state()
-        self._schedulers.replay(self.global_step)
+        self._schedulers.replay(self._job.position)
         self._hyperparameters.mark_loaded()
 
     def _send_state(self, saved: dict[str, Any]) -> None:
@@ -358,8 +365,10 @@ class DistributedOptimizer(Worker):
                 )
         else:
             self._job.load({**parts, "hyperparameters": values})
-        epochs = _state.epochs_in(parts["data"])
-        self._schedulers.note_loaded_groups(saved["param_groups"], step, epochs)
+        counts = _state.counts_in(parts["data"])
+        position = self._job.clock.position_of(step, counts)
+        epochs = {name: count[0] for name, count in counts.items()}
+        self._schedulers.note_loaded_groups(saved["param_groups"], position, epochs)
 
     @contextlib.contextmanager
     def task(self, key: str, *, wait: bool = True) -> Iterator[bool]:

@@ -72,12 +72,13 @@ class _Tasks:
 
     def __init__(self) -> None:
         self.native: Any = None
+        self.indices_of: Callable[[Piece], list[Any]] = list
 
     def __iter__(self) -> Iterator[_Task]:
-        native = self.native
+        native, indices_of = self.native, self.indices_of
         for turn in itertools.count():
             piece = native.plan(turn)
-            yield None if piece is None else (piece, native.indices_of(piece))
+            yield None if piece is None else (piece, indices_of(piece))
 
 
 class Reading:
@@ -105,11 +106,13 @@ class Reading:
             raise InvalidArgumentError(str(error)) from error
 
     @contextlib.contextmanager
-    def start(self, native: Any) -> Iterator[Callable[[], Fetched]]:
+    def start(
+        self, native: Any, indices_of: Callable[[Piece], list[Any]]
+    ) -> Iterator[Callable[[], Fetched]]:
         """Gives the `fetch` of one pass. Processes start only once there is something to read."""
         processes = self._loader.num_workers
         native.read_ahead(processes * (self._loader.prefetch_factor or 0), processes)
-        self._tasks.native = native
+        self._tasks.native, self._tasks.indices_of = native, indices_of
         results: Iterator[Any] | None = None
 
         def fetch() -> Fetched:

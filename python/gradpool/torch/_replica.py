@@ -14,10 +14,12 @@ from torch.nn.parameter import is_lazy
 from gradpool._arrays import Array, DType
 from gradpool._errors import InvalidArgumentError
 from gradpool.torch import _forms
+from gradpool.torch._base import Base
 from gradpool.torch._embedding import TableModule
 from gradpool.torch._extras import Extra, Extras
 from gradpool.torch._groups import ParamGroups
 from gradpool.torch._keys import join_key, owner_of, plain_key, stored_name
+from gradpool.torch._memos import without_memos
 from gradpool.torch._slot import Role, Slot
 from gradpool.torch._tensors import to_arrays
 
@@ -75,11 +77,16 @@ class Replica:
     """
 
     def __init__(
-        self, net: torch.nn.Module, param_groups: ParamGroups, stored: Mapping[str, Any] | None
+        self,
+        net: torch.nn.Module,
+        param_groups: ParamGroups,
+        stored: Mapping[str, Any] | None,
+        share_frozen: bool,
     ) -> None:
         """`stored` is the layout of the model, if that exists."""
         listed = {id(parameter) for group in param_groups for parameter in group["params"]}
         self.param_groups = param_groups
+        self.base = Base()
         self.tables = _tables_of(net, listed, stored["tables"] if stored else ())
         self._stored = stored["variables"] if stored else None
         self._slots: dict[str, Slot] = {}
@@ -88,7 +95,7 @@ class Replica:
         self._unfit: dict[str, Slot] = {}  # Those that now travel as extras.
         if stored:
             self._add_missing_buffers(net, stored)
-        self._add_modules(net, listed)
+        self._add_modules(net, listed, share_frozen)
         for i, group in enumerate(param_groups):
             for j, parameter in enumerate(group["params"]):
                 if id(parameter) not in self._names:
@@ -122,7 +129,7 @@ class Replica:
                 like = old if old is not None else next(net.parameters(), torch.zeros(0))
                 module._buffers[key] = _forms.zeros(form, like.device)
 
-    def _add_modules(self, net: torch.nn.Module, listed: set[int]) -> None:
+    def _add_modules(self, net: torch.nn.Module, listed: set[int], share_frozen: bool) -> None:
         """A tied tensor is one variable, under the first of its keys."""
         closeness: dict[str, int] = {}
         saved = {id(v): k for k, v in reversed(net.state_dict(keep_vars=True).items())}
@@ -141,6 +148,10 @@ class Replica:
                     if tensor is None or is_cache or is_anchor or tensor.is_quantized:
                         continue
                     path = join_key(prefix, attribute)
+                    if holder is module._parameters and not (share_frozen or tensor.requires_grad):
+                        self._names[id(tensor)] = key = plain_key(net, path)
+                        self.base.parameters[key] = tensor
+                        continue
                     if id(tensor) in self._names:
                         self._variables[plain_key(net, path)] = self._names[id(tensor)]
                         continue
@@ -184,6 +195,8 @@ class Replica:
 
     def _is_variable(self, key: str, value: Any) -> bool:
         name = self._variables.get(key)
+        if name is None and self.base.has_key(key):
+            return True
         if name is None and isinstance(value, torch.Tensor):
             slot = self._slots.get(name := self._names.get(id(value), ""))
             return (
@@ -215,6 +228,7 @@ class Replica:
     def receive_extras(
         self, news: Mapping[str, Extra], is_all: bool, offered: Mapping[str, Extra]
     ) -> None:
+        news = without_memos(news)
         names = {self._variables[key] for key in news if key in self._variables}
         self._make_extras(
             n for n in names - self._unfit.keys() if self._slots[n].role is not Role.TRAINED

@@ -4,6 +4,7 @@ import copy
 import math
 import weakref
 from collections.abc import Callable, Collection, Mapping
+from fractions import Fraction
 from typing import Any, Literal, NoReturn, TypeAlias, TypeVar
 
 from torch.optim import Optimizer
@@ -78,11 +79,13 @@ class _Attached:
         self,
         scheduler: LRScheduler,
         every: Every,
+        rate: Fraction | int,
         on_load: Callable[["_Attached"], None],
         now: Callable[[], Moment],
     ) -> None:
         self.scheduler = scheduler
         self.every = every
+        self._rate = rate
         self.first = self.position = position_of(scheduler)
         self._origin = copy.deepcopy(scheduler.state_dict())
         self.loaded: dict[int, dict[str, Any]] = {}  # By the position that a state has.
@@ -109,9 +112,12 @@ class _Attached:
         overrides = {"step": step, "load_state_dict": load_state_dict, "__reduce_ex__": refuse_copy}
         scheduler.__class__ = type(kind.__name__, (kind,), overrides)
 
+    def detach(self) -> None:
+        self.scheduler.__class__ = self._kind
+
     def step_at(self, position: int) -> int:
         """The global step that a position stands for, as far as that can be told."""
-        return 0 if self.every == "epoch" else position * self.every
+        return 0 if self.every == "epoch" else position * self.every // self._rate
 
     def rewind(self) -> None:
         self._kind.load_state_dict(self.scheduler, copy.deepcopy(self._origin))
@@ -119,7 +125,10 @@ class _Attached:
 
     def advance(self, step: int, epochs: int) -> bool:
         """Goes one position towards these, and returns whether it has moved."""
-        goal = epochs + self.epochs_before if self.every == "epoch" else step // self.every
+        if self.every == "epoch":
+            goal = math.floor(epochs * self._rate) + self.epochs_before
+        else:
+            goal = step * self._rate // self.every
         if self.position >= goal or self.position >= last_position(self.scheduler):
             return False
         mark_stepped(self.scheduler.optimizer)
@@ -154,7 +163,7 @@ class Schedulers:
         self._loaded: dict[int, list[dict[str, Any]]] = {}  # The groups' values, by their step.
         self._data: Collection[str] | None = None  # The datasets whose epochs count, or all.
         self._before_follow = 0  # How many epochs of any dataset were finished when it was chosen.
-        self._counts: Mapping[str, tuple[int, int, int]] = {}  # The job's, as last heard.
+        self._counts: Mapping[str, tuple[int, ...]] = {}  # The job's, as last heard.
         # The step of the optimizer's loaded state, and the epochs that it has finished by dataset.
         self._loaded_epochs: tuple[int, Mapping[str, int]] | None = None
         self._loading: dict[str, int] = {}  # The step of each part loaded since the last push.
@@ -173,6 +182,11 @@ class Schedulers:
         if "max_momentum" not in self._groups[0]:
             return ("lr",)
         return ("lr", "beta1", "momentum")
+
+    def watch(self, optimizer: Optimizer, is_expected: bool) -> None:
+        """For a framework's own wrapper. `is_expected` says that a scheduler will be attached."""
+        self._optimizers.append(weakref.ref(optimizer))
+        self._told_to_attach = is_expected
 
     def has_unattached(self) -> bool:
         steps = (getattr(optimizer(), "step", None) for optimizer in self._optimizers)
@@ -194,8 +208,17 @@ class Schedulers:
     def begin_pass(self) -> None:
         self._now = self._now._replace(passes=self._now.passes + 1)
 
-    def add(self, scheduler: LRScheduler, every: Every, on_load: Callable[[int], None]) -> None:
-        """`on_load` hears of the step that its state is of, now and later, and must `resume`."""
+    def add(
+        self,
+        scheduler: LRScheduler,
+        every: Every,
+        on_load: Callable[[int], None],
+        rate: Fraction | int = 1,
+    ) -> None:
+        """`on_load` hears of the step that its state is of, now and later, and must `resume`.
+
+        rate: How far the scheduler moves for each `every`.
+        """
         if isinstance(scheduler, ReduceLROnPlateau):
             raise InvalidArgumentError(
                 "ReduceLROnPlateau follows a metric and not the global step, so it cannot be "
@@ -217,8 +240,13 @@ class Schedulers:
         def loaded(attached: _Attached) -> None:
             on_load(attached.step_at(position_of(scheduler)))
 
-        self._attached.append(_Attached(scheduler, every, loaded, lambda: self._now))
+        self._attached.append(_Attached(scheduler, every, rate, loaded, lambda: self._now))
         loaded(self._attached[-1])
+
+    def detach(self) -> None:
+        """The schedulers stay where they are, and their own `step` moves them again."""
+        while self._attached:
+            self._attached.pop().detach()
 
     def follow(self, data: Collection[str]) -> None:
         """From now on, and in what has been heard so far, only these datasets' epochs count."""
@@ -263,9 +291,7 @@ class Schedulers:
         if "optimizer" in self._loading:
             self._loaded = {max(self._loading.values()): v for v in self._loaded.values()}
 
-    def note_epochs(
-        self, counts: Mapping[str, tuple[int, int, int]], step: int, is_reset: bool
-    ) -> None:
+    def note_epochs(self, counts: Mapping[str, tuple[int, ...]], step: int, is_reset: bool) -> None:
         """`counts` are those of a result at `step`."""
         self._counts = counts
         finished = sum(count[0] for count in self._followed(counts))

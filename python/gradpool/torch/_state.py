@@ -13,6 +13,7 @@ from gradpool._arrays import Array, as_array
 from gradpool._described import SGD, SparseAdam
 from gradpool._errors import InvalidArgumentError
 from gradpool._model import Model
+from gradpool._results import EpochCount
 from gradpool.torch._forms import from_stored, to_stored
 from gradpool.torch._keys import stored_name
 from gradpool.torch._tensors import to_tensor
@@ -32,6 +33,15 @@ def to_arrays(tree: Any) -> Any:
     return map_leaves(
         lambda leaf: as_array("a state", leaf) if torch.is_tensor(leaf) else leaf, tree
     )
+
+
+def load_in_place(optimizer: torch.optim.Optimizer, state: dict[str, Any]) -> None:
+    """PyTorch gives it new groups, which its wrappers and schedulers would not know."""
+    groups = optimizer.param_groups
+    optimizer.load_state_dict(state)
+    for group, loaded in zip(groups, optimizer.param_groups, strict=True):
+        group.update(loaded)
+    optimizer.param_groups = groups
 
 
 def to_pytorch(
@@ -89,12 +99,16 @@ def with_extras(saved: dict[str, Any], extras: Mapping[str, Any]) -> dict[str, A
     return saved
 
 
-def epochs_in(data: Mapping[str, Any]) -> dict[str, int]:
-    """How many epochs a ledger has finished, by dataset."""
-    return {
-        name: sum(end - begin for begin, end in one["epochs"]) - len({s[0] for s in one["lacking"]})
-        for name, one in data.items()
-    }
+def counts_in(data: Mapping[str, Any]) -> dict[str, EpochCount]:
+    """How far a saved ledger has got, by dataset."""
+    counts = {}
+    for name, one in data.items():
+        unfinished = len({epoch for epoch, _, _ in one["lacking"]})
+        finished = sum(end - begin for begin, end in one["epochs"]) - unfinished
+        spans = () if one["dataset"].get("is_stream") else one["lacking"]
+        lacking = sum(end - begin for _, begin, end in spans)
+        counts[name] = EpochCount(finished, one["finished_at"], unfinished, lacking)
+    return counts
 
 
 def step_of(saved: Mapping[str, Any], default: int) -> int:

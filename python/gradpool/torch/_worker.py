@@ -14,9 +14,10 @@ from gradpool._errors import InvalidArgumentError, NotFoundError, WrongTypeError
 from gradpool._model import Model
 from gradpool._results import Bookmark
 from gradpool.torch import _gradients
+from gradpool.torch._frameworks import refuse_plain_frameworks
 
 # Seconds for which the first step waits for one of $WORLD_SIZE workers that has not connected.
-_START_WAIT = 10
+START_WAIT = 10
 
 _open: "weakref.WeakSet[Worker]" = weakref.WeakSet()
 _open_lock = threading.Lock()
@@ -86,6 +87,7 @@ class Worker(torch.optim.Optimizer):
         """`options` are those of gradpool.connect. Returns the model, if it exists."""
         if not isinstance(net, torch.nn.Module):
             raise _check.wrong_type("net", net, "a torch.nn.Module")
+        refuse_plain_frameworks()
         given = {option for option, value in options.items() if value is not None}
         if client is not None and given & {"address", "worker", "timeout"}:
             raise InvalidArgumentError("a client has its own address, worker and timeout")
@@ -105,7 +107,7 @@ class Worker(torch.optim.Optimizer):
             # A worker that joins late may have been started with another $WORLD_SIZE.
             start = stored.info().settings if stored else {"start_quorum": world_size()}
             settings["start_quorum"] = start["start_quorum"]
-            settings.setdefault("start_wait", start.get("start_wait", _START_WAIT))
+            settings.setdefault("start_wait", start.get("start_wait", START_WAIT))
 
     def _set_open(self, is_open: bool) -> bool:
         """Returns whether it was."""
@@ -113,6 +115,10 @@ class Worker(torch.optim.Optimizer):
             was_open = self in _open
             _open.add(self) if is_open else _open.discard(self)
         return was_open
+
+    def _check_caller(self) -> None:
+        if not self._job.steps_taken:
+            refuse_plain_frameworks()
 
     def _unscale(self) -> bool:
         """Does a GradScaler's part of a step. False if the gradients have overflowed."""
