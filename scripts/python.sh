@@ -5,19 +5,21 @@ VENV=$PWD/build/venv
 
 # Once it exists, every build in build/ includes the package, which it imports from there.
 install_python_environment() {
-  local requirements=tests/python/requirements.txt
-  if cmp -s "$requirements" "$VENV/requirements.txt"; then return; fi
+  local requirements
+  requirements=$(cat tests/python/{,framework-}requirements.txt)
+  if cmp -s - "$VENV/requirements.txt" <<<"$requirements"; then return; fi
   if ! "$VENV/bin/python" -c 'import torch' 2>/dev/null; then
     echo "Installing PyTorch into build/venv" >&2
     rm -rf "$VENV"
     install_torch_from_conda_forge || install_torch_from_pypi
   fi
-  install_into_python_environment -r "$requirements"
+  install_into_python_environment -r tests/python/requirements.txt \
+    -r tests/python/framework-requirements.txt
   local site
   site=$("$VENV/bin/python" -c 'import site; print(site.getsitepackages()[0])')
   realpath --canonicalize-missing --relative-to="$site" build/python >"$site/gradpool.pth"
   ln -sf ../../bin/gradpool "$VENV/bin/gradpool"
-  cp "$requirements" "$VENV/requirements.txt"
+  echo "$requirements" >"$VENV/requirements.txt"
 }
 
 install_into_python_environment() {

@@ -26,7 +26,6 @@ elif ! { docker compose version || command -v docker-compose; } &>/dev/null; the
   install_packages docker-compose
 fi
 if $full; then install_packages qemu-user; fi
-if $full; then install_into_python_environment transformers; fi
 build
 
 ctest --test-dir build --parallel "$JOBS" --output-on-failure --no-tests=error "${selection[@]}"

@@ -93,11 +93,14 @@ __all__ = [
 __all__ += _described.__all__
 
 if TYPE_CHECKING:
+    from gradpool import accelerate as accelerate
+    from gradpool import lightning as lightning
     from gradpool import torch as torch
+    from gradpool import transformers as transformers
 else:
 
     def __getattr__(name):
-        """Imports gradpool.torch at its first use, so that the rest needs no PyTorch."""
-        if name == "torch":
-            return importlib.import_module("gradpool.torch")
+        """Imports what needs PyTorch at its first use, so that the rest does without."""
+        if name in ("accelerate", "lightning", "torch", "transformers"):
+            return importlib.import_module(f"gradpool.{name}")
         raise AttributeError(f"module 'gradpool' has no attribute {name!r}")

@@ -1,8 +1,10 @@
 """What gradpool raises and warns."""
 
+import contextlib
 import logging
 import sys
 import warnings
+from collections.abc import Iterator
 from types import FrameType
 
 
@@ -64,6 +66,17 @@ def error_for(code: str, message: str) -> Error:
     error = _KINDS.get(code, Error)(message)
     error.code = code
     return error
+
+
+@contextlib.contextmanager
+def needing_extra(extra: str) -> Iterator[None]:
+    """For around the imports of an optional part."""
+    try:
+        yield
+    except ModuleNotFoundError as error:
+        raise ModuleNotFoundError(
+            f"gradpool.{extra} needs {error.name}: pip install 'gradpool[{extra}]'", name=error.name
+        ) from error
 
 
 def warn(message: str) -> None:

@@ -1,5 +1,6 @@
 """Fixtures. Each test has a server of its own, which $GRADPOOL_ADDRESS names."""
 
+import os
 import subprocess
 from collections.abc import Callable, Iterator
 
@@ -62,3 +63,14 @@ def cluster(request, tmp_path, monkeypatch):
     monkeypatch.delenv("WORLD_SIZE", raising=False)
     yield cluster
     cluster.close()
+
+
+@pytest.fixture
+def crew(request, server, tmp_path, monkeypatch):
+    from frameworks import Crew
+
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setenv("PYTHONPATH", str(request.path.parent), prepend=os.pathsep)
+    crew = Crew(tmp_path, request.module.__name__)
+    yield crew
+    crew.close()
