@@ -5,11 +5,16 @@ import os
 import re
 import socket
 import sys
+from functools import partial
 from statistics import mean
 
 import pytest
 
-from support import EXAMPLES, GRADPOOL, ROOT, run
+import gradpool
+
+from support import EXAMPLES, GRADPOOL, ROOT, run, wait_until
+
+LONG = 1200  # Seconds.
 
 
 def torchrun(workers, *script, **options):
@@ -61,6 +66,59 @@ def test_the_recommender_beats_the_mean_rating():
 def test_federated_averaging_learns_fashion_mnist():
     output = run(sys.executable, EXAMPLES / "federated.py", "--rounds=10")
     assert figures("test accuracy", output)[-1] > 0.75
+
+
+def lora(*options):
+    return sys.executable, "-u", EXAMPLES / "lora.py", *options
+
+
+def lora_with_a_worker_killed(spawn, folder, *options):
+    """What three workers print, of which one is killed after ten steps and replaced."""
+    with gradpool.Server() as server:
+        variables = {"GRADPOOL_ADDRESS": server.address, "WORLD_SIZE": "3", "OMP_NUM_THREADS": "1"}
+        start = partial(spawn, *lora(*options), cwd=folder, env=os.environ | variables)
+        victim, *others = start(), start(), start()
+        client = gradpool.connect(server.address)
+        wait_until(lambda: any(model.step >= 10 for model in client.info().models), LONG)
+        victim.kill()
+        others.append(start())
+        output = "".join(worker.communicate(timeout=LONG)[0] for worker in others)
+        assert [worker.returncode for worker in others] == [0] * 3
+        return output
+
+
+def held_out_loss(output):
+    (loss,) = figures("'eval_loss':", output.replace(": '", ": "))
+    return loss
+
+
+def assert_lora_ends_as_the_plain_trainer(spawn, folder, *options):
+    import peft  # It takes seconds.
+
+    plain = run(
+        *lora("--plain", "--batch-size=12", "--output=plain", *options), cwd=folder, timeout=LONG
+    )
+    ours = lora_with_a_worker_killed(spawn, folder, *options)
+    print("held-out losses:", held_out_loss(plain), held_out_loss(ours))
+    assert held_out_loss(ours) == pytest.approx(held_out_loss(plain), rel=0.01)
+    opened = peft.AutoPeftModelForCausalLM.from_pretrained(folder / "wordnet-lora")
+    trained = [value for key, value in opened.named_parameters() if "lora_B" in key]
+    assert trained and all(value.any() for value in trained)
+
+
+def test_lora_on_a_tiny_model_ends_as_the_plain_trainer(spawn, tmp_path):
+    import transformers
+
+    transformers.ByT5Tokenizer().save_pretrained(tmp_path / "tiny")
+    sizes = {"vocab_size": 384, "n_positions": 32, "n_embd": 16, "n_layer": 1, "n_head": 2}
+    config = transformers.GPT2Config(**sizes, bos_token_id=1, eos_token_id=1)
+    transformers.GPT2LMHeadModel(config).save_pretrained(tmp_path / "tiny")
+    assert_lora_ends_as_the_plain_trainer(spawn, tmp_path, f"--model={tmp_path / 'tiny'}")
+
+
+@pytest.mark.full
+def test_lora_on_distilgpt2_ends_as_the_plain_trainer(spawn, tmp_path):
+    assert_lora_ends_as_the_plain_trainer(spawn, tmp_path)
 
 
 @pytest.mark.full
