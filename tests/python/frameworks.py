@@ -1,5 +1,7 @@
 """What the tests of the front ends share: whole jobs, with each worker in a process of its own."""
 
+import atexit
+import gc
 import json
 import multiprocessing
 import os
@@ -11,6 +13,7 @@ from pathlib import Path
 import torch
 
 import gradpool
+from gradpool.torch._worker import open_optimizers
 
 from support import PATIENCE, wait_until
 
@@ -59,6 +62,9 @@ class Crew:
         for process in self._processes:
             process.kill()
             process.join()
+        for optimizer in open_optimizers():  # Of scripts that ran in the test's own process.
+            optimizer.close()
+        gc.collect()
 
 
 def _work(work, variables, folder, options):
@@ -69,6 +75,7 @@ def _work(work, variables, folder, options):
     warnings.simplefilter("error", gradpool.GradpoolWarning)
     warnings.filterwarnings("ignore", ".*(stale|waiting|joins them|identical)")
     Path(f"result-{rank()}").write_bytes(pickle.dumps(work(**options)))
+    atexit._run_exitfuncs()  # A script's exit does, and multiprocessing's does not.
 
 
 def rank():
@@ -99,14 +106,6 @@ def die_if_first(kind):
     if not read_events(".", kind):
         note(kind, None)
         die()
-
-
-def joined_batches(crew):
-    """The samples of each step, from events ("batch", [step, samples])."""
-    steps = {}
-    for step, samples in crew.events("batch"):
-        steps.setdefault(step, []).extend(samples)
-    return [steps[step] for step in sorted(steps)]
 
 
 def weights_of(net):

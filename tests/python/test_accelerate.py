@@ -1,10 +1,12 @@
 """gradpool.accelerate, against the plain Accelerator."""
 
 import math
+import random
 from pathlib import Path
 
 import accelerate
 import pytest
+import safetensors.torch
 import torch
 from accelerate.state import AcceleratorState, GradientState
 from torch.utils.data import DataLoader, WeightedRandomSampler
@@ -166,6 +168,95 @@ def die_with_the_last_batch():
 def test_the_last_epoch_is_finished_if_a_worker_dies_with_its_last_batches(crew):
     (counts,) = crew.run(die_with_the_last_batch, 2, killed=[1])
     assert 0 not in counts
+
+
+def save_each_epoch():
+    accelerator, net, optimizer, loader = counting({}, 4)
+    for epoch in range(3):
+        for batch in loader:
+            if rank() == 0 and accelerator.global_step == 9:
+                die()
+            count(accelerator, net, optimizer, batch)
+        assert len(batch) == 1  # Scripts use what their loop has left.
+        accelerator.save_state(f"epoch-{epoch}")
+        if accelerator.is_main_process:
+            note("main", epoch)
+
+
+def test_a_late_worker_leaves_the_files_of_earlier_epochs_alone(crew):
+    crew.start(save_each_epoch, 1).join()
+    crew.start(save_each_epoch, 1)
+    crew.results(killed=[0])
+    for epoch in range(3):
+        saved = safetensors.torch.load_file(f"epoch-{epoch}/model.safetensors")
+        assert saved["weight"].flatten().tolist() == [epoch + 1] * 4
+    assert crew.events("main") == [0, 1, 2]
+
+
+@pytest.mark.parametrize("pool", [{}, LOCAL], ids=["server", "local"])
+def test_a_loop_that_counts_its_own_steps_ends_with_the_data_when_workers_are_missing(crew, pool):
+    accelerator, net, optimizer, loader = counting({"start_quorum": 2, "start_wait": 0, **pool}, 12)
+    completed = 0
+    for _ in range(2):
+        for batch in loader:
+            count(accelerator, net, optimizer, batch)
+            completed += accelerator.sync_gradients
+    assert completed == 2 * len(loader) == accelerator.global_step == 12
+    assert counts_of(net) == [2] * 12
+
+
+class Shuffler:
+    """Its order depends on how often it has been asked."""
+
+    def __init__(self):
+        self.chance = random.Random(0)
+
+    def __iter__(self):
+        return iter(self.chance.sample(range(8), 8))
+
+    def __len__(self):
+        return 8
+
+
+def with_a_shuffler():
+    accelerator, net, optimizer, loader = counting({}, 8, DataLoader(range(8), sampler=Shuffler()))
+    for _ in range(4):
+        for batch in loader:
+            if rank() == 0 and accelerator.global_step == 20:
+                die()
+            count(accelerator, net, optimizer, batch)
+    return counts_of(net)
+
+
+def test_a_sampler_with_a_generator_of_its_own_is_the_same_on_a_late_worker(crew):
+    crew.start(with_a_shuffler, 1).join()
+    crew.start(with_a_shuffler, 1)
+    assert crew.results(killed=[0]) == [[4] * 8]
+
+
+def paced(pool, steps_scheduler, every=1):
+    """It accumulates by hand over `every` batches."""
+    accelerator, net = accelerator_for(pool), mlp(dtype=torch.float32)
+    optimizer = torch.optim.SGD(net.parameters(), 0.1)
+    scheduler = torch.optim.lr_scheduler.ExponentialLR(optimizer, 0.8)
+    loader = DataLoader(regression_data(24))
+    net, optimizer, loader, scheduler = accelerator.prepare(net, optimizer, loader, scheduler)
+    for i, (_, x, y) in enumerate(loader, 1):
+        accelerator.backward((net(x) - y).square().mean() / every)
+        if i % every == 0:
+            optimizer.step()
+            optimizer.zero_grad()
+            if steps_scheduler(i):
+                scheduler.step()
+    return weights_of(net)
+
+
+@pytest.mark.parametrize("pool", [{}, LOCAL], ids=["server", "local"])
+def test_a_scheduler_keeps_the_pace_of_the_scripts_calls(crew, pool):
+    for name, options in {"a": (lambda i: i % 8 == 0,), "b": (lambda i: True, 3)}.items():
+        assert_close(paced(pool | {"name": name}, *options), paced(PLAIN, *options))
+    with fails("FAILED_PRECONDITION", "steady pace"):
+        paced(pool, lambda i: i < 4)
 
 
 def weighted():

@@ -7,7 +7,11 @@ from pathlib import Path
 import lightning
 import pytest
 import torch
-from lightning.pytorch.callbacks import EarlyStopping, ModelCheckpoint
+from lightning.pytorch.callbacks import (
+    EarlyStopping,
+    GradientAccumulationScheduler,
+    ModelCheckpoint,
+)
 from lightning.pytorch.loggers import CSVLogger
 from lightning.pytorch.plugins import MixedPrecision
 from lightning.pytorch.utilities import rank_zero_only
@@ -71,6 +75,16 @@ class ByHand(Regression):
         self.clip_gradients(optimizer, 1.0)
         optimizer.step()
         self.lr_schedulers().step()
+
+
+class AccumulatesByHand(ByHand):
+    def training_step(self, batch, batch_idx):
+        self.manual_backward(Regression.training_step(self, batch) / 2)
+        if batch_idx % 2:
+            self.optimizers().step()
+            self.optimizers().zero_grad()
+        if self.trainer.is_last_batch:
+            self.lr_schedulers().step()
 
 
 def trainer_for(pool, **options):
@@ -166,6 +180,10 @@ def test_early_stopping_and_the_best_model_are_those_of_one_device(crew):
     for weights, *rest in crew.run(stop_early, 2, pool={}, batch_size=2):
         assert_close(weights, expected)
         assert rest == [epochs, best]
+    assert crew.run(stop_early, 1, pool={}, batch_size=2)[0][1:] == (
+        epochs,
+        best,
+    )  # It is too late.
     assert list(Path("best").resolve().iterdir()) == [Path(best)]
 
 
@@ -220,6 +238,59 @@ def test_counted_and_once_when_the_main_worker_is_killed_and_replaced(crew, pool
     steps = [int(row["step"]) for row in rows if row["sum"]]
     assert steps[:3] == [0, 1, 2] and steps[-1] >= 33
     assert pool or steps == sorted(set(steps))
+
+
+@pytest.mark.parametrize("pool", [{}, LOCAL], ids=["server", "local"])
+def test_accumulating_and_ending_an_epoch_by_hand(crew, pool):
+    modules = AccumulatesByHand(), AccumulatesByHand()
+    for module, options in zip(modules, (pool, PLAIN), strict=True):
+        module.interval = "epoch"
+        trainer_for(options).fit(module, DataLoader(regression_data(8)))
+    assert_close(*map(weights_of, modules))
+
+
+class SumsUp(Counter):
+    def on_fit_start(self):
+        rank_zero_only(note)("start", None)
+
+    def on_train_epoch_start(self):
+        self.seen = []
+
+    def training_step(self, batch):
+        if self.global_step == 4:
+            die_if_first("killed")
+        self.seen.append(batch)
+        return super().training_step(batch)
+
+    def on_train_epoch_end(self):
+        note("epoch", len(torch.cat(self.seen)))
+
+
+def sum_up():
+    trainer_for({}).fit(SumsUp(4), DataLoader(range(4)))
+
+
+def test_epoch_hooks_are_left_out_on_a_worker_that_had_no_batch(crew):
+    crew.start(sum_up, 1).join()
+    crew.start(sum_up, 1)
+    crew.results(killed=[0])
+    assert (crew.events("epoch"), crew.events("start")) == ([4, 4, 4], [None])
+
+
+def test_a_stop_is_followed_by_a_validation(crew):
+    class Stops(Regression):
+        def on_train_batch_end(self, *_):
+            self.trainer.should_stop = self.global_step == 3
+
+    for pool in (PLAIN, {}):
+        trainer_for(pool).fit(Stops(), *(DataLoader(regression_data(8)) for _ in range(2)))
+    assert crew.events("validate") == [3, 3]
+
+
+def test_a_callback_that_changes_the_plan_is_refused(crew):
+    callbacks = [GradientAccumulationScheduler({0: 4})]
+    with fails("INVALID_ARGUMENT", "GradientAccumulationScheduler"):
+        trainer_for({}, callbacks=callbacks).fit(Counter(4), DataLoader(range(4)))
 
 
 def stream():

@@ -12,6 +12,7 @@ import transformers
 
 import gradpool
 import gradpool.torch
+from gradpool._frontend.order import Sampled
 from gradpool.transformers import Trainer
 
 from frameworks import (
@@ -322,15 +323,95 @@ def test_workers_that_differ_in_their_data_are_told(crew):
         train({}, data_seed=3)
 
 
-def test_a_job_that_has_ended_says_so_and_a_second_training_is_a_new_job(crew, caplog):
+def test_a_second_training_is_a_new_job_and_a_second_trainer_needs_a_name(crew):
     trainer = counting({}, 4)
     trainer.train()
     trainer.train()
     assert trainer.model.counts.tolist() == [4] * 4
-    rerun = counting({}, 4)
-    rerun.train()
-    assert rerun.model.counts.tolist() == [2] * 4
-    assert "has ended at step 8" in caplog.text
+    with fails("FAILED_PRECONDITION", "has ended at step 8, earlier in this script"):
+        counting({}, 4).train()
+
+
+def write_results():
+    trainer = counting({}, 4, save_strategy="steps", save_steps=4, logging_steps=2)
+    metrics = trainer.train(transformers.trainer_utils.get_last_checkpoint("out")).metrics
+    trainer.save_metrics("train", metrics)
+    trainer.save_state()
+    trainer.save_model()
+    return [entry["step"] for entry in trainer.state.log_history]
+
+
+def test_a_worker_that_comes_after_the_end_writes_nothing(crew):
+    def times():
+        return {path: path.stat().st_mtime_ns for path in Path("out").rglob("*")}
+
+    Path("out").mkdir()
+    assert crew.run(write_results, 1) == [[2, 4, 6, 8, 8]]
+    before = times()
+    assert crew.run(write_results, 1) == [[2, 4, 6, 8, 8]]
+    assert times() == before and Path("out/train_results.json") in before
+
+
+def test_a_job_that_has_ended_says_so(crew, caplog):
+    (weights, _), *_ = crew.run(train, 1, pool={})
+    assert_close(train({})[0], weights)
+    assert "has ended at step 22" in caplog.text
+
+
+class Sized(Range):
+    def __len__(self):
+        return self.size
+
+
+def test_an_iterable_dataset_with_a_length_goes_by_epochs_when_workers_are_missing(crew):
+    pool = {"start_quorum": 2, "start_wait": 0}
+    trainer = counting(pool, 9, Sized(9, as_sample))
+    trainer.train()
+    assert (trainer.model.counts.tolist(), trainer.state.global_step) == ([2] * 9, 10)
+
+
+def test_an_epoch_cannot_be_cut_short(crew):
+    class Cuts(transformers.TrainerCallback):
+        def on_step_end(self, args, state, control, **_):
+            control.should_epoch_stop = True
+
+    with fails("INVALID_ARGUMENT", "should_epoch_stop cannot end one"):
+        counting({}, 4, None, [Cuts()]).train()
+
+
+def keep_the_best(is_slow_to_join):
+    """The best metric is the first, at step 2."""
+
+    class Paces(transformers.TrainerCallback):
+        def on_step_begin(self, args, state, control, **_):
+            if state.global_step in (1, 5):
+                note(f"at {state.global_step}", None)
+                wait_for_event("joining" if state.global_step == 1 else "joined")
+
+        def on_train_begin(self, args, state, control, **_):
+            if is_slow_to_join:
+                note("joined", None)
+
+    def checksum(order, plain=Sampled.checksum):
+        note("joining", None)
+        wait_for_event("at 5")
+        return plain(order)
+
+    if is_slow_to_join:
+        Sampled.checksum = checksum
+    options = {"eval_strategy": "steps", "eval_steps": 2, "save_strategy": "steps", "save_steps": 2}
+    options |= {"metric_for_best_model": "loss", "greater_is_better": True, "num_train_epochs": 4}
+    extra = {"eval_dataset": [as_sample(i) for i in range(4)]}
+    trainer = counting({}, 4, None, [Paces()], extra=extra, **options)
+    trainer.train()
+    return trainer.state.best_global_step
+
+
+def test_a_worker_that_is_slow_to_join_does_not_wipe_the_best_metric(crew):
+    crew.start(keep_the_best, 1, is_slow_to_join=False)
+    wait_for_event("at 1")
+    crew.start(keep_the_best, 1, is_slow_to_join=True)
+    assert crew.results() == [2, 2]
 
 
 def test_a_misspelt_option_is_refused_at_once(crew):

@@ -4,6 +4,7 @@ import contextlib
 import functools
 import os
 import tempfile
+import zlib
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
@@ -19,6 +20,10 @@ _OF_LAUNCHERS = (
     "OMPI_COMM_WORLD_SIZE",
     "MV2_COMM_WORLD_SIZE",
 )
+
+
+def launched_rank() -> int:
+    return int(os.environ.get("RANK") or 0)
 
 
 def local_rank() -> int:
@@ -41,6 +46,7 @@ def launcher_hidden() -> Iterator[None]:
         os.environ.update(hidden)
 
 
+@functools.cache
 def keep_accelerate_alone() -> None:
     """For a front end's import, since TrainingArguments would start a group before any of ours."""
     from accelerate import PartialState
@@ -53,8 +59,7 @@ def keep_accelerate_alone() -> None:
         with launcher_hidden() if is_worker else contextlib.nullcontext():
             start(state, *arguments, **options)
 
-    if not hasattr(start, "__wrapped__"):
-        PartialState.__init__ = start_alone
+    PartialState.__init__ = start_alone
 
 
 def leave_accelerates_group() -> None:
@@ -68,4 +73,6 @@ def leave_accelerates_group() -> None:
 
 def machine_lock() -> FileLock:
     """For what a machine's first process did while the others waited, such as a download."""
-    return FileLock(Path(tempfile.gettempdir(), f"gradpool-{os.getuid()}.lock"), is_singleton=True)
+    job = zlib.crc32(os.fsencode(os.environ.get("GRADPOOL_ADDRESS", "") + os.getcwd()))
+    path = Path(tempfile.gettempdir(), f"gradpool-{os.getuid()}-{job:x}.lock")
+    return FileLock(path, is_singleton=True)

@@ -7,7 +7,7 @@ from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import Any
 
-from gradpool._frontend.alone import machine_lock
+from gradpool._frontend.alone import local_rank, machine_lock
 from gradpool._frontend.main_worker import MainWorker, Throttle
 from gradpool._frontend.members import Member
 from gradpool._task import Task
@@ -27,24 +27,29 @@ class Hooks:
 
 
 class Duties:
-    """Until `begin`, a worker knows of no others and does everything itself."""
+    """Until `begin`, a worker knows of no others, and its launcher says whether it is rank 0."""
 
     def __init__(self, hooks: Hooks) -> None:
         self.is_main = False  # When last asked.
         self.is_acting = False  # In a task that this worker has won.
+        # For a script with its own loop, between two passes: the epoch that has just ended, and
+        # whether the job had gone beyond that before this worker came.
+        self.ended_epoch: int | None = None
+        self.is_catching_up = False
         self._hooks = hooks
         self._member: Member | None = None
         self._saves: Counter[str] = Counter()
         self._polls = Throttle()
         self._pushes_in_step = 0
 
-    def begin(self, member: Member, memos: Memos) -> None:
+    def begin(self, member: Member, memos: Memos, has_loaded: bool) -> None:
         """Also for after a load."""
         if self._member is None:
             self._main = MainWorker(member.worker.model, memos, lambda: member.held)
         self._member, self._memos = member, memos
-        stored = memos.get(_MEMORY)
-        if stored and stored["position"] > member.position:  # A load has undone it.
+        stored = memos.get(_MEMORY) if has_loaded else None
+        is_from_before = stored is not None and stored["incarnation"] != member.held[0]
+        if stored and is_from_before and stored["position"] > member.position:  # And so undone.
             self.remember()
         self._recall()
 
@@ -58,8 +63,8 @@ class Duties:
     def is_rank_zero(self, asks: bool = True) -> bool:
         """For scripts that guard their logs and files so. Unless it `asks`, it makes no call."""
         if self.is_acting or self._member is None:
-            return True
-        return self.check_main() if asks else self.is_main
+            return self.is_acting or local_rank() == 0
+        return not self.is_catching_up and (self.check_main() if asks else self.is_main)
 
     def poll(self, at_once: bool = False) -> None:
         """For each step. Now and then it hears of a decision to stop, and who is main."""
@@ -76,7 +81,8 @@ class Duties:
 
     def remember(self) -> None:
         if self._member is not None and (memory := self._hooks.remember()) is not None:
-            self._memos.put(_MEMORY, {"position": self._member.position, "memory": memory})
+            at = {"incarnation": self._member.held[0], "position": self._member.position}
+            self._memos.put(_MEMORY, {**at, "memory": memory})
 
     @contextlib.contextmanager
     def _acting(self, is_acting: bool) -> Iterator[None]:
@@ -116,12 +122,15 @@ class Duties:
             with machine_lock(), self._acting(True):
                 yield True
             return
+        if self.is_catching_up:  # It has not the weights that the script means.
+            yield False
+            return
         member.settle()
-        place = f"{path} at {member.held[1]}"
+        epoch = self.ended_epoch
+        place = f"{path} at {member.held[1]}" if epoch is None else f"{path} after epoch {epoch}"
         self._saves[place] += 1
         with self.once(f"save {self._saves[place]} of {place}") as is_mine, machine_lock():
-            # It may have been saved on another machine, or by an earlier run of the script.
-            is_missing = bool(sign) and not os.path.exists(os.path.join(path, sign))
-            saves = is_mine or is_missing or (self.is_main and not member.has_stepped)
+            # It may have been saved on another machine, or deleted since an earlier run.
+            saves = is_mine or (bool(sign) and not os.path.exists(os.path.join(path, sign)))
             with self._acting(saves):
                 yield saves

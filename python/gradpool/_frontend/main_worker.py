@@ -4,6 +4,7 @@ import atexit
 import contextlib
 import sys
 import time
+import weakref
 from collections.abc import Callable, Iterator
 
 from gradpool._errors import Error
@@ -18,6 +19,14 @@ _POLL_SECONDS = 0.01
 _LAST_STEP = "main worker's last step"
 
 
+def _retire(model: Model, memos: Memos) -> None:
+    """After a script that has ended well, only a worker that trains on takes over."""
+    if not hasattr(sys, "last_value"):
+        with contextlib.suppress(Error):
+            step = model._pull([], None, timeout=PARTING_SECONDS).step
+            memos.put(_LAST_STEP, step, PARTING_SECONDS)
+
+
 class MainWorker:
     """One live worker is the main worker, and stays so while it lives.
 
@@ -26,10 +35,10 @@ class MainWorker:
     """
 
     def __init__(self, model: Model, memos: Memos, held: Callable[[], Bookmark]) -> None:
+        self._model = model
         self._native, self._memos, self._held = model._native, memos, held
-        self._joined_at = held()[:2]
         self.is_mine = False  # When last asked.
-        atexit.register(self._retire)
+        self._retire: Callable[[], object] | None = None
 
     def _key(self) -> str:
         # A state that the main worker saves has its task as done, so a load needs another.
@@ -39,15 +48,14 @@ class MainWorker:
         """Becomes the main worker if there is none."""
         was_mine = self.is_mine
         self.is_mine = self._native.begin_task(self._key(), False, self._held(), None)[0]
-        # A worker that is only a little slower to end must not end the job a second time.
-        if self.is_mine and not was_mine and self._is_over():
+        # A worker that is slower to end, or comes too late, must not end the job a second time.
+        if self.is_mine and not was_mine and self._memos.get(_LAST_STEP) == self._held()[1]:
             self._native.abandon_task(self._key(), None)
             self.is_mine = False
+        if self.is_mine and self._retire is None:
+            self._retire = weakref.finalize(self, _retire, self._model, self._memos)
+            atexit.register(self._retire)  # So that it comes before the client is closed.
         return self.is_mine
-
-    def _is_over(self) -> bool:
-        step = self._held()[:2]
-        return step != self._joined_at and self._memos.get(_LAST_STEP) == step
 
     def defer(self, key: str) -> None:
         """Returns once this worker may try for the task, or it is done."""
@@ -57,12 +65,6 @@ class MainWorker:
                 return
             self._native.abandon_task(key, None)
             time.sleep(_POLL_SECONDS)
-
-    def _retire(self) -> None:
-        """After a script that has ended well, only a worker that trains on takes over."""
-        if self.is_mine and not hasattr(sys, "last_value"):
-            with contextlib.suppress(Error):
-                self._memos.put(_LAST_STEP, self._held()[:2], PARTING_SECONDS)
 
 
 class Throttle:

@@ -32,10 +32,6 @@ class Member(abc.ABC):
         return self.worker._job.held
 
     @property
-    def has_stepped(self) -> bool:
-        return self.worker._job.steps_taken > 0
-
-    @property
     def position(self) -> int:
         return self.progress.position(self.step_count)
 

@@ -1,6 +1,7 @@
 """A worker's place in a job, as a framework's loop needs it."""
 
 import contextlib
+import dataclasses
 import functools
 import inspect
 import math
@@ -12,20 +13,21 @@ import torch
 from gradpool import _check
 from gradpool._client import Client, connect
 from gradpool._described import SETTING_CHECKS
-from gradpool._errors import InvalidArgumentError, NotFoundError, error_for
+from gradpool._errors import InvalidArgumentError, NotFoundError, error_for, notify
 from gradpool._frontend.duties import Duties, Hooks
 from gradpool._frontend.members import Closure, LocalSteps, Member, ServerSteps
 from gradpool._frontend.order import Sampled, Striped
 from gradpool._frontend.progress import Plan, Progress
 from gradpool._frontend.resuming import Loaded, Resumed
 from gradpool._frontend.share import Share, Window
-from gradpool._frontend.stand_ins import PooledOptimizer, Schedule
+from gradpool._frontend.stand_ins import PooledOptimizer, Schedule, Tally
 from gradpool._model import Model
 from gradpool.torch import DistributedOptimizer, LocalOptimizer, _gradients
 from gradpool.torch._memos import Memos
-from gradpool.torch._worker import START_WAIT, world_size
+from gradpool.torch._worker import START_WAIT, refuse_new_parameters, world_size
 
 _CONNECTION = ("address", "worker", "transport", "compression", "timeout")
+_closed_here: set[tuple[str, str]] = set()  # The jobs that this process has been through.
 
 
 def _checked(options: Any) -> dict[str, Any]:
@@ -49,6 +51,12 @@ def refuse_clipping(how: str) -> NoReturn:
     )
 
 
+def refuse_short_epoch(how: str) -> NoReturn:
+    raise InvalidArgumentError(
+        f"a job trains on all of each epoch, so {how} cannot end one. Limit the steps or the data"
+    )
+
+
 class Pool:
     """The framework makes and loads its objects as ever, and then the worker joins.
 
@@ -61,6 +69,7 @@ class Pool:
 
     def __init__(self, options: Any, hooks: Hooks, run: int = 1) -> None:
         self._options = _checked(options)
+        self._connection = {key: self._options.pop(key, None) for key in _CONNECTION}
         if run > 1:
             self._options["name"] += f"-{run}"
         self.name: str = self._options["name"]
@@ -70,7 +79,7 @@ class Pool:
         self.schedules: list[Schedule] = []
         self.has_joined = False
         self.resumed_at = self.resumed_epoch = 0  # Of the checkpoint that this worker has loaded.
-        self.steps_taken = 0
+        self.tally = Tally()
         # For the next step. With no weight, that of the samples in hand.
         self.weight: float | None = None
         self.metrics: dict[str, float] = {}
@@ -83,9 +92,8 @@ class Pool:
 
     @functools.cached_property
     def _client(self) -> Client:
-        given = {key: self._options.pop(key, None) for key in _CONNECTION}
-        client: Client | None = self._options.pop("client", None)
-        return client or connect(**given, default_timeout=given["timeout"])
+        client: Client | None = self._options.get("client")
+        return client or connect(**self._connection, default_timeout=self._connection["timeout"])
 
     def _stored(self) -> Model | None:
         try:
@@ -122,7 +130,7 @@ class Pool:
         plain = [optimizer.optimizer for optimizer in self.optimizers]
         if resumed is None and any(optimizer.state for optimizer in plain):
             resumed = Resumed(0, 0)
-        options = {"client": self._client, "share_frozen": not _is_peft(net), **self._options}
+        options = {"share_frozen": not _is_peft(net), **self._options, "client": self._client}
         if options.get("quorum", "live") == "live" and not self._stored():
             options = {"start_quorum": plan.workers, "start_wait": START_WAIT, **options}
         self._set_aside = functools.partial(
@@ -132,6 +140,7 @@ class Pool:
         self.plan, self.progress = plan, Progress(plan)
         kind = LocalSteps if self.is_local else ServerSteps
         self.member = kind(plain, net, self.progress, **options)
+        self._joined_sizes = self._group_sizes()
         self.has_joined, self.memos = True, Memos(self.member.worker.model)
         try:
             self._agree_on_plan(order)
@@ -164,7 +173,7 @@ class Pool:
         if loaded:
             order = self._share.order if self._share else None
             self.resumed_at, self.resumed_epoch = loaded.send(self.member, order)
-        self.duties.begin(self.member, self.memos)
+        self.duties.begin(self.member, self.memos, loaded is not None)
 
     def load_again(self, resumed: Resumed) -> None:
         """For a checkpoint that the framework has loaded after the worker had joined."""
@@ -188,8 +197,11 @@ class Pool:
 
     def note_call(self, schedule: Schedule, is_in_epoch: bool) -> None:
         """The script has called the scheduler's `step`, which tells what it counts."""
+        schedule.calls += self.has_joined
         if self.has_joined and not schedule.is_attached:
-            unit = 1 if is_in_epoch else "epoch"
+            # A job that goes by steps has one position for each, however many windows it had.
+            windows = self.tally.windows if self.progress.counts_batches else self.tally.steps
+            unit = max(1, windows) if is_in_epoch else "epoch"
             schedule.every = self.memos.first(self._unit_key(schedule), unit)
             self.attach(schedule)
 
@@ -197,6 +209,17 @@ class Pool:
         """The duties go on working, for what a script saves at its end."""
         if self.has_joined and self.member.is_open:
             self.member.close()
+            _closed_here.add((self._client.address, self.name))
+
+    def say_ended(self) -> None:
+        """For a worker that finds nothing left to train, as one that is very late does."""
+        fact = f"the job {self.name!r} has ended at step {self.position}"
+        if (self._client.address, self.name) in _closed_here and not self.resumed_at:
+            raise error_for(
+                "FAILED_PRECONDITION",
+                f"{fact}, earlier in this script. Give each of its trainings another name",
+            )
+        notify(f"{fact}, so nothing is left to train. A new job needs another name")
 
     def abandon(self) -> None:
         """After an error the weights may be half updated, and are not merged."""
@@ -221,7 +244,7 @@ class Pool:
         """
         is_late = self.position > self.resumed_at
         is_between_epochs = is_late and self.progress.epochs > 0 and not self.steps_in_epoch
-        return self.position - is_late, self.progress.epochs - is_between_epochs
+        return self.position - int(is_late), self.progress.epochs - int(is_between_epochs)
 
     def after_rollback(self, followed: int) -> int:
         """`followed`, unless the job has gone back. Local steps are guessed a little ahead."""
@@ -242,18 +265,38 @@ class Pool:
 
     def windows(self, epoch: int) -> Generator[Window, None, None]:
         assert self._share is not None
-        steps_before = self.steps_taken
+        self._check_unchanged()
+        steps_before = self.tally.steps
+        for schedule in self.schedules:
+            self.attach(schedule)
 
         def push_rest() -> None:
-            self._push_rest(has_trained=self.steps_taken > steps_before)
+            self._push_rest(has_trained=self.tally.steps > steps_before)
 
         with contextlib.closing(self._share.windows(epoch, push_rest)) as windows:
             for window in windows:
+                self._check_unchanged()
+                self.tally.windows += 1
                 yield window
                 self.member.finish_window()
         self.member.hear()
         if not self.member.step_count:
             raise InvalidArgumentError("the training DataLoader has no batches")
+
+    def _group_sizes(self) -> list[int]:
+        return [len(group["params"]) for one in self.optimizers for group in one.param_groups]
+
+    def _check_unchanged(self) -> None:
+        if self._group_sizes() != self._joined_sizes:
+            refuse_new_parameters()
+
+    def check_schedules(self, units: tuple[type, ...] = (int, str)) -> None:
+        """For before a step. `units` are the types of `every` that this loop's calls can tell."""
+        tally = self.tally
+        steps = tally.windows if self.progress.counts_batches else tally.steps + 1
+        for schedule in self.schedules:
+            if isinstance(schedule.every, units):
+                schedule.check_calls(dataclasses.replace(tally, windows=steps - 1))
 
     @property
     def _has_gradients(self) -> bool:
@@ -280,6 +323,11 @@ class Pool:
         return self._share is not None and not (self._share.sizes_in_hand or self._has_gradients)
 
     @property
+    def windows_in_hand(self) -> int:
+        """More than one if the script accumulates by hand."""
+        return len(self._share.sizes_in_hand) // self.plan.window if self._share else 0
+
+    @property
     def samples_in_hand(self) -> int:
         return sum(self._share.sizes_in_hand) if self._share else 0
 
@@ -291,15 +339,18 @@ class Pool:
     def step(self, optimizer: PooledOptimizer, closure: Closure = None) -> Any:
         weight = self._weight_in_hand() if self.weight is None else self.weight
         metrics, self.weight, self.metrics = self.metrics, None, {}
-        self.steps_taken += 1
+        if not self.tally.steps:
+            self.progress.step_windows = max(1, self.windows_in_hand)
+        self.tally.steps += 1
+        self.tally.skips += not weight
         return self.member.step(self.optimizers.index(optimizer), closure, weight, metrics)
 
     @contextlib.contextmanager
     def stepping(self, optimizer: PooledOptimizer) -> Iterator[None]:
         """For around a GradScaler's step, so that an overflow does not leave the others waiting."""
-        before = self.steps_taken
+        before = self.tally.steps
         yield
-        if self.steps_taken == before:
+        if self.tally.steps == before:
             self.weight = 0
             self.step(optimizer)
 

@@ -63,9 +63,10 @@ class Progress(Clock):
         self.counts: Counts = {}  # As last heard.
         self.unread: deque[Summary] = deque(maxlen=_STEPS_KEPT)  # Of the steps heard of.
         self.pushes_in_step = 0
+        self.step_windows = 1  # More if the script accumulates by hand.
         self._heard_at = 0
         self._positions: dict[int, int] = {}  # By step.
-        self._counts_batches = plan.is_by_epochs and plan.batches is not None
+        self.counts_batches = plan.is_by_epochs and plan.batches is not None
 
     def _planned_steps(self, counts: Counts) -> int:
         count = EpochCount(*counts.get(DATA, (0, 0, 0, 0)))
@@ -73,7 +74,7 @@ class Progress(Clock):
         return self.plan.steps_for(begun * (self.plan.batches or 0) - count.lacking)
 
     def position_of(self, step: int, counts: Counts) -> int:
-        return self._planned_steps(counts) if self._counts_batches else step
+        return self._planned_steps(counts) if self.counts_batches else step
 
     def hear(self, step: int, counts: Counts, result: Snapshot | None = None) -> None:
         is_new, self.counts, self._heard_at = step != self._heard_at, counts, step
@@ -87,10 +88,10 @@ class Progress(Clock):
             self.unread.append(Summary(result.metrics, result.weight, result.grad_norm))
 
     def position_at(self, step: int) -> int | None:
-        return self._positions.get(step) if self._counts_batches else step
+        return self._positions.get(step) if self.counts_batches else step
 
     def in_positions(self, counts: Counts) -> Counts:
-        if not self._counts_batches or DATA not in counts:
+        if not self.counts_batches or DATA not in counts:
             return counts
         finished = counts[DATA][0]
         return {DATA: (finished, finished * self.plan.epoch_steps)}
@@ -100,16 +101,20 @@ class Progress(Clock):
         """That are finished."""
         return self.counts.get(DATA, (0,))[0]
 
-    def steps_in_epoch(self, step: int) -> int:
-        """Local steps are heard of only now and then, so `step` may be later than the last."""
+    def steps_in_epoch(self, step: int, may_end: bool = False) -> int:
+        """Local steps are heard of only now and then, so `step` may be later than the last.
+
+        The answer is then a guess, which reaches the epoch's end only if it `may_end`.
+        """
         if self.plan.batches is None:
             return max(0, step - self.counts.get(DATA, (0, 0))[1])
-        steps = self._planned_steps(self.counts) + step - self._heard_at
-        return max(0, min(steps - self.epochs * self.plan.epoch_steps, self.plan.epoch_steps - 1))
+        steps = self._planned_steps(self.counts) + (step - self._heard_at) * self.step_windows
+        most = self.plan.epoch_steps - (0 if may_end else 1)
+        return max(0, min(steps - self.epochs * self.plan.epoch_steps, most))
 
-    def position(self, step: int) -> int:
-        if not self._counts_batches:
+    def position(self, step: int, may_end: bool = False) -> int:
+        if not self.counts_batches:
             return step
         if (known := self._positions.get(step)) is not None:
             return known
-        return self.epochs * self.plan.epoch_steps + self.steps_in_epoch(step)
+        return self.epochs * self.plan.epoch_steps + self.steps_in_epoch(step, may_end)

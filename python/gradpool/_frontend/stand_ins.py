@@ -2,13 +2,14 @@
 
 import copy
 from collections.abc import Callable
+from dataclasses import dataclass
 from fractions import Fraction
 from typing import TYPE_CHECKING, Any
 
 import torch
 from torch.optim.lr_scheduler import LRScheduler, ReduceLROnPlateau
 
-from gradpool._errors import InvalidArgumentError
+from gradpool._errors import InvalidArgumentError, error_for
 from gradpool.torch import _state
 from gradpool.torch._scheduler import Every, position_of
 from gradpool.torch._worker import Worker
@@ -63,6 +64,16 @@ def follows_steps(scheduler: Any) -> bool:
     return isinstance(scheduler, LRScheduler) and not isinstance(scheduler, ReduceLROnPlateau)
 
 
+@dataclass
+class Tally:
+    """What this worker's own loop has done."""
+
+    steps: int = 0  # Of an optimizer.
+    skips: int = 0  # Those with nothing to learn from.
+    windows: int = 0
+    passes: int = 0
+
+
 class Schedule:
     """A scheduler that the job moves. It is replayed from how it was made, whatever is loaded."""
 
@@ -70,6 +81,8 @@ class Schedule:
         """With no `every`, the script's first call of `step` tells."""
         self.scheduler, self.every, self.rate = scheduler, every, rate
         self.is_attached = False
+        self.is_stepped_by_script = every is None
+        self.calls = 0  # Of `step`, by the script.
         self._origin = copy.deepcopy(scheduler.state_dict())
 
     @property
@@ -78,3 +91,20 @@ class Schedule:
 
     def rewind(self) -> None:
         self.scheduler.load_state_dict(copy.deepcopy(self._origin))
+
+    def check_calls(self, tally: Tally) -> None:
+        """The job keeps to the pace of the first call, so the script must too."""
+        if not self.is_stepped_by_script or self.every is None:
+            return
+        if self.every == "epoch":
+            due, slack = tally.passes, 0
+        else:  # A pass may end in mid-window, and a script may leave out a step that overflowed.
+            due, slack = tally.windows // self.every, 1 + tally.passes + tally.skips
+        if abs(self.calls - due) > slack:
+            pace = "epoch" if self.every == "epoch" else f"{self.every} batches or accumulations"
+            raise error_for(
+                "FAILED_PRECONDITION",
+                f"the job moves this scheduler once for every {pace}, as the script first did, but "
+                f"the script has called its step {self.calls} times and not {due}. Call it at a "
+                "steady pace, and put any condition into the schedule, as with SequentialLR",
+            )

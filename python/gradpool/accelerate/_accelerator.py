@@ -37,7 +37,7 @@ class Accelerator(accelerate.Accelerator):
         self._pool = Pool({} if pool is None else pool, hooks)
         self._loaders: list[Loader] = []
         self._forward_hooks: list[RemovableHandle] = []
-        self._is_in_epoch = False
+        self._is_in_epoch = self._is_rehearsing = False
         self._whole_passes = 0  # That are under way.
         self._trains_in_eval_mode = False
         self._triggers_set = self._triggers_seen = 0
@@ -65,7 +65,8 @@ class Accelerator(accelerate.Accelerator):
     @property
     def global_step(self) -> int:
         """The job's. A loop's own count lags on a worker that is slow or has joined late."""
-        return self._pool.position if self._pool.has_joined else 0
+        pool = self._pool
+        return pool.progress.position(pool.member.step_count, True) if pool.has_joined else 0
 
     # ---- Preparing ----
 
@@ -146,8 +147,8 @@ class Accelerator(accelerate.Accelerator):
             steps = self._pool.schedules[0].position // self._loaded_processes
         batches = plan.batches_for(steps or 0)
         if self._skipped is not None:
-            begun = batches - batches % plan.batches if plan.batches else 0
-            batches = begun + min(self._skipped * plan.workers, plan.batches or 2**60)
+            skipped, whole = self._skipped * plan.workers, plan.batches
+            batches = batches - batches % whole + min(skipped, whole) if whole else skipped
         return Resumed(steps or 0, batches)
 
     def _pool_for_gradients(self) -> Pool:
@@ -162,8 +163,14 @@ class Accelerator(accelerate.Accelerator):
 
     # ---- Training ----
 
+    def _do_sync(self) -> None:
+        if not self._is_rehearsing:
+            super()._do_sync()
+
     def clip_grad_norm_(self, parameters: Any, max_norm: float, norm_type: float = 2) -> Any:
         """The server clips the workers' mean. The norm that is returned is this worker's."""
+        if self._is_rehearsing:
+            return torch.zeros(())
         if self._pool.is_local:
             return super().clip_grad_norm_(parameters, max_norm, norm_type)
         given = [parameters] if torch.is_tensor(parameters) else list(parameters)
@@ -215,7 +222,7 @@ class Accelerator(accelerate.Accelerator):
 
     @property
     def is_main_process(self) -> bool:
-        """Whether this is the job's main worker. Until it has joined, every worker is."""
+        """Whether this is the job's main worker. Until it has joined, a machine's first is."""
         return self._pool.duties.is_rank_zero(asks=not self._is_in_epoch)
 
     @property

@@ -1,6 +1,7 @@
 """What Accelerator.prepare gives back for a loader, an optimizer and a scheduler."""
 
 import contextlib
+import itertools
 import math
 from collections.abc import Callable, Iterator
 from typing import TYPE_CHECKING, Any
@@ -62,24 +63,48 @@ class Loader:
         accelerator = self._accelerator
         pool = accelerator._join()
         epoch = pool.resumed_epoch if self.epoch is None else self.epoch
-        steps_before = pool.steps_taken
+        duties, steps_before = pool.duties, pool.tally.steps
         accelerator.gradient_state._add_dataloader(self)
         accelerator._is_in_epoch = True
+        duties.ended_epoch, duties.is_catching_up = None, False
+        has_ended = False
         try:
             with contextlib.closing(pool.windows(epoch)) as windows:
                 for window in windows:
                     pool.duties.poll()
-                    accelerator.step = 0
+                    accelerator.step, accelerator.sync_gradients = 0, True
                     for i, batch in enumerate(window, 1):
                         # This makes `accumulate` step on a short window.
                         self.end_of_dataloader = i == len(window) < pool.plan.window
                         yield self._on_device(batch)
-            self.epoch = epoch + 1
+            if not pool.tally.windows:
+                yield from self._rehearse()
+            has_ended = True
+            is_beyond = (pool.progress.epochs, pool.steps_in_epoch) > (epoch + 1, 0)
+            duties.ended_epoch, duties.is_catching_up = epoch, is_beyond and not pool.tally.steps
         finally:
             accelerator._is_in_epoch = self.end_of_dataloader = False
             accelerator.gradient_state._remove_dataloader(self)
-            if pool.steps_taken > steps_before:
+            if has_ended or pool.tally.steps > steps_before:  # And not for a look at one batch.
                 self.epoch = epoch + 1
+                pool.tally.passes += 1
+
+    def _rehearse(self) -> Iterator[Any]:
+        """One batch that counts for nothing, for a worker that has come too late for an epoch.
+
+        After its loop, a script expects to have a loss.
+        """
+        accelerator = self._accelerator
+        buffers = [buffer for model in accelerator._models for buffer in model.buffers()]
+        before = [buffer.clone() for buffer in buffers]
+        accelerator._is_rehearsing, accelerator.sync_gradients = True, False
+        try:
+            yield from map(self._on_device, itertools.islice(self.source, 1))
+        finally:
+            accelerator._is_rehearsing, accelerator.sync_gradients = False, True
+            accelerator._pool.member.worker.zero_grad()
+            for buffer, value in zip(buffers, before, strict=True):
+                buffer.detach().copy_(value)
 
     def _on_device(self, batch: Any) -> Any:
         device = getattr(self.whole, "device", self._accelerator.device)
@@ -102,9 +127,16 @@ class Optimizer(AcceleratedOptimizer):
         pool = self._accelerator._pool_for_gradients()
         if pool.is_at_rest:  # The loader has stepped on what was left at the end of its pass.
             return
-        pool.weight = weight
+        pool.check_schedules()
+        pool.weight, before = weight, self._accelerator.global_step
         with pool.stepping(self.optimizer):
             super().step(closure)
+        # With workers missing, a step may leave the job where it was. A script that counts its
+        # steps by sync_gradients then keeps to the job's count, and does not end before the data.
+        if self._accelerator.global_step == before and len(pool.optimizers) == 1:
+            self.optimizer.zero_grad()
+            self._accelerator.sync_gradients = not self._accelerator._is_in_epoch
+            pool.tally.skips += 1
 
     def attach(self, scheduler: LRScheduler) -> None:
         """For a scheduler that is not to be prepared: it moves once in each of the job's steps."""
@@ -129,4 +161,6 @@ class Scheduler(AcceleratedScheduler):
     def step(self) -> None:
         accelerator = self._accelerator
         is_by_steps = accelerator._is_in_epoch or accelerator._training_loader is None
-        accelerator._pool.note_call(self.schedule, is_by_steps)
+        is_skipped = is_by_steps and self.step_with_optimizer and not accelerator.sync_gradients
+        if not (is_skipped or accelerator._is_rehearsing):
+            accelerator._pool.note_call(self.schedule, is_by_steps)

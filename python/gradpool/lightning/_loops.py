@@ -13,7 +13,7 @@ from lightning.pytorch.loops import _FitLoop, _TrainingEpochLoop
 from lightning.pytorch.trainer import call
 from lightning.pytorch.utilities.exceptions import SIGTERMException
 
-from gradpool._frontend.pool import Pool
+from gradpool._frontend.pool import Pool, refuse_short_epoch
 from gradpool._frontend.share import Window
 from gradpool.lightning import _reporting
 
@@ -47,18 +47,21 @@ class EpochLoop(_TrainingEpochLoop):
         self._strategy = strategy
         self.position = 0  # The last of the job's that has been followed.
         self.is_counted = False  # Whether the last pass has finished its epoch.
-        self._is_accumulating = False
-        self._last: tuple[Any, int] = None, 0  # A batch and its index.
+        self.pass_batches = 0  # That this worker has trained on.
+        self._stepped_to = 0  # The position after this worker's last step.
+        self._is_in_window = False  # More of its batches are to come.
+        self._has_stayed = False  # With workers missing, a step may leave the job where it was.
 
     @property
     def _pool(self) -> Pool:
         return self._strategy.pool
 
     def _should_accumulate(self) -> bool:
-        return self._is_accumulating
+        """Lightning neither steps nor logs while this is true."""
+        return self._is_in_window or self._has_stayed
 
     def _num_ready_batches_reached(self) -> bool:
-        return self.batch_progress.is_last_batch
+        return self.is_counted
 
     def _update_learning_rates(self, interval: str, update_plateau_schedulers: bool) -> None:
         """The job moves the schedulers that it can, and a plateau is for one worker to find."""
@@ -84,40 +87,50 @@ class EpochLoop(_TrainingEpochLoop):
 
     def run(self, data_fetcher: Any) -> None:
         pool, epoch = self._pool, self.trainer.current_epoch
-        self.batch_progress.is_last_batch = False
+        self.is_counted, self.pass_batches = False, 0
         self.val_loop.batch_progress.total.reset()
         if self._follow():
             with contextlib.closing(pool.windows(epoch)) as windows:
                 for window in windows:
                     # The others may have gone on while this worker waited.
-                    if not (self._follow() and self._train(window) and self._follow()):
+                    if not self._follow():
+                        break
+                    self._train(window)
+                    if not self._follow():
                         break
                 else:
                     self._follow()
         self.is_counted = self.batch_progress.is_last_batch = pool.has_counted(epoch)
+        pool.tally.passes += 1
 
-    def _train(self, window: Window) -> bool:
-        """False if a hook has asked to skip the rest of the epoch."""
+    def _train(self, window: Window) -> None:
+        trainer, pool = self.trainer, self._pool
+        self._strategy.check_unchanged()
         self.count()
+        if not trainer.lightning_module.automatic_optimization:
+            # A script that accumulates by hand goes by batch_idx, so that must rise by one.
+            _set(self.batch_progress.current, self.pass_batches)
         fetcher: Any = _Fetcher(window)
+        is_last = pool.steps_in_epoch + pool.windows_in_hand == pool.plan.epoch_steps - 1
         for left in reversed(range(len(window))):
-            self._is_accumulating = left > 0
+            self._is_in_window, fetcher.done = left > 0, is_last and left == 0
+            self.pass_batches += 1
             try:
-                with _reporting.without_monitors(self.trainer):
+                with _reporting.without_monitors(trainer):
                     self.advance(fetcher)
             except StopIteration:
-                return False
-        self._pool.member.finish_window()
-        if self.trainer.received_sigterm:
+                refuse_short_epoch("on_train_batch_start")
+        pool.member.finish_window()
+        if trainer.received_sigterm:
             raise SIGTERMException
-        return True
 
     def note_step(self) -> None:
         """Just after an optimizer's step, for the hooks and the log that follow it."""
-        position = self._pool.position
-        self._batches_that_stepped = position - 1
-        # With workers missing, a step may leave the job where it was. That is not logged twice.
-        self._is_accumulating = position <= self.position
+        position, period = self._pool.position, self.trainer.log_every_n_steps or 1
+        # If this worker has missed a step that was to be logged, it logs the present one for that.
+        due = position // period * period
+        self._batches_that_stepped = (due if due > self._stepped_to else position) - 1
+        self._has_stayed, self._stepped_to = position <= self._stepped_to, position
         self.automatic_optimization.optim_progress.optimizer.step.total.completed = position - 1
 
     def _batches_in_epoch(self) -> int:
@@ -138,7 +151,8 @@ class EpochLoop(_TrainingEpochLoop):
         steps = self.position * len(trainer.optimizers)
         _set(self.manual_optimization.optim_step_progress.total, steps)
         self._batches_that_stepped = self.position
-        self._is_accumulating = False
+        self._is_in_window = self._has_stayed = False
+        self.batch_progress.is_last_batch = self._pool.progress.epochs > trainer.current_epoch
 
     def _follow(self) -> bool:
         """Goes through the steps that the job has taken. Returns whether to train on."""
@@ -169,8 +183,10 @@ class EpochLoop(_TrainingEpochLoop):
     def is_validation_due_at_end(self) -> bool:
         trainer, window = self.trainer, self._pool.plan.window
         period, batches = trainer.val_check_batch, trainer.num_training_batches
-        if not (self.is_counted and self._should_check_val_epoch()):
+        if not self._should_check_val_epoch():
             return False
+        if not self.is_counted:  # Early stopping has validated already.
+            return trainer.should_stop and not self._strategy.is_job_stopped
         if period is None or math.isinf(period):
             return True
         if trainer.check_val_every_n_epoch is None or math.isinf(batches):
@@ -242,7 +258,9 @@ class FitLoop(_FitLoop):
         for loop in (self, self.epoch_loop, self.epoch_loop.val_loop):
             loop.on_iteration_done()
         super().reset()
-        self.epoch_loop.position, epoch = pool.starting_point()
+        at_end = pool.position, pool.progress.epochs
+        position, epoch = at_end if self._strategy.is_job_stopped else pool.starting_point()
+        self.epoch_loop.position = self.epoch_loop._stepped_to = position
         self._go_to(epoch)
         self.epoch_loop.count()
 
@@ -250,20 +268,29 @@ class FitLoop(_FitLoop):
         super().on_advance_start()
         self._strategy.follow_loader()
 
+    def _key_of(self, task: str) -> str:
+        """Workers may hear at different steps that the job is stopped."""
+        return task if self._strategy.is_job_stopped else f"{task} at {self.epoch_loop.position}"
+
     def on_advance_end(self) -> None:
         trainer, loop = self.trainer, self.epoch_loop
-        key = f"epoch {trainer.current_epoch}" if loop.is_counted else f"stop at {loop.position}"
-        with self._strategy.once(key) as is_mine:
+        if loop.is_counted:
+            loop.update_lr_schedulers("epoch", update_plateau_schedulers=False)
+        key = f"epoch {trainer.current_epoch}" if loop.is_counted else self._key_of("stop")
+        with self._strategy.once(key) as is_mine, contextlib.ExitStack() as hidden:
             if is_mine and loop.is_validation_due_at_end():
                 loop.validate()
-            with contextlib.nullcontext() if is_mine else _reporting.without_monitors(trainer):
-                super().on_advance_end()
+            if not is_mine:
+                hidden.enter_context(_reporting.without_monitors(trainer))
+            if not loop.pass_batches:
+                hidden.enter_context(_reporting.without_epoch_hooks(trainer))
+            super().on_advance_end()
         self._go_to(max(trainer.current_epoch, self._strategy.pool.progress.epochs))
 
     def on_run_end(self) -> None:
         strategy = self._strategy
         strategy.pool.close()
-        with strategy.once(f"end at {self.epoch_loop.position}") as is_mine:
+        with strategy.once(self._key_of("end")) as is_mine:
             for monitor in _reporting.monitors_of(self.trainer) if is_mine else ():
                 monitor.on_train_end(self.trainer, self.trainer.lightning_module)
         with _reporting.without_monitors(self.trainer):

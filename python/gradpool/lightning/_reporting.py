@@ -22,13 +22,29 @@ def monitors_of(trainer: Trainer) -> list[Any]:
 
 
 @contextlib.contextmanager
-def without_monitors(trainer: Trainer) -> Iterator[None]:
-    everyone, monitors = trainer.callbacks, monitors_of(trainer)
-    trainer.callbacks = [callback for callback in everyone if callback not in monitors]
+def _with_only(trainer: Trainer, callbacks: list[Any]) -> Iterator[None]:
+    everyone, trainer.callbacks = trainer.callbacks, callbacks
     try:
         yield
     finally:
         trainer.callbacks = everyone
+
+
+def without_monitors(trainer: Trainer) -> contextlib.AbstractContextManager[None]:
+    monitors = monitors_of(trainer)
+    return _with_only(trainer, [one for one in trainer.callbacks if one not in monitors])
+
+
+@contextlib.contextmanager
+def without_epoch_hooks(trainer: Trainer) -> Iterator[None]:
+    """For a worker that had no batch of the epoch, since such hooks sum up what they have seen."""
+    module = trainer.lightning_module
+    module.on_train_epoch_end = lambda: None
+    try:
+        with _with_only(trainer, monitors_of(trainer)):
+            yield
+    finally:
+        del module.on_train_epoch_end
 
 
 def _plateaus(trainer: Trainer) -> list[Any]:

@@ -12,10 +12,10 @@ from lightning.pytorch import Trainer
 from lightning.pytorch.strategies import SingleDeviceStrategy
 from lightning.pytorch.trainer.states import TrainerFn
 from lightning.pytorch.utilities import GradClipAlgorithmType
-from torch.utils.data import DataLoader, IterableDataset
+from torch.utils.data import DataLoader
 
 from gradpool import _check
-from gradpool._errors import InvalidArgumentError, notify
+from gradpool._errors import InvalidArgumentError
 from gradpool._frontend import alone
 from gradpool._frontend.duties import Hooks
 from gradpool._frontend.order import Sampled, Striped, order_of
@@ -37,8 +37,6 @@ class _EvenShare:
         return getattr(self.__dict__.get("source"), name)
 
     def __len__(self) -> int:
-        if isinstance(self.source.dataset, IterableDataset):
-            raise TypeError("the job learns a stream's length by reading it")
         return math.ceil(len(self.source) / self._workers)
 
     def __iter__(self) -> Iterator[Any]:
@@ -73,7 +71,7 @@ class Strategy(SingleDeviceStrategy):
         self.parallel_devices: list[torch.device] = []  # Lightning fills it in.
         self._options = {"name": name, **options}
         self._runs = 0
-        self._is_job_stopped = False
+        self.is_job_stopped = False
         self._unlogged: tuple[int, dict[str, Any]] | None = None  # For the main worker to log.
         self._has_started_loggers = False
         self._preparing = contextlib.ExitStack()
@@ -100,15 +98,22 @@ class Strategy(SingleDeviceStrategy):
         trainer = self._trainer
         if trainer.state.fn == TrainerFn.FITTING:
             self._runs += 1
-            self._is_job_stopped, self.pool = False, self._new_pool()
+            self.is_job_stopped, self.pool = False, self._new_pool()
             if not isinstance(trainer.fit_loop, FitLoop):
                 trainer.fit_loop = FitLoop(trainer, self)
+            # No logger is to start before the job has a main worker.
             _reporting.set_speaking(False)
+            self._logs_hparams, trainer.enable_autolog_hparams = (
+                trainer.enable_autolog_hparams,
+                False,
+            )
         # Every worker prepares the data, so those of a machine take turns.
         self._preparing.enter_context(alone.machine_lock())
 
     def barrier(self, name: str | None = None) -> None:
         self._preparing.close()
+        if name == "pre_setup" and not self.pool.has_joined:  # For the script's own hooks.
+            _reporting.set_speaking(alone.launched_rank() == 0)
 
     def process_dataloader(self, dataloader: object) -> object:
         if not self._trainer.training:
@@ -142,9 +147,9 @@ class Strategy(SingleDeviceStrategy):
                 "a gradpool job trains on one DataLoader; join the datasets with ConcatDataset or "
                 "StackDataset"
             )
-        share, most = trainer.num_training_batches, None
+        most = None
         if trainer.limit_train_batches != 1.0 or isinstance(trainer.limit_train_batches, int):
-            most = int(min(share, trainer.limit_train_batches * 2**40)) * self.pool.workers
+            most = trainer.num_training_batches * self.pool.workers
         seed = int(os.environ.get("PL_GLOBAL_SEED", 0))
         return order_of(loader.source, seed, self.pool.workers, most)
 
@@ -156,16 +161,16 @@ class Strategy(SingleDeviceStrategy):
             trainer.lightning_module, order, plan, self._resumed(plan) if is_resumed else None
         )
         pool.watch(pool.optimizers[0])
+        trainer.enable_autolog_hparams = self._logs_hparams
+        _reporting.set_speaking(False)
+        self._schedulers = [config.scheduler for config in self.lr_scheduler_configs]
         _reporting.agree_on_versions(trainer, pool.memos)
         if trainer.progress_bar_callback is not None:
             trainer.progress_bar_callback.disable()
         pool.duties.check_main()
-        has_ended = 0 <= trainer.max_steps <= pool.position or self._is_job_stopped
+        has_ended = 0 <= trainer.max_steps <= pool.position or self.is_job_stopped
         if has_ended or 0 <= (trainer.max_epochs or -1) <= pool.progress.epochs:
-            notify(
-                f"the job {pool.name!r} has ended at step {pool.position}, so nothing is left to "
-                "train. To start anew, give the strategy another name"
-            )
+            pool.say_ended()
         return pool
 
     def _resumed(self, plan: Plan) -> Resumed:
@@ -180,6 +185,15 @@ class Strategy(SingleDeviceStrategy):
         windows = progress.current.processed // plan.window
         in_epoch = min(windows * plan.step_batches, plan.batches)
         return Resumed(steps, (begun - 1) * plan.batches + in_epoch)
+
+    def check_unchanged(self) -> None:
+        plan, schedulers = self.pool.plan, [one.scheduler for one in self.lr_scheduler_configs]
+        if self._trainer.accumulate_grad_batches != plan.window or schedulers != self._schedulers:
+            raise InvalidArgumentError(
+                "a job keeps the accumulate_grad_batches and the schedulers that it began with, so "
+                "callbacks that change them, such as GradientAccumulationScheduler and "
+                "StochasticWeightAveraging, cannot be used"
+            )
 
     def follow_loader(self) -> None:
         """For reload_dataloaders_every_n_epochs."""
@@ -200,6 +214,8 @@ class Strategy(SingleDeviceStrategy):
         self, optimizer: Any, closure: Callable[[], Any], model: Any = None, **options: Any
     ) -> Any:
         stand_in = self._stand_in(optimizer)
+        # A worker may see an epoch's last batch twice or never, so calls at that are not counted.
+        self.pool.check_schedules(units=(int,))
         with self.pool.stepping(stand_in):
             loss = super().optimizer_step(stand_in, closure, model, **options)
         self._trainer.fit_loop.epoch_loop.note_step()
@@ -228,7 +244,7 @@ class Strategy(SingleDeviceStrategy):
 
     @property
     def is_global_zero(self) -> bool:
-        """Whether this is the job's main worker. Until it has joined, every worker is."""
+        """Whether this is the job's main worker. Until it has joined, a machine's first is."""
         is_training = self.lightning_module is not None and self._trainer.training
         return self.pool.duties.is_rank_zero(asks=not is_training)
 
@@ -250,7 +266,7 @@ class Strategy(SingleDeviceStrategy):
         with self.pool.duties.once(key) as is_mine:
             was_stopping, logged = trainer.should_stop, dict(trainer.logged_metrics)
             yield is_mine
-            self._is_job_stopped |= is_mine and trainer.should_stop and not was_stopping
+            self.is_job_stopped |= is_mine and trainer.should_stop and not was_stopping
             if is_mine and not self.pool.duties.is_main:
                 new = {k: v for k, v in trainer.logged_metrics.items() if v is not logged.get(k)}
                 self._unlogged = trainer.global_step - 1, new
@@ -258,18 +274,18 @@ class Strategy(SingleDeviceStrategy):
 
     def share_decisions(self) -> None:
         """For what the main worker has done outside of a task."""
-        self._is_job_stopped |= self._trainer.should_stop
+        self.is_job_stopped |= self._trainer.should_stop
         self.pool.duties.remember()
 
     def _remember(self) -> dict[str, Any]:
-        own = {"is_stopped": self._is_job_stopped, "unlogged": self._unlogged}
+        own = {"is_stopped": self.is_job_stopped, "unlogged": self._unlogged}
         return _reporting.remember(self._trainer) | own
 
     def _recall(self, memory: dict[str, Any]) -> None:
         trainer = self._trainer
         _reporting.recall(trainer, memory)
-        self._is_job_stopped = memory["is_stopped"]
-        trainer.should_stop |= self._is_job_stopped
+        self.is_job_stopped = memory["is_stopped"]
+        trainer.should_stop |= self.is_job_stopped
         if self.pool.duties.is_main and memory["unlogged"]:
             step, metrics = memory["unlogged"]
             trainer._logger_connector.log_metrics(metrics, step)

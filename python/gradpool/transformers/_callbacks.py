@@ -35,7 +35,7 @@ class Reporters:
 
     def set_active(self, is_active: bool) -> None:
         others = [callback for callback in self._handler.callbacks if callback not in self._all]
-        self._handler.callbacks = others + self._all * is_active
+        self._handler.callbacks = others + self._all if is_active else others
 
     def on_main(self, is_main: bool) -> None:
         set_process_zero(self._trainer.state, is_main)
@@ -91,7 +91,7 @@ def recall(trainer: transformers.Trainer, memory: dict[str, Any]) -> list[dict[s
             group["lr"] = rate
 
     def identity(entry: dict[str, Any]) -> object:
-        return entry["step"], next(iter(entry))
+        return entry["step"], frozenset(entry)
 
     known = set(map(identity, state.log_history))
     lacked = [entry for entry in plain["logs"] if identity(entry) not in known]

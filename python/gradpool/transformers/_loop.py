@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Any
 
 import torch
 
-from gradpool._frontend.pool import Pool
+from gradpool._frontend.pool import Pool, refuse_short_epoch
 from gradpool._frontend.progress import Summary
 from gradpool._frontend.share import Window
 
@@ -24,12 +24,6 @@ class Loop:
         self._epoch = 0
         self._losses: list[float] = []  # Of the steps since the last log.
         self._last_step: dict[str, float] = {}  # Its norm and its rate.
-        self._loss_total, self._loss_count = 0.0, 0
-
-    @property
-    def mean_loss(self) -> float:
-        """Over the steps that this worker has seen."""
-        return self._loss_total / max(1, self._loss_count)
 
     def _call(self, event: str) -> None:
         trainer = self._trainer
@@ -120,8 +114,8 @@ class Loop:
         if "loss" in means:
             self._last_step = {"grad_norm": step.grad_norm, "learning_rate": means["learning_rate"]}
             self._losses.append(means["loss"])
-            self._loss_total += means["loss"]
-            self._loss_count += 1
+            count, total = self._trainer._losses
+            self._trainer._losses = count + 1, total + means["loss"]
 
     def _follow(self) -> bool:
         """Goes through the steps that the job has taken. Returns whether to train on."""
@@ -135,7 +129,9 @@ class Loop:
             state.epoch = self._epochs_done()
             self._call("on_step_end")
             self._act(f"step {state.global_step}")
-        return not (self._is_over or trainer.control.should_epoch_stop)
+        if trainer.control.should_epoch_stop and not self._is_over:
+            refuse_short_epoch("should_epoch_stop")
+        return not self._is_over
 
     def _epochs_done(self) -> float:
         pool, plan = self._pool, self._pool.plan

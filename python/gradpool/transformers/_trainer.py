@@ -3,7 +3,6 @@
 import contextlib
 import functools
 import math
-import os
 from collections.abc import Iterator, Mapping
 from typing import Any
 
@@ -12,7 +11,7 @@ import transformers
 from accelerate import DistributedType
 from accelerate.optimizer import AcceleratedOptimizer
 
-from gradpool._errors import InvalidArgumentError, notify
+from gradpool._errors import InvalidArgumentError
 from gradpool._frontend import alone
 from gradpool._frontend.duties import Hooks
 from gradpool._frontend.order import order_of
@@ -59,6 +58,7 @@ class Trainer(transformers.Trainer):
     """
 
     optimizer: Any
+    _losses: tuple[int, float]
     _reporters: _callbacks.Reporters
 
     def __init__(self, *arguments: Any, pool: Mapping[str, Any] | None = None, **options: Any):
@@ -80,10 +80,12 @@ class Trainer(transformers.Trainer):
         return Pool(self._pool_options, hooks, max(1, self._runs))
 
     def _remember(self) -> dict[str, Any]:
-        return {**_callbacks.remember(self), "is_stopped": self._is_job_stopped}
+        own = {"is_stopped": self._is_job_stopped, "losses": self._losses}
+        return _callbacks.remember(self) | own
 
     def _recall(self, memory: dict[str, Any]) -> None:
         self._is_job_stopped = memory["is_stopped"]
+        self._losses = max(self._losses, memory["losses"])
         for entry in _callbacks.recall(self, memory):
             # Another worker has evaluated, since the main worker was too late.
             if self._pool.duties.is_main and "loss" not in entry:
@@ -106,7 +108,7 @@ class Trainer(transformers.Trainer):
             if isinstance(self.optimizer, PooledOptimizer):
                 self.optimizer = self.optimizer.optimizer
         self._reporters = _callbacks.Reporters(self)
-        self._loop: Loop | None = None
+        self._losses = 0, 0.0  # How many steps' are known, and their sum.
         try:
             return super()._inner_training_loop(*arguments, **options)
         finally:
@@ -131,7 +133,7 @@ class Trainer(transformers.Trainer):
 
         source = getattr(loader, "base_dataloader", loader)
         if isinstance(seeding := source.worker_init_fn, functools.partial):
-            source.worker_init_fn = functools.partial(seeding, rank=int(os.environ.get("RANK", 0)))
+            source.worker_init_fn = functools.partial(seeding, rank=alone.launched_rank())
         seed = args.seed if args.data_seed is None else args.data_seed
         order = order_of(source, seed, pool.workers)
         plan = pool.plan_for(order, args.gradient_accumulation_steps, args.max_steps <= 0)
@@ -140,11 +142,10 @@ class Trainer(transformers.Trainer):
         if not pool.is_local:
             pool.clip_average(args.max_grad_norm)
         self.state.global_step = pool.position
+        # Any worker may come to be the main one, so each one's callbacks must get ready for that.
+        _callbacks.set_process_zero(self.state, True)
         if self._is_job_stopped or pool.position >= max_steps:
-            notify(
-                f"the job {pool.name!r} has ended at step {pool.position}, so nothing is left to "
-                'train. To start anew, give pool= another "name"'
-            )
+            pool.say_ended()
         return model, loader
 
     def _resumed(self, plan: Plan) -> Resumed:
@@ -163,8 +164,7 @@ class Trainer(transformers.Trainer):
         """Runs them all, since only the job knows how many there are and where it is in them."""
         _callbacks.set_process_zero(self.state, False)
         self._pool.duties.check_main()
-        self._loop = Loop(self, self._pool, model, **context)
-        self._loop.run()
+        Loop(self, self._pool, model, **context).run()
         self.control.should_training_stop = True
 
     def _evaluate(self, trial: Any, ignore_keys_for_eval: Any, skip_scheduler: bool = False) -> Any:
@@ -177,7 +177,7 @@ class Trainer(transformers.Trainer):
     def _finalize_training(self, *arguments: Any, **options: Any) -> Any:
         """It deletes old checkpoints, so one worker goes first."""
         steps = self.state.global_step - self._initial_global_step
-        self._total_loss_scalar = self._loop.mean_loss * steps if self._loop else 0.0
+        self._total_loss_scalar = steps * self._losses[1] / max(1, self._losses[0])
         self._pool.close()
         with self._pool.duties.once(self._key_of("end")) as is_mine:
             # As at on_train_begin, which every worker's callbacks have heard as process zero.
