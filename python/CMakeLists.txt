@@ -3,7 +3,8 @@
 if(NOT Python_EXECUTABLE AND EXISTS ${PROJECT_BINARY_DIR}/venv/bin/python)
   set(Python_EXECUTABLE ${PROJECT_BINARY_DIR}/venv/bin/python CACHE FILEPATH "")
 endif()
-find_package(Python 3.11 REQUIRED COMPONENTS Interpreter Development.Module NumPy)
+find_package(Python 3.11 REQUIRED COMPONENTS Interpreter Development.Module
+  ${SKBUILD_SABI_COMPONENT} NumPy)
 execute_process(COMMAND ${Python_EXECUTABLE} -m nanobind --cmake_dir
   OUTPUT_VARIABLE nanobind_DIR OUTPUT_STRIP_TRAILING_WHITESPACE COMMAND_ERROR_IS_FATAL ANY)
 find_package(nanobind CONFIG REQUIRED)
@@ -12,7 +13,7 @@ cmake_path(GET Python_EXECUTABLE PARENT_PATH python_programs)
 find_program(PATCHELF patchelf HINTS ${python_programs} REQUIRED)
 
 file(GLOB sources CONFIGURE_DEPENDS binding/*.cc)
-nanobind_add_module(_native NB_SUPPRESS_WARNINGS NOMINSIZE ${sources})
+nanobind_add_module(_native STABLE_ABI NB_SUPPRESS_WARNINGS NOMINSIZE ${sources})
 gradpool_configure(_native)
 target_link_libraries(_native PRIVATE
   gradpool::client gradpool::server nlohmann_json::nlohmann_json Python::NumPy)
@@ -20,11 +21,16 @@ target_compile_definitions(_native PRIVATE NPY_NO_DEPRECATED_API=NPY_1_7_API_VER
 target_link_options(_native PRIVATE LINKER:--exclude-libs,ALL)
 set_target_properties(_native PROPERTIES LIBRARY_OUTPUT_DIRECTORY linked)
 
+find_file(GRADPOOL_CLI11_HEADER CLI/CLI.hpp REQUIRED)
+find_file(GRADPOOL_JSON_HEADER nlohmann/json.hpp REQUIRED)
+
 set(package ${CMAKE_CURRENT_BINARY_DIR}/gradpool)
 add_custom_command(OUTPUT ${package}/bin/gradpool
   COMMAND Python::Interpreter ${CMAKE_CURRENT_SOURCE_DIR}/bundle.py --patchelf ${PATCHELF}
     --module $<TARGET_FILE:_native> --program $<TARGET_FILE:gradpool> ${package}
-  DEPENDS _native gradpool bundle.py
+    --header ${GRADPOOL_CLI11_HEADER} --header ${GRADPOOL_JSON_HEADER}
+    --header ${GRADPOOL_XXHASH_INCLUDE}/xxhash.h
+  DEPENDS _native gradpool bundle.py licences.py
   COMMENT "Giving the Python package its own copies of its libraries" VERBATIM)
 
 file(GLOB_RECURSE files CONFIGURE_DEPENDS RELATIVE ${CMAKE_CURRENT_SOURCE_DIR}

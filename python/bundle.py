@@ -16,9 +16,11 @@ import tempfile
 from collections.abc import Iterable
 from pathlib import Path
 
+from licences import copy_licences
+
 PREFIX = "gradpool_"
 # Every Linux has these, and a process must have only one of each.
-SYSTEM = re.compile(r"(ld-.*|lib(c|dl|gcc_s|m|mvec|pthread|resolv|rt|stdc\+\+|z))\.so")
+SYSTEM = re.compile(r"(ld-.*|lib(c|dl|gcc_s|m|mvec|pthread|resolv|rt|z))\.so")
 
 
 def output_of(*command: str | Path) -> str:
@@ -37,19 +39,15 @@ def symbols_of(libraries: Iterable[Path]) -> set[str]:
     return set(re.findall(r"^[0-9a-f]+ [^A] ([^@\s]+)", listing, re.MULTILINE))
 
 
+def is_private(name: str, path: Path) -> bool:
+    """A C++ runtime that is not the system's is newer than other systems have."""
+    if name.startswith("libstdc++"):
+        return path.parts[1] not in ("lib", "lib64", "usr")
+    return not SYSTEM.match(name)
+
+
 def private_name(library: str) -> str:
     return f"lib{PREFIX}{library.removeprefix('lib')}"
-
-
-def copy_licence(library: Path, folder: Path) -> None:
-    """Where the library is Debian's, its package's copyright file goes with it."""
-    if shutil.which("dpkg-query") is None:
-        return
-    query = ["dpkg-query", "--search", f"*/{library.resolve().name}"]
-    package = subprocess.run(query, capture_output=True, text=True).stdout.partition(":")[0]
-    licence = Path("/usr/share/doc", package, "copyright")
-    if package and licence.exists():
-        shutil.copyfile(licence, folder / f"{package}.copyright")
 
 
 def main() -> None:
@@ -57,12 +55,15 @@ def main() -> None:
     parser.add_argument("--patchelf", required=True)
     parser.add_argument("--module", type=Path, required=True)
     parser.add_argument("--program", type=Path, required=True)
+    parser.add_argument(
+        "--header", type=Path, action="append", help="of a library that is only compiled in"
+    )
     parser.add_argument("package", type=Path)
     arguments = parser.parse_args()
     package: Path = arguments.package
 
     libraries = libraries_of([arguments.module, arguments.program])
-    private = {name: path for name, path in libraries.items() if not SYSTEM.match(name)}
+    private = {name: path for name, path in libraries.items() if is_private(name, path)}
     system = [path for name, path in libraries.items() if name not in private]
     symbols = symbols_of(private.values()) - symbols_of(system) if private else set()
     renames = [word for name in private for word in ("--replace-needed", name, private_name(name))]
@@ -86,8 +87,7 @@ def main() -> None:
         for name, path in private.items():
             target = package / "lib" / private_name(name)
             install(path, target, "$ORIGIN", "--set-soname", target.name)
-        for path in {name.partition("_")[0]: path for name, path in private.items()}.values():
-            copy_licence(path, package / "lib")
+        copy_licences([*private.values(), *arguments.header], package / "licences")
         install(arguments.module, package / arguments.module.name, "$ORIGIN/lib")
         install(arguments.program, package / "bin" / "gradpool", "$ORIGIN/../lib")
 
