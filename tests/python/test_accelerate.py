@@ -141,7 +141,11 @@ def survive(pool):
     return counts_of(net), accelerator.global_step
 
 
-@pytest.mark.parametrize("pool", [{}, {"backups": 1}, LOCAL], ids=["server", "backups", "local"])
+@pytest.mark.parametrize(
+    "pool",
+    [{}, {"backups": 1}, {"target_weight": 6}, LOCAL, {**LOCAL, "wait": False}],
+    ids=["server", "backups", "a steady batch", "local", "no wait"],
+)
 def test_counted_and_once_when_the_main_process_is_killed_and_replaced(crew, pool):
     for _ in range(3):
         crew.start(survive, 3, pool=pool)

@@ -3,7 +3,9 @@
 import contextlib
 import os
 import re
+import shutil
 import signal
+import socket
 import sys
 
 import psutil
@@ -84,8 +86,8 @@ def test_a_job_outlives_one_of_two_nodes(server, spawn, folder, launcher):
     program, *words = documented(launcher)
     sockets, addresses = reserve_ports(2)
     nodes = []
-    for socket, address in zip(sockets, addresses, strict=True):
-        socket.close()
+    for reserved, address in zip(sockets, addresses, strict=True):
+        reserved.close()
         # These nodes share a host, and so cannot both have the default port.
         port = ["--main_process_port", address.split(":")[1]] if launcher == "accelerate" else []
         nodes.append(spawn(program, *words[:-1], *port, words[-1]))
@@ -94,6 +96,57 @@ def test_a_job_outlives_one_of_two_nodes(server, spawn, folder, launcher):
     (folder / "go").touch()
     assert nodes[1].communicate(timeout=PATIENCE)[0].count(FINISHED) == 2
     assert nodes[1].returncode == 0
+
+
+SLURM = """
+ClusterName=test
+SlurmctldHost={host}(127.0.0.1)
+SlurmctldPort={ports[0]}
+SlurmUser=root
+AuthInfo=socket={folder}/munge
+StateSaveLocation={folder}
+SlurmctldPidFile={folder}/controller.pid
+SlurmdPidFile={folder}/%n.pid
+SlurmdSpoolDir={folder}/%n
+SlurmdTimeout=5
+ProctrackType=proctrack/linuxproc
+SlurmdParameters=config_overrides
+NodeName=node[1-2] NodeHostname={host} NodeAddr=127.0.0.1 Port=[{ports[1]},{ports[2]}] CPUs=2
+PartitionName=all Nodes=ALL Default=YES
+"""
+
+
+@pytest.mark.full
+@pytest.mark.skipif(not shutil.which("slurmctld") or os.geteuid(), reason="needs Slurm, and root")
+def test_a_slurm_job_outlives_one_of_two_nodes(spawn, folder, monkeypatch):
+    sockets, addresses = reserve_ports(3)
+    for reserved in sockets:
+        reserved.close()
+    ports = [address.split(":")[1] for address in addresses]
+    settings = SLURM.format(host=socket.gethostname(), ports=ports, folder=folder)
+    (folder / "slurm.conf").write_text(settings)
+    (folder / "train.py").write_text(COUNTS)
+    monkeypatch.setenv("SLURM_CONF", str(folder / "slurm.conf"))
+    monkeypatch.setenv("PATH", os.path.dirname(sys.executable), prepend=os.pathsep)
+    run("mungekey", "--keyfile=key")
+    files = [f"--{kind}-file={folder}/munge.{kind}" for kind in ("pid", "seed")]
+    spawn("munged", "--foreground", "--force", "--key-file=key", f"--socket={folder}/munge", *files)
+    wait_until((folder / "munge").exists)
+    spawn("slurmctld", "-D")
+    nodes = [spawn("slurmd", "-D", "-N", name) for name in ("node1", "node2")]
+    wait_until(lambda: attempt("sinfo", "-ho%D %t").stdout == "2 idle\n")
+
+    script = [ROOT / "deploy/slurm.sh", "python", "train.py"]
+    run("sbatch", "--nodes=2", "--ntasks-per-node=2", "--output=log", *script)
+    wait_until(lambda: len(list(folder.glob("halted-*"))) == 4)
+    workers = [psutil.Process(int(file.name.split("-")[1])) for file in folder.glob("halted-*")]
+    lost = [worker for worker in workers if worker.environ()["SLURMD_NODENAME"] == "node2"]
+    for process in [nodes[1], lost[0].parent(), *lost]:
+        process.kill()
+    wait_until(lambda: "down" in run("sinfo", "-ho%t"))
+    (folder / "go").touch()
+    wait_until(lambda: "RUNNING" not in run("squeue", "-ho%T"))
+    assert (folder / "log").read_text().count(FINISHED) == 2
 
 
 @pytest.mark.full

@@ -22,6 +22,7 @@ from frameworks import (
     die_if_first,
     note,
     rank,
+    read_events,
     wait_for_event,
     weights_of,
 )
@@ -305,6 +306,26 @@ def test_with_lora_only_the_adapters_are_in_the_job(cluster, tmp_path, monkeypat
     assert_close(cluster.export(), adapters)
     with fails("FAILED_PRECONDITION", r"frozen base.*checksums.*transformer\.wte\.weight"):
         train({}, lora=True, seed=1, **SAVING)
+
+
+@pytest.mark.filterwarnings("ignore::gradpool.GradpoolWarning")
+def test_a_job_that_its_daemon_takes_back_ends_as_if_it_had_not(cluster, tmp_path, monkeypatch):
+    class Crashes(transformers.TrainerCallback):
+        has_crashed = False
+
+        def on_step_begin(self, args, state, control, **_):
+            if state.global_step == 6 and not self.has_crashed:
+                gradpool.connect().checkpoint("early")
+            if state.global_step == 13 and not self.has_crashed:
+                self.has_crashed = True
+                cluster.go_back_to("early")
+
+    monkeypatch.chdir(tmp_path)
+    expected, logs = train(PLAIN, **SAVING)
+    weights, history = train({}, callbacks=[Crashes(), Witness()], **SAVING)
+    assert_close(weights, expected)
+    assert [entry["step"] for entry in history] == [entry["step"] for entry in logs]
+    assert [step for _, step in read_events(".", "save")] == [4, 8, 12, 8, 12, 16, 20, 22]
 
 
 def stream(pool):

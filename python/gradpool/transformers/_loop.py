@@ -123,7 +123,9 @@ class Loop:
         pool.duties.poll()
         while pool.progress.unread:
             self._count(pool.progress.unread.popleft())
-        state.global_step = pool.after_rollback(state.global_step)
+        if (step := pool.after_rollback(state.global_step)) < state.global_step:
+            state.global_step = step
+            state.log_history = [entry for entry in state.log_history if entry["step"] <= step]
         while state.global_step < pool.position and not trainer.control.should_training_stop:
             state.global_step += 1
             state.epoch = self._epochs_done()
