@@ -108,6 +108,7 @@ struct Handle {
   std::optional<int64_t> taken_step ABSL_GUARDED_BY(mu);
   uint64_t taken_under ABSL_GUARDED_BY(mu) = 0;
   Leftovers leftovers;
+  std::atomic<uint64_t> last_deposit = 0;
   SteadySum sum;
   // For a Step that only sums to return: a copy of the last result, and the names that it was for.
   std::optional<Snapshot> held ABSL_GUARDED_BY(mu);

@@ -53,8 +53,9 @@ void Feed::SetEpoch(int64_t epoch) {
   was_cut_short_ = has_pushed_ = has_drawn_ = false;
 }
 
-void Feed::ReadAhead(int64_t pieces, int64_t readers) {
+void Feed::ReadAhead(int64_t pieces, int64_t readers, int64_t ranks) {
   MutexLock lock(mu_);
+  ranks_ = std::clamp<int64_t>(ranks, 1, kMostQueued);
   ahead_ = std::clamp<int64_t>(pieces, 0, kMostQueued);
   files_.assign(std::clamp<int64_t>(readers, 1, kMostQueued), {});
 }
@@ -92,7 +93,7 @@ int64_t Feed::Wanted(int64_t until_push) const {
   const int64_t size = dataset_.batch_size;
   const int64_t lacking = dataset_.is_stream
                               ? std::ssize(files_) + 1 - std::ssize(ByFile(unplanned_))
-                              : ahead_ + until_push - (Queued().size() + size - 1) / size;
+                              : ahead_ + until_push * ranks_ - (Queued().size() + size - 1) / size;
   return std::clamp<int64_t>(lacking, 0, kMostQueued);
 }
 
@@ -248,22 +249,37 @@ bool Feed::Deliver(const Span& span, int64_t count) {
   return true;
 }
 
+std::vector<Span> Feed::TakeWholes() {
+  if (std::ssize(whole_) < ranks_ && !(planned_.empty() && unplanned_.empty())) return {};
+  const auto is_full = [this](const Span& span) {
+    return dataset_.is_stream || span.begin + dataset_.batch_size <= dataset_.size;
+  };
+  int64_t count = std::ranges::find_if_not(whole_, is_full) - whole_.begin();
+  count = std::clamp<int64_t>(count, 1, ranks_);
+  while (ranks_ % count != 0) --count;
+  std::vector<Span> taken(whole_.begin(), whole_.begin() + count);
+  whole_.erase(whole_.begin(), whole_.begin() + count);
+  return taken;
+}
+
 std::optional<Batch> Feed::Draw() {
   MutexLock lock(mu_);
-  SpanSet spans;
+  std::vector<Span> parts;
   if (!whole_.empty()) {
-    spans.Add(whole_.front());
-    whole_.erase(whole_.begin());
+    parts = TakeWholes();
   } else {
-    spans = HasLastScraps() && !dataset_.drop_last ? scraps_ : JoinScraps();
-    if (spans.empty()) return std::nullopt;
-    scraps_.Remove(spans);
+    const SpanSet scraps = HasLastScraps() && !dataset_.drop_last ? scraps_ : JoinScraps();
+    scraps_.Remove(scraps);
+    parts = dataset_.is_stream ? ByFile(scraps) : scraps.spans();
   }
-  Batch batch = {.epoch = spans.front().epoch,
+  if (parts.empty()) return std::nullopt;
+  Batch batch = {.epoch = parts.front().epoch,
                  .is_first = hand_.empty(),
                  .step = newest_step_,
                  .ticket = ++last_ticket_};
-  for (const Span& span : dataset_.is_stream ? ByFile(spans) : spans.spans()) {
+  SpanSet spans;
+  for (const Span& span : parts) {
+    spans.Add(span);
     batch.pieces.push_back(PieceOf(span));
   }
   drawn_[batch.ticket] = std::move(spans);

@@ -28,7 +28,7 @@ class Feed {
   const Dataset& dataset() const { return dataset_; }
   int64_t epoch() const;
   void SetEpoch(int64_t epoch);
-  void ReadAhead(int64_t pieces, int64_t readers);
+  void ReadAhead(int64_t pieces, int64_t readers, int64_t ranks);
   int64_t num_in_hand() const;
 
   // What to ask of TakeBatches, or no value while there are batches to come. `seen` is the worker's
@@ -76,6 +76,8 @@ class Feed {
   void Receive(const BatchRequest& request, const BatchGrant& grant)
       ABSL_EXCLUSIVE_LOCKS_REQUIRED(mu_);
   std::optional<Span> NextOfFile(int64_t reader) ABSL_EXCLUSIVE_LOCKS_REQUIRED(mu_);
+  // Those of the next Draw, as Loader::ReadAhead says, or none yet. Requires one that is whole.
+  std::vector<Span> TakeWholes() ABSL_EXCLUSIVE_LOCKS_REQUIRED(mu_);
   // A full batch of one epoch's scraps, or nothing.
   SpanSet JoinScraps() const ABSL_EXCLUSIVE_LOCKS_REQUIRED(mu_);
   bool HasLastScraps() const ABSL_EXCLUSIVE_LOCKS_REQUIRED(mu_);
@@ -98,6 +100,7 @@ class Feed {
   Bookmark job_ ABSL_GUARDED_BY(mu_);
   int64_t newest_step_ ABSL_GUARDED_BY(mu_) = 0;
   int64_t ahead_ ABSL_GUARDED_BY(mu_) = 0;
+  int64_t ranks_ ABSL_GUARDED_BY(mu_) = 1;
   int64_t per_push_ ABSL_GUARDED_BY(mu_) = 1;  // Batches in the last push that had any.
   int64_t stock_ ABSL_GUARDED_BY(mu_) = 1;
   int64_t restarts_ ABSL_GUARDED_BY(mu_) = 0;                // Stale hands since the last push.

@@ -58,7 +58,9 @@ Loader::Loader(std::shared_ptr<Handle> handle, std::shared_ptr<Feed> feed)
 
 int64_t Loader::epoch() const { return feed_->epoch(); }
 int64_t Loader::num_in_hand() const { return feed_->num_in_hand(); }
-void Loader::ReadAhead(int64_t pieces, int64_t readers) const { feed_->ReadAhead(pieces, readers); }
+void Loader::ReadAhead(int64_t pieces, int64_t readers, int64_t ranks) const {
+  feed_->ReadAhead(pieces, readers, ranks);
+}
 std::optional<Piece> Loader::Plan(int64_t reader) const { return feed_->Plan(reader); }
 std::optional<Batch> Loader::Draw() const { return feed_->Draw(); }
 void Loader::Begin(uint64_t ticket) const { feed_->Begin(ticket); }

@@ -65,6 +65,7 @@ absl::StatusOr<Snapshot> Model::Pull(const PullOptions& options) const {
   pull.set_name(name());
   pull.set_worker(handle_->connection->options().worker);
   pull.set_min_step(options.min_step.value_or(0));
+  if (options.is_rounded) pull.set_round_to(client::RoundTo(*handle_));
   client::EncodeNames(options.names, pull);
   wire::Encode(options.since.value_or(handle_->last_result()), *pull.mutable_since());
   GP_ASSIGN_OR_RETURN(auto answers, client::SendToAll(*handle_, std::move(request), options.call));
@@ -101,6 +102,11 @@ absl::StatusOr<StepResult> Model::Step(const NamedGradients& gradients, int64_t 
   GP_ASSIGN_OR_RETURN(Snapshot snapshot, DecodeSnapshot(*handle_, *answers));
   if (handle_->sum.has_target && !options.keeps_variables) Hold(*handle_, snapshot, options);
   return StepResult{std::move(snapshot), verdict.accepted, std::move(verdict.reason)};
+}
+
+absl::StatusOr<uint64_t> Model::Deposit(const NamedGradients& gradients, double weight,
+                                        const CallOptions& options) const {
+  return client::SendDeposit(*handle_, gradients, weight, options);
 }
 
 absl::StatusOr<Verdict> Model::Skip(int64_t local_step, const CallOptions& options) const {

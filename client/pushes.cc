@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <utility>
 
+#include "base/random.h"
 #include "base/text/text.h"
 #include "client/digest.h"
 #include "client/split_call.h"
@@ -105,19 +106,38 @@ absl::StatusOr<std::vector<Answer>> SendPush(Handle& handle, const Outgoing& out
     push.set_local_step(local_step);
     push.set_changes(outgoing.changes);
     push.set_weight(options.weight);
+    push.mutable_deposits()->Assign(options.deposits.begin(), options.deposits.end());
     if (options.weight != 0) wire::Encode(options.metrics, *push.mutable_metrics());
     compressor.Encode(share, request.payload, push);
     if (!std::exchange(is_first_share, false)) return;
     EncodeRiders(outgoing, *hand, push);
     const Bookmark since = options.since.value_or(handle.last_result());
     if (since.incarnation == incarnation) push.set_revision(since.revision);
-    push.set_digest(DigestOf(gradients, local_step));
+    if (options.deposits.empty()) push.set_digest(DigestOf(gradients, local_step));
   };
   GP_RETURN_IF_ERROR(ValidateExtras(options.extras));
   auto answers = Scatter(handle, gradients, options.call, fill);
   if (MayHaveCounted(answers)) compressor.Accepted();
   hand->End(answers.ok() ? wire::DecodeEach(VerdictIn(*answers).batches()) : BatchGrants());
   return answers;
+}
+
+absl::StatusOr<uint64_t> SendDeposit(Handle& handle, const NamedGradients& gradients, double weight,
+                                     const CallOptions& options) {
+  const uint64_t id = RandomId();
+  const uint64_t replaced = handle.last_deposit.exchange(id);
+  Compressor compressor(handle.connection->compression(), handle.spec, handle.leftovers,
+                        handle.incarnation, weight);
+  const auto fill = [&](const NamedGradients& share, Request& request) {
+    v1::DepositRequest& deposit = *request.message.mutable_deposit();
+    deposit.set_id(id);
+    deposit.set_replaces(replaced);
+    deposit.mutable_push()->set_name(handle.name);
+    compressor.Encode(share, request.payload, *deposit.mutable_push());
+  };
+  GP_RETURN_IF_ERROR(Scatter(handle, gradients, options, fill).status());
+  compressor.Accepted();
+  return id;
 }
 
 Verdict DecodeVerdict(Handle& handle, const std::vector<Answer>& answers) {

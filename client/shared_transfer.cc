@@ -29,6 +29,8 @@ std::string NameOfFrequentCall(const v1::AnyRequest& request) {
       return named(request.pull().name());
     case Any::kStep:
       return named(request.step().push().name());
+    case Any::kDeposit:
+      return named(request.deposit().push().name());
     case Any::kLookup:
       return named(request.lookup().name());
     case Any::kTakeGradient:

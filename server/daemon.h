@@ -9,6 +9,7 @@
 
 #include "base/runtime.h"
 #include "gradpool/server.h"
+#include "server/calls/deposits.h"
 #include "server/registry.h"
 #include "server/saving/pending_stop.h"
 #include "spec/placement.h"
@@ -39,6 +40,7 @@ struct Daemon {
   const Shard shard = {options.shard, std::max<int>(1, options.shards.size())};
 
   Registry registry{runtime.clock, options.max_objects};
+  const std::shared_ptr<Deposits> deposits = std::make_shared<Deposits>(runtime.clock);
   Peers* peers = nullptr;
   Segments* segments = nullptr;        // Null if it shares no memory.
   const Timeline* timeline = nullptr;  // Null if it writes none.

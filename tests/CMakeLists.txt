@@ -47,7 +47,7 @@ set(on_shards
   ModelTest.* JoiningTest.* QuorumTest.* RecipeTest.* JobTest.* DeterministicTest.* FreshTest.*
   WorkerProcessTest.* LargeMessageTest.* OnceWhileWaitingTest.* OnceTest.A*Push* OnceTest.AStep*
   OnceTest.AnAssign* SmallOnceTest.ALookup* WholeTest.APushWith* UntornTest.*Race*
-  BadPushTest.* CountedTest.* AgreedTest.* UnblockedTest.AWorker* CompressionTest.* SharedMemoryTest.Results* WholeTest.AStepThat*)
+  BadPushTest.* DepositTest.* CountedTest.* AgreedTest.* UnblockedTest.AWorker* CompressionTest.* SharedMemoryTest.Results* WholeTest.AStepThat*)
 list(JOIN on_shards : on_shards)
 gtest_discover_tests(client_test TEST_PREFIX shards. TEST_FILTER ${on_shards}
   DISCOVERY_MODE PRE_TEST DISCOVERY_TIMEOUT 60

@@ -87,7 +87,11 @@ class Loader {
   };
 
   // How many pieces are read ahead, and for a stream by how many readers.
-  void ReadAhead(int64_t pieces, int64_t readers) const;
+  //
+  // For a worker of several `ranks`, Draw gives a batch for each at once, as the pieces of one
+  // Batch. If there are too few it gives a divisor of that number, and a short batch comes alone.
+  // So ranks that repeat each batch equally often still have the right mean.
+  void ReadAhead(int64_t pieces, int64_t readers, int64_t ranks = 1) const;
   // `unpushed` is the result at which the batches in hand were trained on, by default the one that
   // this handle had when it was asked for the batch after them.
   absl::StatusOr<Awaited> Await(bool wait, const std::optional<Bookmark>& unpushed = std::nullopt,

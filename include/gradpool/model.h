@@ -36,6 +36,7 @@ struct PushOptions {
   std::shared_ptr<client::Hand> hand;
   // The caller keeps the variables, so a Step that only sums need not return a copy of them.
   bool keeps_variables = false;
+  std::vector<uint64_t> deposits;  // From Model::Deposit. Their gradients are this push's too.
 };
 
 struct PullOptions {
@@ -43,6 +44,7 @@ struct PullOptions {
   std::optional<int64_t> min_step;                // Waits until the model has reached it.
   CallOptions call;
   std::optional<Bookmark> since;  // What the news is relative to. By default the last result.
+  bool is_rounded = false;        // As the client's compression rounds what a Step returns.
 };
 
 struct EditOptions {
@@ -114,6 +116,13 @@ class Model {
   std::future<absl::StatusOr<StepResult>> StepAsync(const NamedGradients& gradients,
                                                     int64_t local_step,
                                                     const PushOptions& options = {}) const;
+
+  // For a worker of several processes: leaves some variables' gradients with the server, for
+  // another process's push of this `weight` to include. They count with that push or not at all. It
+  // replaces this handle's last deposit. Either call fails with Aborted if the server cannot keep
+  // them, or if the model has a `target_weight`; the push may then be made with all the gradients.
+  absl::StatusOr<uint64_t> Deposit(const NamedGradients& gradients, double weight = 1,
+                                   const CallOptions& options = {}) const;
 
   // Shares out a dataset among the workers. Loaders of one name on one handle are the same loader.
   absl::StatusOr<Loader> OpenLoader(const Dataset& dataset, const std::string& name = "data") const;

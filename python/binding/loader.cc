@@ -27,8 +27,8 @@ void BindLoader(nb::module_& module) {
   loader.def_prop_ro("epoch", [](OwnedLoader& self) { return self->epoch(); });
   loader.def_prop_ro("num_in_hand", [](OwnedLoader& self) { return self->num_in_hand(); });
   loader.def("set_epoch", [](OwnedLoader& self, int64_t epoch) { Unwrap(self->SetEpoch(epoch)); });
-  loader.def("read_ahead", [](OwnedLoader& self, int64_t pieces, int64_t readers) {
-    self->ReadAhead(pieces, readers);
+  loader.def("read_ahead", [](OwnedLoader& self, int64_t pieces, int64_t readers, int64_t ranks) {
+    self->ReadAhead(pieces, readers, ranks);
   });
   loader.def("await_batch", [](OwnedLoader& self, bool wait, std::optional<Bookmark> unpushed) {
     const Loader::Awaited awaited = Call({}, self, &Loader::Await, wait, unpushed);

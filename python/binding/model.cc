@@ -27,16 +27,19 @@ void ReadRiders(const nb::dict& fields, PushOptions& options) {
   if (fields.contains("extras")) options.extras = FromPython<Extras>(fields["extras"]);
   if (fields.contains("since")) options.since = nb::cast<Bookmark>(fields["since"]);
   options.keeps_variables = fields.contains("keeps_variables");
+  if (fields.contains("deposits"))
+    options.deposits = nb::cast<std::vector<uint64_t>>(fields["deposits"]);
   if (fields.contains("hand")) options.hand = nb::cast<HandOfBatches&>(fields["hand"]).hand;
 }
 
 void BindTraining(nb::class_<OwnedModel>& model) {
-  model.def("pull", [](OwnedModel& self, const Nesting& nesting, Names names,
-                       std::optional<int64_t> min_step, Timeout timeout, Since since) {
-    return ToPython(
-        CallWith(PullOptions{std::move(names), min_step, {}, since}, timeout, self, &Model::Pull),
-        nesting);
-  });
+  model.def(
+      "pull", [](OwnedModel& self, const Nesting& nesting, Names names,
+                 std::optional<int64_t> min_step, Timeout timeout, Since since, bool is_rounded) {
+        return ToPython(CallWith(PullOptions{std::move(names), min_step, {}, since, is_rounded},
+                                 timeout, self, &Model::Pull),
+                        nesting);
+      });
   model.def("push", [](OwnedModel& self, nb::handle gradients, int64_t local_step, double weight,
                        Metrics metrics, HyperparametersByGroup values, Timeout timeout) {
     return ToPython(CallWith(PushOptions{weight, std::move(metrics), std::move(values)}, timeout,
@@ -53,6 +56,9 @@ void BindTraining(nb::class_<OwnedModel>& model) {
                                  FromPython<NamedGradients>(gradients), local_step),
                         nesting);
       });
+  model.def("deposit", [](OwnedModel& self, nb::handle gradients, double weight, Timeout timeout) {
+    return Call(timeout, self, &Model::Deposit, FromPython<NamedGradients>(gradients), weight);
+  });
   model.def("take_hand", [](OwnedModel& self) { return HandOfBatches{self->TakeHand()}; });
   model.def("loader", [](OwnedModel& self, nb::handle dataset, const std::string& name) {
     return Owned(Unwrap(self->OpenLoader(FromPython<Dataset>(dataset), name)));

@@ -3,6 +3,7 @@
 import contextlib
 import enum
 import itertools
+import operator
 import sys
 from collections.abc import Callable, Generator, Iterable, Iterator, Mapping, Sized
 from dataclasses import dataclass
@@ -117,12 +118,17 @@ class Passes:
         self._whole_size = dataset["batch_size"] if dataset["is_stream"] else None
         self._latest: object = None
 
+    def is_whole(self, count: int) -> bool:
+        """Whether a piece of so many samples is a batch, and not the end of a stream's file."""
+        return self._whole_size in (None, count)
+
     def serve(
         self,
         await_batch: Callable[[], bool],
         fetch: Callable[[], tuple[Piece, int, Any] | None],
         join: Callable[[list[Any]], Any],
         num_to_keep: Callable[[], int],
+        pick: Callable[[list[Any]], Any] = operator.itemgetter(0),
     ) -> Generator[tuple[Drawn, Any], None, None]:
         """One pass: each batch, which has yet to be begun, and its content.
 
@@ -131,6 +137,7 @@ class Passes:
             is a batch's, but for a stream's piece that is short, whose content is its samples.
         join: Makes a batch's content of samples.
         num_to_keep: How many of the batches in hand were trained on, if the pass is cut short.
+        pick: Makes the content from those of the batches that are drawn at once, one for each rank.
         """
         if self._latest is not None:
             self._put_back(num_to_keep())
@@ -144,8 +151,8 @@ class Passes:
                     if (fields := self._native.draw()) is None:
                         continue
                 drawn = Drawn(*fields)
-                if len(drawn.pieces) == 1 and drawn.pieces[0] in wholes:
-                    yield drawn, wholes.pop(drawn.pieces[0])
+                if drawn.pieces[0] in wholes:
+                    yield drawn, pick([wholes.pop(piece) for piece in drawn.pieces])
                 else:
                     keys = [(p[0], at) for p in drawn.pieces for at in range(p[1], p[2])]
                     yield drawn, join([samples.pop(key) for key in keys])
@@ -172,7 +179,7 @@ class Passes:
         if fetched is None or not self._native.deliver(*fetched[:2]):
             return
         piece, count, content = fetched
-        if self._whole_size in (None, count):
+        if self.is_whole(count):
             wholes[piece] = content
         else:
             samples.update(((piece[0], piece[1] + i), one) for i, one in enumerate(content))

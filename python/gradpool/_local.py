@@ -26,7 +26,11 @@ class Keeper(Protocol):
     def close(self, *, timeout: float | None = None) -> None: ...
 
 
-_keepers: "weakref.WeakSet[Keeper]" = weakref.WeakSet()
+class _Closable(Protocol):
+    def close(self, *, timeout: float | None = None) -> None: ...
+
+
+_keepers: "weakref.WeakSet[_Closable]" = weakref.WeakSet()
 
 
 def merge_before_exit() -> None:

@@ -62,6 +62,7 @@ class Model(Handle):
         since: Bookmark | None,
         min_step: int | None = None,
         timeout: float | None = None,
+        is_rounded: bool = False,
     ) -> Snapshot:
         fields = self._native.pull(
             self._layout.nesting,
@@ -69,6 +70,7 @@ class Model(Handle):
             _check.optional(_check.integer)("min_step", min_step),
             _check.timeout(timeout),
             since,
+            is_rounded,
         )
         return from_fields(Snapshot, fields)
 
@@ -172,9 +174,14 @@ class Model(Handle):
         timeout: float | None,
         riders: dict[str, Any] | None,
     ) -> StepResult:
-        """`riders` may have the "since", "scheduled", "extras" and "keeps_variables" of C++."""
+        """`riders` are more of C++'s PushOptions, by name."""
         push = self._encode_push(gradients, local_step, weight, metrics, hyperparameters, False)
         return self._step(*push, self._layout.select(names), _check.timeout(timeout), riders)
+
+    def _deposit(self, gradients: Mapping[str, Any], weight: float, timeout: float | None) -> int:
+        """As C++'s Model::Deposit."""
+        encoded = self._layout.gradients(gradients, False)
+        return int(self._native.deposit(encoded, weight, _check.timeout(timeout)))
 
     def step_async(
         self,

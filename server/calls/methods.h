@@ -14,6 +14,7 @@ absl::Status Handle(const v1::DescribeAccumulatorRequest& request, const CallPtr
 
 // training_handlers.cc
 absl::Status Handle(const v1::ReportRequest& request, const CallPtr& call);
+absl::Status Handle(const v1::DepositRequest& request, const CallPtr& call);
 OrStaged Stage(const v1::PushRequest& request, const CallPtr& call, const ModelChecks& checks);
 OrStaged Stage(const v1::StepRequest& request, const CallPtr& call, const ModelChecks& checks);
 OrStaged Stage(const v1::PullRequest& request, const CallPtr& call, const ModelChecks& checks);
@@ -117,6 +118,8 @@ inline Method MethodOf(const v1::AnyRequest& any) {
     case Any::kLoadState:
       return split(any.load_state(), any.load_state().name(), kRemembered);
 
+    case Any::kDeposit:
+      return whole(any.deposit(), kChangesNothing | kOnAnyShard, &any.deposit().push().name());
     case Any::kReport:
       return on_model(any.report(), 0);
     case Any::kLeave:

@@ -33,6 +33,22 @@ input::Push DecodePush(const v1::PushRequest& request, const Call& call) {
           .changes = static_cast<ChangesWanted>(request.changes())};
 }
 
+// Moves the push's deposits into the bundle, and their memory into the reservation.
+absl::Status TakeDeposits(const v1::PushRequest& request, const Daemon& daemon, Bundle& bundle,
+                          Charge& reservation) {
+  for (const uint64_t id : request.deposits()) {
+    std::optional<Deposit> deposit = daemon.deposits->Take(id);
+    if (!deposit) return absl::AbortedError("a deposit that the push names is gone");
+    bundle.gradients.merge(deposit->gradients);
+    if (!deposit->gradients.empty())
+      return InvalidArgument("the push has %s twice", QuoteKeys(deposit->gradients));
+    bundle.is_rounded |= deposit->is_rounded;
+    bundle.is_lent = false;
+    reservation = daemon.runtime.budget.Hold(reservation.bytes() + deposit->reservation.bytes());
+  }
+  return absl::OkStatus();
+}
+
 absl::StatusOr<Part> StageGradients(const v1::PushRequest& request, Call& call,
                                     const ModelChecks& checks) {
   if (!v1::Changes_IsValid(request.changes()))
@@ -47,8 +63,14 @@ absl::StatusOr<Part> StageGradients(const v1::PushRequest& request, Call& call,
       call.payload().is_lent() && std::ranges::none_of(request.gradients(), [](const auto& entry) {
         return wire::IsPacked(entry.second);
       });
-  Part part = Engine::StagePush(std::move(bundle), call.TakeReservation(), checks,
+  Charge reservation = call.TakeReservation();
+  const absl::Status taken = call.is_only_checked()
+                                 ? absl::OkStatus()
+                                 : TakeDeposits(request, call.daemon(), bundle, reservation);
+  Part part = Engine::StagePush(std::move(bundle), std::move(reservation), checks,
                                 call.daemon().runtime.executor);
+  // As a refusal it comes after the verdict on a retry, whose first attempt took the deposits.
+  part.found.refusal.Update(taken);
   if (!call.is_only_checked()) call.model()->engine().ReserveGrowth(part);
   return part;
 }
@@ -126,6 +148,19 @@ OrStaged Stage(const v1::PushRequest& request, const CallPtr& call, const ModelC
   };
   return Staged{std::move(part), Submitter(call, DecodePush(request, *call), fill),
                 /*decides_previews=*/true};
+}
+
+absl::Status Handle(const v1::DepositRequest& request, const CallPtr& call) {
+  const Daemon& daemon = call->daemon();
+  daemon.deposits->Take(request.replaces());
+  std::optional<Charge> room = daemon.runtime.budget.TryLend(call->tensor_bytes());
+  if (!room) return absl::AbortedError("--max-memory leaves no room to keep a deposit");
+  if (call->is_preview()) return Proceed(*call);
+  GP_ASSIGN_OR_RETURN(NamedGradients gradients,
+                      wire::DecodeGradients(request.push(), call->payload()));
+  daemon.deposits->Put(request.id(), {std::move(gradients), request.push().rounded(),
+                                      call->TakeReservation(), *std::move(room)});
+  return Answered(*call);
 }
 
 absl::Status Handle(const v1::ReportRequest& request, const CallPtr& call) {

@@ -63,8 +63,9 @@ void Encode(const TopK& packed, const Shape& shape, PayloadWriter& payload, v1::
 
 uint64_t UnpackedBytes(const v1::AnyRequest& request) {
   uint64_t bytes = 0;
-  if (!request.has_step() && !request.has_push()) return bytes;
-  const v1::PushRequest& push = request.has_step() ? request.step().push() : request.push();
+  const v1::PushRequest& push = request.has_step()      ? request.step().push()
+                                : request.has_deposit() ? request.deposit().push()
+                                                        : request.push();
   for (const auto& [name, message] : push.gradients()) {
     if (!IsPacked(message)) continue;
     bytes += ByteSize(DType::kFloat32, ShapeOfPacked(message)).value_or(0);

@@ -35,7 +35,7 @@ def _checked(options: Any) -> dict[str, Any]:
         raise _check.wrong_type("pool", options, 'a dict, such as {"name": "lm"}')
     kind = LocalOptimizer if "every" in options else DistributedOptimizer
     own = inspect.signature(kind.__init__).parameters.values()
-    names = [p.name for p in own if p.kind is p.KEYWORD_ONLY]
+    names = [p.name for p in own if p.kind is p.KEYWORD_ONLY and p.name != "group"]
     _check.keywords(f"an option of a {kind.__name__}", options, ["name", *names, *SETTING_CHECKS])
     return {"name": "model", **options}
 

@@ -6,7 +6,7 @@ import torch
 
 from gradpool._errors import error_for
 from gradpool._model import Model
-from gradpool.torch import _forms
+from gradpool.torch import _forms, _sharded
 from gradpool.torch._memos import Memos
 
 _CHUNK_BYTES = 1 << 24  # The most that is on the host at once, of a tensor on another device.
@@ -15,7 +15,7 @@ _CHUNK_BYTES = 1 << 24  # The most that is on the host at once, of a tensor on a
 def _checksum(tensor: torch.Tensor) -> str:
     digest = hashlib.sha256(f"{tensor.dtype} {list(tensor.shape)}".encode())
     if not tensor.is_meta:  # An offloaded layer has its values only while it runs.
-        for chunk in torch.split(_forms.bytes_of(tensor), _CHUNK_BYTES):
+        for chunk in torch.split(_forms.bytes_of(_sharded.whole(tensor.detach())), _CHUNK_BYTES):
             digest.update(chunk.cpu().numpy().data)
     return digest.hexdigest()[:16]
 
@@ -25,6 +25,7 @@ class Base:
 
     def __init__(self) -> None:
         self.parameters: dict[str, torch.Tensor] = {}  # By each key that a state_dict has for them.
+        self._checksums: dict[str, str] = {}
 
     def has_key(self, key: str) -> bool:
         """A quantized parameter saves its scales under keys that go on from its own."""
@@ -41,13 +42,15 @@ class Base:
                     "To train it later, pass share_frozen=True",
                 )
 
-    def compare(self, model: Model) -> None:
-        """With the base of the job's first worker."""
-        if not self.parameters:
-            return
+    def take_checksums(self) -> None:
         by_identity = {id(parameter): parameter for parameter in self.parameters.values()}
         sums = {identity: _checksum(parameter) for identity, parameter in by_identity.items()}
-        own = {key: sums[id(parameter)] for key, parameter in self.parameters.items()}
+        self._checksums = {key: sums[id(parameter)] for key, parameter in self.parameters.items()}
+
+    def compare(self, model: Model) -> None:
+        """With the base of the job's first worker."""
+        if not (own := self._checksums):
+            return
         jobs = Memos(model).first("base", own)
         if differing := [key for key in own | jobs if own.get(key) != jobs.get(key)]:
             raise error_for(

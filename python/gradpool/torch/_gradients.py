@@ -7,14 +7,17 @@ import torch
 
 from gradpool._results import Bookmark
 from gradpool.torch._groups import ParamGroups
+from gradpool.torch._sharded import local
 
 _COMPUTED_AT = "_gradpool_computed_at"
 _PUSHED = "_gradpool_pushed_version"
+_NONZERO = "_gradpool_nonzero_version"
 
 
 def of(param_groups: ParamGroups) -> list[torch.Tensor]:
+    """Of those that are sharded, this rank's parts."""
     gradients = (parameter.grad for group in param_groups for parameter in group["params"])
-    return [gradient for gradient in gradients if gradient is not None]
+    return [local(gradient) for gradient in gradients if gradient is not None]
 
 
 def has_unpushed(param_groups: ParamGroups) -> bool:
@@ -23,9 +26,19 @@ def has_unpushed(param_groups: ParamGroups) -> bool:
 
 def _is_unpushed(gradient: torch.Tensor) -> bool:
     """Whether it has been neither pushed nor zeroed since it was computed."""
-    return vars(gradient).get(_PUSHED) != gradient._version and bool(
+    return vars(gradient).get(_PUSHED) != gradient._version and is_nonzero(gradient)
+
+
+def is_nonzero(gradient: torch.Tensor) -> bool:
+    return vars(gradient).get(_NONZERO) == gradient._version or bool(
         (gradient._values() if gradient.is_sparse else gradient).any()
     )
+
+
+def note_nonzero(param_groups: ParamGroups) -> None:
+    """Another rank's parts of them are, whatever this rank's are."""
+    for gradient in of(param_groups):
+        vars(gradient)[_NONZERO] = gradient._version
 
 
 def signature(param_groups: ParamGroups) -> list[tuple[int, int]]:

@@ -32,7 +32,9 @@ class Job:
         replica: Replica,
         hyperparameters: Hyperparameters,
         schedulers: Schedulers,
+        step_with: Callable[..., StepResult],
     ) -> None:
+        """`step_with` is the model's, or stands in for it."""
         self.source = Source(model)
         self.clock = Clock()
         self.steps_taken = 0
@@ -40,6 +42,7 @@ class Job:
         self._check_tails = weakref.finalize(self, warn_of_unpushed, self.tails)
         self._client = client
         self._model = model
+        self._step_with = step_with
         self._replica = replica
         self._hyperparameters = hyperparameters
         self._schedulers = schedulers
@@ -67,6 +70,10 @@ class Job:
     @property
     def step(self) -> int:
         return self.source.held[1]
+
+    @property
+    def scheduled(self) -> tuple[str, ...]:
+        return self._schedulers.scheduled
 
     @property
     def position(self) -> int:
@@ -128,7 +135,7 @@ class Job:
         extras = self._replica.changed_extras()
         if extras and weight != 0:
             riders["extras"] = extras
-        result = self._model._step_with(
+        result = self._step_with(
             gradients,
             computed_at[1],
             weight,

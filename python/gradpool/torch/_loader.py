@@ -5,7 +5,7 @@ import gc
 import math
 import threading
 import weakref
-from collections.abc import Callable, Generator, Iterator, Sized
+from collections.abc import Callable, Iterator, Sized
 from functools import partial
 from typing import Any
 
@@ -16,7 +16,8 @@ from gradpool import _check
 from gradpool._errors import InvalidArgumentError, WrongTypeError, error_for
 from gradpool._loader import Drawn, Outcome, Passes, Stream, describe_dataset
 from gradpool.torch import _gradients
-from gradpool.torch._reading import Reading
+from gradpool.torch._ranks.dealer import Dealer, Pass
+from gradpool.torch._reading import Fetched, Reading
 from gradpool.torch._worker import Worker, open_optimizers, world_size
 
 _NOT_TAKEN = {
@@ -36,7 +37,8 @@ class ElasticLoader:
     on the way. `optimizer.step()` names the batches that were handed out since the last step.
 
     dataset: One that can be indexed, or a gradpool.Stream.
-    batch_size, shuffle, seed, drop_last: The same on every worker.
+    batch_size, shuffle, seed, drop_last: The same on every worker. In a group, each rank gets
+        batches of that size.
     name: Tells a job's datasets apart.
     optimizer: By default the only one of gradpool's that is open when a pass begins.
     options: The rest of DataLoader's, such as `num_workers`, `collate_fn` and `pin_memory`.
@@ -104,7 +106,7 @@ class ElasticLoader:
                 begin()
                 yield batch
 
-    def read_ahead(self) -> Generator[tuple[Any, Callable[[], None]], None, None]:
+    def read_ahead(self) -> Pass:
         """A pass for a wrapper that fetches batches before the loop has them.
 
         It gives each batch with a function, which the wrapper calls as it hands that batch on.
@@ -117,16 +119,31 @@ class ElasticLoader:
         if self._chosen_epoch is not None:
             native.set_epoch(self._chosen_epoch)
             self._chosen_epoch = None
+        reading = self._reading
+        if optimizer._ranks is None:
+            with reading.start(native, native.indices_of) as fetch:
+                yield from self._serve(optimizer, native, passes.serve, fetch, reading.join)
+        else:
+            dealer = Dealer(optimizer._ranks, native, reading, passes.is_whole)
+            serve = partial(passes.serve, pick=list)
+            yield from dealer.deal(self._serve(optimizer, native, serve, dealer.fetch, dealer.join))
+
+    def _serve(
+        self,
+        optimizer: Worker,
+        native: Any,
+        serve: Callable[..., Any],
+        fetch: Callable[[], Fetched],
+        join: Callable[[list[Any]], Any],
+    ) -> Pass:
         hand = Hand(optimizer, native)
         hand.put_back_if_discarded()
         optimizer._job.begin_pass()
         optimizer._job.tails.pop(self._name, None)
-        with self._reading.start(native, native.indices_of) as fetch:
-            batches = passes.serve(hand.await_batch, fetch, self._reading.join, hand.num_trained)
-            with contextlib.closing(batches):
-                for drawn, batch in batches:
-                    optimizer._job.begin_batch()
-                    yield batch, partial(hand.begin, drawn)
+        with contextlib.closing(serve(hand.await_batch, fetch, join, hand.num_trained)) as batches:
+            for drawn, batch in batches:
+                optimizer._job.begin_batch()
+                yield batch, partial(hand.begin, drawn)
         hand.end_pass(self._name)
 
     def _read_everything(self) -> Iterator[tuple[Any, Callable[[], None]]]:
@@ -240,7 +257,7 @@ class Hand:
                 others = [o._step_aside() for o in _of_this_thread() if o.model.name != name]
                 continue
             if outcome == Outcome.STALE:
-                optimizer.zero_grad()
+                (optimizer._ranks or optimizer).zero_grad()
             if latest not in (None, job.held) and not _gradients.has_unpushed(self._groups):
                 job.catch_up(keeps_buffers=outcome != Outcome.STALE)
             for come_back in others or ():

@@ -13,7 +13,6 @@ from gradpool._errors import error_for, warn
 from gradpool._local import _keepers, open_steps
 from gradpool._model import Model
 from gradpool._results import Bookmark
-from gradpool.torch._forms import to_stored
 from gradpool.torch._replica import Replica
 from gradpool.torch._scheduler import Schedulers
 from gradpool.torch._slot import Role
@@ -88,7 +87,7 @@ class LocalJob:
         self._before_load: list[float] | None = None
         moving = replica.names(Role.TRAINED, Role.BUFFER)
         self.native = open_steps(model._native, self, moving, *options)
-        self._before_load = self._sums()
+        self._before_load = self._replica.sums()
         note_load = weakref.WeakMethod(self._note_load)
         self._hook = net._register_load_state_dict_pre_hook(_Hook(note_load))  # type: ignore[no-untyped-call]
 
@@ -107,6 +106,14 @@ class LocalJob:
         held: Bookmark = self.native.bookmark
         return held
 
+    @property
+    def local_step(self) -> int:
+        return int(self.native.local_step)
+
+    @property
+    def metrics(self) -> dict[str, float]:
+        return dict(self.native.metrics)
+
     def begin_pass(self) -> None:
         self.settle_load()
 
@@ -121,16 +128,14 @@ class LocalJob:
     def catch_up(self, keeps_buffers: bool = True) -> None:
         """The native loader has done so."""
 
-    def _sums(self) -> list[float]:
-        tensors = self._replica.tensors(self._replica.names(Role.TRAINED, Role.FROZEN)).values()
-        return [to_stored(t).detach().sum(dtype=torch.float64).item() for t in tensors]
-
     def _note_load(self) -> None:
         if self._before_load is None:
-            self._before_load = self._sums()
+            self._before_load = self._replica.sums()
 
     def _was_loaded(self) -> bool:
-        return self._before_load is not None and repr(self._before_load) != repr(self._sums())
+        return self._before_load is not None and repr(self._before_load) != repr(
+            self._replica.sums()
+        )
 
     def is_newcomer(self) -> bool:
         return not self.steps_taken and others_are_training(self._client, self._model)
@@ -151,7 +156,7 @@ class LocalJob:
         """For after the job's state was loaded. The net's own, from between merges, is not used."""
         self.native.reset(None)
         self.schedules.seek(self.native.local_step, anew=True)
-        self._before_load, self._is_resumed = self._sums(), True
+        self._before_load, self._is_resumed = self._replica.sums(), True
 
     def resume_schedule(self, step: int) -> int:
         """A checkpoint from plain PyTorch has its step nowhere but in the scheduler."""
@@ -160,7 +165,7 @@ class LocalJob:
             self.settle_load()
             self._model._edit({}, {}, extras_at(step), None)
             self.native.reset(None)
-            self._before_load, self._is_resumed = self._sums(), is_resumed
+            self._before_load, self._is_resumed = self._replica.sums(), is_resumed
         return int(self.native.local_step)
 
     def merge(self, timeout: float | None) -> None:

@@ -16,16 +16,16 @@ from gradpool._described import SGD, Settings
 from gradpool._errors import Error, InvalidArgumentError, warn
 from gradpool._future import Future
 from gradpool._loader import PARTING_SECONDS
-from gradpool._local import DEFAULT_EVERY, encode_step
+from gradpool._local import DEFAULT_EVERY, _keepers, encode_step
+from gradpool._model import Model
 from gradpool._optimizers import Optimizer
 from gradpool._task import Task
 from gradpool.torch import _gradients, _state
 from gradpool.torch._embedding import TableModule
 from gradpool.torch._local_job import POSITION, LocalJob, extras_at, refuse_extras
-from gradpool.torch._replica import Replica
 from gradpool.torch._scheduler import mark_stepped
 from gradpool.torch._tensors import to_tensor
-from gradpool.torch._worker import Worker
+from gradpool.torch._worker import Worker, joint
 
 _DEFAULT_OUTER = SGD(lr=0.7, momentum=0.5, nesterov=True)
 
@@ -75,6 +75,7 @@ class LocalOptimizer(Worker):
         client: Client | None = None,
         timeout: float | None = None,
         share_frozen: bool = True,
+        group: "torch.distributed.ProcessGroup | None" = None,
         reduction: Reduction | None = None,
         deterministic: bool | None = None,
         if_exists: IfExists = "join",
@@ -105,27 +106,39 @@ class LocalOptimizer(Worker):
                 f"local steps need this worker's own copy of all that is trained, so they cannot "
                 f"train the table {tables[0]!r}. Use torch.nn.Embedding, or a DistributedOptimizer"
             )
-        layout = stored._native.layout() if stored else None
-        self._replica = replica = Replica(net, self.param_groups, layout, share_frozen)
+        self._replica = self._replicate(net, self.param_groups, stored, share_frozen, group)
+        options = {"reduction": reduction, "deterministic": deterministic, "if_exists": if_exists}
+        definition = {**options, **settings, "optimizer": outer or _DEFAULT_OUTER}
+        self._join(net, name, stored, definition, (every, fragments, overlap, wait))
+        self._follow_first_rank(name)
+        self._replica.open()
+        self._set_open(True)
+        if self._ranks is not None:
+            _keepers.add(self)  # The merge at exit needs every rank.
+
+    @joint
+    def _join(
+        self,
+        net: torch.nn.Module,
+        name: str,
+        stored: Model | None,
+        options: dict[str, Any],
+        rhythm: tuple[int, int, int, bool],
+    ) -> None:
+        replica = self._replica
         refuse_extras(replica)
-        options: dict[str, Any] = {**settings, "reduction": reduction}
         self._expect_workers(stored, options)
         self.model = self._client.model(
             name,
             replica.initial_values(),
-            optimizer=outer or _DEFAULT_OUTER,
             buffers=replica.buffer_rules(),
-            deterministic=deterministic,
-            if_exists=if_exists,
             _exports=replica.exports(),
             **options,
         )
         replica.base.compare(self.model)
-        self._job = LocalJob(
-            self._client, self.model, net, replica, every, fragments, overlap, wait
-        )
-        replica.open()
-        self._set_open(True)
+        self._job = LocalJob(self._client, self.model, net, replica, *rhythm)
+        if self._ranks is not None:
+            _keepers.discard(self._job)
 
     def _share_state(self) -> None:
         """An optimizer's state grows in its first step, and is replaced by a load."""
@@ -141,12 +154,12 @@ class LocalOptimizer(Worker):
     @property
     def local_step(self) -> int:
         """The local steps of all workers, over the number that the job starts with."""
-        return int(self._job.native.local_step)
+        return self._job.local_step
 
     @property
     def metrics(self) -> dict[str, float]:
         """The weighted means over all workers, in the last merge."""
-        return dict(self._job.native.metrics)
+        return self._job.metrics
 
     def step(
         self,
@@ -162,11 +175,14 @@ class LocalOptimizer(Worker):
             from the batch, and its loss may be NaN.
         metrics: Numbers to be averaged over the workers, into `metrics`.
         """
-        step = encode_step(weight, metrics, timeout)
         self._check_caller()
-        self._job.settle_load()
+        overflowed = not self._unscale()
+        if self._ranks is not None:
+            weight, metrics, overflowed = self._ranks.agree(weight, metrics, overflowed)
+        step = encode_step(weight, metrics, timeout)
+        self._settle_load()
         loss = None
-        if weight != 0 and self._unscale():
+        if weight != 0 and not overflowed:
             first, *others = self.optimizers
             loss = first.step() if closure is None else first.step(closure)
             for other in others:
@@ -175,9 +191,15 @@ class LocalOptimizer(Worker):
             step = encode_step(0, None, timeout)
             for optimizer in self.optimizers:
                 mark_stepped(optimizer)
+        self._share_state()
         self._count(step)
         return loss
 
+    @joint
+    def _settle_load(self) -> None:
+        self._job.settle_load()
+
+    @joint
     def _count(self, step: tuple[object, ...]) -> None:
         """For when the wrapped optimizers have stepped. `step` is from encode_step."""
         self._replica.base.check_frozen()
@@ -210,15 +232,25 @@ class LocalOptimizer(Worker):
             )
         if not any(scheduler.optimizer is optimizer for optimizer in (self, *self.optimizers)):
             raise InvalidArgumentError("this scheduler belongs to another optimizer")
-        self._job.schedules.attach(scheduler, every, self._job.resume_schedule)
+        self._attach(scheduler, every)
+        if self._ranks is not None:
+            self._ranks.attach(scheduler, self._resume_schedule)
 
+    @joint
+    def _attach(self, scheduler: LRScheduler, every: int) -> None:
+        self._job.schedules.attach(scheduler, every, self._resume_schedule)
+
+    @joint
+    def _resume_schedule(self, step: int) -> int:
+        return self._job.resume_schedule(step)
+
+    @joint
     def merge(self, *, timeout: float | None = None) -> None:
         """Merges all that this worker has learned, and leaves the job's weights in the net."""
         self._job.merge(_check.timeout(timeout))
 
     @contextlib.contextmanager
-    def task(self, key: str, *, wait: bool = True) -> Iterator[bool]:
-        """As DistributedOptimizer.task. It merges first, so the task sees the job's weights."""
+    def _task(self, key: str, wait: bool) -> Iterator[bool]:
         self.merge()
         with Task(self.model, key, wait, None, lambda: self._job.held) as task:
             if wait and task.job not in (None, self._job.held):
@@ -254,13 +286,17 @@ class LocalOptimizer(Worker):
                 f"the state is of {len(state_dict['inner'])} optimizers, and this wraps "
                 f"{len(self.optimizers)}"
             )
-        outer, is_newcomer = _state.to_arrays(state_dict["outer"]), self._job.is_newcomer()
+        outer = _state.to_arrays(state_dict["outer"])
         for optimizer, inner in zip(self.optimizers, state_dict["inner"], strict=True):
             _state.load_in_place(optimizer, inner)
         self._share_state()
-        if not is_newcomer:
+        self._load_outer(outer, state_dict.get("local_step", 0))
+
+    @joint
+    def _load_outer(self, outer: dict[str, Any], local_step: float) -> None:
+        if not (is_newcomer := self._job.is_newcomer()):
             key = f"merge {outer['step']} at {self.global_step}"
-            position = extras_at(state_dict.get("local_step", 0))
+            position = extras_at(local_step)
             _state.edit_state(
                 self.model, key, lambda now: {**outer, "extras": now.get("extras", {}) | position}
             )
@@ -281,6 +317,7 @@ class LocalOptimizer(Worker):
 
         return come_back
 
+    @joint
     def leave(self) -> None:
         """Merges, and no merge then waits for this worker until it steps again."""
         self._job.settle_load()
@@ -294,13 +331,19 @@ class LocalOptimizer(Worker):
         if not self._set_open(False):
             return
         try:
-            self._job.close(timeout=timeout, merges=merges)
+            if (self._ranks is None or self._ranks.end()) and merges:
+                self._close_job(timeout)
         finally:
+            self._job.close(merges=False) if self._is_in_job else self._replica.retire()
             with contextlib.suppress(Error):
                 if self._owns_client:
                     self._client.close()
                 else:
                     self.model.leave(timeout=PARTING_SECONDS)
+
+    @joint
+    def _close_job(self, timeout: float | None) -> None:
+        self._job.close(timeout=timeout)
 
     def __exit__(self, *exception: object) -> None:
         """After an error the weights may be half updated, and are not merged."""

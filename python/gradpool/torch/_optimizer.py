@@ -20,14 +20,15 @@ from gradpool._loader import PARTING_SECONDS
 from gradpool._model import Model
 from gradpool._results import Bookmark, StepResult
 from gradpool._task import Task
-from gradpool.torch import _distributed_checkpoint, _gradients, _groups, _state
+from gradpool.torch import _distributed_checkpoint, _gradients, _groups, _sharded, _state
 from gradpool.torch._hyperparameters import Hyperparameters, from_server
 from gradpool.torch._job import Job
 from gradpool.torch._outbox import Outbox
-from gradpool.torch._replica import Replica
+from gradpool.torch._ranks.portions import Portions
+from gradpool.torch._ranks.replica import SpreadReplica
 from gradpool.torch._scheduler import Every, Schedulers, mark_stepped
 from gradpool.torch._slot import Role
-from gradpool.torch._worker import Worker, refuse_new_parameters
+from gradpool.torch._worker import Worker, joint, refuse_new_parameters
 
 _HOOKS = ("_optimizer_step_pre_hooks", "_optimizer_step_post_hooks")
 
@@ -45,9 +46,11 @@ class DistributedOptimizer(Worker):
     timeout: For connecting and for each later wait.
     share_frozen: If False, parameters that need no gradient stay out of the job, as the base of a
         LoRA model should. Workers then only compare checksums of them.
+    group: A process group whose ranks, under DDP or FSDP2, are one worker. All of them then make
+        every call but state_dict.
     reduction, deterministic, if_exists: As for Client.model.
-    settings: See gradpool.Settings. `start_quorum` is by default $WORLD_SIZE, and `start_wait` is
-        then 10.
+    settings: See gradpool.Settings. `start_quorum` is by default $WORLD_SIZE over the size of any
+        group, and `start_wait` is then 10.
     """
 
     _job: Job
@@ -65,6 +68,7 @@ class DistributedOptimizer(Worker):
         client: Client | None = None,
         timeout: float | None = None,
         share_frozen: bool = True,
+        group: "torch.distributed.ProcessGroup | None" = None,
         reduction: Reduction | None = None,
         deterministic: bool | None = None,
         if_exists: IfExists = "join",
@@ -86,23 +90,27 @@ class DistributedOptimizer(Worker):
             compression=compression,
             timeout=timeout,
         )
-        layout = stored._native.layout() if stored else None
-        self._replica = Replica(net, optimizer.param_groups, layout, share_frozen)
+        self._replica = replica = self._replicate(
+            net, optimizer.param_groups, stored, share_frozen, group
+        )
+        self._portions = Portions(replica) if isinstance(replica, SpreadReplica) else None
         self._adopt(optimizer)
         self._schedulers = Schedulers(self.param_groups, self, optimizer)
         has_state = bool(optimizer.state) and _state.count_updates(optimizer.state) != 0
         options = {"reduction": reduction, "deterministic": deterministic, "if_exists": if_exists}
         self._open(name, stored, {**options, **settings})
         try:
-            self._replica.base.compare(self.model)
-            self._replica.open()
+            replica.open()
             # The weights that go with such a state are this worker's own, and are loaded with it.
-            self._job.join(keeps_own_weights=has_state)
+            self._join(keeps_own_weights=has_state)
+            self._follow_first_rank(name)
+            if self._portions is not None:
+                self._portions.model = self.model
             if has_state:
                 self.load_state_dict(optimizer.state_dict())
                 optimizer.state.clear()
         except BaseException:
-            self._job.close()
+            self._retire()
             raise
         self._set_open(True)
 
@@ -127,6 +135,7 @@ class DistributedOptimizer(Worker):
     def _forget_state(self) -> None:
         self.state = _distributed_checkpoint.State(self._kind, self.param_groups)  # type: ignore[assignment]
 
+    @joint
     def _open(self, name: str, stored: Model | None, options: dict[str, Any]) -> None:
         self._expect_workers(stored, options)
         tables = {name: module._define(name) for name, module in self._replica.tables.items()}
@@ -152,17 +161,26 @@ class DistributedOptimizer(Worker):
             _exports=self._replica.exports(),
             **options,
         )
+        step = self._portions.step if self._portions else self.model._step_with
         self._job = Job(
-            self._client, self.model, self._replica, self._hyperparameters, self._schedulers
+            self._client, self.model, self._replica, self._hyperparameters, self._schedulers, step
         )
-        self._outbox = Outbox(self._client, self.model)
+        self._outbox = self._portions or Outbox(self._client, self.model)
         for table, module in self._replica.tables.items():
             module._bind(table, self._job.source)
+
+    @joint
+    def _join(self, keeps_own_weights: bool) -> None:
+        self._replica.base.compare(self.model)
+        self._job.join(keeps_own_weights)
+
+    def _retire(self) -> None:
+        self._job.close() if self._is_in_job else self._replica.retire()
 
     @property
     def global_step(self) -> int:
         """The step of the weights that are in the parameters."""
-        return self._job.step
+        return self._job.held[1]
 
     def step(
         self,
@@ -190,6 +208,14 @@ class DistributedOptimizer(Worker):
             with torch.enable_grad():
                 loss = closure()
         overflowed = not self._unscale()
+        if self._ranks is not None:
+            weight, metrics, overflowed = self._ranks.agree(weight, metrics, overflowed)
+            mark_stepped(self._wrapped)
+        self._step(weight, metrics, overflowed, timeout)
+        return loss
+
+    @joint
+    def _step(self, weight: float, metrics: Any, overflowed: bool, timeout: float | None) -> None:
         gradients = {} if overflowed else self._to_push()
         computed_at = _gradients.mark_pushed(self.param_groups, self._job.held)
         # As in PyTorch, a step with nothing to learn from changes nothing, and so not the mean.
@@ -200,8 +226,8 @@ class DistributedOptimizer(Worker):
         self.accepted = self.result.accepted and not overflowed
         self._job.steps_taken += 1
         self._schedulers.count_step(self.accepted and self.result.reason != "summed")
-        return loss
 
+    @joint
     def skip(self, *, timeout: float | None = None) -> None:
         """Takes part in a step with no gradient, and copies in the new weights.
 
@@ -271,6 +297,12 @@ class DistributedOptimizer(Worker):
             raise InvalidArgumentError(f'every is {every!r}; it must be "epoch", or at least 1')
         if data is not None and every != "epoch":
             raise InvalidArgumentError('data= goes with every="epoch"')
+        self._attach(scheduler, every, data)
+        if self._ranks is not None:
+            self._ranks.attach(scheduler, self._resume_schedule)
+
+    @joint
+    def _attach(self, scheduler: LRScheduler, every: Every, data: Any) -> None:
         if scheduler in self._schedulers:
             return
         if data is not None:
@@ -278,6 +310,7 @@ class DistributedOptimizer(Worker):
             self._schedulers.follow({_check.text("data", name) for name in names})
         self._schedulers.add(scheduler, every, self._resume_schedule)
 
+    @joint
     def _resume_schedule(self, step: int) -> None:
         """A checkpoint from plain PyTorch may have its step nowhere but in the scheduler."""
         if step > self._job.position and not self._job.steps_taken and not self._job.is_newcomer():
@@ -286,6 +319,7 @@ class DistributedOptimizer(Worker):
         self._schedulers.resume(step, self._job.position)
         self._hyperparameters.settle(k for k in edits if k[1] not in self._schedulers.scheduled)
 
+    @joint
     def publish(self) -> None:
         """Makes what was changed in this worker's net and groups the whole job's, at once.
 
@@ -293,6 +327,7 @@ class DistributedOptimizer(Worker):
         """
         self._job.publish()
 
+    @joint
     def pull(self, *, min_step: int | None = None, timeout: float | None = None) -> None:
         """Copies in the current weights without pushing, as an evaluator would."""
         self._job.settle_local_changes()
@@ -307,7 +342,7 @@ class DistributedOptimizer(Worker):
         self._check_caller()
         self._check_sizes()
         server = self.model.state_dict()
-        self._job.match(server)
+        self._ranks.warn_unless_at(server["step"]) if self._ranks else self._job.match(server)
         slots = server["optimizer_state"]
         for name, parameter in self._replica.tensors(slots).items():
             if state := _state.to_pytorch(self._kind, slots[name], parameter):
@@ -318,7 +353,7 @@ class DistributedOptimizer(Worker):
             self._forget_state()
         saved["state"] = dict(sorted(saved["state"].items()))
         # Not into this worker's groups: it may have yet to make a change that the others have made.
-        jobs, scheduled = from_server(server["hyperparameters"]), self._schedulers.scheduled
+        jobs, scheduled = from_server(server["hyperparameters"]), self._job.scheduled
         self._hyperparameters.write(saved["param_groups"], jobs, scheduled)
         extras = _state.extras_of(server)
         if caller := _distributed_checkpoint.caller():
@@ -333,6 +368,17 @@ class DistributedOptimizer(Worker):
         Every worker may call it. One that is starting up while others train keeps to their state,
         so a restarted worker does not take the job back to its last checkpoint.
         """
+        if self._ranks is not None:
+            # Every rank helps to make each tensor whole, and only the first keeps it.
+            def whole(leaf: Any) -> Any:
+                value = _sharded.whole(leaf)
+                return value if self._is_in_job else None
+
+            state_dict = {**state_dict, "state": _state.map_leaves(whole, state_dict["state"])}
+        self._load_state_dict(state_dict)
+
+    @joint
+    def _load_state_dict(self, state_dict: dict[str, Any]) -> None:
         groups, before = self.param_groups, [dict(group) for group in self.param_groups]
         try:
             super().load_state_dict({**state_dict, "state": {}})
@@ -371,16 +417,7 @@ class DistributedOptimizer(Worker):
         self._schedulers.note_loaded_groups(saved["param_groups"], position, epochs)
 
     @contextlib.contextmanager
-    def task(self, key: str, *, wait: bool = True) -> Iterator[bool]:
-        """`with optimizer.task("epoch 3") as mine:` gives True to one worker: what rank 0 was for.
-
-        The task is done when that worker's block ends, and what it has changed in the net and
-        the rates is then the job's. If it dies or raises, another gets True. A rollback to before
-        the task makes it due again, unless this worker is still there to restore a rate it set.
-
-        wait: While another has the task, waits to take over, for `max_idle` at most. No step waits
-            for this worker meanwhile.
-        """
+    def _task(self, key: str, wait: bool) -> Iterator[bool]:
         job = self._job
         with Task(self.model, key, wait, None, lambda: job.held) as task:
             is_behind = wait and task.job not in (None, job.held)
@@ -390,6 +427,7 @@ class DistributedOptimizer(Worker):
             if task.is_won and not self._client._is_closed:
                 job.end_task(key)
 
+    @joint
     def leave(self) -> None:
         """No step waits for this worker until it steps again, as during a long evaluation."""
         self._job.before_leaving()
@@ -399,9 +437,13 @@ class DistributedOptimizer(Worker):
         """Leaves the job for good. Exit does so too."""
         was_open = self._set_open(False)
         try:
-            if was_open:
+            if was_open and (self._ranks is None or self._ranks.end()):
                 with contextlib.suppress(Error):
-                    self._job.before_closing(timeout=PARTING_SECONDS)
+                    self._before_closing()
         finally:
-            self._job.close()
+            self._retire()
             self._client.close() if self._owns_client else self.model.leave()
+
+    @joint
+    def _before_closing(self) -> None:
+        self._job.before_closing(timeout=PARTING_SECONDS)

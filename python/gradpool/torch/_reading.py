@@ -71,13 +71,13 @@ class _Tasks:
     """The DataLoader gives these to its processes in turn, so each reader is one process."""
 
     def __init__(self) -> None:
-        self.native: Any = None
+        self.plan: Callable[[int], Piece | None] = lambda _: None
         self.indices_of: Callable[[Piece], list[Any]] = list
 
     def __iter__(self) -> Iterator[_Task]:
-        native, indices_of = self.native, self.indices_of
+        plan, indices_of = self.plan, self.indices_of
         for turn in itertools.count():
-            piece = native.plan(turn)
+            piece = plan(turn)
             yield None if piece is None else (piece, indices_of(piece))
 
 
@@ -105,14 +105,25 @@ class Reading:
         except ValueError as error:
             raise InvalidArgumentError(str(error)) from error
 
+    @property
+    def depth(self) -> int:
+        """How many pieces it reads ahead."""
+        return self._loader.num_workers * (self._loader.prefetch_factor or 0)
+
     @contextlib.contextmanager
     def start(
-        self, native: Any, indices_of: Callable[[Piece], list[Any]]
+        self,
+        native: Any,
+        indices_of: Callable[[Piece], list[Any]],
+        plan: Callable[[int], Piece | None] | None = None,
+        ranks: int = 1,
     ) -> Iterator[Callable[[], Fetched]]:
-        """Gives the `fetch` of one pass. Processes start only once there is something to read."""
-        processes = self._loader.num_workers
-        native.read_ahead(processes * (self._loader.prefetch_factor or 0), processes)
-        self._tasks.native, self._tasks.indices_of = native, indices_of
+        """Gives the `fetch` of one pass. Processes start only once there is something to read.
+
+        plan: In place of the native loader's, where so many `ranks` read.
+        """
+        native.read_ahead(self.depth * ranks, max(self._loader.num_workers, 1) * ranks, ranks)
+        self._tasks.plan, self._tasks.indices_of = plan or native.plan, indices_of
         results: Iterator[Any] | None = None
 
         def fetch() -> Fetched:

@@ -13,7 +13,7 @@ from torch.nn.parameter import is_lazy
 
 from gradpool._arrays import Array, DType
 from gradpool._errors import InvalidArgumentError
-from gradpool.torch import _forms
+from gradpool.torch import _forms, _sharded
 from gradpool.torch._base import Base
 from gradpool.torch._embedding import TableModule
 from gradpool.torch._extras import Extra, Extras
@@ -76,6 +76,8 @@ class Replica:
     Where several optimizers share a net, each leaves alone what is another's while that is open.
     """
 
+    takes_sharded = False
+
     def __init__(
         self,
         net: torch.nn.Module,
@@ -96,6 +98,7 @@ class Replica:
         if stored:
             self._add_missing_buffers(net, stored)
         self._add_modules(net, listed, share_frozen)
+        self.base.take_checksums()
         for i, group in enumerate(param_groups):
             for j, parameter in enumerate(group["params"]):
                 if id(parameter) not in self._names:
@@ -166,8 +169,15 @@ class Replica:
     def _add(self, key: str, role: Role, holder: dict[str, Any], attribute: str) -> Slot:
         tensor = holder[attribute]
         _forms.check_can_travel(key, tensor)
+        if _sharded.is_sharded(tensor):
+            if not self.takes_sharded:
+                raise InvalidArgumentError(
+                    f"{key!r} is sharded, so its ranks are one worker. Pass their process group, "
+                    "as group="
+                )
+            holder = {attribute: tensor}  # FSDP puts the gathered one in its place for a while.
         name = self._variables[key] = self._names[id(tensor)] = stored_name(key, self._stored or ())
-        slot = self._slots[name] = Slot(role, holder, attribute, tensor.shape)
+        slot = self._slots[name] = Slot(role, holder, attribute, _sharded.local(tensor).shape)
         return slot
 
     def _add_parameter(
@@ -240,7 +250,7 @@ class Replica:
         keys_of = Counter(self._variables.values())
         exports = {}
         for key, name in self._variables.items():
-            tensor = self._slots[name].tensor
+            tensor = self.tensors([name])[name]
             if keys_of[name] > 1 or not _forms.is_plain(tensor):
                 exports[key] = {"variable": name, "form": _forms.form_of(tensor)}
         return exports
@@ -290,7 +300,13 @@ class Replica:
         return [name for name, slot in self._slots.items() if not roles or slot.role in roles]
 
     def tensors(self, names: Iterable[str]) -> dict[str, torch.Tensor]:
-        return {name: self._slots[name].tensor for name in names}
+        """As the net has them, sharded or not."""
+        return {name: (slot := self._slots[name]).holder[slot.key] for name in names}
+
+    def sums(self) -> list[float]:
+        """Of this process's part of each parameter, to tell whether a load has changed any."""
+        tensors = (self._slots[name].tensor for name in self.names(Role.TRAINED, Role.FROZEN))
+        return [_forms.to_stored(t).detach().sum(dtype=torch.float64).item() for t in tensors]
 
     def buffer_rules(self) -> dict[str, str]:
         return {

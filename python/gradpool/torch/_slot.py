@@ -13,6 +13,7 @@ from gradpool._arrays import Array, DType
 from gradpool._native import same_bits
 from gradpool.torch import _forms
 from gradpool.torch._rounding import edits_over, unless_rounded
+from gradpool.torch._sharded import local
 from gradpool.torch._tensors import to_arrays, view_of, write
 
 # From this size, PyTorch's copy on several threads makes up for its slower start.
@@ -54,8 +55,8 @@ class Slot:
 
     @property
     def tensor(self) -> torch.Tensor:
-        tensor: torch.Tensor = self.holder[self.key]
-        return tensor
+        """Of a sharded one, this rank's part."""
+        return local(self.holder[self.key])
 
     def shared(self) -> torch.Tensor:
         """The tensor's memory, for NumPy, which would forbid a buffer's `resize_` for good."""
@@ -67,7 +68,7 @@ class Slot:
     def fits(self) -> bool:
         """Whether the module still has a tensor of the variable's shape."""
         tensor = self.holder.get(self.key)
-        return tensor is not None and tensor.shape == self.shape
+        return tensor is not None and local(tensor).shape == self.shape
 
     def mask(self, array: Array) -> Array:
         """Where `array` is not what was last received."""
@@ -100,7 +101,7 @@ class Slot:
         """Whether the tensor has these bits. Off the CPU, only those last received are known."""
         if array is None:
             return False
-        tensor = self.holder[self.key]
+        tensor = self.tensor
         if (view := self._in_place(tensor)) is not None:
             return same_bits(view, array)
         if tensor.is_cpu or self._fingerprint is None:
@@ -116,10 +117,10 @@ class Slot:
     def is_overwritten(self) -> bool:
         return self._rounding is not None and self.tensor._version != self._rounded_version
 
-    def unrounded(self, local: Array, exact: Array) -> Array:
+    def unrounded(self, own: Array, exact: Array) -> Array:
         if self._rounding is None or self.known is None:
-            return local
-        return edits_over(local, self.known, exact)
+            return own
+        return edits_over(own, self.known, exact)
 
     def refine(self, exact: Array) -> None:
         """Requires stands_for(exact)."""
@@ -143,7 +144,7 @@ class Slot:
         if not is_owned:
             self.known, self._fingerprint, self._rounding = array, None, None
             return
-        tensor = self.holder[self.key]
+        tensor = self.tensor
         # Even a write that changes no bits breaks a backward pass that is still to come.
         if not ((is_known or self.role is Role.BUFFER) and self.holds(array)):
             tensor = self._write(tensor, array)

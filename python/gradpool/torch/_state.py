@@ -16,6 +16,7 @@ from gradpool._model import Model
 from gradpool._results import EpochCount
 from gradpool.torch._forms import from_stored, to_stored
 from gradpool.torch._keys import stored_name
+from gradpool.torch._sharded import placed_like
 from gradpool.torch._tensors import to_tensor
 
 _POLL_SECONDS = 0.01
@@ -49,7 +50,7 @@ def to_pytorch(
 ) -> dict[str, Any]:
     """One parameter's entry in `Optimizer.state`."""
     state: dict[str, Any] = {
-        name: from_stored(to_tensor(array), parameter)
+        name: placed_like(from_stored(to_tensor(array), parameter), parameter)
         for name, array in slots.items()
         if name not in ("step", "mu_product", "master")
     }

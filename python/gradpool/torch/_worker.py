@@ -1,10 +1,12 @@
 """What the optimizers that join a job have in common."""
 
+import contextlib
+import functools
 import os
 import threading
 import weakref
-from collections.abc import Callable
-from typing import Any, NoReturn, Protocol, Self
+from collections.abc import Callable, Iterator
+from typing import Any, Concatenate, NoReturn, ParamSpec, Protocol, Self, TypeVar
 
 import torch
 
@@ -15,6 +17,13 @@ from gradpool._model import Model
 from gradpool._results import Bookmark
 from gradpool.torch import _gradients
 from gradpool.torch._frameworks import refuse_plain_frameworks
+from gradpool.torch._ranks.ranks import Ranks, Shown
+from gradpool.torch._ranks.replica import SpreadReplica
+from gradpool.torch._replica import Replica
+
+_P = ParamSpec("_P")
+_T = TypeVar("_T")
+_W = TypeVar("_W", bound="Worker")
 
 # Seconds for which the first step waits for one of $WORLD_SIZE workers that has not connected.
 START_WAIT = 10
@@ -57,6 +66,19 @@ def refuse_new_parameters() -> NoReturn:
     )
 
 
+def joint(method: Callable[Concatenate[_W, _P], _T]) -> Callable[Concatenate[_W, _P], _T]:
+    """In a group, every rank calls the method, and gets what it returns on the first."""
+
+    @functools.wraps(method)
+    def call(self: _W, /, *arguments: _P.args, **options: _P.kwargs) -> _T:
+        if self._ranks is None:
+            return method(self, *arguments, **options)
+        action = functools.partial(method, self, *arguments, **options)
+        return self._ranks.channel.jointly(method.__name__.lstrip("_"), action)
+
+    return call
+
+
 class Place(Protocol):
     """A worker's place in its job, as an ElasticLoader needs it."""
 
@@ -80,6 +102,7 @@ class Worker(torch.optim.Optimizer):
 
     model: Model
     _job: Place
+    _ranks: Ranks | None = None
 
     def _connect(
         self, net: torch.nn.Module, name: str, client: Client | None, **options: Any
@@ -101,11 +124,37 @@ class Worker(torch.optim.Optimizer):
         except (NotFoundError, InvalidArgumentError):
             return None
 
-    @staticmethod
-    def _expect_workers(stored: Model | None, settings: dict[str, Any]) -> None:
+    def _replicate(
+        self,
+        net: torch.nn.Module,
+        param_groups: Any,
+        stored: Model | None,
+        share_frozen: bool,
+        group: Any,
+    ) -> Replica:
+        options = net, param_groups, stored._native.layout() if stored else None, share_frozen
+        if group is None:
+            return Replica(*options)
+        self._ranks = Ranks(self, net, group)
+        return SpreadReplica(self._ranks.channel, *options)
+
+    @property
+    def _is_in_job(self) -> bool:
+        """False on every rank of a group but the first."""
+        return self._ranks is None or self._ranks.is_first
+
+    def _follow_first_rank(self, name: str) -> None:
+        """For when the first rank of a group has joined the job."""
+        if not self._is_in_job:
+            self.model, self._job = self._client.model(name), Shown()  # type: ignore[assignment]
+        if self._ranks is not None:
+            self._ranks.begin()
+
+    def _expect_workers(self, stored: Model | None, settings: dict[str, Any]) -> None:
         if settings.get("quorum", "live") == "live" and "start_quorum" not in settings:
             # A worker that joins late may have been started with another $WORLD_SIZE.
-            start = stored.info().settings if stored else {"start_quorum": world_size()}
+            workers = max(1, world_size() // (self._ranks.channel.size if self._ranks else 1))
+            start = stored.info().settings if stored else {"start_quorum": workers}
             settings["start_quorum"] = start["start_quorum"]
             settings.setdefault("start_wait", start.get("start_wait", START_WAIT))
 
@@ -139,9 +188,38 @@ class Worker(torch.optim.Optimizer):
             refuse_new_parameters()
         super().add_param_group(param_group)
 
+    @joint
     def claim(self, key: str) -> bool:
         """True for the first worker to ask with this key, even if that one then dies."""
         return self.model.claim(key)
+
+    @contextlib.contextmanager
+    def task(self, key: str, *, wait: bool = True) -> Iterator[bool]:
+        """`with optimizer.task("epoch 3") as mine:` gives True to one worker: what rank 0 was for.
+
+        The task is done when that worker's block ends. If it dies or raises, another gets True. A
+        rollback to before the task makes it due again, unless this worker is still there to restore
+        a rate that it set. What the winner has changed in the net and the rates is then the job's.
+        With local steps, it merges first, so that the task sees the job's weights.
+
+        wait: While another has the task, waits to take over, for `max_idle` at most. No step waits
+            for this worker meanwhile.
+        """
+        with contextlib.ExitStack() as stack:
+            yield self._begin_task(stack, key, wait)
+            self._end_task(stack)
+
+    @joint
+    def _begin_task(self, stack: contextlib.ExitStack, key: str, wait: bool) -> bool:
+        return stack.enter_context(self._task(key, wait))
+
+    def _end_task(self, stack: contextlib.ExitStack) -> None:
+        # The block may have closed this optimizer.
+        if self._ranks is not None and self in _open:
+            self._ranks.channel.jointly("the end of a task", stack.close)
+
+    def _task(self, key: str, wait: bool) -> contextlib.AbstractContextManager[bool]:
+        raise NotImplementedError
 
     def _step_aside(self) -> Callable[[], None]:
         """For while another optimizer's loader waits. Returns what to call after that."""

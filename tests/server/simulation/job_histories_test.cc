@@ -128,7 +128,7 @@ class Job : test::FakeRuntime {
     const auto worker = std::make_shared<Worker>(absl::StrCat("w", ++joined_),
                                                  std::make_shared<Feed>("data", dataset_),
                                                  history_.Between(1, 3), history_.Between(0, 2));
-    worker->feed->ReadAhead(2 * worker->readers, worker->readers);
+    worker->feed->ReadAhead(2 * worker->readers, worker->readers, /*ranks=*/1);
     worker->sum.resize(samples_);
     model_->Heartbeat(worker->name, 1);
     Hold(*worker, Read({}));

@@ -1,0 +1,201 @@
+"""What makes one optimizer's copies on the ranks behave as one."""
+
+import sys
+import weakref
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
+
+import torch
+import torch.distributed as dist
+from torch.nn.parallel import DistributedDataParallel
+from torch.optim.lr_scheduler import LRScheduler
+
+from gradpool import _check
+from gradpool._errors import InvalidArgumentError, warn
+from gradpool._results import Bookmark, StepResult, from_fields
+from gradpool.torch import _gradients, _sharded
+from gradpool.torch._embedding import TableModule
+from gradpool.torch._ranks.channel import Channel, OnEachRank
+
+
+@dataclass
+class Shown:
+    """What the other ranks have in place of the first one's job. Each field is the job's."""
+
+    held: Bookmark = (0, 0, 0)
+    steps_taken: int = 0
+    scheduled: tuple[str, ...] = ()
+    local_step: int = 0
+    metrics: dict[str, float] = field(default_factory=dict)
+
+
+class _View(NamedTuple):
+    job: dict[str, Any]
+    attributes: dict[str, Any]
+    hyperparameters: list[dict[str, Any]]
+    schedulers: list[dict[str, Any]]
+
+
+class _Batch(NamedTuple):
+    weight: float
+    metrics: Mapping[str, float]
+    overflowed: bool
+    unaveraged: list[int]  # The places of the parameters whose gradients are this rank's own.
+
+
+def _mean_metrics(batches: list[_Batch]) -> dict[str, float]:
+    means = {}
+    for name in dict.fromkeys(name for batch in batches for name in batch.metrics):
+        if some := [batch for batch in batches if name in batch.metrics and batch.weight > 0]:
+            total = sum(batch.weight for batch in some)
+            means[name] = sum(batch.metrics[name] * batch.weight for batch in some) / total
+    return means
+
+
+class Ranks(OnEachRank):
+    """One rank's end. `worker` is the optimizer."""
+
+    def __init__(self, worker: Any, net: torch.nn.Module, group: Any) -> None:
+        if not (dist.is_available() and isinstance(group, dist.ProcessGroup)):
+            raise _check.wrong_type("group", group, "a process group that this process is in")
+        if tables := [key for key, part in net.named_modules() if isinstance(part, TableModule)]:
+            raise InvalidArgumentError(
+                f"a group cannot train the table {tables[0]!r}. Make each process a worker"
+            )
+        self._ddp = [m for m in net.modules() if isinstance(m, DistributedDataParallel)]
+        members = dist.get_process_group_ranks(group)
+        if any(dist.get_process_group_ranks(ddp.process_group) != members for ddp in self._ddp):
+            raise InvalidArgumentError("DDP's process_group has other ranks than group= has")
+        super().__init__(Channel.of(group))
+        self.is_first = self.channel.rank == 0
+        self.sharded_modules = _sharded.sharded_modules(net)
+        # For each batch in hand, on the first rank: the share of the ranks whose batches differ.
+        self.distinct: list[float] = []
+        self._worker: Any = weakref.proxy(worker)
+        self._group = group
+        self._schedulers: list[LRScheduler] = []
+
+    def begin(self) -> None:
+        """For when the first rank has joined."""
+        self.channel.watchers[self.key] = self
+        self.channel.jointly("wrapping", lambda: None)
+
+    def end(self) -> bool:
+        """For before `close`. False if this rank must not wait for the others."""
+        if sys.exception() is not None:
+            self.channel.abandon()
+        return self.channel.is_open
+
+    def agree(self, weight: Any, metrics: Any, overflowed: bool) -> tuple[float, Any, bool]:
+        """The step of the whole worker, from each rank's. Their gradients are then their mean."""
+        parameters = [p for group in self._worker.param_groups for p in group["params"]]
+
+        def batch() -> _Batch:
+            numbers = {} if metrics is None else _check.numbers("metrics", metrics)
+            own = self._unaveraged(parameters)
+            return _Batch(_check.number("weight", weight), numbers, overflowed, own)
+
+        batches = self.channel.meet("step", batch)
+        for place in sorted({place for batch in batches for place in batch.unaveraged}):
+            self._average(parameters[place])
+        distinct, self.distinct = self.distinct or [1.0], []
+        weights = [batch.weight for batch in batches]
+        total = sum(weights) * sum(distinct) / len(distinct) if min(weights) >= 0 else min(weights)
+        return total, _mean_metrics(batches) or None, any(batch.overflowed for batch in batches)
+
+    def _unaveraged(self, parameters: list[Any]) -> list[int]:
+        """DDP leaves gradients so under no_sync, as at the end of an epoch."""
+        synced = [ddp for ddp in self._ddp if ddp.require_forward_param_sync]
+        averaged = {id(parameter) for ddp in synced for parameter in ddp.parameters()}
+        return [
+            place
+            for place, p in enumerate(parameters)
+            if p.grad is not None
+            and (
+                p.grad.placements != p.placements
+                if _sharded.is_sharded(p)
+                else id(p) not in averaged
+            )
+        ]
+
+    def _average(self, parameter: Any) -> None:
+        if _sharded.is_sharded(parameter):
+            parameter.grad = parameter.grad.redistribute(placements=parameter.placements)
+            return
+        if parameter.grad is None:
+            parameter.grad = torch.zeros_like(parameter)
+        dist.all_reduce(parameter.grad.div_(self.channel.size), group=self._group)
+
+    def zero_grad(self) -> None:
+        """On the first rank, for all."""
+        self.channel.run_alike(self._zero_grad_here)
+
+    def _zero_grad_here(self) -> None:
+        self._worker.zero_grad()
+
+    def warn_unless_at(self, step: int) -> None:
+        """One rank may save alone, and so cannot bring the net to the step of what it saves."""
+        if step != self._worker.global_step:
+            warn(
+                f"the job has moved on, so the optimizer's state is of step {step} and the net's "
+                f"weights of step {self._worker.global_step}. For both of one step, save "
+                "optimizer.model.checkpoint(), or optimizer.model.state_dict()"
+            )
+
+    def attach(self, scheduler: LRScheduler, on_load: Callable[[int], object]) -> None:
+        """Once the first rank has attached its own, the others' only show where that is.
+
+        on_load: The joint call that the first rank makes when its scheduler is loaded.
+        """
+        if any(scheduler is known for known in self._schedulers):
+            return
+        self._schedulers.append(scheduler)
+        if not self.is_first:
+            overrides = {"step": lambda *_, **__: None, "load_state_dict": lambda *_: on_load(0)}
+            scheduler.__class__ = type(type(scheduler).__name__, (type(scheduler),), overrides)
+        self.channel.jointly("attach", lambda: None)
+
+    # ---- As a Watcher ----
+
+    def report(self) -> bool:
+        """Whether the first rank's parts of the gradients may be zeros where these are not."""
+        gradients = _gradients.of(self._worker.param_groups)
+        return not self.is_first and any(map(_gradients.is_nonzero, gradients))
+
+    def hear(self, reports: list[bool]) -> None:
+        if any(reports):
+            _gradients.note_nonzero(self._worker.param_groups)
+
+    def view(self) -> _View:
+        worker, attributes = self._worker, {}
+        if result := getattr(worker, "result", None):
+            result = from_fields(StepResult, vars(result) | {"variables": {}, "_extras": None})
+            attributes = {"accepted": worker.accepted, "result": result}
+        return _View(
+            {name: getattr(worker._job, name, default) for name, default in vars(Shown()).items()},
+            attributes,
+            [
+                {
+                    k: v.item() if torch.is_tensor(v) else v
+                    for k, v in group.items()
+                    if k != "params"
+                }
+                for group in worker.param_groups
+            ],
+            [scheduler.state_dict() for scheduler in self._schedulers],
+        )
+
+    def show(self, view: _View) -> None:
+        worker = self._worker
+        vars(worker).update(view.attributes)
+        if self.is_first:
+            return
+        worker._job = Shown(**view.job)
+        for group, values in zip(worker.param_groups, view.hyperparameters, strict=True):
+            for name, value in values.items():
+                group[name] = (
+                    group[name].fill_(value) if torch.is_tensor(group.get(name)) else value
+                )
+        for scheduler, state in zip(self._schedulers, view.schedulers, strict=True):
+            type(scheduler).__bases__[0].load_state_dict(scheduler, state)  # type: ignore[attr-defined]
