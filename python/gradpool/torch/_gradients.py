@@ -3,9 +3,13 @@
 That is noted on the gradients themselves, so that it is gone once they have been set to None.
 """
 
+import itertools
+from collections.abc import Iterator
+
 import torch
 
 from gradpool._results import Bookmark
+from gradpool.torch._devices import download
 from gradpool.torch._groups import ParamGroups
 from gradpool.torch._sharded import local
 
@@ -21,18 +25,28 @@ def of(param_groups: ParamGroups) -> list[torch.Tensor]:
 
 
 def has_unpushed(param_groups: ParamGroups) -> bool:
-    return any(map(_is_unpushed, of(param_groups)))
+    """Whether any has been neither pushed nor zeroed since it was computed."""
+    return any_nonzero(_changed_since_push(param_groups))
 
 
-def _is_unpushed(gradient: torch.Tensor) -> bool:
-    """Whether it has been neither pushed nor zeroed since it was computed."""
-    return vars(gradient).get(_PUSHED) != gradient._version and is_nonzero(gradient)
+def _changed_since_push(param_groups: ParamGroups) -> list[torch.Tensor]:
+    return [g for g in of(param_groups) if vars(g).get(_PUSHED) != g._version]
 
 
-def is_nonzero(gradient: torch.Tensor) -> bool:
-    return vars(gradient).get(_NONZERO) == gradient._version or bool(
-        (gradient._values() if gradient.is_sparse else gradient).any()
-    )
+def any_nonzero(gradients: list[torch.Tensor]) -> bool:
+    return any(_are_nonzero(gradients[:1])) or any(_are_nonzero(gradients[1:]))
+
+
+def _are_nonzero(gradients: list[torch.Tensor]) -> Iterator[bool]:
+    """In order. Off the CPU they are all looked at before one wait."""
+
+    def look(gradient: torch.Tensor) -> torch.Tensor:
+        return (gradient._values() if gradient.is_sparse else gradient).any()
+
+    away = download({str(at): look(g) for at, g in enumerate(gradients) if not g.is_cpu})
+    for at, gradient in enumerate(gradients):
+        is_noted = vars(gradient).get(_NONZERO) == gradient._version
+        yield is_noted or bool(look(gradient) if gradient.is_cpu else away[str(at)])
 
 
 def note_nonzero(param_groups: ParamGroups) -> None:
@@ -48,7 +62,8 @@ def signature(param_groups: ParamGroups) -> list[tuple[int, int]]:
 
 def note_result(param_groups: ParamGroups, old: Bookmark) -> None:
     """The weights have just left `old`."""
-    for gradient in filter(_is_unpushed, of(param_groups)):
+    changed = _changed_since_push(param_groups)
+    for gradient in itertools.compress(changed, _are_nonzero(changed)):
         vars(gradient).setdefault(_COMPUTED_AT, old)
 
 

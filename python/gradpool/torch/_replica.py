@@ -21,7 +21,8 @@ from gradpool.torch._groups import ParamGroups
 from gradpool.torch._keys import join_key, owner_of, plain_key, stored_name
 from gradpool.torch._memos import without_memos
 from gradpool.torch._slot import Role, Slot
-from gradpool.torch._tensors import to_arrays
+from gradpool.torch._tensors import to_arrays, write
+from gradpool.torch._watch import Watch
 
 _replicas: "weakref.WeakSet[Replica]" = weakref.WeakSet()
 _replicas_lock = threading.Lock()
@@ -108,6 +109,7 @@ class Replica:
             role: {name: slot for name, slot in self._slots.items() if slot.role is role}
             for role in Role
         }
+        self._watches = {role: Watch() for role in Role}
         self._ceded: weakref.WeakKeyDictionary[Replica, set[str]] = weakref.WeakKeyDictionary()
         self._unbounded = {
             name
@@ -333,14 +335,20 @@ class Replica:
     def changed(self, *roles: Role) -> dict[str, Array]:
         """The owned values that are no longer what the server last sent."""
         self._find_unfit(*roles or Role)
-        not_owned = self._not_owned()
-        tensors = {
-            name: slot.shared()
-            for role in roles or Role
-            for name, slot in self._by_role[role].items()
-            if name not in not_owned and not slot.holds(slot.known)
-        }
-        return to_arrays(tensors) if tensors else {}
+        not_owned, changed, tensors = self._not_owned(), {}, {}
+        for role in roles or Role:
+            if away := self._off_cpu(role, not_owned):
+                changed |= self._watches[role].changed(away)
+            tensors |= {
+                name: slot.shared()
+                for name, slot in self._by_role[role].items()
+                if name not in not_owned and name not in away and not slot.holds(slot.known)
+            }
+        return changed | to_arrays(tensors) if tensors else changed
+
+    def _off_cpu(self, role: Role, not_owned: Collection[str]) -> dict[str, Slot]:
+        slots = self._by_role[role].items()
+        return {n: slot for n, slot in slots if n not in not_owned and slot.is_off_cpu()}
 
     def masks(self, changed: Mapping[str, Array]) -> dict[str, Array]:
         """The elements that this worker has changed."""
@@ -374,7 +382,21 @@ class Replica:
     def receive(self, variables: Mapping[str, Array], rounding: DType | None = None) -> None:
         """`rounding` is the dtype to which the trained float32 variables have been rounded."""
         not_owned = self._not_owned()
+        away = {role: self._off_cpu(role, not_owned) for role in Role}
+        current = to_arrays(
+            {
+                name: slot.tensor
+                for slots in away.values()
+                for name, slot in slots.items()
+                if name in variables and slot.may_hold(variables[name])
+            }
+        )
+        writes: list[tuple[torch.Tensor, Array]] = []
         for name, array in variables.items():
             slot = self._slots[name]
             is_owned = name not in not_owned and (slot.role is Role.TRAINED or slot.fits())
-            slot.receive(array, rounding, is_owned)
+            slot.receive(array, rounding, is_owned, current.get(name), writes)
+        write(writes)
+        for role, slots in away.items():
+            if slots and not self._by_role[role].keys().isdisjoint(variables):
+                self._watches[role].note_received(slots, variables)

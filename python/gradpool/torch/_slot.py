@@ -26,11 +26,6 @@ class Role(enum.IntEnum):
     FROZEN = enum.auto()  # A parameter that is not trained. It travels only when it has changed.
 
 
-def _fingerprint(tensor: torch.Tensor) -> object:
-    """A write through `.data` leaves the version alone, but hardly the sum too."""
-    return tensor._version, repr(_forms.to_stored(tensor).detach().sum().item())
-
-
 def differing(left: Array, right: Array) -> Array:
     """Where their bits differ, once `left` has the dtype of `right`."""
     bits = f"u{right.itemsize}"
@@ -45,7 +40,6 @@ class Slot:
     shape: torch.Size  # Of the variable, as the net has it.
     closeness: int = 0  # A buffer's: the depth of the nearest module around it that is trained.
     known: Array | None = None  # The server's value, as last received.
-    _fingerprint: object = None  # Stands in for `known` off the CPU.
     _rounding: DType | None = None  # To which `known` was rounded.
     _rounded_version: int = 0  # The tensor's, once it had that rounded value.
     _own: torch.Tensor | None = None  # A buffer that is safe to write to.
@@ -70,6 +64,10 @@ class Slot:
         tensor = self.holder.get(self.key)
         return tensor is not None and local(tensor).shape == self.shape
 
+    def is_off_cpu(self) -> bool:
+        tensor = self.holder.get(self.key)
+        return tensor is not None and not tensor.is_cpu and self.fits()
+
     def mask(self, array: Array) -> Array:
         """Where `array` is not what was last received."""
         if self.known is None or array.shape != self.known.shape:
@@ -84,7 +82,7 @@ class Slot:
 
     def _in_place(self, tensor: torch.Tensor) -> Array | None:
         """As view_of, which is too slow to repeat at every step."""
-        if tensor.layout is not torch.strided:
+        if tensor.layout is not torch.strided or not tensor.is_cpu:
             return None
         place = tensor.data_ptr(), tensor.dtype, tensor.shape, tensor.is_contiguous()
         if place != self._viewed:
@@ -97,16 +95,17 @@ class Slot:
     def _is_known(self, array: Array) -> bool:
         return self.known is array or (self.known is not None and same_bits(array, self.known))
 
-    def holds(self, array: Array | None) -> bool:
-        """Whether the tensor has these bits. Off the CPU, only those last received are known."""
+    def holds(self, array: Array | None, current: Array | None = None) -> bool:
+        """Whether the tensor has these bits. `current` are its own, if they have been read."""
         if array is None:
             return False
-        tensor = self.tensor
-        if (view := self._in_place(tensor)) is not None:
-            return same_bits(view, array)
-        if tensor.is_cpu or self._fingerprint is None:
-            return same_bits(self._read(), array)
-        return self._is_known(array) and self._fingerprint == _fingerprint(tensor)
+        if current is None and (current := self._in_place(self.tensor)) is None:
+            current = self._read()
+        return same_bits(current, array)
+
+    def may_hold(self, array: Array) -> bool:
+        """Whether it is worth looking before `array` is written."""
+        return self.role is Role.BUFFER or self._is_known(array)
 
     def stands_for(self, exact: Array) -> bool:
         """Whether this is the value that was last received, but for any rounding."""
@@ -126,39 +125,41 @@ class Slot:
         """Requires stands_for(exact)."""
         if self._rounding is None:
             return
-        tensor, value = self.tensor, self.unrounded(self._read(), exact)
         # These are the same step's weights, so a backward pass that is still to come may go on.
-        write(tensor.data, value)
+        write([(self.tensor, self.unrounded(self._read(), exact))])
         self.known, self._rounding = exact, None
-        is_unchanged = not tensor.is_cpu and same_bits(value, exact)
-        self._fingerprint = _fingerprint(tensor) if is_unchanged else None
 
-    def receive(self, array: Array, rounding: DType | None, is_owned: bool) -> None:
+    def receive(
+        self,
+        array: Array,
+        rounding: DType | None,
+        is_owned: bool,
+        current: Array | None,
+        writes: list[tuple[torch.Tensor, Array]],
+    ) -> None:
+        """`current` is as for `holds`. The caller must carry out what is added to `writes`."""
         if rounding is None and self._rounding is not None and is_owned and self.stands_for(array):
             self.refine(array)
-        is_known = self._is_known(array)
+            current = None
+        # Even a write that changes no bits breaks a backward pass that is still to come.
+        is_held = is_owned and self.may_hold(array) and self.holds(array, current)
         if self.role is Role.FROZEN:
-            if is_known and is_owned and self.holds(array):
+            if is_held:
                 return
             array = array.copy()  # It is kept for long, and would keep all that came with it.
+        self.known, self._rounding = array, None
         if not is_owned:
-            self.known, self._fingerprint, self._rounding = array, None, None
             return
-        tensor = self.tensor
-        # Even a write that changes no bits breaks a backward pass that is still to come.
-        if not ((is_known or self.role is Role.BUFFER) and self.holds(array)):
-            tensor = self._write(tensor, array)
-        self.known = array
-        self._fingerprint = None if tensor.is_cpu else _fingerprint(tensor)
-        self._rounding = None
+        tensor = self.tensor if is_held else self._write(array, writes)
         if rounding is not None and self.role is Role.TRAINED and array.dtype == np.float32:
             self._rounding, self._rounded_version = rounding, tensor._version
 
-    def _write(self, tensor: torch.Tensor, array: Array) -> torch.Tensor:
+    def _write(self, array: Array, writes: list[tuple[torch.Tensor, Array]]) -> torch.Tensor:
         """Returns the tensor that the module then has."""
+        tensor = self.tensor
         if tensor.layout is not torch.strided:
             dense = torch.empty(tensor.shape, dtype=tensor.dtype, device=tensor.device)
-            write(dense, array)
+            write([(dense, array)])
             sparse = _forms.in_layout_of(dense, tensor)
             if self.role is Role.BUFFER:
                 self.holder[self.key] = tensor = sparse
@@ -172,10 +173,10 @@ class Slot:
             self.own()
         view = self._in_place(tensor)
         if view is None or (view.nbytes >= _PARALLEL_BYTES and torch.get_num_threads() > 1):
-            write(tensor, array)
+            writes.append((tensor, array))
         else:
             view[...] = array
-            increment_version(tensor)
+        increment_version(tensor)
         return tensor
 
     def own(self) -> None:

@@ -1,11 +1,12 @@
 """Between tensors on any device and arrays on the host."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import torch
 
 from gradpool._arrays import Array, IndexedSlices, as_array, dtype_named
+from gradpool.torch._devices import download, upload
 from gradpool.torch._forms import from_stored, to_stored
 
 _SHARED = (torch.float32, torch.float64, torch.float16, torch.int64)
@@ -30,11 +31,17 @@ def to_device(array: Array, device: torch.device) -> torch.Tensor:
     return tensor.to(device)
 
 
-def write(target: torch.Tensor, array: Array) -> None:
-    """The target is dense."""
-    source = from_stored(to_tensor(array), target)
-    # PyTorch pools pinned buffers, and reuses one only after the copy from it has ended.
-    target.detach().copy_(source.pin_memory() if target.is_cuda else source, target.is_cuda)
+def write(pairs: Sequence[tuple[torch.Tensor, Array]]) -> None:
+    """Each array into its tensor, which is dense and keeps its version."""
+    targets, sources = [], []
+    for target, array in pairs:
+        source = from_stored(to_tensor(array), target)
+        if target.is_cpu:
+            target.data.copy_(source)
+        else:
+            targets.append(target)
+            sources.append(source)
+    upload(targets, sources)
 
 
 def view_of(tensor: torch.Tensor) -> Array | None:
@@ -51,18 +58,9 @@ def view_of(tensor: torch.Tensor) -> Array | None:
 
 def to_arrays(tensors: Mapping[str, torch.Tensor]) -> dict[str, Array]:
     """Shares the memory of those on the CPU. Those on a GPU are all copied before one wait."""
-    staged = {}
-    devices = set()
-    for name, tensor in tensors.items():
-        tensor = to_stored(tensor)
-        if tensor.is_cuda:
-            devices.add(tensor.device)
-            pinned = torch.empty(tensor.shape, dtype=tensor.dtype, pin_memory=True)
-            tensor = pinned.copy_(tensor.detach(), non_blocking=True)
-        staged[name] = tensor
-    for device in devices:
-        torch.cuda.current_stream(device).synchronize()
-    return {name: as_array(repr(name), tensor) for name, tensor in staged.items()}
+    stored = {name: to_stored(tensor) for name, tensor in tensors.items()}
+    stored |= download({name: tensor for name, tensor in stored.items() if not tensor.is_cpu})
+    return {name: as_array(repr(name), tensor) for name, tensor in stored.items()}
 
 
 def to_gradients(gradients: Mapping[str, torch.Tensor]) -> dict[str, Any]:

@@ -161,7 +161,7 @@ class Ranks(OnEachRank):
     def report(self) -> bool:
         """Whether the first rank's parts of the gradients may be zeros where these are not."""
         gradients = _gradients.of(self._worker.param_groups)
-        return not self.is_first and any(map(_gradients.is_nonzero, gradients))
+        return not self.is_first and _gradients.any_nonzero(gradients)
 
     def hear(self, reports: list[bool]) -> None:
         if any(reports):
