@@ -104,9 +104,9 @@ absl::StatusOr<StepResult> Model::Step(const NamedGradients& gradients, int64_t 
   return StepResult{std::move(snapshot), verdict.accepted, std::move(verdict.reason)};
 }
 
-absl::StatusOr<uint64_t> Model::Deposit(const NamedGradients& gradients, double weight,
+absl::StatusOr<uint64_t> Model::Deposit(const NamedGradients& gradients,
                                         const CallOptions& options) const {
-  return client::SendDeposit(*handle_, gradients, weight, options);
+  return client::SendDeposit(*handle_, gradients, options);
 }
 
 absl::StatusOr<Verdict> Model::Skip(int64_t local_step, const CallOptions& options) const {

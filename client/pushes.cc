@@ -122,12 +122,15 @@ absl::StatusOr<std::vector<Answer>> SendPush(Handle& handle, const Outgoing& out
   return answers;
 }
 
-absl::StatusOr<uint64_t> SendDeposit(Handle& handle, const NamedGradients& gradients, double weight,
+absl::StatusOr<uint64_t> SendDeposit(Handle& handle, const NamedGradients& gradients,
                                      const CallOptions& options) {
+  const Compression& compression = handle.connection->compression();
+  // What packing leaves over must be kept only if the push counts, and the sender is not told.
+  if (compression.gradients != Compression::Gradients::kWhole)
+    return absl::UnimplementedError("packed gradients cannot be deposited");
   const uint64_t id = RandomId();
   const uint64_t replaced = handle.last_deposit.exchange(id);
-  Compressor compressor(handle.connection->compression(), handle.spec, handle.leftovers,
-                        handle.incarnation, weight);
+  Compressor compressor(compression, handle.spec, handle.leftovers, handle.incarnation, 1);
   const auto fill = [&](const NamedGradients& share, Request& request) {
     v1::DepositRequest& deposit = *request.message.mutable_deposit();
     deposit.set_id(id);
@@ -136,7 +139,6 @@ absl::StatusOr<uint64_t> SendDeposit(Handle& handle, const NamedGradients& gradi
     compressor.Encode(share, request.payload, *deposit.mutable_push());
   };
   GP_RETURN_IF_ERROR(Scatter(handle, gradients, options, fill).status());
-  compressor.Accepted();
   return id;
 }
 

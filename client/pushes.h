@@ -27,7 +27,7 @@ void DropQueues(const Handle& handle);
 
 absl::StatusOr<std::vector<Answer>> SendPush(Handle& handle, const Outgoing& push);
 // As Model::Deposit.
-absl::StatusOr<uint64_t> SendDeposit(Handle& handle, const NamedGradients& gradients, double weight,
+absl::StatusOr<uint64_t> SendDeposit(Handle& handle, const NamedGradients& gradients,
                                      const CallOptions& options);
 // These two also tell the handle, and the user, what the answers have for them.
 Verdict DecodeVerdict(Handle& handle, const std::vector<Answer>& answers);

@@ -49,7 +49,7 @@ absl::Status CheckBatch(const ModelSpec& spec, const NamedGradients& gradients,
                         const PushOptions& options) {
   GP_RETURN_IF_ERROR(ValidateWeighted(options.weight, options.metrics));
   if (!options.deposits.empty())
-    return absl::AbortedError("with a target_weight, gradients are summed and not deposited");
+    return absl::UnimplementedError("with a target_weight, gradients are summed and not deposited");
   if (options.weight == 0) return absl::OkStatus();
   for (const auto& [name, gradient] : gradients) {
     if (const absl::Status status = CheckTerm(spec, name, gradient); !status.ok())

@@ -118,10 +118,12 @@ class Model {
                                                     const PushOptions& options = {}) const;
 
   // For a worker of several processes: leaves some variables' gradients with the server, for
-  // another process's push of this `weight` to include. They count with that push or not at all. It
-  // replaces this handle's last deposit. Either call fails with Aborted if the server cannot keep
-  // them, or if the model has a `target_weight`; the push may then be made with all the gradients.
-  absl::StatusOr<uint64_t> Deposit(const NamedGradients& gradients, double weight = 1,
+  // another process's push to include. They count with that push or not at all. It replaces this
+  // handle's last deposit.
+  //
+  // Either call fails with Aborted if the server cannot keep them, and with Unimplemented under a
+  // `target_weight` or a compression that packs. The push may then be made with all the gradients.
+  absl::StatusOr<uint64_t> Deposit(const NamedGradients& gradients,
                                    const CallOptions& options = {}) const;
 
   // Shares out a dataset among the workers. Loaders of one name on one handle are the same loader.

@@ -56,8 +56,8 @@ void BindTraining(nb::class_<OwnedModel>& model) {
                                  FromPython<NamedGradients>(gradients), local_step),
                         nesting);
       });
-  model.def("deposit", [](OwnedModel& self, nb::handle gradients, double weight, Timeout timeout) {
-    return Call(timeout, self, &Model::Deposit, FromPython<NamedGradients>(gradients), weight);
+  model.def("deposit", [](OwnedModel& self, nb::handle gradients, Timeout timeout) {
+    return Call(timeout, self, &Model::Deposit, FromPython<NamedGradients>(gradients));
   });
   model.def("take_hand", [](OwnedModel& self) { return HandOfBatches{self->TakeHand()}; });
   model.def("loader", [](OwnedModel& self, nb::handle dataset, const std::string& name) {

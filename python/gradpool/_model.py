@@ -178,10 +178,10 @@ class Model(Handle):
         push = self._encode_push(gradients, local_step, weight, metrics, hyperparameters, False)
         return self._step(*push, self._layout.select(names), _check.timeout(timeout), riders)
 
-    def _deposit(self, gradients: Mapping[str, Any], weight: float, timeout: float | None) -> int:
+    def _deposit(self, gradients: Mapping[str, Any], timeout: float | None) -> int:
         """As C++'s Model::Deposit."""
         encoded = self._layout.gradients(gradients, False)
-        return int(self._native.deposit(encoded, weight, _check.timeout(timeout)))
+        return int(self._native.deposit(encoded, _check.timeout(timeout)))
 
     def step_async(
         self,

@@ -55,6 +55,25 @@ optimizer = gradpool.torch.DistributedOptimizer(torch.optim.SGD(net.parameters()
 accelerate.Accelerator(cpu=True).prepare(net, optimizer)
 """
 
+# The second rank is killed once, and torchrun starts both again.
+NODE = """
+import os, torch, gradpool.torch, torch.distributed as dist
+dist.init_process_group("gloo")
+restarts = os.environ["TORCHELASTIC_RESTART_COUNT"]
+net = torch.nn.Embedding.from_pretrained(torch.zeros(32, 1), freeze=False)
+parallel = torch.nn.parallel.DistributedDataParallel(net)
+plain = torch.optim.SGD(net.parameters(), 1)
+options = {"group": dist.group.WORLD, "reduction": "sum"}
+with gradpool.torch.DistributedOptimizer(plain, net, **options) as optimizer:
+    for number, batch in enumerate(gradpool.torch.ElasticLoader(range(32))):
+        (-parallel(batch).sum()).backward()
+        if (number, dist.get_rank(), restarts) == (3, 1, "0"):
+            os.kill(os.getpid(), 9)
+        optimizer.step()
+        optimizer.zero_grad()
+print(f"counts {set(net.weight.flatten().tolist())} after {restarts}")
+"""
+
 TORCHRUN = [sys.executable, "-m", "torch.distributed.run", "--standalone", "--nproc-per-node=2"]
 
 
@@ -96,6 +115,15 @@ def test_a_job_outlives_one_of_two_nodes(server, spawn, folder, launcher):
     (folder / "go").touch()
     assert nodes[1].communicate(timeout=PATIENCE)[0].count(FINISHED) == 2
     assert nodes[1].returncode == 0
+
+
+@pytest.mark.full
+def test_a_node_that_is_one_worker_comes_back_after_a_rank_is_killed(server, folder):
+    (folder / "train.py").write_text(NODE)
+    commands = re.search(r"```sh\n(.*?)```", (ROOT / "docs/nodes.md").read_text(), re.DOTALL)[1]
+    path = f"PATH={os.path.dirname(sys.executable)}:{os.environ['PATH']}"
+    output = run("env", path, "sh", "-c", commands.replace(" 8 ", " 2 "), timeout=3 * PATIENCE)
+    assert output.count("counts {1.0} after 1") == 2
 
 
 SLURM = """

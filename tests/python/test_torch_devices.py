@@ -11,8 +11,10 @@ import gradpool
 from gradpool.torch import DistributedOptimizer, ElasticLoader, LocalOptimizer, _devices
 
 from frameworks import assert_close
-from stand_in import StandIn
 from torch_support import MOMENTUM, loss_at, mlp, train
+
+pytest.importorskip("torch", "2.10")
+from stand_in import StandIn
 
 needs_gpu = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
 DEVICES = pytest.mark.parametrize("device", ["standin", pytest.param("cuda", marks=needs_gpu)])
@@ -90,7 +92,9 @@ def costs_of_a_step():
             layers = [one for _ in range(blocks) for one in (nn.Linear(4, 4), nn.BatchNorm1d(4))]
             net = nn.Sequential(*layers, nn.Linear(4, 2)).to(stand_in.device)
             net[0].requires_grad_(False)
-            with DistributedOptimizer(MOMENTUM(net[1:].parameters()), net, f"of {blocks}") as optimizer:
+            with DistributedOptimizer(
+                MOMENTUM(net[1:].parameters()), net, f"of {blocks}"
+            ) as optimizer:
                 for step in ElasticLoader(range(4), None):
                     optimizer.zero_grad(set_to_none=False)
                     loss_at(net, step).backward()

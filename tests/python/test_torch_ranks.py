@@ -3,10 +3,8 @@
 import atexit
 import contextlib
 import copy
-import itertools
 import os
 import warnings
-from functools import partial
 
 import pytest
 import torch
@@ -14,51 +12,19 @@ import torch.distributed as dist
 import torch.distributed.checkpoint as dcp
 from torch import nn, optim
 from torch.distributed.checkpoint.state_dict import get_state_dict, set_state_dict
-from torch.distributed.fsdp import fully_shard
-from torch.distributed.tensor import DeviceMesh, DTensor
-from torch.nn.parallel import DistributedDataParallel
 
 import gradpool
-from gradpool.torch import DistributedOptimizer, ElasticLoader, Lion, LocalOptimizer
+from gradpool.torch import DistributedOptimizer, ElasticLoader, LocalOptimizer
 
 from counting import stream_of
 from frameworks import assert_close, die, note, rank, wait_for_event
-from support import PATIENCE
 from torch_support import ADAM, SCHEDULERS, loss_at, mlp
 
-WRAPPERS = pytest.mark.parametrize("wrapper", ["ddp", "fsdp"])
-_runs = itertools.count()
+pytest.importorskip("torch", "2.6")
+from torch.distributed.fsdp import fully_shard
+from torch.distributed.tensor import DeviceMesh, DTensor
 
-
-def run(crew, work, sizes, killed=(), **options):
-    """`sizes` are those of the nodes, each with a world of its own, as when each runs torchrun."""
-    return crew.run(partial(_on_node, work, sizes, next(_runs)), sum(sizes), killed, **options)
-
-
-def _on_node(work, sizes, run, **options):
-    node, place = [(n, place) for n, size in enumerate(sizes) for place in range(size)][rank()]
-    store = dist.FileStore(f"node-{node}-{run}", sizes[node])
-    dist.init_process_group("gloo", store=store, rank=place, world_size=sizes[node])
-    return work(**options)
-
-
-def wrap(net, wrapper):
-    if wrapper == "ddp":
-        return DistributedDataParallel(net)
-    if wrapper == "fsdp":
-        mesh = DeviceMesh("cpu", range(dist.get_world_size()))
-        for part in [*(m for m in net.children() if isinstance(m, nn.Linear)), net]:
-            fully_shard(part, mesh=mesh)
-    return net
-
-
-def join(plain, net, kind=DistributedOptimizer, **options):
-    return kind(plain, net, group=dist.group.WORLD, timeout=PATIENCE, **options)
-
-
-def whole_weights(net):
-    state = getattr(net, "module", net).state_dict()
-    return {k: v.full_tensor() if isinstance(v, DTensor) else v.clone() for k, v in state.items()}
+from ranks import WRAPPERS, Counts, join, run, whole_weights, wrap
 
 
 def train(net, optimizer, steps, ranks, scheduler=None):
@@ -95,6 +61,7 @@ def synchronous(wrapper, **settings):
         ("ddp", [2, 2], {}),
         ("fsdp", [2, 2], {"transport": "grpc"}),
         ("fsdp", [3, 1], {"start_quorum": 2}),
+        ("hsdp", [4], {}),
         ("none", [2, 1], {"start_quorum": 2}),
     ],
 )
@@ -138,6 +105,12 @@ def test_each_rank_moves_its_portion_and_no_more(crew, wrapper, compression, sha
         torch.testing.assert_close(weights, results[0][2], rtol=0, atol=0)
 
 
+def test_the_first_rank_moves_all_that_is_packed(crew):
+    for moved, (received, _), _ in run(crew, traffic, [2], wrapper="fsdp", compression="int8"):
+        assert len(moved) == 1, "it has offered a deposit, and pulled no portion"
+        assert received == pytest.approx(4 * 257 * 256, rel=0.05)
+
+
 def test_the_first_rank_moves_all_if_the_daemon_has_no_room_for_deposits(crew, monkeypatch):
     expected = run(crew, traffic, [2], wrapper="fsdp")[0][2]
     with gradpool.Server(max_memory=3_300_000) as server:
@@ -147,30 +120,20 @@ def test_the_first_rank_moves_all_if_the_daemon_has_no_room_for_deposits(crew, m
             assert_close(weights, expected)
 
 
-class Counts(nn.Module):
-    def __init__(self, size):
-        super().__init__()
-        self.counts = nn.Parameter(torch.zeros(size))
-
-    def forward(self, batch):
-        return -self.counts[batch].sum()
-
-
 def count(wrapper, dies=None, per_step=1, is_stream=False, loading=None, local=None, **settings):
-    """Weight i ends as the number of steps, or under local steps of batches, that had sample i."""
+    """Weight i ends as the number of times that sample i was trained on."""
     net = wrap(Counts(53), wrapper)
     if local is not None:
         plain = optim.SGD(net.parameters(), lr=1)
         options = {"outer": gradpool.SGD(lr=1), "reduction": "sum", **local}
         optimizer = join(plain, net, LocalOptimizer, **options, **settings)
-    elif per_step > 1:
-        optimizer = join(Lion(net.parameters(), lr=1, betas=(0, 0)), net, **settings)
     else:
         optimizer = join(optim.SGD(net.parameters(), lr=1), net, reduction="sum", **settings)
     data = stream_of([11, 20, 3, 19]) if is_stream else range(53)
     loader = ElasticLoader(data, 3, **loading or {})
     with optimizer:
         for epoch in range(3):
+            number = 0
             for number, batch in enumerate(loader, 1):
                 is_last = number % per_step == 0
                 if wrapper == "fsdp":
@@ -183,8 +146,8 @@ def count(wrapper, dies=None, per_step=1, is_stream=False, loading=None, local=N
                     die()
                 if is_last:
                     optimizer.step()
-                    optimizer.zero_grad()
-            if any(parameter.grad is not None for parameter in net.parameters()):
+                    optimizer.zero_grad(set_to_none=epoch == 0)
+            if number % per_step:
                 optimizer.step()
                 optimizer.zero_grad()
         assert loader.epoch == 3
@@ -214,7 +177,7 @@ def count_until_lost(**options):
 )
 def test_counted_with_one_of_two_groups_killed(crew, options):
     killed = {options["dies"], options["dies"] ^ 1}
-    assert run(crew, count_until_lost, [2, 2], killed, **options) == [[3] * 53] * 2
+    assert run(crew, count_until_lost, [2, 2], killed, **options) == [pytest.approx([3] * 53)] * 2
 
 
 def test_counted_by_groups_of_three_and_one_on_a_cluster(crew, cluster):
@@ -275,7 +238,7 @@ def resume(name, saves):
     state = dict(zip(("net", "optimizer"), get_state_dict(net, optimizer), strict=True))
     if saves:
         dcp.save(state, checkpoint_id="saved")
-        return optimizer.state_dict()["state"][0]["step"] if rank() == 1 else None
+        return optimizer.state_dict()["state"][0]["step"]
     dcp.load(state, checkpoint_id="saved")
     set_state_dict(
         net, optimizer, model_state_dict=state["net"], optim_state_dict=state["optimizer"]
@@ -285,7 +248,7 @@ def resume(name, saves):
 
 
 def test_a_distributed_checkpoint_resumes_in_a_group_of_another_size(crew):
-    assert run(crew, resume, [2], name="first", saves=True) == [None, 4]
+    assert run(crew, resume, [2], name="first", saves=True) == [4, 4]
     for weights in run(crew, resume, [3], name="second", saves=False):
         assert_close(weights, alone(8, 2)[0].state_dict())
 
@@ -347,7 +310,13 @@ def mistakes():
     net = wrap(mlp(0, torch.float32), "fsdp")
     with pytest.raises(gradpool.InvalidArgumentError, match="group="):
         DistributedOptimizer(ADAM(net.parameters()), net)
+    meshes = [DeviceMesh("cpu", [one]) for one in range(2)]
+    apart = fully_shard(mlp(), mesh=meshes[rank()])
+    with pytest.raises(gradpool.InvalidArgumentError, match="mesh"):
+        join(ADAM(apart.parameters()), apart)
     optimizer = join(ADAM(net.parameters()), net)
+    with pytest.raises(FileNotFoundError):
+        list(ElasticLoader(range(2), 1, False, collate_fn=lambda x: x[0] and os.stat("missing")))
     with pytest.raises(gradpool.Error, match=r"same calls.*pull.*publish"):
         optimizer.publish() if rank() else optimizer.pull()
     with pytest.raises(gradpool.InvalidArgumentError, match="weight"):
@@ -364,6 +333,8 @@ def mistakes():
             raise ZeroDivisionError
         wait_for_event("told")
     else:
+        with pytest.raises(gradpool.Error, match="close"):
+            optimizer.pull()
         with pytest.raises(gradpool.UnavailableError, match="lost a rank"):
             optimizer.pull()
         note("told", None)
@@ -371,6 +342,97 @@ def mistakes():
 
 def test_a_mistake_on_one_rank_is_an_error_on_all(crew):
     run(crew, mistakes, [2])
+
+
+def saves_behind_the_job(wrapper):
+    net = wrap(Counts(2), wrapper)
+    optimizer = join(optim.SGD(net.parameters(), lr=1, momentum=1), net, quorum=1)
+    if rank() == 0:
+        gradpool.connect().model("model").step({"counts": torch.ones(2)}, 0)
+    dist.barrier()
+    with pytest.warns(gradpool.GradpoolWarning) if rank() == 0 else contextlib.nullcontext():
+        weights, state = get_state_dict(net, optimizer)
+    if wrapper == "ddp" and rank() == 1:
+        assert optimizer.state_dict()["state"][0]["momentum_buffer"].tolist() == [1, 1]
+    tensors = weights["counts"], state["state"]["counts"]["momentum_buffer"]
+    return [(t.full_tensor() if wrapper == "fsdp" else t).tolist() for t in tensors]
+
+
+@WRAPPERS
+def test_untorn_all_ranks_save_the_weights_and_the_state_of_one_step(crew, wrapper):
+    assert run(crew, saves_behind_the_job, [2], wrapper=wrapper) == [[[-1, -1], [1, 1]]] * 2
+
+
+class Remembering(Counts):
+    def get_extra_state(self):
+        return "something"
+
+    def set_extra_state(self, state):
+        assert state == "something"
+
+
+def breaks_and_evaluates():
+    net = wrap(Remembering(8), "fsdp")
+    optimizer = join(optim.SGD(net.parameters(), lr=1), net, reduction="sum")
+    loader = ElasticLoader([7, 6, 5, 4, 3, 2, 1, 0], 1, False)
+    for batch in loader:
+        net(batch).backward()  # The first rank's part of this gradient is zeros.
+        break
+    for batch in loader:
+        net(batch).backward()
+        optimizer.step()
+        optimizer.zero_grad()
+    with optimizer.task("evaluate"), torch.no_grad():
+        net(0)
+    return net(torch.arange(8)).item()
+
+
+def test_counted_after_a_break_and_agreed_after_an_evaluation(crew):
+    assert run(crew, breaks_and_evaluates, [2]) == [-8] * 2
+
+
+def overflows(kind):
+    net = Counts(2)
+    options = {"outer": gradpool.SGD(lr=1)} if kind is LocalOptimizer else {}
+    optimizer = join(optim.SGD(net.parameters(), lr=1), net, kind, **options)
+    scaler = torch.amp.GradScaler("cpu", init_scale=4)
+    for factor in (torch.inf if rank() else 1, 2):
+        optimizer.zero_grad()
+        scaler.scale(net(rank()) * factor).backward()
+        scaler.step(optimizer)
+        scaler.update()
+    optimizer.zero_grad()
+    optimizer.step(lambda: (2 * net(rank())).backward())
+    try:
+        raise StopIteration
+    except StopIteration:
+        optimizer.close()
+    return scaler.get_scale(), net.counts.tolist()
+
+
+@pytest.mark.parametrize("kind", [DistributedOptimizer, LocalOptimizer])
+def test_ranks_agree_after_one_overflows_a_closure_and_a_close_in_a_handler(crew, kind):
+    assert run(crew, overflows, [2], kind=kind) == [(2, [2, 2])] * 2
+    assert gradpool.connect().model("model").pull().variables["counts"].tolist() == [2, 2]
+
+
+def resumes_local_steps(name):
+    net = wrap(mlp(0, torch.float32), "fsdp")
+    optimizer = join(
+        ADAM(net.parameters()), net, LocalOptimizer, name=name, every=2, compression="int4"
+    )
+    if name == "first":
+        train(net, optimizer, range(2), [rank()])
+        torch.save(optimizer.state_dict(), f"state-{rank()}")
+    else:
+        optimizer.load_state_dict(torch.load(f"state-{rank()}"))
+    train(net, optimizer, range(2, 3), [rank()])
+    return whole_weights(net)
+
+
+def test_local_steps_resume_from_each_ranks_own_state(crew):
+    first, second = (run(crew, resumes_local_steps, [2], name=name) for name in ("first", "second"))
+    assert_close(first, second)
 
 
 def two_optimizers():

@@ -45,7 +45,8 @@ def _host_buffer(like: Sequence[torch.Tensor]) -> torch.Tensor:
 
 def download(tensors: Mapping[str, torch.Tensor]) -> dict[str, torch.Tensor]:
     """Copies on the host, of dense tensors."""
-    names, values, copies = list(tensors), list(tensors.values()), {}
+    names, values = list(tensors), list(tensors.values())
+    copies: dict[str, torch.Tensor] = {}
     for places in _buckets(values):
         bucket = [values[place] for place in places]
         host = _host_buffer(bucket).copy_(_join(bucket), non_blocking=True)
@@ -80,7 +81,7 @@ def _hash(flat: torch.Tensor) -> torch.Tensor:
     raw = flat.view(torch.uint8)
     padding = raw.new_zeros(-len(raw) % (4 * _WORDS_IN_ROW))
     words = torch.cat([raw, padding]).view(torch.int32).view(-1, _WORDS_IN_ROW)
-    by_word, by_row = _multipliers(flat.device)
+    by_word, by_row = _multipliers(flat.device).unbind()
     return ((words * by_word).sum(1) * by_row[: len(words)]).sum()
 
 

@@ -49,10 +49,10 @@ def _are_nonzero(gradients: list[torch.Tensor]) -> Iterator[bool]:
         yield is_noted or bool(look(gradient) if gradient.is_cpu else away[str(at)])
 
 
-def note_nonzero(param_groups: ParamGroups) -> None:
-    """Another rank's parts of them are, whatever this rank's are."""
+def note_nonzero(param_groups: ParamGroups, is_nonzero: bool) -> None:
+    """Whether another rank's parts of them are, whatever this rank's are."""
     for gradient in of(param_groups):
-        vars(gradient)[_NONZERO] = gradient._version
+        vars(gradient)[_NONZERO] = gradient._version if is_nonzero else None
 
 
 def signature(param_groups: ParamGroups) -> list[tuple[int, int]]:

@@ -179,6 +179,7 @@ class LocalOptimizer(Worker):
         overflowed = not self._unscale()
         if self._ranks is not None:
             weight, metrics, overflowed = self._ranks.agree(weight, metrics, overflowed)
+            closure = closure and self._ranks.averaging(closure)
         step = encode_step(weight, metrics, timeout)
         self._settle_load()
         loss = None

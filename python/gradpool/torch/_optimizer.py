@@ -47,7 +47,7 @@ class DistributedOptimizer(Worker):
     share_frozen: If False, parameters that need no gradient stay out of the job, as the base of a
         LoRA model should. Workers then only compare checksums of them.
     group: A process group whose ranks, under DDP or FSDP2, are one worker. All of them then make
-        every call but state_dict.
+        every call.
     reduction, deterministic, if_exists: As for Client.model.
     settings: See gradpool.Settings. `start_quorum` is by default $WORLD_SIZE over the size of any
         group, and `start_wait` is then 10.
@@ -341,8 +341,12 @@ class DistributedOptimizer(Worker):
         """
         self._check_caller()
         self._check_sizes()
-        server = self.model.state_dict()
-        self._ranks.warn_unless_at(server["step"]) if self._ranks else self._job.match(server)
+        caller = _distributed_checkpoint.caller()
+        if self._ranks is None or self._ranks.sharded_modules or caller:
+            server = self._fetch_state()
+        else:
+            server = self.model.state_dict()
+            self._ranks.warn_unless_at(server["step"])
         slots = server["optimizer_state"]
         for name, parameter in self._replica.tensors(slots).items():
             if state := _state.to_pytorch(self._kind, slots[name], parameter):
@@ -356,11 +360,17 @@ class DistributedOptimizer(Worker):
         jobs, scheduled = from_server(server["hyperparameters"]), self._job.scheduled
         self._hyperparameters.write(saved["param_groups"], jobs, scheduled)
         extras = _state.extras_of(server)
-        if caller := _distributed_checkpoint.caller():
+        if caller:
             return _distributed_checkpoint.adapt(
                 saved, self._kind, self.param_groups, extras, caller
             )
         return _state.with_extras(saved, extras)
+
+    @joint
+    def _fetch_state(self) -> dict[str, Any]:
+        server = self.model.state_dict()
+        self._job.match(server)
+        return {**server, "variables": {}}
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
         """Sends a state from PyTorch or gradpool to the server, with this worker's weights.
@@ -437,8 +447,8 @@ class DistributedOptimizer(Worker):
         """Leaves the job for good. Exit does so too."""
         was_open = self._set_open(False)
         try:
-            if was_open and (self._ranks is None or self._ranks.end()):
-                with contextlib.suppress(Error):
+            with contextlib.suppress(Error):
+                if was_open and (self._ranks is None or self._ranks.end()):
                     self._before_closing()
         finally:
             self._retire()

@@ -335,7 +335,9 @@ class Replica:
     def changed(self, *roles: Role) -> dict[str, Array]:
         """The owned values that are no longer what the server last sent."""
         self._find_unfit(*roles or Role)
-        not_owned, changed, tensors = self._not_owned(), {}, {}
+        not_owned = self._not_owned()
+        changed: dict[str, Array] = {}
+        tensors: dict[str, torch.Tensor] = {}
         for role in roles or Role:
             if away := self._off_cpu(role, not_owned):
                 changed |= self._watches[role].changed(away)

@@ -59,6 +59,12 @@ def placed_like(value: torch.Tensor, like: Any) -> torch.Tensor:
     )
 
 
+def reshard(modules: list[Any]) -> None:
+    """After a forward pass FSDP keeps some parameters gathered, and would miss their change."""
+    for module in modules:
+        module.reshard()
+
+
 def sharded_modules(net: torch.nn.Module) -> list[Any]:
     """Those that FSDP2's fully_shard was applied to."""
     return [module for module in net.modules() if hasattr(module, "set_requires_gradient_sync")]

@@ -1,13 +1,16 @@
 """Messages among the ranks of one worker, and calls that the first makes for all."""
 
-import datetime
+import copy
 import io
 import itertools
+import os
 import pickle
 import threading
+import traceback
 import weakref
 from collections import Counter
 from collections.abc import Callable, Iterable, Mapping, Sequence
+from datetime import timedelta
 from typing import Any, NamedTuple, Protocol, TypeVar
 
 import torch
@@ -18,19 +21,24 @@ from gradpool._errors import Error, error_for
 _T = TypeVar("_T")
 
 # The other ranks wait for as long as the first one's calls do, and those have their own timeouts.
-_PATIENCE = datetime.timedelta(days=1)
+_FOLLOWING = timedelta(days=1)
+_MEETING = timedelta(minutes=30)  # As PyTorch's own collectives wait.
 
-_channels: "weakref.WeakKeyDictionary[dist.ProcessGroup, Channel]" = weakref.WeakKeyDictionary()
-_made = Counter[str]()  # How many channels each group has had.
+# By the world, which a script may make anew, and by the ranks in it.
+_channels = weakref.WeakKeyDictionary[Any, dict[tuple[int, ...], "Channel"]]()
+_made = Counter[tuple[int, ...]]()  # How many channels these ranks have had.
 
 
 class _Failure(NamedTuple):
     error: Exception
 
     def __reduce__(self) -> tuple[Any, ...]:
-        """Any exception but ours may fail to be unpickled."""
-        is_ours = isinstance(self.error, Error)
-        sent = self.error if is_ours else Error(f"another rank has failed: {self.error!r}")
+        """A copy, for the other ranks. An exception of the user's may fail to be unpickled."""
+        is_known = isinstance(self.error, Error) or type(self.error).__module__ == "builtins"
+        sent = copy.copy(self.error) if is_known else Error(repr(self.error))
+        if self.error.__traceback__ is not None and not hasattr(self.error, "__notes__"):
+            trace = "".join(traceback.format_tb(self.error.__traceback__))
+            sent.add_note(f"It came from this worker's process {os.getpid()}:\n{trace}")
         return _Failure, (sent,)
 
 
@@ -68,28 +76,31 @@ class Watcher(Protocol):
 
 
 class Channel:
-    """One for each process group. Its sockets are its own, and so outlast the group's.
+    """All optimizers of the same ranks share one. Its sockets outlast the process group's.
 
     What fails on one rank is raised on all. Once a rank is gone, every use raises UNAVAILABLE.
     """
 
-    def __init__(self, group: dist.ProcessGroup) -> None:
-        self.rank, self.size = group.rank(), group.size()
+    def __init__(self, group: dist.ProcessGroup, members: tuple[int, ...]) -> None:
+        self.rank, self.size, self.members = group.rank(), group.size(), members
         self.watchers = weakref.WeakValueDictionary[int, Watcher]()
         self._targets = weakref.WeakValueDictionary[int, "OnEachRank"]()
         self._keys = itertools.count()
         self._is_leading = False
         self._lock = threading.Lock()
-        _made[group.group_name] += 1
-        prefix = f"gradpool/{_made[group.group_name]}"
+        _made[members] += 1
+        # torchrun's store still has the addresses of the processes that it has replaced.
+        prefix = f"gradpool/{os.environ.get('TORCHELASTIC_RESTART_COUNT')}/{_made[members]}"
         store = dist.PrefixStore(prefix, group.get_group_store())  # type: ignore[attr-defined]
-        self._gloo: Any = dist.ProcessGroupGloo(store, self.rank, self.size, _PATIENCE)
+        self._gloo: Any = dist.ProcessGroupGloo(store, self.rank, self.size, _MEETING)
 
     @staticmethod
     def of(group: dist.ProcessGroup) -> "Channel":
-        if group not in _channels or not _channels[group].is_open:
-            _channels[group] = Channel(group)
-        return _channels[group]
+        channels = _channels.setdefault(dist.group.WORLD, {})
+        members = tuple(dist.get_process_group_ranks(group))
+        if members not in channels or not channels[members].is_open:
+            channels[members] = Channel(group, members)
+        return channels[members]
 
     @property
     def is_open(self) -> bool:
@@ -104,7 +115,10 @@ class Channel:
         return key
 
     def _transfer(
-        self, outgoing: Mapping[int, torch.Tensor], senders: Iterable[int]
+        self,
+        outgoing: Mapping[int, torch.Tensor],
+        senders: Iterable[int],
+        patience: timedelta = _FOLLOWING,
     ) -> dict[int, Any]:
         """Sends and receives at once, by rank."""
         received = {}
@@ -119,11 +133,11 @@ class Channel:
             sends = [self._gloo.send([part], rank, 0) for rank, part in parts]
             for rank in senders:
                 size = torch.zeros(1, dtype=torch.int64, device="cpu")
-                self._gloo.recv([size], rank, 0).wait()
+                self._gloo.recv([size], rank, 0).wait(patience)
                 received[rank] = bytearray(int(size))
                 self._gloo.recv([_as_tensor(received[rank])], rank, 0).wait()
             for send in sends:
-                send.wait()
+                send.wait(patience)
             return {rank: pickle.loads(data) for rank, data in received.items()}
         except BaseException as error:
             self.abandon()
@@ -134,7 +148,9 @@ class Channel:
     def _others(self) -> list[int]:
         return [rank for rank in range(self.size) if rank != self.rank]
 
-    def exchange(self, make: Callable[[], Sequence[Any]]) -> list[Any]:
+    def exchange(
+        self, make: Callable[[], Sequence[Any]], patience: timedelta = _MEETING
+    ) -> list[Any]:
         """On every rank: `make` gives a message for each. Returns the message from each."""
         try:
             messages = make()
@@ -142,12 +158,13 @@ class Channel:
         except Exception as error:
             own = _Failure(error)
             outgoing = dict.fromkeys(self._others(), _pack(own))
-        received = self._transfer(outgoing, self._others()) | {self.rank: _unwrap(own)}
+        received = self._transfer(outgoing, self._others(), patience) | {self.rank: _unwrap(own)}
         return [_unwrap(received[rank]) for rank in range(self.size)]
 
-    def meet(self, call: str, make: Callable[[], _T]) -> list[_T]:
+    def meet(self, call: str, make: Callable[[], _T], patience: timedelta = _MEETING) -> list[_T]:
         """On every rank: returns what `make` gives on each."""
-        calls, values = zip(*self.exchange(lambda: [(call, make())] * self.size), strict=True)
+        messages = self.exchange(lambda: [(call, make())] * self.size, patience)
+        calls, values = zip(*messages, strict=True)
         if len(set(calls)) > 1:
             raise error_for(
                 "FAILED_PRECONDITION",

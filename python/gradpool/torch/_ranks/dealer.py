@@ -8,6 +8,7 @@ from functools import partial
 from typing import Any, NamedTuple, TypeAlias
 
 from gradpool._loader import Piece
+from gradpool.torch import _gradients
 from gradpool.torch._ranks.channel import OnEachRank
 from gradpool.torch._ranks.ranks import Ranks
 from gradpool.torch._reading import Fetched, Reading
@@ -20,6 +21,12 @@ class _Kept(NamedTuple):
 
     rank: int
     number: int
+
+
+class _Dealt(NamedTuple):
+    distinct: float  # As Ranks.begin_batch takes these two. It is 0 once the pass has ended.
+    is_first: bool
+    epoch: int
 
 
 def _assign(batches: list[_Kept], ranks: int) -> list[_Kept]:
@@ -63,7 +70,8 @@ class Dealer(OnEachRank):
         self._planned: deque[Piece | None] = deque()
         self._fetched: deque[Fetched] = deque()
         self._kept: dict[int, Any] = {}
-        self._dealt: tuple[Any, Callable[[], None]] = None, lambda: None
+        self._batch: Any = None
+        self._begin_in_ledger: Callable[[], None] = lambda: None
 
     def deal(self, rounds: Pass) -> Pass:
         """`rounds` gives the batches of all ranks at once, and runs on the first alone."""
@@ -74,12 +82,18 @@ class Dealer(OnEachRank):
         reducing = _reducing_every_batch(self._ranks.sharded_modules)
         with reading as self._read, reducing, contextlib.closing(rounds):
             while True:
-                has_more, epoch = self.channel.jointly("a batch", partial(self._advance, rounds))
+                dealt = self.channel.jointly("a batch", partial(self._advance, rounds))
                 if not self._ranks.is_first:
-                    native.set_epoch(epoch)
-                if not has_more:
+                    native.set_epoch(dealt.epoch)
+                if not dealt.distinct:
                     return
-                yield self._dealt
+                before = _gradients.signature(groups := self._ranks.param_groups)
+                try:
+                    yield self._batch, partial(self._begin, dealt, self._begin_in_ledger)
+                finally:
+                    # A loop may end here, and the other ranks cannot then be asked.
+                    if self._ranks.sharded_modules and before != _gradients.signature(groups):
+                        _gradients.note_nonzero(groups, True)
 
     def fetch(self) -> Fetched:
         if not self._fetched:
@@ -105,21 +119,19 @@ class Dealer(OnEachRank):
             return fetched
         return fetched[0], fetched[1], self._keep(fetched[2])
 
-    def _advance(self, rounds: Pass) -> tuple[bool, int]:
-        if (drawn := next(rounds, None)) is not None:
-            batches, begin = drawn
+    def _advance(self, rounds: Pass) -> _Dealt:
+        batches, self._begin_in_ledger = next(rounds, ([], self._begin_in_ledger))
+        if batches:
             self.channel.run_alike(self._take_here, _assign(batches, self.channel.size))
-            self._dealt = self._dealt[0], partial(self._begin, begin, len(batches))
-        return drawn is not None, self._native.epoch
+        native = self._native
+        return _Dealt(len(batches) / self.channel.size, not native.num_in_hand, native.epoch)
 
-    def _begin(self, begin: Callable[[], None], count: int) -> None:
-        if not self._native.num_in_hand:
-            self._ranks.distinct.clear()
-        self._ranks.distinct.append(count / self.channel.size)
-        begin()
+    def _begin(self, dealt: _Dealt, begin_in_ledger: Callable[[], None]) -> None:
+        self._ranks.begin_batch(dealt.distinct, dealt.is_first)
+        begin_in_ledger()
 
     def _take_here(self, assigned: list[_Kept]) -> None:
         rank = self.channel.rank
         mine = {kept: self._kept.pop(kept.number) for kept in set(assigned) if kept.rank == rank}
         batches = self.channel.exchange(lambda: [mine.get(kept) for kept in assigned])
-        self._dealt = batches[assigned[rank].rank], lambda: None
+        self._batch = batches[assigned[rank].rank]

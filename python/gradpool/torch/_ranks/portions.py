@@ -33,7 +33,8 @@ class Portions(OnEachRank):
     """The ranks deposit their portions, the first steps, and each then pulls its portion.
 
     Where that cannot be done, the first rank moves everything: when the daemon cannot keep the
-    deposits, for a steady sum, and when the job has moved on before every rank has pulled.
+    deposits, for a steady sum or packed gradients, and when the job has moved on before every rank
+    has pulled.
     """
 
     model: Model  # This rank's own handle.
@@ -43,7 +44,7 @@ class Portions(OnEachRank):
         self._replica = replica
         self._parameters = replica.tensors(replica.names(Role.TRAINED))
         self._movers = _divide(self._parameters, self.channel.size)
-        self._is_summing = False
+        self._can_deposit = True
 
     def pack(self, gradients: Mapping[str, torch.Tensor]) -> dict[str, Any]:
         """In place of an Outbox's. `step` reads the gradients where they are."""
@@ -64,16 +65,16 @@ class Portions(OnEachRank):
         trained = [name for name in gradients if name in self._movers and weight != 0]
         rest = {name: value for name, value in gradients.items() if name not in self._movers}
         push = local_step, weight, metrics, hyperparameters
-        if not self._is_summing:
+        if self._can_deposit:
             unmoved = [name for name in names or self._replica.names() if name not in self._movers]
             try:
-                ids = self.channel.run_alike(self._deposit, trained, weight, timeout)
+                ids = self.channel.run_alike(self._deposit, trained, timeout)
                 deposits = {"deposits": [one for one in ids if one is not None]}
                 result = self.model._step_with(rest, *push, unmoved, timeout, riders | deposits)
             except Error as error:
-                if error.code != "ABORTED":
+                if error.code not in ("ABORTED", "UNIMPLEMENTED"):
                     raise
-                self._is_summing = bool(self.model.info().settings.get("target_weight"))
+                self._can_deposit = error.code == "ABORTED"
             else:
                 return self._complete(result, names, riders["since"], timeout)
         wholes = self.channel.run_alike(self._gather, dict.fromkeys(trained, 0))[0]
@@ -97,9 +98,9 @@ class Portions(OnEachRank):
 
         return self._replica.gather(read, destinations)
 
-    def _deposit(self, names: list[str], weight: float, timeout: float | None) -> int | None:
+    def _deposit(self, names: list[str], timeout: float | None) -> int | None:
         portion = self._gather({name: self._movers[name] for name in names})
-        return self.model._deposit(portion, weight, timeout) if portion else None
+        return self.model._deposit(portion, timeout) if portion else None
 
     def _pull(self, wanted: Bookmark, timeout: float | None) -> bool:
         """Whether the job was still at that result."""

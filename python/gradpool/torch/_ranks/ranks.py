@@ -1,9 +1,12 @@
 """What makes one optimizer's copies on the ranks behave as one."""
 
 import sys
+import traceback
 import weakref
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
+from datetime import timedelta
+from statistics import fmean
 from typing import Any, NamedTuple
 
 import torch
@@ -12,11 +15,13 @@ from torch.nn.parallel import DistributedDataParallel
 from torch.optim.lr_scheduler import LRScheduler
 
 from gradpool import _check
-from gradpool._errors import InvalidArgumentError, warn
+from gradpool._errors import Error, InvalidArgumentError, warn
 from gradpool._results import Bookmark, StepResult, from_fields
 from gradpool.torch import _gradients, _sharded
 from gradpool.torch._embedding import TableModule
 from gradpool.torch._ranks.channel import Channel, OnEachRank
+
+_PARTING = timedelta(seconds=5)
 
 
 @dataclass
@@ -53,6 +58,15 @@ def _mean_metrics(batches: list[_Batch]) -> dict[str, float]:
     return means
 
 
+def _tell_scaler_of_overflow(optimizer: torch.optim.Optimizer) -> None:
+    """The ranks' scales must stay the same, and a GradScaler hears only of its own gradients."""
+    for frame, _ in traceback.walk_stack(None):
+        if isinstance(scaler := frame.f_locals.get("self"), torch.amp.GradScaler):
+            for found in scaler._found_inf_per_device(optimizer).values():
+                found.fill_(1)
+            return
+
+
 class Ranks(OnEachRank):
     """One rank's end. `worker` is the optimizer."""
 
@@ -70,11 +84,15 @@ class Ranks(OnEachRank):
         super().__init__(Channel.of(group))
         self.is_first = self.channel.rank == 0
         self.sharded_modules = _sharded.sharded_modules(net)
-        # For each batch in hand, on the first rank: the share of the ranks whose batches differ.
-        self.distinct: list[float] = []
-        self._worker: Any = weakref.proxy(worker)
+        self._distinct: list[float] = []  # As begin_batch was given it, for each batch in hand.
+        self._signature: object = None  # Of the gradients, when the last of those began.
+        self._worker: Callable[[], Any] = weakref.ref(worker)
         self._group = group
         self._schedulers: list[LRScheduler] = []
+
+    @property
+    def param_groups(self) -> Any:
+        return self._worker().param_groups
 
     def begin(self) -> None:
         """For when the first rank has joined."""
@@ -82,14 +100,39 @@ class Ranks(OnEachRank):
         self.channel.jointly("wrapping", lambda: None)
 
     def end(self) -> bool:
-        """For before `close`. False if this rank must not wait for the others."""
-        if sys.exception() is not None:
+        """For before `close`. After an error the other ranks may not come, and then it is False."""
+        if sys.exception() is None:
+            self.channel.meet("close", lambda: None)
+            return True
+        try:
+            self.channel.meet("close", lambda: None, _PARTING)
+        except Error:
             self.channel.abandon()
         return self.channel.is_open
 
+    def begin_batch(self, distinct: float, is_first: bool) -> None:
+        """A batch that several ranks have must weigh less in a sum of gradients. The backward pass
+        cannot be scaled, so the sum that it adds to is.
+
+        distinct: The number of different batches, over that of the ranks.
+        """
+        if is_first:
+            self._distinct.clear()
+        # With no backward pass since the last, it is another loader's part of the same batch.
+        if self._distinct and self._signature == _gradients.signature(self.param_groups):
+            return
+        if self._distinct:
+            self._scale(self._distinct[-1] / distinct)
+        self._distinct.append(distinct)
+        self._signature = _gradients.signature(self.param_groups)
+
+    def _scale(self, factor: float) -> None:
+        for gradient in _gradients.of(self.param_groups) if factor != 1 else ():
+            gradient.mul_(factor)
+
     def agree(self, weight: Any, metrics: Any, overflowed: bool) -> tuple[float, Any, bool]:
         """The step of the whole worker, from each rank's. Their gradients are then their mean."""
-        parameters = [p for group in self._worker.param_groups for p in group["params"]]
+        parameters = [p for group in self.param_groups for p in group["params"]]
 
         def batch() -> _Batch:
             numbers = {} if metrics is None else _check.numbers("metrics", metrics)
@@ -99,10 +142,23 @@ class Ranks(OnEachRank):
         batches = self.channel.meet("step", batch)
         for place in sorted({place for batch in batches for place in batch.unaveraged}):
             self._average(parameters[place])
-        distinct, self.distinct = self.distinct or [1.0], []
+        distinct, self._distinct = self._distinct or [1.0], []
+        self._scale(distinct[-1] / fmean(distinct))
+        if any_overflowed := any(batch.overflowed for batch in batches):
+            _tell_scaler_of_overflow(self._worker())
         weights = [batch.weight for batch in batches]
-        total = sum(weights) * sum(distinct) / len(distinct) if min(weights) >= 0 else min(weights)
-        return total, _mean_metrics(batches) or None, any(batch.overflowed for batch in batches)
+        total = sum(weights) * fmean(distinct) if min(weights) >= 0 else min(weights)
+        return total, _mean_metrics(batches) or None, any_overflowed
+
+    def averaging(self, closure: Callable[[], Any]) -> Callable[[], Any]:
+        """For a closure that the wrapped optimizer calls."""
+
+        def call() -> Any:
+            loss = closure()
+            self.agree(1, None, False)
+            return loss
+
+        return call
 
     def _unaveraged(self, parameters: list[Any]) -> list[int]:
         """DDP leaves gradients so under no_sync, as at the end of an epoch."""
@@ -132,14 +188,14 @@ class Ranks(OnEachRank):
         self.channel.run_alike(self._zero_grad_here)
 
     def _zero_grad_here(self) -> None:
-        self._worker.zero_grad()
+        self._worker().zero_grad()
 
     def warn_unless_at(self, step: int) -> None:
         """One rank may save alone, and so cannot bring the net to the step of what it saves."""
-        if step != self._worker.global_step:
+        if step != (held := self._worker().global_step):
             warn(
                 f"the job has moved on, so the optimizer's state is of step {step} and the net's "
-                f"weights of step {self._worker.global_step}. For both of one step, save "
+                f"weights of step {held}. For both of one step, save "
                 "optimizer.model.checkpoint(), or optimizer.model.state_dict()"
             )
 
@@ -160,15 +216,16 @@ class Ranks(OnEachRank):
 
     def report(self) -> bool:
         """Whether the first rank's parts of the gradients may be zeros where these are not."""
-        gradients = _gradients.of(self._worker.param_groups)
+        # The first rank's net.state_dict() would reshard, and the ranks must do that together.
+        _sharded.reshard(self.sharded_modules)
+        gradients = _gradients.of(self.param_groups)
         return not self.is_first and _gradients.any_nonzero(gradients)
 
     def hear(self, reports: list[bool]) -> None:
-        if any(reports):
-            _gradients.note_nonzero(self._worker.param_groups)
+        _gradients.note_nonzero(self.param_groups, any(reports))
 
     def view(self) -> _View:
-        worker, attributes = self._worker, {}
+        worker, attributes = self._worker(), {}
         if result := getattr(worker, "result", None):
             result = from_fields(StepResult, vars(result) | {"variables": {}, "_extras": None})
             attributes = {"accepted": worker.accepted, "result": result}
@@ -187,7 +244,7 @@ class Ranks(OnEachRank):
         )
 
     def show(self, view: _View) -> None:
-        worker = self._worker
+        worker = self._worker()
         vars(worker).update(view.attributes)
         if self.is_first:
             return

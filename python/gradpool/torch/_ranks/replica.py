@@ -1,6 +1,5 @@
 """A copy of the variables that is spread over the ranks."""
 
-import math
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any
 
@@ -34,8 +33,7 @@ class SpreadReplica(Replica, OnEachRank):
         share_frozen: bool,
     ) -> None:
         OnEachRank.__init__(self, channel)
-        self._modules = _sharded.sharded_modules(net)
-        self._reshard()
+        _sharded.reshard(_sharded.sharded_modules(net))
         # The model may have been created between two ranks' looks at it.
         stored = channel.meet("wrapping", lambda: stored)[0]
         Replica.__init__(self, net, param_groups, stored, share_frozen)
@@ -50,19 +48,19 @@ class SpreadReplica(Replica, OnEachRank):
         )
         self._sources = {name: self._find_sources(name, tensor) for name, tensor in sharded.items()}
 
-    def _find_sources(self, name: str, tensor: torch.Tensor) -> list[int]:
+    def _find_sources(self, name: str, tensor: Any) -> list[int]:
         """One rank for each distinct part."""
         if self._slots[name].role is Role.BUFFER or not _forms.is_plain(tensor):
             raise InvalidArgumentError(f"{name!r} cannot travel while it is sharded")
+        if sorted(mesh := tensor.device_mesh.mesh.flatten().tolist()) != sorted(
+            self.channel.members
+        ):
+            raise InvalidArgumentError(
+                f"{name!r} is on a mesh of the ranks {mesh}, and group= has "
+                f"{list(self.channel.members)}. They must be the same"
+            )
         ranks = {self._bounds[rank][name]: rank for rank in reversed(range(self.channel.size))}
-        if sum(math.prod(end - begin for begin, end in part) for part in ranks) != tensor.numel():
-            raise InvalidArgumentError(f"{name!r} is sharded over ranks that group= does not have")
         return list(ranks.values())
-
-    def _reshard(self) -> None:
-        """After a forward pass FSDP keeps some parameters gathered, and would miss their change."""
-        for module in self._modules:
-            module.reshard()
 
     def _is_source(self, name: str, rank: int, destination: int = 0) -> bool:
         return rank in self._sources.get(name, [destination])
@@ -124,7 +122,6 @@ class SpreadReplica(Replica, OnEachRank):
         parts = self.channel.exchange(
             lambda: [{n: self._part(n, value, r) for n, value in wholes.items()} for r in ranks]
         )
-        self._reshard()
         Replica.receive(self, {n: part for some in parts for n, part in some.items()}, rounding)
 
     def initial_values(self) -> dict[str, Array]:
@@ -156,6 +153,21 @@ class SpreadReplica(Replica, OnEachRank):
         self, weights: Mapping[str, Array], exact: Mapping[str, Array]
     ) -> dict[str, Array]:
         return self._by_parts("unrounded", weights, exact)
+
+    def has_received(self, variables: Mapping[str, Array]) -> bool:
+        return all(self._with_parts("has_received", variables))
+
+    def refine(self, variables: Mapping[str, Array]) -> None:
+        self._with_parts("refine", variables)
+
+    def _with_parts(self, method: str, variables: Mapping[str, Array]) -> list[Any]:
+        return self.channel.run(
+            self._call_here,
+            lambda rank: [
+                method,
+                {n: self._part(n, value, rank) for n, value in variables.items()},
+            ],
+        )
 
     def overwritten(self) -> set[str]:
         return set[str]().union(*self.channel.run_alike(self._call_here, "overwritten"))
