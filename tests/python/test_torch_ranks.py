@@ -435,6 +435,23 @@ def test_local_steps_resume_from_each_ranks_own_state(crew):
     assert_close(first, second)
 
 
+def loads_one_element():
+    net = wrap(Counts(4), "fsdp")
+    plain = optim.SGD(net.parameters(), lr=1)
+    optimizer = join(plain, net, LocalOptimizer, outer=gradpool.SGD(lr=0.5))
+    optimizer.step()
+    state = copy.deepcopy(net.state_dict())
+    if rank() == 1:
+        state["counts"].to_local()[1] = 8
+    net.load_state_dict(state)
+    optimizer.merge()
+    return whole_weights(net)["counts"].tolist()
+
+
+def test_a_load_replaces_the_jobs_weights_though_the_first_rank_has_none_of_its_changes(crew):
+    assert run(crew, loads_one_element, [2]) == [[0, 0, 0, 8]] * 2
+
+
 def two_optimizers():
     warnings.simplefilter("ignore", gradpool.GradpoolWarning)
     nets = [wrap(Counts(20), "ddp") for _ in range(2)]

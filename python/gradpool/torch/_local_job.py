@@ -4,7 +4,6 @@ import weakref
 from collections.abc import Callable, Mapping
 from typing import Any
 
-import torch
 from torch.optim.lr_scheduler import LRScheduler
 
 from gradpool._arrays import Array
@@ -13,6 +12,7 @@ from gradpool._errors import error_for, warn
 from gradpool._local import _keepers, open_steps
 from gradpool._model import Model
 from gradpool._results import Bookmark
+from gradpool.torch._loads import Loads
 from gradpool.torch._replica import Replica
 from gradpool.torch._scheduler import Schedulers
 from gradpool.torch._slot import Role
@@ -73,7 +73,7 @@ class LocalJob:
     """
 
     def __init__(
-        self, client: Client, model: Model, net: torch.nn.Module, replica: Replica, *options: Any
+        self, client: Client, model: Model, loads: Loads, replica: Replica, *options: Any
     ) -> None:
         self.steps_taken = 0
         self.tails: dict[str, Callable[[Any], None]] = {}
@@ -83,21 +83,18 @@ class LocalJob:
         self._model = model
         self._replica = replica
         self._is_resumed = False
-        # The parameters' sums, from when a load may have begun until it is settled.
-        self._before_load: list[float] | None = None
+        self._loads = loads
         moving = replica.names(Role.TRAINED, Role.BUFFER)
         self.native = open_steps(model._native, self, moving, *options)
-        self._before_load = self._replica.sums()
-        note_load = weakref.WeakMethod(self._note_load)
-        self._hook = net._register_load_state_dict_pre_hook(_Hook(note_load))  # type: ignore[no-untyped-call]
+        loads.expect()
 
     def _read(self, names: list[str]) -> dict[str, Array]:
         refuse_extras(self._replica)
         return self._replica.read(names)
 
     def _write(self, values: Mapping[str, Array]) -> None:
-        if self._before_load is not None and not self._was_loaded():
-            self._before_load = None
+        if not self._loads.has_happened():
+            self._loads.forget()
         self._replica.receive(values)
         self._replica.forget_received(Role.TRAINED)
 
@@ -128,22 +125,14 @@ class LocalJob:
     def catch_up(self, keeps_buffers: bool = True) -> None:
         """The native loader has done so."""
 
-    def _note_load(self) -> None:
-        if self._before_load is None:
-            self._before_load = self._replica.sums()
-
-    def _was_loaded(self) -> bool:
-        return self._before_load is not None and repr(self._before_load) != repr(
-            self._replica.sums()
-        )
-
     def is_newcomer(self) -> bool:
         return not self.steps_taken and others_are_training(self._client, self._model)
 
     def settle_load(self) -> None:
         """For before the net is trained or merged."""
-        was_loaded, is_resumed = self._was_loaded(), self._is_resumed
-        self._before_load, self._is_resumed = None, False
+        was_loaded, is_resumed = self._loads.has_happened(), self._is_resumed
+        self._loads.forget()
+        self._is_resumed = False
         if not was_loaded:
             return
         if self.is_newcomer():
@@ -154,9 +143,11 @@ class LocalJob:
 
     def resume(self) -> None:
         """For after the job's state was loaded. The net's own, from between merges, is not used."""
+        self._loads.forget()
         self.native.reset(None)
         self.schedules.seek(self.native.local_step, anew=True)
-        self._before_load, self._is_resumed = self._replica.sums(), True
+        self._loads.expect()
+        self._is_resumed = True
 
     def resume_schedule(self, step: int) -> int:
         """A checkpoint from plain PyTorch has its step nowhere but in the scheduler."""
@@ -165,7 +156,8 @@ class LocalJob:
             self.settle_load()
             self._model._edit({}, {}, extras_at(step), None)
             self.native.reset(None)
-            self._before_load, self._is_resumed = self._replica.sums(), is_resumed
+            self._loads.expect()
+            self._is_resumed = is_resumed
         return int(self.native.local_step)
 
     def merge(self, timeout: float | None) -> None:
@@ -176,22 +168,7 @@ class LocalJob:
     def close(self, *, timeout: float | None = None, merges: bool = True) -> None:
         """Weights that were loaded after the last step, as for a test, stay this worker's own."""
         _keepers.discard(self)
-        self._hook.remove()
         self._replica.retire()
         self._check_tails()
-        if merges and not self._was_loaded():
+        if merges and not self._loads.has_happened():
             self.native.close(timeout)
-
-
-class _Hook:
-    """Calls a method for as long as its object lives. A copy of the net gets one that does not."""
-
-    def __init__(self, method: "weakref.WeakMethod[Callable[[], None]] | None" = None) -> None:
-        self._method = method
-
-    def __call__(self, *arguments: object) -> None:
-        if self._method is not None and (method := self._method()) is not None:
-            method()
-
-    def __reduce__(self) -> tuple[type, tuple[()]]:
-        return _Hook, ()

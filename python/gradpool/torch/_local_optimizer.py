@@ -22,6 +22,7 @@ from gradpool._optimizers import Optimizer
 from gradpool._task import Task
 from gradpool.torch import _gradients, _state
 from gradpool.torch._embedding import TableModule
+from gradpool.torch._loads import Loads
 from gradpool.torch._local_job import POSITION, LocalJob, extras_at, refuse_extras
 from gradpool.torch._scheduler import mark_stepped
 from gradpool.torch._tensors import to_tensor
@@ -109,7 +110,8 @@ class LocalOptimizer(Worker):
         self._replica = self._replicate(net, self.param_groups, stored, share_frozen, group)
         options = {"reduction": reduction, "deterministic": deterministic, "if_exists": if_exists}
         definition = {**options, **settings, "optimizer": outer or _DEFAULT_OUTER}
-        self._join(net, name, stored, definition, (every, fragments, overlap, wait))
+        self._loads = Loads.of(net, self._replica)
+        self._join(name, stored, definition, (every, fragments, overlap, wait))
         self._follow_first_rank(name)
         self._replica.open()
         self._set_open(True)
@@ -119,7 +121,6 @@ class LocalOptimizer(Worker):
     @joint
     def _join(
         self,
-        net: torch.nn.Module,
         name: str,
         stored: Model | None,
         options: dict[str, Any],
@@ -136,7 +137,7 @@ class LocalOptimizer(Worker):
             **options,
         )
         replica.base.compare(self.model)
-        self._job = LocalJob(self._client, self.model, net, replica, *rhythm)
+        self._job = LocalJob(self._client, self.model, self._loads, replica, *rhythm)
         if self._ranks is not None:
             _keepers.discard(self._job)
 
@@ -336,6 +337,7 @@ class LocalOptimizer(Worker):
                 self._close_job(timeout)
         finally:
             self._job.close(merges=False) if self._is_in_job else self._replica.retire()
+            self._loads.close()
             with contextlib.suppress(Error):
                 if self._owns_client:
                     self._client.close()

@@ -305,11 +305,6 @@ class Replica:
         """As the net has them, sharded or not."""
         return {name: (slot := self._slots[name]).holder[slot.key] for name in names}
 
-    def sums(self) -> list[float]:
-        """Of this process's part of each parameter, to tell whether a load has changed any."""
-        tensors = (self._slots[name].tensor for name in self.names(Role.TRAINED, Role.FROZEN))
-        return [_forms.to_stored(t).detach().sum(dtype=torch.float64).item() for t in tensors]
-
     def buffer_rules(self) -> dict[str, str]:
         return {
             name: "average"

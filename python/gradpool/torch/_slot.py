@@ -113,8 +113,12 @@ class Slot:
             return self._is_known(exact)
         return not unless_rounded(self.known, exact, self._rounding).any()
 
+    def _version(self) -> int:
+        """A write through a sharded tensor leaves the version of its part as it was."""
+        return int(self.holder[self.key]._version + self.tensor._version)
+
     def is_overwritten(self) -> bool:
-        return self._rounding is not None and self.tensor._version != self._rounded_version
+        return self._rounding is not None and self._version() != self._rounded_version
 
     def unrounded(self, own: Array, exact: Array) -> Array:
         if self._rounding is None or self.known is None:
@@ -150,22 +154,22 @@ class Slot:
         self.known, self._rounding = array, None
         if not is_owned:
             return
-        tensor = self.tensor if is_held else self._write(array, writes)
+        if not is_held:
+            self._write(array, writes)
         if rounding is not None and self.role is Role.TRAINED and array.dtype == np.float32:
-            self._rounding, self._rounded_version = rounding, tensor._version
+            self._rounding, self._rounded_version = rounding, self._version()
 
-    def _write(self, array: Array, writes: list[tuple[torch.Tensor, Array]]) -> torch.Tensor:
-        """Returns the tensor that the module then has."""
+    def _write(self, array: Array, writes: list[tuple[torch.Tensor, Array]]) -> None:
         tensor = self.tensor
         if tensor.layout is not torch.strided:
             dense = torch.empty(tensor.shape, dtype=tensor.dtype, device=tensor.device)
             write([(dense, array)])
             sparse = _forms.in_layout_of(dense, tensor)
             if self.role is Role.BUFFER:
-                self.holder[self.key] = tensor = sparse
+                self.holder[self.key] = sparse
             else:
                 tensor.data = sparse
-            return tensor
+            return
         # What a forward pass puts in a buffer's place may be a view of anything, such as its input.
         if self.role is Role.BUFFER and (tensor is not self._own or self._has_moved(tensor)):
             fresh = torch.empty(tensor.shape, dtype=tensor.dtype, device=tensor.device)
@@ -177,7 +181,6 @@ class Slot:
         else:
             view[...] = array
         increment_version(tensor)
-        return tensor
 
     def own(self) -> None:
         """The tensor that the module has now may be written to."""

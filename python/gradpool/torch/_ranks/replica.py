@@ -48,6 +48,10 @@ class SpreadReplica(Replica, OnEachRank):
         )
         self._sources = {name: self._find_sources(name, tensor) for name, tensor in sharded.items()}
 
+    @property
+    def is_sharded(self) -> bool:
+        return bool(self._sources)
+
     def _find_sources(self, name: str, tensor: Any) -> list[int]:
         """One rank for each distinct part."""
         if self._slots[name].role is Role.BUFFER or not _forms.is_plain(tensor):
