@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <utility>
 
+#include "absl/cleanup/cleanup.h"
 #include "base/status.h"
 #include "base/text/text.h"
 #include "base/threads/clock.h"
@@ -16,6 +17,8 @@ namespace {
 // The server ends a wait and says why. Past the deadline the client listens for that, and for the
 // rest of an answer, until the server has been silent for this long.
 constexpr absl::Duration kSilenceAfterDeadline = absl::Milliseconds(500);
+// Of pipes, which take up to three round trips.
+constexpr absl::Duration kLongestOpening = absl::Seconds(3);
 
 // The codes with which gRPC reports a stream that was cut.
 bool IsCut(const absl::Status& status) {
@@ -26,6 +29,19 @@ bool IsCut(const absl::Status& status) {
 }  // namespace
 
 absl::StatusOr<std::vector<Answer>> Attempt::Run() {
+  const absl::Time now = MonotonicNow();
+  const absl::Time limit = now + std::min(kLongestOpening, (progress_.deadline - now) / 2);
+  for (size_t index = 0; index < in_flight_.size(); ++index)
+    streams_.PreparePipes(index, progress_.parts[index].payload.size(), limit);
+  // Whatever is thrown, the pipes must not go on writing to the buffers of this attempt.
+  const absl::Cleanup end_transfers = [this] {
+    for (size_t index = 0; index < in_flight_.size(); ++index)
+      streams_.pipes(index).End(/*is_to_be_retried=*/retry_ != Retry::kNo);
+  };
+  return SendAndGather();
+}
+
+absl::StatusOr<std::vector<Answer>> Attempt::SendAndGather() {
   using enum wire::ClientStreams::Event::Kind;
   absl::Time last_heard = MonotonicNow();
   while (!IsAnswered()) {
@@ -39,6 +55,11 @@ absl::StatusOr<std::vector<Answer>> Attempt::Run() {
     WriteWhatCanGo(now);
     const wire::ClientStreams::Event event =
         streams_.Next(std::min(give_up, progress_.next_check) - now);
+    for (size_t index = 0; index < in_flight_.size(); ++index) {
+      const LanePipes& pipes = streams_.pipes(index);
+      last_heard = std::max(last_heard, pipes.last_received());
+      if (in_flight_[index].is_piped) in_flight_[index].sent = pipes.sent();
+    }
     if (event.kind == kBroken) {
       if (IsCut(event.status)) retry_ = Retry::kWhenConnected;
       return WithContext(event.status, progress_.peers[event.stream].name);
@@ -75,7 +96,8 @@ void Attempt::WriteWhatCanGo(absl::Time now) {
     const wire::PayloadWriter& payload = progress_.parts[index].payload;
     if (streams_.is_writable(index) && !flying.sent) {
       WriteHeader(index, now);
-    } else if (streams_.is_writable(index) && flying.has_room && *flying.sent < payload.size()) {
+    } else if (streams_.is_writable(index) && flying.has_room && !flying.is_piped &&
+               *flying.sent < payload.size()) {
       const uint64_t begin = std::exchange(
           *flying.sent, std::min(payload.size(), *flying.sent + progress_.chunk_size));
       streams_.WriteChunk(*payload.Slices(begin, *flying.sent), index);
@@ -93,8 +115,10 @@ void Attempt::WriteHeader(size_t index, absl::Time now) {
   part.header.set_chunk_size(progress_.chunk_size);
   part.header.set_payload_size(part.payload.size());
   PartInFlight& flying = in_flight_[index];
-  if (const auto& memory = progress_.peers[index].memory)
-    flying.shared = std::make_unique<SharedTransfer>(*memory, part.payload, part.header);
+  const auto& memory = progress_.peers[index].memory;
+  if (memory) flying.shared = std::make_unique<SharedTransfer>(*memory, part.payload, part.header);
+  flying.is_piped =
+      streams_.pipes(index).Begin(part.header, part.payload, memory && memory->pool());
   const uint64_t bytes = part.payload.size() + wire::UnpackedBytes(part.header.request());
   if (!part.header.extents().empty()) {
     flying.has_room = bytes <= wire::kEagerPayloadBytes;
@@ -126,17 +150,20 @@ absl::Status Attempt::OnFrame(size_t index, const grpc::ByteBuffer& bytes, absl:
       // One that comes partway through a response says nothing new of shared memory.
       if (flying.shared && !flying.body) flying.shared->OnAnswer(frame).IgnoreError();
       streams_.OnAnswer(frame);
+      GP_RETURN_IF_ERROR(streams_.pipes(index).OnAnswer(frame, nullptr));
       return OnFailure(index, frame.failure());
     case v1::ExchangeResponse::kResponse:
-      GP_RETURN_IF_ERROR(OnResponse(flying, frame));
+      GP_RETURN_IF_ERROR(OnResponse(index, frame));
       break;
     case v1::ExchangeResponse::KIND_NOT_SET:
       break;
   }
-  return flying.body ? flying.body->Append(chunk) : absl::OkStatus();
+  const bool is_on_stream = flying.body && !streams_.pipes(index).is_receiving();
+  return is_on_stream ? flying.body->Append(chunk) : absl::OkStatus();
 }
 
-absl::Status Attempt::OnResponse(PartInFlight& flying, v1::ExchangeResponse& frame) {
+absl::Status Attempt::OnResponse(size_t index, v1::ExchangeResponse& frame) {
+  PartInFlight& flying = in_flight_[index];
   streams_.OnAnswer(frame);
   std::shared_ptr<std::byte> inbox;
   if (flying.shared) {
@@ -146,7 +173,7 @@ absl::Status Attempt::OnResponse(PartInFlight& flying, v1::ExchangeResponse& fra
   GP_ASSIGN_OR_RETURN(flying.body,
                       inbox ? wire::PayloadBuffer::Whole(std::move(inbox), frame.payload_size())
                             : wire::PayloadBuffer::Allocate(frame.payload_size()));
-  return absl::OkStatus();
+  return streams_.pipes(index).OnAnswer(frame, &*flying.body);
 }
 
 absl::Status Attempt::OnFailure(size_t index, const v1::Failure& failure) {

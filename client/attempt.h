@@ -52,17 +52,19 @@ class Attempt {
     bool is_answered() const { return body && body->is_whole(); }
 
     std::optional<uint64_t> sent;  // Of the payload. No value before the header.
-    bool has_room = false;         // The server needs to reserve no more memory for it.
+    bool is_piped = false;
+    bool has_room = false;  // The server needs to reserve no more memory for it.
     v1::AnyResponse response;
     std::optional<wire::PayloadBuffer> body;
     std::unique_ptr<SharedTransfer> shared;
   };
 
+  absl::StatusOr<std::vector<Answer>> SendAndGather();
   bool IsAnswered() const;
   void WriteWhatCanGo(absl::Time now);
   void WriteHeader(size_t index, absl::Time now);
   absl::Status OnFrame(size_t index, const grpc::ByteBuffer& bytes, absl::Time now);
-  absl::Status OnResponse(PartInFlight& flying, v1::ExchangeResponse& frame);
+  absl::Status OnResponse(size_t index, v1::ExchangeResponse& frame);
   absl::Status OnFailure(size_t index, const v1::Failure& failure);
   absl::Status TimedOut() const;
 

@@ -7,6 +7,7 @@
 #include "base/memory/buffer.h"
 #include "base/status.h"
 #include "base/threads/clock.h"
+#include "client/lane_pipes.h"
 #include "client/shared_memory.h"
 #include "wire/frames/codecs.h"
 #include "wire/messages/any_request.h"
@@ -50,6 +51,12 @@ absl::Status ReadVariable(const char* variable, absl::StatusOr<T> parse(std::str
   return WithContext(parsed.status(), variable);
 }
 
+Request Hello() {
+  Request hello;
+  hello.message.mutable_describe_server()->set_brief(true);
+  return hello;
+}
+
 std::function<void()> MemoryTrimmer(const std::vector<Peer>& peers) {
   return [peers] {
     TrimBufferPool();
@@ -78,6 +85,10 @@ absl::StatusOr<std::shared_ptr<Connection>> Connection::Open(const wire::Address
   GP_RETURN_IF_ERROR(connection->FindShards(call));
   if (connection->options().transport == Transport::kSharedMemory)
     GP_RETURN_IF_ERROR(connection->CheckSharesMemory());
+  // A second call opens the pipes that the first was offered, so `transport` is true from the
+  // start.
+  if (connection->options().transport == Transport::kNetwork)
+    connection->Call(Hello(), call).IgnoreError();
   return connection;
 }
 
@@ -90,8 +101,12 @@ Connection::Connection(const wire::Address& address, ClientOptions options,
       peers_{NewPeer(address, "the server at " + address_text_)} {}
 
 Peer Connection::NewPeer(const wire::Address& address, std::string name, Shard shard) const {
-  return {wire::Dial(address, credentials_), std::move(name), shard,
-          options_.transport == Transport::kGrpc ? nullptr : std::make_shared<SharedMemory>()};
+  Peer peer = {wire::Dial(address, credentials_), std::move(name), shard};
+  if (options_.transport == Transport::kGrpc) return peer;
+  const bool is_network = options_.transport == Transport::kNetwork;
+  peer.pipes = std::make_shared<PipeHistory>(credentials_->uses_tls(), /*is_eager=*/is_network);
+  if (!is_network) peer.memory = std::make_shared<SharedMemory>();
+  return peer;
 }
 
 std::vector<Peer> Connection::peers() {
@@ -102,15 +117,17 @@ std::vector<Peer> Connection::peers() {
 Transport Connection::transport() {
   if (!wire::CheckNotForked().ok()) return Transport::kGrpc;
   const auto shares = [](const Peer& peer) { return peer.memory && peer.memory->pool(); };
-  return std::ranges::any_of(peers(), shares) ? Transport::kSharedMemory : Transport::kGrpc;
+  if (std::ranges::any_of(peers(), shares)) return Transport::kSharedMemory;
+  const auto has_pipes = [](const Peer& peer) { return peer.pipes && peer.pipes->works(); };
+  return std::ranges::any_of(peers(), has_pipes) ? Transport::kNetwork : Transport::kGrpc;
 }
 
 absl::Status Connection::CheckSharesMemory() {
   for (const Peer& peer : peers()) {
     if (peer.memory->pool()) continue;
     return FailedPrecondition(
-        "the transport is shm, but there is no shared memory with %s: %s. With auto, gRPC would "
-        "take over",
+        "the transport is shm, but there is no shared memory with %s: %s. With auto, the network "
+        "would take over",
         peer.name, peer.memory->trouble().message());
   }
   return absl::OkStatus();
@@ -128,8 +145,7 @@ void Connection::WarnOfPlainText(const std::vector<wire::Address>& addresses) co
 
 absl::Status Connection::FindShards(const CallOptions& options) {
   const absl::Time deadline = MonotonicNow() + options.timeout.value_or(options_.timeout);
-  Request hello;
-  hello.message.mutable_describe_server()->set_brief(true);
+  const Request hello = Hello();
   GP_ASSIGN_OR_RETURN(const Answer answer, Call(hello, options));
   const v1::DescribeServerResponse& given = answer.message.describe_server();
   const int count = given.shards_size();

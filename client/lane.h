@@ -21,6 +21,7 @@ class Channel;
 namespace gradpool::client {
 
 class LaneStreams;
+class PipeHistory;
 class SharedMemory;
 
 struct Request {
@@ -42,7 +43,8 @@ struct Peer {
   std::shared_ptr<wire::Channel> channel;
   std::string name;  // "the server at HOST:PORT", or "shard 2 at HOST:PORT".
   Shard shard;
-  std::shared_ptr<SharedMemory> memory;  // Null if the transport is gRPC alone.
+  std::shared_ptr<SharedMemory> memory;  // Null unless the transport allows shared memory.
+  std::shared_ptr<PipeHistory> pipes;    // Null if the transport is gRPC alone.
 };
 
 // What a call in progress needs from its client.

@@ -4,6 +4,7 @@
 #include <utility>
 
 #include "base/random.h"
+#include "base/threads/clock.h"
 #include "client/shared_memory.h"
 #include "wire/frames/frame.h"
 #include "wire/network/channel.h"
@@ -11,6 +12,11 @@
 
 namespace gradpool::client {
 namespace {
+
+// A thread can wait for sockets or for gRPC, so while pipes are busy it looks at each in turn.
+constexpr absl::Duration kTurn = absl::Milliseconds(2);
+// Pipes that have not moved for this long are waiting for the server, whose word comes first.
+constexpr absl::Duration kPipesAreHeldUp = absl::Seconds(1);
 
 std::vector<std::shared_ptr<wire::Channel>> ChannelsOf(const std::vector<Peer>& peers) {
   std::vector<std::shared_ptr<wire::Channel>> channels(peers.size());
@@ -21,7 +27,13 @@ std::vector<std::shared_ptr<wire::Channel>> ChannelsOf(const std::vector<Peer>& 
 }  // namespace
 
 LaneStreams::LaneStreams(const std::vector<Peer>& peers)
-    : peers_(peers), streams_(ChannelsOf(peers), wire::kExchangeMethod) {}
+    : peers_(peers), streams_(ChannelsOf(peers), wire::kExchangeMethod) {
+  for (const Peer& peer : peers) pipes_.emplace_back(peer.pipes.get());
+}
+
+void LaneStreams::PreparePipes(size_t stream, uint64_t payload_size, absl::Time deadline) {
+  pipes_[stream].Prepare(payload_size, deadline, [&] { return streams_.ServerOf(stream); });
+}
 
 uint64_t LaneStreams::OpenShortcut() {
   // A thread can wait for sockets or for gRPC, and a cluster's answers may come by both at once.
@@ -50,6 +62,7 @@ void LaneStreams::WriteChunk(std::vector<grpc::Slice> payload, size_t stream) {
 
 void LaneStreams::OnAnswer(const v1::ExchangeResponse& frame) {
   stream_is_busy_ = false;
+  pipes_moved_ = MonotonicNow();
   if (is_agreed_ || !shortcut_) return;
   is_agreed_ = frame.has_shortcut();
   if (!is_agreed_) shortcut_ = nullptr;
@@ -63,9 +76,33 @@ void LaneStreams::Acknowledge() {
   stream_is_busy_ = true;
 }
 
+wire::ClientStreams::Event LaneStreams::NextBesidePipes(absl::Duration timeout) {
+  using enum wire::ClientStreams::Event::Kind;
+  if (broken_ && !pipes_[broken_->stream].is_receiving()) return *broken_;
+  bool has_moved = false;
+  std::vector<pollfd> awaited;
+  for (size_t stream = 0; stream < pipes_.size(); ++stream) {
+    const absl::StatusOr<bool> moved = pipes_[stream].Move();
+    if (!moved.ok()) return {.kind = kBroken, .stream = stream, .status = moved.status()};
+    has_moved |= *moved;
+    pipes_[stream].AddAwaited(awaited);
+  }
+  if (has_moved) pipes_moved_ = MonotonicNow();
+  const bool are_held_up = MonotonicNow() - pipes_moved_ > kPipesAreHeldUp;
+  if (broken_ && are_held_up) return *broken_;
+  const absl::Duration turn = has_moved ? absl::ZeroDuration() : std::min(timeout, kTurn);
+  wire::ClientStreams::Event event;
+  if (!broken_) event = streams_.Next(are_held_up ? turn : absl::ZeroDuration());
+  if (event.kind == kBroken) broken_ = std::exchange(event, {});
+  if (event.kind == kNothing && !has_moved && !are_held_up) AwaitAny(awaited, turn);
+  return event;
+}
+
 wire::ClientStreams::Event LaneStreams::Next(absl::Duration timeout) {
   using Kind = wire::Shortcut::Event::Kind;
   using enum wire::ClientStreams::Event::Kind;
+  if (std::ranges::any_of(pipes_, &LanePipes::is_busy)) return NextBesidePipes(timeout);
+  if (broken_) return *broken_;
   // A stream that is not writable becomes so only by being waited on.
   if (!is_on_shortcut_ || !streams_.is_writable()) return streams_.Next(timeout);
   wire::Shortcut::Event event = shortcut_->Next(timeout);

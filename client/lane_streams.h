@@ -1,12 +1,15 @@
-// What a lane sends its frames down: its streams and, to a lone server on this host, a shortcut.
+// What a lane sends its frames down: its streams, their pipes and, to a lone server on this host, a
+// shortcut.
 #pragma once
 
 #include <cstdint>
+#include <deque>
 #include <memory>
 #include <optional>
 #include <vector>
 
 #include "client/lane.h"
+#include "client/lane_pipes.h"
 #include "wire/network/client_streams.h"
 #include "wire/shared_memory/shortcut.h"
 
@@ -19,7 +22,12 @@ class LaneStreams {
   explicit LaneStreams(const std::vector<Peer>& peers);
 
   bool is_writable(size_t stream) const { return streams_.is_writable(stream); }
+  // It also moves what is in the pipes, and may then return early with no event.
   wire::ClientStreams::Event Next(absl::Duration timeout);
+
+  // As LanePipes::Prepare.
+  void PreparePipes(size_t stream, uint64_t payload_size, absl::Time deadline);
+  LanePipes& pipes(size_t stream) { return pipes_[stream]; }
 
   // Each requires is_writable. `is_whole` if no chunk is to follow.
   void WriteHeader(v1::ExchangeRequest& header, std::vector<grpc::Slice> payload, bool is_whole,
@@ -34,9 +42,15 @@ class LaneStreams {
  private:
   // Returns the id that the server is to be told, or 0.
   uint64_t OpenShortcut();
+  wire::ClientStreams::Event NextBesidePipes(absl::Duration timeout);
 
   const std::vector<Peer>& peers_;
   wire::ClientStreams streams_;
+
+  std::deque<LanePipes> pipes_;  // One for each stream.
+  absl::Time pipes_moved_;
+  // A stream that has ended, while its pipes may still hold the rest of its last answer.
+  std::optional<wire::ClientStreams::Event> broken_;
 
   bool has_tried_ = false;
   std::shared_ptr<const wire::Shortcut> shortcut_;

@@ -10,9 +10,14 @@
 #include "base/runtime.h"
 #include "gradpool/server.h"
 #include "server/calls/deposits.h"
+#include "server/pipes/tickets.h"
 #include "server/registry.h"
 #include "server/saving/pending_stop.h"
 #include "spec/placement.h"
+
+namespace gradpool {
+class Poller;
+}
 
 namespace gradpool::cluster {
 class Follower;
@@ -41,6 +46,8 @@ struct Daemon {
 
   Registry registry{runtime.clock, options.max_objects};
   const std::shared_ptr<Deposits> deposits = std::make_shared<Deposits>(runtime.clock);
+  Tickets tickets;
+  Poller* poller = nullptr;
   Peers* peers = nullptr;
   Segments* segments = nullptr;        // Null if it shares no memory.
   const Timeline* timeline = nullptr;  // Null if it writes none.

@@ -19,6 +19,7 @@
 #include "server/monitoring/timeline.h"
 #include "server/network/listener.h"
 #include "server/network/peers.h"
+#include "server/network/poller.h"
 #include "server/options.h"
 #include "server/saving/checkpointer.h"
 #include "server/saving/chore_queue.h"
@@ -92,6 +93,7 @@ struct Parts {
     if (peers) peers->Stop();
     if (listener) listener->Stop();
     segments.reset();
+    poller.reset();
     clock.Stop();
     pool.reset();
   }
@@ -126,7 +128,9 @@ struct Parts {
       GP_ASSIGN_OR_RETURN(metrics, server::MetricsEndpoint::Start(daemon.options, describe));
     }
     const int threads = std::clamp(UsableCores(), 2, kMostNetworkThreads);
-    if (daemon.options.shared_memory) ShareMemory(threads);
+    GP_ASSIGN_OR_RETURN(poller, Poller::Start(threads));
+    daemon.poller = poller.get();
+    if (daemon.options.shared_memory) ShareMemory();
     GP_ASSIGN_OR_RETURN(listener, server::Listener::Start(address, threads, daemon, *gate));
     peers->Start();
     checkpointer ? checkpointer->Start() : chores->Start();
@@ -137,11 +141,12 @@ struct Parts {
     return checkpointer ? checkpointer->Stop(departure) : chores->Stop(departure);
   }
 
-  void ShareMemory(int threads) {
-    auto started = server::Segments::Start(threads);
+  void ShareMemory() {
+    auto started = server::Segments::Start(*poller);
     if (!started.ok()) {
-      return Log(LogLevel::kWarning, "there is no shared memory, so all clients will use gRPC: " +
-                                         std::string(started.status().message()));
+      return Log(LogLevel::kWarning,
+                 "there is no shared memory, so all clients will use the network: " +
+                     std::string(started.status().message()));
     }
     segments = *std::move(started);
     daemon.segments = segments.get();
@@ -158,6 +163,7 @@ struct Parts {
   std::unique_ptr<server::Gate> gate;
   std::unique_ptr<server::Peers> peers;
   std::unique_ptr<server::Timeline> timeline;
+  std::unique_ptr<Poller> poller;
   std::unique_ptr<server::Segments> segments;
   server::Daemon daemon;
   std::unique_ptr<server::Checkpointer> checkpointer;  // On shard 0,

@@ -47,16 +47,18 @@ set(on_shards
   ModelTest.* JoiningTest.* QuorumTest.* RecipeTest.* JobTest.* DeterministicTest.* FreshTest.*
   WorkerProcessTest.* LargeMessageTest.* OnceWhileWaitingTest.* OnceTest.A*Push* OnceTest.AStep*
   OnceTest.AnAssign* SmallOnceTest.ALookup* WholeTest.APushWith* UntornTest.*Race*
-  BadPushTest.* DepositTest.* CountedTest.* AgreedTest.* UnblockedTest.AWorker* CompressionTest.* SharedMemoryTest.Results* WholeTest.AStepThat*)
+  PipesTest.GoOn* BadPushTest.* DepositTest.* CountedTest.* AgreedTest.* UnblockedTest.AWorker* CompressionTest.* SharedMemoryTest.Results* WholeTest.AStepThat*)
 list(JOIN on_shards : on_shards)
 gtest_discover_tests(client_test TEST_PREFIX shards. TEST_FILTER ${on_shards}
   DISCOVERY_MODE PRE_TEST DISCOVERY_TIMEOUT 60
   PROPERTIES TIMEOUT 300 ENVIRONMENT GRADPOOL_TEST_SHARDS=3)
 # On one host clients choose shared memory, so those with large tensors run again without it.
-set(over_grpc "LargeMessageTest.*:UntornTest.*Race*:CompressionTest.*:BoundedTest.A*Push*:BoundedTest.What*")
-gtest_discover_tests(client_test TEST_PREFIX grpc. TEST_FILTER ${over_grpc}:Shard*
-  DISCOVERY_MODE PRE_TEST DISCOVERY_TIMEOUT 60
-  PROPERTIES TIMEOUT 300 ENVIRONMENT GRADPOOL_TRANSPORT=grpc)
+set(large "LargeMessageTest.*:UntornTest.*Race*:CompressionTest.*:BoundedTest.A*Push*:BoundedTest.What*")
+foreach(transport grpc network)
+  gtest_discover_tests(client_test TEST_PREFIX ${transport}. TEST_FILTER ${large}:Shard*
+    DISCOVERY_MODE PRE_TEST DISCOVERY_TIMEOUT 60
+    PROPERTIES TIMEOUT 300 ENVIRONMENT GRADPOOL_TRANSPORT=${transport})
+endforeach()
 
 gradpool_test(checkpoint gradpool::checkpoint gradpool::client gradpool::server)
 target_compile_definitions(checkpoint_test PRIVATE

@@ -1,5 +1,6 @@
 #include "gradpool/transport.h"
 
+#include <algorithm>
 #include <string>
 #include <vector>
 
@@ -13,6 +14,8 @@
 
 namespace gradpool {
 namespace {
+
+constexpr const char* kTransportNames[] = {"auto", "grpc", "shm", "network"};  // As in the enum.
 
 std::string Tidy(std::string_view text) {
   return absl::AsciiStrToLower(absl::StripAsciiWhitespace(std::string(text)));
@@ -35,14 +38,13 @@ bool ReadWord(absl::string_view word, Compression& compression) {
 }  // namespace
 
 const char* TransportName(Transport transport) {
-  return transport == Transport::kAuto ? "auto" : transport == Transport::kGrpc ? "grpc" : "shm";
+  return kTransportNames[static_cast<size_t>(transport)];
 }
 
 absl::StatusOr<Transport> ParseTransport(std::string_view name) {
-  for (const Transport one : {Transport::kAuto, Transport::kGrpc, Transport::kSharedMemory}) {
-    if (Tidy(name) == TransportName(one)) return one;
-  }
-  return InvalidArgument("transport is %s; it must be auto, grpc or shm", Quote(name));
+  const auto* const found = std::ranges::find(kTransportNames, Tidy(name));
+  if (found != std::end(kTransportNames)) return static_cast<Transport>(found - kTransportNames);
+  return InvalidArgument("transport is %s; it must be network, auto, grpc or shm", Quote(name));
 }
 
 absl::StatusOr<Compression> ParseCompression(std::string_view text) {

@@ -69,6 +69,9 @@ int UsableCores(const std::string& root) {
   return static_cast<int>(std::max<int64_t>(cores, 1));
 }
 
+// The lowest number that is free is always the next to be given.
+bool HasDescriptorsToSpare(int newest) { return newest < DescriptorLimit() / 2; }
+
 int64_t DescriptorLimit() {
   rlimit limit = {};
   getrlimit(RLIMIT_NOFILE, &limit);

@@ -15,8 +15,11 @@ int UsableCores(const std::string& root = "");
 
 // How many descriptors it may have open.
 int64_t DescriptorLimit();
+// Whether half of them are still free, given the one that was opened last. A daemon keeps that half
+// for gRPC's connections, since a client can do without all else.
+bool HasDescriptorsToSpare(int newest);
 
-// Raises the soft limit on descriptors, usually 1024, since a worker takes up to four.
+// Raises the soft limit on descriptors, usually 1024, since a worker takes several.
 void AllowAllDescriptors();
 
 }  // namespace gradpool

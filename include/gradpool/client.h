@@ -82,7 +82,8 @@ class Client {
  public:
   const std::string& address() const;
   const std::string& worker() const;
-  // kSharedMemory if it shares memory with any shard at present, and otherwise kGrpc.
+  // kSharedMemory if it shares memory with any shard at present, or else kNetwork if it has pipes
+  // to any, and otherwise kGrpc.
   Transport transport() const;
 
   // These create the named thing or join it. Joining changes nothing that is stored. It fails with

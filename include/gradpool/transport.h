@@ -10,12 +10,13 @@
 namespace gradpool {
 
 enum class Transport {
-  kAuto,          // Shared memory with a server on this host, and otherwise gRPC.
-  kGrpc,          // Always gRPC.
+  kAuto,          // Shared memory with a server on this host, and otherwise as kNetwork.
+  kGrpc,          // gRPC alone.
   kSharedMemory,  // As kAuto, but Connect fails if there is no shared memory to be had.
+  kNetwork,  // gRPC, and for large payloads plain TCP connections beside it, if those get through.
 };
 
-// "auto", "grpc" or "shm".
+// "auto", "grpc", "shm" or "network".
 const char* TransportName(Transport transport);
 absl::StatusOr<Transport> ParseTransport(std::string_view name);
 

@@ -23,7 +23,7 @@ from gradpool._spec import Group, Table, encode_reduction, encode_settings
 
 Reduction: TypeAlias = Literal["mean", "sum"]
 IfExists: TypeAlias = Literal["join", "error", "update"]
-Transport: TypeAlias = Literal["auto", "grpc", "shm"]
+Transport: TypeAlias = Literal["auto", "grpc", "network", "shm"]
 Path: TypeAlias = str | os.PathLike[str]
 
 _clients: "weakref.WeakSet[Client]" = weakref.WeakSet()
@@ -176,7 +176,7 @@ class Client(_Endpoint):
 
     @property
     def transport(self) -> str:
-        """How tensors travel at present: "shm" if any shard shares memory with it, or "grpc"."""
+        """How tensors travel at present: "shm" or "network" if so to any shard, or "grpc"."""
         return str(self._native.transport)
 
     @property
@@ -369,8 +369,9 @@ def connect(
 
     address: "HOST:PORT". By default $GRADPOOL_ADDRESS, or failing that 127.0.0.1:7411.
     worker: This client's name in quorums and messages. By default one unique to this call.
-    transport: "auto" shares memory with a server on this host and otherwise uses gRPC, "grpc"
-        never does, and "shm" fails if it cannot. By default $GRADPOOL_TRANSPORT, or "auto".
+    transport: "auto" shares memory with a server on this host and "shm" fails if it cannot.
+        Otherwise, or with "network", large tensors take plain TCP connections beside gRPC's. "grpc"
+        uses gRPC alone. By default $GRADPOOL_TRANSPORT, or "auto".
     compression: "bfloat16" or "float16" rounds float32 gradients, and what `step` and a creating
         `lookup` return. "int8", "int4", "top-k" or "top-k:0.01" shrinks dense gradients further,
         and adds what it left out to the next push. One of each kind combine, as in "bfloat16+int8".

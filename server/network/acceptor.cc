@@ -26,6 +26,8 @@ namespace {
 // For checkpoints, the folder's lock and the peers to other shards.
 constexpr int64_t kSpareDescriptors = 32;
 constexpr absl::Duration kPauseAfterFailure = absl::Milliseconds(50);
+constexpr absl::Duration kLongestSilence = absl::Seconds(1);
+constexpr int kCheckSilenceEveryMs = 100;
 constexpr absl::Duration kWarnEvery = absl::Minutes(1);
 
 // The port lies at the same place in both families.
@@ -95,29 +97,37 @@ void Acceptor::Start(OnConnection on_connection) {
 }
 
 void Acceptor::Run(const OnConnection& on_connection) {
-  std::vector<pollfd> watched = {{stop_.number(), POLLIN}};
-  for (const Descriptor& listener : listeners_) watched.push_back({listener.number(), POLLIN});
-  while (watched.front().revents == 0) {
-    if (poll(watched.data(), watched.size(), -1) < 0) absl::SleepFor(kPauseAfterFailure);
-    for (const Descriptor& listener : listeners_) {
-      const int socket = accept4(listener.number(), nullptr, nullptr, SOCK_NONBLOCK | SOCK_CLOEXEC);
-      if (socket < 0) {
-        if (errno == EAGAIN || errno == ECONNABORTED) continue;
-        if (errno == EMFILE || errno == ENFILE) WarnOfLimit();
-        absl::SleepFor(kPauseAfterFailure);
-        continue;
-      }
-      // The lowest free number is always given, so all below this one are in use.
-      const int64_t limit = DescriptorLimit();
-      if (socket >= limit - std::min(kSpareDescriptors, limit / 4)) {
-        close(socket);
-        WarnOfLimit();
-        continue;
-      }
-      wire::ConfigureAccepted(socket);
-      on_connection(listener.number(), socket);
+  while (true) {
+    std::vector<pollfd> watched;
+    watched.reserve(silent_.size() + listeners_.size() + 1);
+    for (const Silent& one : silent_) watched.push_back({one.socket.number(), POLLIN});
+    for (const Descriptor& listener : listeners_) watched.push_back({listener.number(), POLLIN});
+    watched.push_back({stop_.number(), POLLIN});
+    const int timeout = silent_.empty() ? -1 : kCheckSilenceEveryMs;
+    if (poll(watched.data(), watched.size(), timeout) < 0) absl::SleepFor(kPauseAfterFailure);
+    if (watched.back().revents != 0) return;
+    const absl::Time too_old = MonotonicNow() - kLongestSilence;
+    for (size_t i = 0; i < silent_.size(); ++i) {
+      if (watched[i].revents != 0 || silent_[i].since < too_old)
+        on_connection(silent_[i].listener, silent_[i].socket.Release());
     }
+    std::erase_if(silent_, [](const Silent& one) { return !one.socket.is_open(); });
+    for (const Descriptor& listener : listeners_) Accept(listener);
   }
+}
+
+void Acceptor::Accept(const Descriptor& listener) {
+  Descriptor socket(accept4(listener.number(), nullptr, nullptr, SOCK_NONBLOCK | SOCK_CLOEXEC));
+  if (!socket.is_open()) {
+    if (errno == EAGAIN || errno == ECONNABORTED) return;
+    if (errno == EMFILE || errno == ENFILE) WarnOfLimit();
+    return absl::SleepFor(kPauseAfterFailure);
+  }
+  // The lowest free number is always given, so all below this one are in use.
+  const int64_t limit = DescriptorLimit();
+  if (socket.number() >= limit - std::min(kSpareDescriptors, limit / 4)) return WarnOfLimit();
+  wire::ConfigureAccepted(socket.number());
+  silent_.push_back({listener.number(), std::move(socket), MonotonicNow()});
 }
 
 void Acceptor::WarnOfLimit() {

@@ -17,7 +17,8 @@ namespace gradpool::server {
 // take the descriptors that a checkpoint needs.
 class Acceptor {
  public:
-  // Gets a connection's socket, which it then owns.
+  // Gets a connection's socket, which it then owns, once its first bytes have come or it has been
+  // silent for a while. Those bytes tell a pipe from gRPC.
   using OnConnection = std::function<void(int listener, int socket)>;
 
   // Listens on every address of the host that this machine has. Fails if one is in use.
@@ -29,12 +30,20 @@ class Acceptor {
   void Start(OnConnection on_connection);
 
  private:
+  struct Silent {
+    int listener;
+    Descriptor socket;
+    absl::Time since;
+  };
+
   Acceptor() = default;
   void Run(const OnConnection& on_connection);
+  void Accept(const Descriptor& listener);
   void WarnOfLimit();
 
   int port_ = 0;
   std::vector<Descriptor> listeners_;
+  std::vector<Silent> silent_;
   Descriptor stop_;
   std::thread thread_;
   absl::Time next_warning_ = absl::InfinitePast();

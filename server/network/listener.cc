@@ -20,6 +20,7 @@
 #include "server/network/peers.h"
 #include "server/streams/stream.h"
 #include "wire/network/channel.h"
+#include "wire/pipes/pipe.h"
 
 namespace gradpool::server {
 namespace {
@@ -127,6 +128,8 @@ class GrpcListener final : public Listener {
     for (RawService* service : services) service->Listen(daemon_, streams_, *queue_);
     for (int i = 0; i < threads; ++i) threads_.emplace_back([this] { Serve(); });
     acceptor_->Start([this](int listener, int socket) {
+      if (const std::optional<uint64_t> ticket = wire::TakeTicket(socket))
+        return daemon_.tickets.Redeem(*ticket, Descriptor(socket));
       grpc::experimental::ExternalConnectionAcceptor::NewConnectionParameters connection;
       connection.listener_fd = listener;
       connection.fd = socket;

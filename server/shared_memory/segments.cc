@@ -28,12 +28,6 @@ constexpr size_t kMostSegments = 16384;
 // More than a socket holds, so all is read that came before, and yet no client is read for ever.
 constexpr int kMostMessagesAtOnce = 1024;
 
-std::string RandomWord() { return absl::StrFormat("%016x%016x", RandomId(), RandomId()); }
-
-// gRPC's connections come first, since a client can do without all else. The lowest number that is
-// free is always the next to be given.
-bool HasDescriptorsToSpare(int newest) { return newest < DescriptorLimit() / 2; }
-
 bool Listen(const Descriptor& events, const Descriptor& socket, uint32_t how) {
   epoll_event event = {.events = how, .data = {.fd = socket.number()}};
   return epoll_ctl(events.number(), EPOLL_CTL_ADD, socket.number(), &event) == 0;
@@ -41,11 +35,14 @@ bool Listen(const Descriptor& events, const Descriptor& socket, uint32_t how) {
 
 }  // namespace
 
-Segments::Segments()
-    : name_("gradpool-" + RandomWord()), password_(RandomWord()), countersign_(RandomWord()) {}
+Segments::Segments(Poller& poller)
+    : poller_(poller),
+      name_("gradpool-" + RandomWord()),
+      password_(RandomWord()),
+      countersign_(RandomWord()) {}
 
-absl::StatusOr<std::unique_ptr<Segments>> Segments::Start(int threads) {
-  std::unique_ptr<Segments> segments(new Segments);
+absl::StatusOr<std::unique_ptr<Segments>> Segments::Start(Poller& poller) {
+  std::unique_ptr<Segments> segments(new Segments(poller));
   GP_ASSIGN_OR_RETURN(segments->listener_, wire::ListenOnHost(segments->name_));
   segments->events_ = Descriptor(epoll_create1(EPOLL_CLOEXEC));
   segments->stop_ = Descriptor(eventfd(0, EFD_CLOEXEC));
@@ -54,7 +51,6 @@ absl::StatusOr<std::unique_ptr<Segments>> Segments::Start(int threads) {
       !Listen(segments->events_, segments->listener_, EPOLLIN | EPOLLET)) {
     return absl::UnavailableError(std::strerror(errno));
   }
-  GP_ASSIGN_OR_RETURN(segments->poller_, Poller::Start(threads));
   segments->watcher_ = std::thread(&Segments::Watch, segments.get());
   return segments;
 }
@@ -85,7 +81,7 @@ std::unique_ptr<ShortcutEnd> Segments::TakeShortcut(uint64_t id) {
   MutexLock lock(reading_);
   for (const int socket : strangers_) {
     if (clients_.at(socket).shortcut == id)
-      return std::make_unique<ShortcutEnd>(Forget(socket), *poller_);
+      return std::make_unique<ShortcutEnd>(Forget(socket), poller_);
   }
   return nullptr;
 }

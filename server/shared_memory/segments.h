@@ -14,7 +14,7 @@
 #include "absl/status/statusor.h"
 #include "base/system/descriptor.h"
 #include "base/threads/mutex.h"
-#include "server/shared_memory/poller.h"
+#include "server/network/poller.h"
 #include "wire/shared_memory/segment.h"
 
 namespace gradpool::v1 {
@@ -29,8 +29,8 @@ class ShortcutEnd;
 // a call holds it. Its id is known only to its client, and is all that a call needs. Thread-safe.
 class Segments {
  public:
-  // `threads` serve the shortcuts.
-  static absl::StatusOr<std::unique_ptr<Segments>> Start(int threads);
+  // `poller` serves the shortcuts.
+  static absl::StatusOr<std::unique_ptr<Segments>> Start(Poller& poller);
   ~Segments();
 
   // Only for a client that has passed the gate.
@@ -48,7 +48,7 @@ class Segments {
     std::set<uint64_t> ids;
   };
 
-  Segments();
+  explicit Segments(Poller& poller);
   void Watch();
   void ReadSockets() ABSL_LOCKS_EXCLUDED(reading_);
   void AcceptClients() ABSL_EXCLUSIVE_LOCKS_REQUIRED(reading_);
@@ -61,6 +61,7 @@ class Segments {
   Descriptor Forget(int socket) ABSL_EXCLUSIVE_LOCKS_REQUIRED(reading_);
   std::shared_ptr<const wire::Segment> Known(uint64_t id);
 
+  Poller& poller_;
   const std::string name_;
   const std::string password_;
   const std::string countersign_;
@@ -68,7 +69,6 @@ class Segments {
   Descriptor events_;
   Descriptor stop_;
   std::thread watcher_;
-  std::unique_ptr<Poller> poller_;
 
   Mutex reading_;  // Before `mu_`.
   std::map<int, Client> clients_ ABSL_GUARDED_BY(reading_);

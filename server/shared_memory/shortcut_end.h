@@ -1,9 +1,11 @@
 #pragma once
 
+#include <poll.h>
+
 #include <functional>
 #include <utility>
 
-#include "server/shared_memory/poller.h"
+#include "server/network/poller.h"
 #include "wire/shared_memory/segment_socket.h"
 #include "wire/shared_memory/shortcut.h"
 
@@ -20,9 +22,9 @@ class ShortcutEnd : public wire::Shortcut {
   ShortcutEnd(const ShortcutEnd&) = delete;
   ShortcutEnd& operator=(const ShortcutEnd&) = delete;
 
-  // As Poller's.
+  // As Poller::WhenReady.
   bool WhenReadable(std::function<void()> task) {
-    return poller_.WhenReadable(socket(), std::move(task));
+    return poller_.WhenReady(socket(), POLLIN, std::move(task));
   }
 
  private:

@@ -7,6 +7,7 @@
 #include "base/retry.h"
 #include "base/text/text.h"
 #include "server/calls/call.h"
+#include "server/pipes/pipes_end.h"
 #include "server/shared_memory/shared_payloads.h"
 #include "server/shared_memory/shortcut_end.h"
 #include "server/streams/stream.h"
@@ -24,7 +25,7 @@ constexpr double kMostStallTimeoutsLeft = 30;
 class ExchangeStream final : public Stream, public Caller {
  public:
   ExchangeStream(Daemon& daemon, OpenStreams& streams)
-      : Stream(daemon, streams), receive_alarm_(daemon.runtime.clock) {}
+      : Stream(daemon, streams), stall_alarm_(daemon.runtime.clock) {}
 
   void Post(std::function<void()> task, size_t bytes) override { Run(std::move(task), bytes); }
 
@@ -37,7 +38,12 @@ class ExchangeStream final : public Stream, public Caller {
     NoteProgress();
     Append(std::exchange(first_chunk_, {}));
     if (!payload_) return;
-    ending_ ? DropPayload() : QueueProceed();
+    if (ending_) return DropPayload();
+    if (request_is_piped_) {
+      pipes_->Receive(call_in_pipes_, *payload_);
+      MovePipesLater();
+    }
+    QueueProceed();
   }
 
   void SendNotice(const std::string& text) override {
@@ -52,7 +58,9 @@ class ExchangeStream final : public Stream, public Caller {
     if (shared_.InboxTakes(size))
       return WhileCallLasts([this, reply] { SendShared(*reply); }, size);
     DropCall();
-    reply.ok() ? QueueReply(*std::move(reply)) : QueueFailure(reply.status());
+    if (!reply.ok()) return QueueFailure(reply.status());
+    const bool is_piped = call_in_pipes_ != 0 && wire::IsForPipes(size) && !ending_;
+    is_piped ? SendInPipes(*std::move(reply)) : QueueReply(*std::move(reply));
   }
 
  private:
@@ -67,13 +75,14 @@ class ExchangeStream final : public Stream, public Caller {
   Access needed_access() const override { return Access::kRead; }
 
   void Begin() override {
-    receive_alarm_.OnRing(IfAlive([this] { CheckOnPayload(); }));
+    stall_alarm_.OnRing(IfAlive([this] { CheckOnPayload(); }));
     ReadNext();
   }
 
   void OnClosed() override {
     DropCall();
     shared_ = {};
+    pipes_ = nullptr;
     shortcut_ = nullptr;
     is_on_shortcut_ = false;
     outbox_.clear();
@@ -142,13 +151,16 @@ class ExchangeStream final : public Stream, public Caller {
     GP_ASSIGN_OR_RETURN(wire::Chunk chunk, wire::Chunk::Parse(frame, header));
     if (header.kind_case() == v1::ExchangeRequest::KIND_NOT_SET) {
       if (!payload_) return InvalidArgument("a chunk of payload came with no `proceed` before it");
+      if (request_is_piped_) return InvalidArgument("a chunk came beside `payload_in_pipes`");
       Append(chunk);
       return absl::OkStatus();
     }
-    if (call_) return InvalidArgument("a request came before the last one had been answered");
+    if (call_ || piped_reply_)
+      return InvalidArgument("a request came before the last one had been answered");
     if (acknowledged_) std::exchange(acknowledged_, nullptr)();
     if (!header.has_request()) return absl::OkStatus();
     TakeShortcut(header.shortcut());
+    GP_RETURN_IF_ERROR(NotePipes(header, chunk));
     if (header.request().method_case() == v1::AnyRequest::METHOD_NOT_SET) {
       QueueFailure(absl::UnimplementedError("the request names no method that this server has"));
       return absl::OkStatus();
@@ -178,6 +190,60 @@ class ExchangeStream final : public Stream, public Caller {
     streams().TakeOverLane(call->id().lane, *this);
     call->Start(shared_.has_request() ? IsEager(*call) : is_whole);
     return absl::OkStatus();
+  }
+
+  absl::Status NotePipes(const v1::ExchangeRequest& header, const wire::Chunk& chunk) {
+    call_in_pipes_ = header.call_in_pipes();
+    request_is_piped_ = header.payload_in_pipes();
+    offers_pipes_ = header.wants_pipes();
+    if (offers_pipes_)
+      pipes_ = std::make_unique<PipesEnd>(daemon(), IfAlive([this] { MovePipes(); }));
+    const bool are_open = pipes_ && pipes_->is_open();
+    if (are_open && call_in_pipes_ == 0) pipes_ = nullptr;  // The client has closed its end.
+    if (!are_open && call_in_pipes_ != 0)
+      return InvalidArgument("a request has `call_in_pipes`, and the stream's pipes are not open");
+    if (request_is_piped_ && (call_in_pipes_ == 0 || !wire::IsForPipes(header.payload_size()) ||
+                              chunk.size() > 0 || !header.extents().empty())) {
+      return InvalidArgument("`payload_in_pipes` needs `call_in_pipes`, and a large payload alone");
+    }
+    return absl::OkStatus();
+  }
+
+  void SendInPipes(std::shared_ptr<Reply> reply) {
+    v1::ExchangeResponse header = HeaderOf(*reply);
+    header.set_payload_in_pipes(true);
+    pipes_->Send(call_in_pipes_, std::exchange(reply->payload, wire::PayloadWriter()));
+    piped_reply_ = std::move(reply);
+    NoteProgress();
+    MovePipesLater();
+    Queue({wire::MakeFrame(header)});
+  }
+
+  // The copies leave the thread that is here, which may have other calls to answer.
+  void MovePipesLater() {
+    Run([this] { MovePipes(); }, kCheapWorkBytes + 1);
+  }
+
+  void MovePipes() {
+    if (!pipes_) return;
+    const bool is_receiving = pipes_->is_receiving();
+    const absl::StatusOr<bool> has_more = pipes_->Advance();
+    if (!has_more.ok()) return OnFailureOfPipes(has_more.status(), is_receiving);
+    if (*has_more && (pipes_->is_sending() || pipes_->is_receiving())) MovePipesLater();
+    if (is_receiving) return OnPayloadGrown();
+    if (!piped_reply_) return;
+    if (pipes_->is_sending()) return WatchProgress();
+    acknowledged_ = std::move(std::exchange(piped_reply_, nullptr)->acknowledged);
+    WriteNext();
+  }
+
+  void OnFailureOfPipes(const absl::Status& status, bool was_receiving) {
+    if (absl::IsAborted(status)) {
+      DropCall();
+      return QueueFailure(Overtaken(), /*retry=*/true);
+    }
+    pipes_ = nullptr;
+    if (was_receiving || piped_reply_) Break(status, /*retry=*/absl::IsUnavailable(status));
   }
 
   // For a payload in shared memory. It is there already, but a large one waits its turn as if not.
@@ -222,28 +288,40 @@ class ExchangeStream final : public Stream, public Caller {
     if (const absl::Status status = payload_->Append(chunk); !status.ok()) {
       return Break(call_->Explained(status), /*retry=*/false);
     }
-    if (payload_->is_whole()) {
-      return call_->Received({std::exchange(payload_, std::nullopt)->Release(), payload_size_});
-    }
+    OnPayloadGrown();
+  }
+
+  void OnPayloadGrown() {
+    if (!payload_->is_whole()) return WatchProgress();
+    call_->Received({std::exchange(payload_, std::nullopt)->Release(), payload_size_});
+  }
+
+  // Of the payload that is arriving, or else of the reply that is in the pipes.
+  uint64_t BytesMoved() const { return payload_ ? payload_->filled() : pipes_->sent(); }
+
+  void WatchProgress() {
     // A sender could otherwise keep its reservation for days, a byte at a time.
-    if (payload_->filled() - filled_at_last_progress_ >= wire::kSmallestChunkBytes) NoteProgress();
-    receive_alarm_.NoLaterThan(last_progress_ + daemon().options.stall_timeout);
+    if (BytesMoved() - moved_at_last_progress_ >= wire::kSmallestChunkBytes) NoteProgress();
+    stall_alarm_.NoLaterThan(last_progress_ + daemon().options.stall_timeout);
   }
 
   void NoteProgress() {
     last_progress_ = Now();
-    filled_at_last_progress_ = payload_->filled();
+    moved_at_last_progress_ = BytesMoved();
   }
 
   void CheckOnPayload() {
-    receive_alarm_.Clear();
-    if (!payload_) return;
+    stall_alarm_.Clear();
     const absl::Time cut_off = last_progress_ + daemon().options.stall_timeout;
     std::string how = "stalled for " + FormatSeconds(daemon().options.stall_timeout);
+    if (piped_reply_ && Now() < cut_off) return stall_alarm_.NoLaterThan(cut_off);
+    if (piped_reply_)
+      return Break(absl::DeadlineExceededError("the response " + how), /*retry=*/true);
+    if (!payload_) return;
     if (Now() < cut_off) {
       // Slow senders take turns, or none of them would ever finish.
       if (!IsTrickling() || !daemon().runtime.budget.HoldsUpAFastCall())
-        return receive_alarm_.NoLaterThan(cut_off);
+        return stall_alarm_.NoLaterThan(cut_off);
       how = "was too slow to keep memory that others wait for";
     }
     Break(Unfinished(absl::StatusCode::kDeadlineExceeded, how), /*retry=*/true);
@@ -272,6 +350,8 @@ class ExchangeStream final : public Stream, public Caller {
   }
 
   void DropCall() {
+    if (pipes_) pipes_->Stop();
+    piped_reply_ = nullptr;
     payload_.reset();
     first_chunk_ = {};
     if (call_) std::exchange(call_, nullptr)->Abandon();
@@ -298,6 +378,7 @@ class ExchangeStream final : public Stream, public Caller {
     v1::ExchangeResponse frame;
     shared_.Conclude(frame);
     frame.set_has_shortcut(shortcut_ != nullptr);
+    if (std::exchange(offers_pipes_, false) && pipes_) pipes_->Offer(*frame.mutable_pipes());
     return frame;
   }
 
@@ -327,7 +408,7 @@ class ExchangeStream final : public Stream, public Caller {
   void WriteNext() {
     if (is_writing() || !is_open()) return;
     if (outbox_.empty()) {
-      if (ending_ && !call_) Finish(*ending_);
+      if (ending_ && !call_ && !piped_reply_) Finish(*ending_);
       return;
     }
     Outgoing& next = outbox_.front();
@@ -369,9 +450,15 @@ class ExchangeStream final : public Stream, public Caller {
   SharedPayloads shared_;
   absl::Time payload_began_;
   absl::Time last_progress_;
-  uint64_t filled_at_last_progress_ = 0;
-  Alarm receive_alarm_;
+  uint64_t moved_at_last_progress_ = 0;
+  Alarm stall_alarm_;
   std::function<void()> acknowledged_;
+
+  std::unique_ptr<PipesEnd> pipes_;
+  bool offers_pipes_ = false;  // With this call's answer.
+  uint64_t call_in_pipes_ = 0;
+  bool request_is_piped_ = false;
+  std::shared_ptr<Reply> piped_reply_;  // Its charge lasts until its last chunk has gone.
 
   std::unique_ptr<ShortcutEnd> shortcut_;
   bool is_on_shortcut_ = false;  // The last frame came by it, and none has been too large since.

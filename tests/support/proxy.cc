@@ -59,6 +59,7 @@ struct Proxy::Link {
 
   Socket client;
   Socket server;
+  int number;
   std::array<std::string, 2> unsent;  // By direction.
 };
 
@@ -111,6 +112,11 @@ void Proxy::Heal() {
   Wake();
 }
 
+void Proxy::Filter(std::function<bool(int, std::string_view)> passes) {
+  MutexLock lock(mu_);
+  passes_ = std::move(passes);
+}
+
 uint64_t Proxy::passed(Direction direction) const {
   MutexLock lock(mu_);
   return passed_[static_cast<int>(direction)];
@@ -150,7 +156,8 @@ void Proxy::Run() {
 }
 
 void Proxy::Accept() {
-  Link link = {Socket(accept4(listener_, nullptr, nullptr, SOCK_CLOEXEC)), Socket(NewSocket())};
+  Link link = {Socket(accept4(listener_, nullptr, nullptr, SOCK_CLOEXEC)), Socket(NewSocket()),
+               ++connections_};
   const sockaddr_in address = Loopback(server_port_);
   if (connect(link.server.fd(), reinterpret_cast<const sockaddr*>(&address), sizeof address) == 0) {
     links_.push_back(std::move(link));
@@ -164,6 +171,7 @@ bool Proxy::Pump(Link& link, Direction direction) {
     std::array<char, kBufferBytes> buffer;
     const ssize_t count = recv(link.Source(direction), buffer.data(), buffer.size(), MSG_DONTWAIT);
     if (count <= 0) return WouldBlock(count);
+    if (passes_ && !passes_(link.number, {buffer.data(), static_cast<size_t>(count)})) return true;
     unsent.assign(buffer.data(), count);
   }
   uint64_t& passed = passed_[static_cast<int>(direction)];

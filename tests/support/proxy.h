@@ -2,6 +2,7 @@
 #pragma once
 
 #include <cstdint>
+#include <functional>
 #include <list>
 #include <optional>
 #include <string>
@@ -36,6 +37,9 @@ class Proxy {
   // Ends a freeze, calls off a strike, and closes the server's ends that kCutClient left open.
   void Heal();
 
+  // From now on, bytes are lost in silence unless `passes`, which runs on the proxy's thread.
+  void Filter(std::function<bool(int connection, std::string_view bytes)> passes);
+
   // The bytes that have passed, over all connections.
   uint64_t passed(Direction direction) const;
 
@@ -65,6 +69,8 @@ class Proxy {
   std::list<Socket> left_open_ ABSL_GUARDED_BY(mu_);
   uint64_t passed_[2] ABSL_GUARDED_BY(mu_) = {};
   std::optional<Strike> strike_ ABSL_GUARDED_BY(mu_);
+  std::function<bool(int, std::string_view)> passes_ ABSL_GUARDED_BY(mu_);
+  int connections_ ABSL_GUARDED_BY(mu_) = 0;
   bool has_struck_ ABSL_GUARDED_BY(mu_) = false;
   bool frozen_ ABSL_GUARDED_BY(mu_) = false;
   bool stopping_ ABSL_GUARDED_BY(mu_) = false;

@@ -58,6 +58,10 @@ class PayloadBuffer {
   // InvalidArgument if the chunk runs past the end.
   absl::Status Append(const Chunk& chunk);
 
+  // For one that is written in place, in any order.
+  std::byte* data() { return data_.get(); }
+  void NoteFilled(uint64_t bytes) { filled_ += bytes; }
+
   uint64_t size() const { return size_; }
   uint64_t filled() const { return filled_; }
   bool is_whole() const { return filled_ == size_; }

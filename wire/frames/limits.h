@@ -14,6 +14,9 @@ inline constexpr uint64_t kFirstChunkBytes = uint64_t{128} << 10;
 // A payload up to this size rides with its header, which saves a round trip.
 inline constexpr uint64_t kEagerPayloadBytes = uint64_t{5} << 18;
 
+// One that cannot ride with its header goes through pipes, if the stream has any.
+constexpr bool IsForPipes(uint64_t payload_size) { return payload_size > kEagerPayloadBytes; }
+
 // A smaller payload is cheaper to send along with its header than through shared memory.
 inline constexpr uint64_t kLeastSharedBytes = uint64_t{4} << 10;
 

@@ -8,6 +8,7 @@
 #include <deque>
 #include <thread>
 
+#include "absl/strings/str_replace.h"
 #include "base/threads/clock.h"
 #include "wire/network/channel.h"
 
@@ -21,6 +22,8 @@ constexpr absl::Duration kTimeToWindUp = absl::Milliseconds(20);
 constexpr absl::Duration kSuspectSilence = absl::Milliseconds(1500);
 
 gpr_timespec In(absl::Duration timeout) {
+  // gRPC would round the present up to its next millisecond.
+  if (timeout <= absl::ZeroDuration()) return gpr_inf_past(GPR_CLOCK_MONOTONIC);
   return gpr_time_add(gpr_now(GPR_CLOCK_MONOTONIC),
                       gpr_time_from_nanos(absl::ToInt64Nanoseconds(timeout), GPR_TIMESPAN));
 }
@@ -143,6 +146,13 @@ bool ClientStreams::is_writable(size_t stream) const {
 void ClientStreams::Write(const grpc::ByteBuffer& message, size_t stream) {
   Stream& one = state_->streams[stream];
   one.call->Write(message, state_->Begin(one.write));
+}
+
+absl::StatusOr<Address> ClientStreams::ServerOf(size_t stream) const {
+  // As in "ipv4:127.0.0.1:7411" or "ipv6:%5B::1%5D:7411".
+  const std::string uri = state_->streams[stream].context.peer();
+  return Address::Parse(absl::StrReplaceAll(uri.substr(uri.find(':') + 1),
+                                            {{"%5B", "["}, {"%5D", "]"}, {"%25", "%"}}));
 }
 
 void ClientStreams::Pause(absl::Duration duration) {

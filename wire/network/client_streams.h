@@ -9,6 +9,7 @@
 
 #include "absl/status/status.h"
 #include "absl/time/time.h"
+#include "wire/network/address.h"
 
 namespace gradpool::wire {
 
@@ -38,6 +39,10 @@ class ClientStreams {
   bool is_writable(size_t stream = 0) const;
   // Requires is_writable.
   void Write(const grpc::ByteBuffer& message, size_t stream = 0);
+
+  // The IP address and the port that the stream is connected to. Requires that it has had a
+  // message.
+  absl::StatusOr<Address> ServerOf(size_t stream) const;
 
   // Sleeps, while letting gRPC reconnect, which it does only on threads that wait in it.
   static void Pause(absl::Duration duration);

@@ -18,9 +18,9 @@ class Poller {
   static absl::StatusOr<std::unique_ptr<Poller>> Start(int threads);
   ~Poller();
 
-  // Runs `task` once, on one of the threads, when the socket is readable or closed, or perhaps
-  // sooner. A socket has one task at a time. False if it cannot be watched.
-  bool WhenReadable(const Descriptor& socket, std::function<void()> task);
+  // Runs `task` once, on one of the threads, when the socket has one of poll's `events` or is
+  // closed, or perhaps sooner. A socket has one task at a time. False if it cannot be watched.
+  bool WhenReady(const Descriptor& socket, short events, std::function<void()> task);
   // Call it before closing a socket. Its task may have begun already.
   void Forget(const Descriptor& socket);
 

@@ -1,4 +1,4 @@
-#include "server/shared_memory/poller.h"
+#include "server/network/poller.h"
 
 #include <sys/epoll.h>
 #include <sys/eventfd.h>
@@ -25,13 +25,14 @@ Poller::~Poller() {
   for (std::thread& thread : threads_) thread.join();
 }
 
-bool Poller::WhenReadable(const Descriptor& socket, std::function<void()> task) {
+bool Poller::WhenReady(const Descriptor& socket, short events, std::function<void()> task) {
   int operation = EPOLL_CTL_MOD;
   {
     MutexLock lock(mu_);
     if (tasks_.insert_or_assign(socket.number(), std::move(task)).second) operation = EPOLL_CTL_ADD;
   }
-  epoll_event event = {.events = EPOLLIN | EPOLLONESHOT, .data = {.fd = socket.number()}};
+  epoll_event event = {.events = static_cast<uint32_t>(events) | EPOLLONESHOT,
+                       .data = {.fd = socket.number()}};
   return epoll_ctl(events_.number(), operation, socket.number(), &event) == 0;
 }
 
