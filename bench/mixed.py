@@ -14,7 +14,6 @@ from itertools import pairwise
 from pathlib import Path
 from typing import Any
 
-from mixed_runs import links
 from mixed_runs.records import EXAMPLES, Records
 from mixed_runs.run import (
     EVERY,
@@ -31,6 +30,7 @@ from mixed_runs.run import (
     Run,
 )
 from rounds.job import positive
+from rounds.network import has_netem
 from rounds.processes import BenchmarkError
 from rounds.report import machine, print_table
 
@@ -205,7 +205,7 @@ def parse_options() -> argparse.Namespace:
 
 
 def compare(options: argparse.Namespace, folder: Path) -> None:
-    shaper = "netem" if links.has_netem() else "a relay of packets, as the kernel has no netem"
+    shaper = "netem" if has_netem() else "a relay of packets, as the kernel has no netem"
     print(
         f"{WORKERS} workers share {machine()}, so they are paced: a batch takes {options.pace} ms.",
         f"A whole run has {STEPS} steps. Slow links are made by {shaper}.",

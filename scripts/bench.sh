@@ -4,7 +4,7 @@
 # shellcheck source=scripts/python.sh
 source scripts/python.sh
 
-BENCHMARKS=(rounds scaling kernels training ledger shards mixed tables autodiff)
+BENCHMARKS=(rounds models links scaling kernels training ledger shards mixed tables autodiff)
 
 # TensorFlow has an environment of its own, since its gRPC and protobuf clash with others.
 install_tensorflow() {
@@ -62,7 +62,7 @@ for name in "${names[@]}"; do
       install_packages wordnet-base
       run_with_python bench/mixed.py
       ;;
-    ledger) run_with_python bench/ledger.py ;;
+    ledger | links | models) run_with_python "bench/$name.py" ;;
     kernels | tables)
       build "bench_$name"
       "build/bin/bench_$name" "${options[@]}"

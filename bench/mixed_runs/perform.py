@@ -4,18 +4,15 @@ python -m mixed_runs.perform RUN FILE       where RUN is a Run as JSON
 """
 
 import contextlib
-import ctypes
 import dataclasses
 import gc
 import importlib
 import json
-import multiprocessing
 import os
 import signal
 import sys
 import tempfile
 import time
-from collections.abc import Callable
 from multiprocessing.connection import Connection, wait
 from multiprocessing.process import BaseProcess
 from multiprocessing.synchronize import Barrier, Event
@@ -23,11 +20,21 @@ from pathlib import Path
 
 import torch
 from language_model import Text
-from rounds.processes import BenchmarkError, isolate, serving
+from rounds import network
+from rounds.processes import FORK, BenchmarkError, forked, isolate, serving
 
 import gradpool
-from mixed_runs import links
-from mixed_runs.run import EVERY, FRAGMENTS, KILLS, STEPS, WORKERS, Record, Run
+from mixed_runs.run import (
+    EVERY,
+    FRAGMENTS,
+    KILLS,
+    MEGABITS,
+    ROUND_TRIP,
+    STEPS,
+    WORKERS,
+    Record,
+    Run,
+)
 from mixed_runs.workers import (
     SNAPSHOT_EVERY,
     Gradpool,
@@ -41,21 +48,7 @@ from mixed_runs.workers import (
 SHORT_RUN = {"uneven": 240, "death": 160}  # After so many paces it is cut off.
 DEATH_STEP = 2 * EVERY + EVERY // 2
 PATIENCE = 3 * 3600  # Seconds after which a run counts as hung.
-
-_FORK = multiprocessing.get_context("fork")
-_PR_SET_PDEATHSIG = 1
-
-
-def start(function: Callable[..., object], *arguments: object) -> BaseProcess:
-    """In a process that does not outlive this one."""
-
-    def call() -> None:
-        ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
-        function(*arguments)
-
-    process = _FORK.Process(target=call, daemon=True)
-    process.start()
-    return process
+NETWORK = network.Network(WORKERS, MEGABITS, ROUND_TRIP)
 
 
 def keep_lighthouse(run: Run, host: str, out: Connection) -> None:
@@ -86,29 +79,29 @@ class Job:
     def __init__(self, run: Run, folder: Path) -> None:
         self.run, self.folder, self.text = run, folder, Text()
         self.kind = kind_of(run.system)
-        self.joined, self.ready = _FORK.Event(), _FORK.Barrier(WORKERS)
+        self.joined, self.ready = FORK.Event(), FORK.Barrier(WORKERS)
         self.meeting_point = ""
         self.seats: dict[BaseProcess, Seat] = {}  # Of the live workers.
 
     def address_of(self, host: int) -> str:
-        return links.address_of(host) if self.run.is_whole else "127.0.0.1"
+        return network.address_of(host) if self.run.is_whole else "127.0.0.1"
 
     def open_meeting_point(self, stack: contextlib.ExitStack) -> str:
-        host = self.address_of(links.SERVER)
+        host = self.address_of(NETWORK.server)
         if self.kind is Gradpool:
             serve = [sys.executable, "-m", "gradpool", "serve", "--insecure", "--in-memory"]
             return stack.enter_context(serving([*serve, f"--listen={host}:0"])).address
         if self.kind is Torchft:
-            addresses, out = _FORK.Pipe(duplex=False)
-            start(keep_lighthouse, self.run, host, out)
+            addresses, out = FORK.Pipe(duplex=False)
+            forked(keep_lighthouse, self.run, host, out)
             out.close()
             return addresses.recv()
         return f"file://{self.folder}/store"
 
     def work(self, seat: Seat, ready: Barrier | None) -> None:
         if self.run.is_whole:
-            links.enter(seat.rank)
-        os.environ["GLOO_SOCKET_IFNAME"] = links.INTERFACE if self.run.is_whole else "lo"
+            network.enter(seat.rank)
+        os.environ["GLOO_SOCKET_IFNAME"] = network.INTERFACE if self.run.is_whole else "lo"
         worker = self.kind(seat)
         if ready:
             ready.wait(120)
@@ -124,7 +117,7 @@ class Job:
         rank = number % WORKERS
         host = self.address_of(rank)
         seat = Seat(self.run, rank, number, dies_at, host, self.meeting_point, self.folder)
-        self.seats[start(self.work, seat, self.ready if number < WORKERS else None)] = seat
+        self.seats[forked(self.work, seat, self.ready if number < WORKERS else None)] = seat
 
     def supervise(self) -> None:
         """Until the workers have ended, or a short run's time is up."""
@@ -151,14 +144,14 @@ class Job:
 
     def perform(self) -> Record:
         if self.run.is_whole:
-            links.make(start)
-            links.enter(links.SERVER)
+            NETWORK.make()
+            network.enter(NETWORK.server)
         with contextlib.ExitStack() as stack:
             self.meeting_point = self.open_meeting_point(stack)
-            watcher, ended = None, _FORK.Event()
+            watcher, ended = None, FORK.Event()
             if self.kind is Gradpool and self.run.is_whole:
                 address = self.meeting_point
-                watcher = start(watch, self.run, address, self.folder, self.joined, ended)
+                watcher = forked(watch, self.run, address, self.folder, self.joined, ended)
             began = time.monotonic()
             for number in range(WORKERS):
                 self.add_worker(number)
@@ -177,7 +170,7 @@ class Job:
             record.batches.append([(float(when) - began, int(merges)) for when, merges in lines])
         snapshots = sorted((float(file.stem), file) for file in self.folder.glob("*.weights"))
         if self.run.is_whole:
-            record.bytes = links.bytes_moved()
+            record.bytes = NETWORK.bytes_moved()
             for when, file in snapshots:
                 weights = {key: value.numpy() for key, value in torch.load(file).items()}
                 record.curve.append((when - began, self.text.held_out_loss(weights)))

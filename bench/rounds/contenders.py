@@ -36,6 +36,7 @@ CONTENDERS = {
     "cpp-grpc": Contender("C++, gRPC", "cpp", has_sparse=True),
     "python-grpc": Contender("Python, gRPC", "python", has_sparse=True),
     "python-bfloat16": Contender("Python, gRPC, bfloat16", "python", compression="bfloat16"),
+    "python-network": Contender("Python, network", "python", "network", has_sparse=True),
     "bare-shm": Contender("Bare shared memory", "bare-shm"),
     "cpp-shm": Contender("C++, shared memory", "cpp", "shm", has_sparse=True),
     "python-shm": Contender("Python, shared memory", "python", "shm", has_sparse=True),

@@ -1,18 +1,25 @@
 """Child processes that do not outlive the benchmark, and the namespaces that they run in."""
 
 import contextlib
+import ctypes
+import multiprocessing
 import os
+import signal
 import subprocess
 import sys
 import tempfile
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
+from multiprocessing.process import BaseProcess
 from pathlib import Path
 from typing import IO
 
 _BENCH = Path(__file__).resolve().parents[1]
 _ISOLATED = "BENCH_IS_ISOLATED"
 _READY = "listening on "
+_PR_SET_PDEATHSIG = 1
+
+FORK = multiprocessing.get_context("fork")
 
 
 class BenchmarkError(Exception):
@@ -56,6 +63,18 @@ def started(
             yield process
         finally:
             process.kill()
+
+
+def forked(function: Callable[..., object], *arguments: object) -> BaseProcess:
+    """Calls it in a process that does not outlive this one."""
+
+    def call() -> None:
+        ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
+        function(*arguments)
+
+    process = FORK.Process(target=call, daemon=True)
+    process.start()
+    return process
 
 
 @contextlib.contextmanager
