@@ -145,7 +145,7 @@ TEST(PipesTest, LeaveACallToGrpcIfTheyGoDead) {
 }
 
 TEST(OnceInPipesTest, AStepCountsOnceWhereverItIsCut) {
-  const LocalServer server({}, 1);
+  const LocalServer server({.stall_timeout = absl::Seconds(1)}, 1);
   Proxy proxy(server.address());
   const Settings settings = {.quorum = 1, .max_staleness = std::nullopt, .repeat_pushes = true};
   std::mt19937_64 random(/*seed=*/7);

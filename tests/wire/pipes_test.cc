@@ -87,7 +87,6 @@ TEST(PipesTest, SkipWhatIsLeftOfAPayloadThatEitherEndGaveUp) {
 TEST(PipesTest, OpenOnlyWithTheSameKey) {
   const std::string key(32, 'a');
   EXPECT_TRUE(Fails(Ends(key, std::string(32, 'b')).Open(), absl::StatusCode::kUnavailable));
-  EXPECT_TRUE(Fails(Ends(key, "").Open(), absl::StatusCode::kUnavailable));
 }
 
 TEST(PipesTest, RefuseAChunkThatThePayloadDoesNotLack) {

@@ -68,14 +68,11 @@ unsigned CopyKey(SSL* tls, unsigned char* out, unsigned room) {
   return key.size();
 }
 
-// TLS 1.3 with a pre-shared key. The server has no certificate and the client trusts none, so only
-// the key can complete a handshake.
 SSL_CTX* PreSharedKeyContext() {
   static SSL_CTX* const context = [] {
     SSL_CTX* made = SSL_CTX_new(TLS_method());
     SSL_CTX_set_min_proto_version(made, TLS1_3_VERSION);
     SSL_CTX_set_ciphersuites(made, "TLS_AES_128_GCM_SHA256");
-    SSL_CTX_set_verify(made, SSL_VERIFY_PEER, nullptr);
     SSL_CTX_set_num_tickets(made, 0);
     SSL_CTX_set_mode(made, SSL_MODE_ACCEPT_MOVING_WRITE_BUFFER | SSL_MODE_RELEASE_BUFFERS);
     SSL_CTX_set_read_ahead(made, 1);
@@ -145,7 +142,13 @@ absl::Status Pipe::StartTls() {
   BIO_set_init(writer, 1);
   SSL_set_bio(tls_, BIO_new_socket(socket_.number(), BIO_NOCLOSE), writer);
   SSL_set_app_data(tls_, &key_);
-  greeting_ == Greeting::kSendWelcome ? SSL_set_accept_state(tls_) : SSL_set_connect_state(tls_);
+  if (greeting_ == Greeting::kSendWelcome) {
+    SSL_set_accept_state(tls_);
+  } else {
+    SSL_set_connect_state(tls_);
+    // It trusts no certificate and the server has none, so only the key can complete a handshake.
+    SSL_set_verify(tls_, SSL_VERIFY_PEER, nullptr);
+  }
   return absl::OkStatus();
 }
 
