@@ -20,8 +20,8 @@ _NONZERO = "_gradpool_nonzero_version"
 
 def of(param_groups: ParamGroups) -> list[torch.Tensor]:
     """Of those that are sharded, this rank's parts."""
-    gradients = (parameter.grad for group in param_groups for parameter in group["params"])
-    return [local(gradient) for gradient in gradients if gradient is not None]
+    gradients = [parameter.grad for group in param_groups for parameter in group["params"]]
+    return [g if type(g) is torch.Tensor else local(g) for g in gradients if g is not None]
 
 
 def has_unpushed(param_groups: ParamGroups) -> bool:

@@ -15,6 +15,7 @@ from gradpool._arrays import Array, DType
 from gradpool._errors import InvalidArgumentError
 from gradpool.torch import _forms, _sharded
 from gradpool.torch._base import Base
+from gradpool.torch._bulk import Bulk
 from gradpool.torch._embedding import TableModule
 from gradpool.torch._extras import Extra, Extras
 from gradpool.torch._groups import ParamGroups
@@ -109,6 +110,7 @@ class Replica:
             role: {name: slot for name, slot in self._slots.items() if slot.role is role}
             for role in Role
         }
+        self._bulk = Bulk(self._by_role[Role.TRAINED])
         self._watches = {role: Watch() for role in Role}
         self._ceded: weakref.WeakKeyDictionary[Replica, set[str]] = weakref.WeakKeyDictionary()
         self._unbounded = {
@@ -334,13 +336,19 @@ class Replica:
         changed: dict[str, Array] = {}
         tensors: dict[str, torch.Tensor] = {}
         for role in roles or Role:
+            if role is Role.TRAINED and self._bulk.are_unchanged():
+                continue
             if away := self._off_cpu(role, not_owned):
                 changed |= self._watches[role].changed(away)
-            tensors |= {
-                name: slot.shared()
-                for name, slot in self._by_role[role].items()
-                if name not in not_owned and name not in away and not slot.holds(slot.known)
-            }
+            for name, slot in self._by_role[role].items():
+                if name in not_owned or name in away:
+                    continue
+                if slot.holds(slot.known, view := slot.in_place()):
+                    continue
+                if view is None:
+                    tensors[name] = slot.shared()
+                else:
+                    changed[name] = view
         return changed | to_arrays(tensors) if tensors else changed
 
     def _off_cpu(self, role: Role, not_owned: Collection[str]) -> dict[str, Slot]:
@@ -379,7 +387,10 @@ class Replica:
     def receive(self, variables: Mapping[str, Array], rounding: DType | None = None) -> None:
         """`rounding` is the dtype to which the trained float32 variables have been rounded."""
         not_owned = self._not_owned()
-        away = {role: self._off_cpu(role, not_owned) for role in Role}
+        if self._by_role[Role.TRAINED].keys().isdisjoint(not_owned):
+            variables = self._bulk.receive(variables, rounding)
+        roles = {self._slots[name].role for name in variables}
+        away = {role: self._off_cpu(role, not_owned) for role in roles}
         current = to_arrays(
             {
                 name: slot.tensor
@@ -395,5 +406,5 @@ class Replica:
             slot.receive(array, rounding, is_owned, current.get(name), writes)
         write(writes)
         for role, slots in away.items():
-            if slots and not self._by_role[role].keys().isdisjoint(variables):
+            if slots:
                 self._watches[role].note_received(slots, variables)

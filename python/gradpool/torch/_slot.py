@@ -16,14 +16,16 @@ from gradpool.torch._rounding import edits_over, unless_rounded
 from gradpool.torch._sharded import local
 from gradpool.torch._tensors import to_arrays, view_of, write
 
-# From this size, PyTorch's copy on several threads makes up for its slower start.
-_PARALLEL_BYTES = 1 << 20
-
 
 class Role(enum.IntEnum):
     TRAINED = enum.auto()  # One of the optimizer's parameters.
     BUFFER = enum.auto()  # Such as a batch norm's statistics. A push carries its new value.
     FROZEN = enum.auto()  # A parameter that is not trained. It travels only when it has changed.
+
+
+def is_for_threads(array: Array) -> bool:
+    """Whether PyTorch's copy on several threads would make up for its slower start."""
+    return array.nbytes >= 1 << 20
 
 
 def differing(left: Array, right: Array) -> Array:
@@ -40,7 +42,7 @@ class Slot:
     shape: torch.Size  # Of the variable, as the net has it.
     closeness: int = 0  # A buffer's: the depth of the nearest module around it that is trained.
     known: Array | None = None  # The server's value, as last received.
-    _rounding: DType | None = None  # To which `known` was rounded.
+    rounding: DType | None = None  # To which `known` was rounded.
     _rounded_version: int = 0  # The tensor's, once it had that rounded value.
     _own: torch.Tensor | None = None  # A buffer that is safe to write to.
     _own_address: int = 0
@@ -76,12 +78,13 @@ class Slot:
 
     def moved(self, exact: Array) -> Array:
         """Where the server's value is not the one that was last received."""
-        if self._rounding is None or self.known is None:
+        if self.rounding is None or self.known is None:
             return self.mask(exact)
-        return unless_rounded(self.known, exact, self._rounding)
+        return unless_rounded(self.known, exact, self.rounding)
 
-    def _in_place(self, tensor: torch.Tensor) -> Array | None:
+    def in_place(self) -> Array | None:
         """As view_of, which is too slow to repeat at every step."""
+        tensor = self.tensor
         if tensor.layout is not torch.strided or not tensor.is_cpu:
             return None
         place = tensor.data_ptr(), tensor.dtype, tensor.shape, tensor.is_contiguous()
@@ -99,7 +102,7 @@ class Slot:
         """Whether the tensor has these bits. `current` are its own, if they have been read."""
         if array is None:
             return False
-        if current is None and (current := self._in_place(self.tensor)) is None:
+        if current is None and (current := self.in_place()) is None:
             current = self._read()
         return same_bits(current, array)
 
@@ -109,29 +112,29 @@ class Slot:
 
     def stands_for(self, exact: Array) -> bool:
         """Whether this is the value that was last received, but for any rounding."""
-        if self._rounding is None or self.known is None:
+        if self.rounding is None or self.known is None:
             return self._is_known(exact)
-        return not unless_rounded(self.known, exact, self._rounding).any()
+        return not unless_rounded(self.known, exact, self.rounding).any()
 
     def _version(self) -> int:
         """A write through a sharded tensor leaves the version of its part as it was."""
         return int(self.holder[self.key]._version + self.tensor._version)
 
     def is_overwritten(self) -> bool:
-        return self._rounding is not None and self._version() != self._rounded_version
+        return self.rounding is not None and self._version() != self._rounded_version
 
     def unrounded(self, own: Array, exact: Array) -> Array:
-        if self._rounding is None or self.known is None:
+        if self.rounding is None or self.known is None:
             return own
         return edits_over(own, self.known, exact)
 
     def refine(self, exact: Array) -> None:
         """Requires stands_for(exact)."""
-        if self._rounding is None:
+        if self.rounding is None:
             return
         # These are the same step's weights, so a backward pass that is still to come may go on.
         write([(self.tensor, self.unrounded(self._read(), exact))])
-        self.known, self._rounding = exact, None
+        self.known, self.rounding = exact, None
 
     def receive(
         self,
@@ -142,7 +145,7 @@ class Slot:
         writes: list[tuple[torch.Tensor, Array]],
     ) -> None:
         """`current` is as for `holds`. The caller must carry out what is added to `writes`."""
-        if rounding is None and self._rounding is not None and is_owned and self.stands_for(array):
+        if rounding is None and self.rounding is not None and is_owned and self.stands_for(array):
             self.refine(array)
             current = None
         # Even a write that changes no bits breaks a backward pass that is still to come.
@@ -151,13 +154,15 @@ class Slot:
             if is_held:
                 return
             array = array.copy()  # It is kept for long, and would keep all that came with it.
-        self.known, self._rounding = array, None
-        if not is_owned:
-            return
-        if not is_held:
+        if is_owned and not is_held:
             self._write(array, writes)
+        self.note_received(array, rounding if is_owned else None)
+
+    def note_received(self, array: Array, rounding: DType | None) -> None:
+        """For once the tensor has it."""
+        self.known, self.rounding = array, None
         if rounding is not None and self.role is Role.TRAINED and array.dtype == np.float32:
-            self._rounding, self._rounded_version = rounding, self._version()
+            self.rounding, self._rounded_version = rounding, self._version()
 
     def _write(self, array: Array, writes: list[tuple[torch.Tensor, Array]]) -> None:
         tensor = self.tensor
@@ -175,8 +180,8 @@ class Slot:
             fresh = torch.empty(tensor.shape, dtype=tensor.dtype, device=tensor.device)
             self.holder[self.key] = tensor = fresh
             self.own()
-        view = self._in_place(tensor)
-        if view is None or (view.nbytes >= _PARALLEL_BYTES and torch.get_num_threads() > 1):
+        view = self.in_place()
+        if view is None or (is_for_threads(view) and torch.get_num_threads() > 1):
             writes.append((tensor, array))
         else:
             view[...] = array

@@ -1,6 +1,7 @@
 """Between tensors on any device and arrays on the host."""
 
 from collections.abc import Mapping, Sequence
+from operator import attrgetter
 from typing import Any
 
 import torch
@@ -10,6 +11,8 @@ from gradpool.torch._devices import download, upload
 from gradpool.torch._forms import from_stored, to_stored
 
 _SHARED = (torch.float32, torch.float64, torch.float16, torch.int64)
+_KIND = attrgetter("dtype", "layout", "is_cpu", "requires_grad")
+_USUAL_KINDS = {(dtype, torch.strided, True, False) for dtype in _SHARED}
 
 
 def to_tensor(array: Array) -> torch.Tensor:
@@ -65,6 +68,10 @@ def to_arrays(tensors: Mapping[str, torch.Tensor]) -> dict[str, Array]:
 
 def to_gradients(gradients: Mapping[str, torch.Tensor]) -> dict[str, Any]:
     """As to_arrays, with IndexedSlices for those that are sparse by rows."""
+    tensors = gradients.values()
+    # With hundreds of small tensors, view_of would take longer than moving their bytes.
+    if set(map(_KIND, tensors)) <= _USUAL_KINDS and not any(map(torch.Tensor.is_neg, tensors)):
+        return dict(zip(gradients, map(torch.Tensor.numpy, tensors), strict=True))
     views = {name: view_of(gradient) for name, gradient in gradients.items()}
     others = {name: gradients[name] for name, view in views.items() if view is None}
     return views | _copy_gradients(others) if others else views
