@@ -309,13 +309,15 @@ class Job:
 
     def end_task(self, key: str) -> None:
         """Makes what the task has changed the job's."""
-        self.settle_local_changes()
+        has_edited = self.settle_local_changes()
         if self._hyperparameters.edits():
             self.send_hyperparameters()
             self._rate_tasks[key] = self.step
         buffers, extras = self._replica.changed(Role.BUFFER), self._replica.changed_extras()
         if buffers or extras:
             self._model._edit(buffers, self._replica.masks(buffers), extras, None)
+        # The other ranks of a group learn of the first one's changes only from a result.
+        if has_edited or buffers or extras:
             self._take(self._model._pull(self._names(), self.held), offered=extras)
 
     def before_leaving(self, **options: Any) -> None:
@@ -337,8 +339,8 @@ class Job:
         self.send_hyperparameters()
         self._take(self._model._pull(None, self.held), offered=extras)
 
-    def settle_local_changes(self) -> None:
-        """For before the server's weights overwrite this worker's."""
+    def settle_local_changes(self) -> bool:
+        """For before the server's weights overwrite this worker's. False if there were none."""
         if changed := self._replica.changed(Role.TRAINED, Role.FROZEN):
             self._frozen_due |= self._frozen & changed.keys()
             # A late worker that loads or draws its starting weights must not undo the training.
@@ -348,6 +350,7 @@ class Job:
                 if self.steps_taken:
                     self._ever_edited |= changed.keys()
                 _edits.offer(self._model, self._replica, changed, self.held)
+        return bool(changed)
 
     def warn_of_lost_buffers(self) -> None:
         if changed := self._replica.changed(Role.BUFFER):

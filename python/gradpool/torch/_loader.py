@@ -94,11 +94,15 @@ class ElasticLoader:
         self._chosen_epoch = int(epoch)
 
     def __len__(self) -> int:
-        """An even share of the batches among $WORLD_SIZE workers. A pass may have more or fewer."""
+        """An even share of the batches among $WORLD_SIZE workers, or the ranks of `start_quorum`
+        groups. A pass may have more or fewer.
+        """
         if isinstance(self.dataset, Stream):
             raise WrongTypeError("a loader of a stream has no length")
         batches = len(self.dataset) / (self.batch_size or 1)
-        return math.ceil((math.floor if self.drop_last else math.ceil)(batches) / world_size())
+        optimizers = [self._optimizer] if self._optimizer else _of_this_thread()
+        processes = max([world_size(), *(optimizer._planned_ranks for optimizer in optimizers)])
+        return math.ceil((math.floor if self.drop_last else math.ceil)(batches) / processes)
 
     def __iter__(self) -> Iterator[Any]:
         with contextlib.closing(self.read_ahead()) as batches:

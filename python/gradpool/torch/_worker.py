@@ -103,6 +103,7 @@ class Worker(torch.optim.Optimizer):
     model: Model
     _job: Place
     _ranks: Ranks | None = None
+    _planned_ranks = 1  # Of all the groups that the job is planned for, if they are like this one.
 
     def _connect(
         self, net: torch.nn.Module, name: str, client: Client | None, **options: Any
@@ -149,6 +150,10 @@ class Worker(torch.optim.Optimizer):
             self.model, self._job = self._client.model(name), Shown()  # type: ignore[assignment]
         if self._ranks is not None:
             self._ranks.begin()
+            settings = self.model.info().settings
+            counts = settings["start_quorum"], settings["quorum"]
+            workers = max(count for count in counts if isinstance(count, int))
+            self._planned_ranks = workers * self._ranks.channel.size
 
     def _expect_workers(self, stored: Model | None, settings: dict[str, Any]) -> None:
         if settings.get("quorum", "live") == "live" and "start_quorum" not in settings:
@@ -200,7 +205,8 @@ class Worker(torch.optim.Optimizer):
         The task is done when that worker's block ends. If it dies or raises, another gets True. A
         rollback to before the task makes it due again, unless this worker is still there to restore
         a rate that it set. What the winner has changed in the net and the rates is then the job's.
-        With local steps, it merges first, so that the task sees the job's weights.
+        With local steps, it merges first, so that the task sees the job's weights. A change to
+        them then counts as a local step's does, and in a group every rank must make it.
 
         wait: While another has the task, waits to take over, for `max_idle` at most. No step waits
             for this worker meanwhile.

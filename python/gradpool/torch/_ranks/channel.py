@@ -67,8 +67,9 @@ def _unwrap(outcome: Any) -> Any:
 
 
 class Watcher(Protocol):
-    """Takes part in the beginning and the end of every joint call."""
+    """Takes part in the beginning and the end of every joint call, while its owner lives."""
 
+    def owner(self) -> object | None: ...
     def report(self) -> Any: ...
     def hear(self, reports: list[Any]) -> None: ...
     def view(self) -> Any: ...
@@ -176,7 +177,9 @@ class Channel:
         """On every rank: returns what `action` does on the first, where alone it runs."""
         if self._is_leading:
             return action()
-        watchers = dict(self.watchers)
+        # Holding the owners keeps the garbage collector from taking one in mid-call.
+        owned = [(key, one, one.owner()) for key, one in self.watchers.items()]
+        watchers = {key: one for key, one, owner in owned if owner is not None}
         reports = self.meet(call, lambda: {key: one.report() for key, one in watchers.items()})
         try:
             end = self._follow() if self.rank > 0 else self._lead(action, watchers, reports)

@@ -214,6 +214,9 @@ class Ranks(OnEachRank):
 
     # ---- As a Watcher ----
 
+    def owner(self) -> Any:
+        return self._worker()
+
     def report(self) -> bool:
         """Whether the first rank's parts of the gradients may be zeros where these are not."""
         # The first rank's net.state_dict() would reshard, and the ranks must do that together.
