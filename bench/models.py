@@ -1,4 +1,4 @@
-"""What a step costs a real model beyond its forward and backward passes, against Gloo's all-reduce."""
+"""What a step costs a real model beyond its forward and backward passes, against Gloo."""
 
 import argparse
 import contextlib

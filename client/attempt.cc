@@ -33,12 +33,15 @@ absl::StatusOr<std::vector<Answer>> Attempt::Run() {
   const absl::Time limit = now + std::min(kLongestOpening, (progress_.deadline - now) / 2);
   for (size_t index = 0; index < in_flight_.size(); ++index)
     streams_.PreparePipes(index, progress_.parts[index].payload.size(), limit);
+  bool is_cut_short = false;
   // Whatever is thrown, the pipes must not go on writing to the buffers of this attempt.
-  const absl::Cleanup end_transfers = [this] {
+  const absl::Cleanup end_transfers = [&] {
     for (size_t index = 0; index < in_flight_.size(); ++index)
-      streams_.pipes(index).End(/*is_to_be_retried=*/retry_ != Retry::kNo);
+      streams_.pipes(index).End(is_cut_short);
   };
-  return SendAndGather();
+  absl::StatusOr<std::vector<Answer>> answers = SendAndGather();
+  is_cut_short = retry_ != Retry::kNo || absl::IsDeadlineExceeded(answers.status());
+  return answers;
 }
 
 absl::StatusOr<std::vector<Answer>> Attempt::SendAndGather() {
@@ -58,7 +61,8 @@ absl::StatusOr<std::vector<Answer>> Attempt::SendAndGather() {
     for (size_t index = 0; index < in_flight_.size(); ++index) {
       const LanePipes& pipes = streams_.pipes(index);
       last_heard = std::max(last_heard, pipes.last_received());
-      if (in_flight_[index].is_piped) in_flight_[index].sent = pipes.sent();
+      PartInFlight& flying = in_flight_[index];
+      if (flying.is_piped && flying.has_room) flying.sent = pipes.sent();
     }
     if (event.kind == kBroken) {
       if (IsCut(event.status)) retry_ = Retry::kWhenConnected;
@@ -117,8 +121,7 @@ void Attempt::WriteHeader(size_t index, absl::Time now) {
   PartInFlight& flying = in_flight_[index];
   const auto& memory = progress_.peers[index].memory;
   if (memory) flying.shared = std::make_unique<SharedTransfer>(*memory, part.payload, part.header);
-  flying.is_piped =
-      streams_.pipes(index).Begin(part.header, part.payload, memory && memory->pool());
+  flying.is_piped = streams_.pipes(index).Begin(part.header, memory && memory->pool());
   const uint64_t bytes = part.payload.size() + wire::UnpackedBytes(part.header.request());
   if (!part.header.extents().empty()) {
     flying.has_room = bytes <= wire::kEagerPayloadBytes;
@@ -145,6 +148,7 @@ absl::Status Attempt::OnFrame(size_t index, const grpc::ByteBuffer& bytes, absl:
       return absl::OkStatus();
     case v1::ExchangeResponse::kProceed:
       flying.has_room = flying.sent.has_value();
+      if (flying.is_piped) streams_.pipes(index).Send(progress_.parts[index].payload);
       return absl::OkStatus();
     case v1::ExchangeResponse::kFailure:
       // One that comes partway through a response says nothing new of shared memory.

@@ -41,6 +41,8 @@ void PipeHistory::NoteTransfer() {
 void PipeHistory::NoteFailure() {
   MutexLock lock(mu_);
   works_ = false;
+  // The lanes that one fault has cut off count as one failure.
+  if (MonotonicNow() < next_try_) return;
   pause_ = std::clamp(4 * pause_, kFirstPause, kLongestPause);
   next_try_ = MonotonicNow() + pause_;
 }
@@ -77,8 +79,7 @@ absl::Status LanePipes::Open(const v1::PipesOffer& offer, const wire::Address& s
   }
 }
 
-bool LanePipes::Begin(v1::ExchangeRequest& header, const wire::PayloadWriter& payload,
-                      bool shares_memory) {
+bool LanePipes::Begin(v1::ExchangeRequest& header, bool shares_memory) {
   if (shares_memory) {
     offer_.reset();
     pipes_.reset();
@@ -86,10 +87,13 @@ bool LanePipes::Begin(v1::ExchangeRequest& header, const wire::PayloadWriter& pa
   header.set_wants_pipes(history_ != nullptr && !pipes_ && !offer_ && !shares_memory &&
                          history_->MayTry());
   header.set_call_in_pipes(pipes_ ? ++call_ : 0);
-  is_used_ = pipes_ && wire::IsForPipes(payload.size());
-  header.set_payload_in_pipes(is_used_);
-  if (is_used_) pipes_->Send(call_, payload);
-  return is_used_;
+  header.set_payload_in_pipes(pipes_ && wire::IsForPipes(header.payload_size()));
+  return header.payload_in_pipes();
+}
+
+void LanePipes::Send(const wire::PayloadWriter& payload) {
+  is_used_ = true;
+  pipes_->Send(call_, payload);
 }
 
 absl::Status LanePipes::OnAnswer(const v1::ExchangeResponse& frame, wire::PayloadBuffer* body) {
@@ -105,10 +109,10 @@ absl::Status LanePipes::OnAnswer(const v1::ExchangeResponse& frame, wire::Payloa
   return absl::OkStatus();
 }
 
-void LanePipes::End(bool is_to_be_retried) {
+void LanePipes::End(bool is_cut_short) {
   if (pipes_) pipes_->Stop();
   if (!std::exchange(is_used_, false)) return;
-  if (!is_to_be_retried) return history_->NoteTransfer();
+  if (!is_cut_short) return history_->NoteTransfer();
   pipes_.reset();
   history_->NoteFailure();
 }

@@ -51,12 +51,14 @@ class LanePipes {
   void Prepare(uint64_t payload_size, absl::Time deadline,
                absl::FunctionRef<absl::StatusOr<wire::Address>()> server);
 
-  // Sets the header's fields that concern pipes. True if the payload is to go through them.
-  bool Begin(v1::ExchangeRequest& header, const wire::PayloadWriter& payload, bool shares_memory);
+  // Sets the header's fields that concern pipes. True if the payload is to go through them, by
+  // a Send once the server has room for it.
+  bool Begin(v1::ExchangeRequest& header, bool shares_memory);
+  void Send(const wire::PayloadWriter& payload);
   // For the frame that has the response or the failure. `body` is the former's, and empty.
   absl::Status OnAnswer(const v1::ExchangeResponse& frame, wire::PayloadBuffer* body);
-  // After each attempt.
-  void End(bool is_to_be_retried);
+  // After each attempt. One that was cut off or timed out counts against any pipes that it used.
+  void End(bool is_cut_short);
 
   // As wire::Pipes::Move. It also fails if a response has stalled.
   absl::StatusOr<bool> Move();

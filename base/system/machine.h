@@ -15,8 +15,8 @@ int UsableCores(const std::string& root = "");
 
 // How many descriptors it may have open.
 int64_t DescriptorLimit();
-// Whether half of them are still free, given the one that was opened last. A daemon keeps that half
-// for gRPC's connections, since a client can do without all else.
+// Whether half of them are still free, given the one that was opened last. Pipes and
+// shortcuts, which calls can do without, leave that half to gRPC and the rest of the process.
 bool HasDescriptorsToSpare(int newest);
 
 // Raises the soft limit on descriptors, usually 1024, since a worker takes several.

@@ -117,7 +117,7 @@ class Network:
         _do(f"tc -netns host{host} qdisc add dev {INTERFACE} {shape}")
 
     def _relay(self, tunnels: list[int]) -> NoReturn:
-        """Holds each IP packet for as long as the links would, so TCP feels them as it would netem."""
+        """Holds each IP packet for as long as the links would, as netem does."""
         host_at = {bytes(map(int, address_of(host).split("."))): host for host in self.hosts}
         rates = [*[self.megabits] * self.workers, math.inf]
         free_at = defaultdict[object, float](float)  # By the queue.

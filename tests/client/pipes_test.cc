@@ -1,4 +1,6 @@
 // Large payloads over plain TCP connections beside the stream, and gRPC when those fail.
+#include <sys/resource.h>
+
 #include <atomic>
 #include <numeric>
 #include <random>
@@ -96,6 +98,43 @@ TEST(PipesTest, GoOnAfterPushesThatWereStaleOrRefused) {
     EXPECT_TRUE(Fails(model.Push({{"w", Filled(kPipedSize - 1, 7)}}, step + 1), kInvalidArgument));
   }
   EXPECT_EQ(client.transport(), Transport::kNetwork);
+}
+
+TEST(BoundedInPipesTest, APushThatWasGivenNoRoomSendsNothing) {
+  const LocalServer server({}, 1);
+  PipeProxy way(server.address());
+  const Model model = OpenPiped(way.proxy.address(), kPipedSize);
+  ExpectStepOfOnes(model, 0);
+  const uint64_t before = way.piped;
+  EXPECT_FALSE(Must(model.Push({{"w", Filled(kPipedSize, 7)}}, 0)).accepted);
+  EXPECT_GT(before, 2 * kPipedBytes);
+  EXPECT_EQ(way.piped, before);
+}
+
+TEST(PipesTest, LeaveHalfOfAClientsDescriptorsFree) {
+  const Daemon daemon;
+  rlimit usual = {};
+  getrlimit(RLIMIT_NOFILE, &usual);
+  const rlimit few = {64, usual.rlim_max};
+  setrlimit(RLIMIT_NOFILE, &few);
+  std::vector<Client> clients(10, ConnectBy(Transport::kNetwork, daemon.address()));
+  for (Client& client : clients) client = ConnectBy(Transport::kNetwork, daemon.address());
+  ExpectStepOfOnes(Must(clients.back().OpenModel("m", VectorModel(kPipedSize))), 0);
+  setrlimit(RLIMIT_NOFILE, &usual);
+  EXPECT_EQ(clients.front().transport(), Transport::kNetwork);
+  EXPECT_EQ(clients.back().transport(), Transport::kGrpc);
+}
+
+TEST(PipesTest, AreGivenUpWhenACallTimesOutInThem) {
+  const LocalServer server({}, 1);
+  PipeProxy way(server.address());
+  const Client client = ConnectBy(Transport::kNetwork, way.proxy.address());
+  const Model model = Must(client.OpenModel("m", VectorModel(kPipedSize)));
+  way.swallows = true;
+  EXPECT_TRUE(
+      Fails(model.Step({{"w", Filled(kPipedSize, 1)}}, 0, {.call = {.timeout = absl::Seconds(2)}}),
+            absl::StatusCode::kDeadlineExceeded));
+  EXPECT_EQ(client.transport(), Transport::kGrpc);
 }
 
 TEST(PipesTest, OpenOverIpv6) {

@@ -84,6 +84,27 @@ TEST(PipesTest, SkipWhatIsLeftOfAPayloadThatEitherEndGaveUp) {
   }
 }
 
+TEST(PipesTest, DeliverWhatWasSentBeforeTheSenderClosedThem) {
+  for (const char* key : {"", "a key of at least sixteen bytes"}) {
+    Ends ends(key, key);
+    Must(ends.Open());
+    const Tensor tensor = Tensor::Full(DType::kFloat32, {1000}, 7);
+    PayloadBuffer buffer = Must(PayloadBuffer::Allocate(tensor.byte_size()));
+    for (const uint64_t call : {1, 2}) {  // The first pipe has both, and the rest end at once.
+      ends.server.Send(call, PayloadOf(tensor));
+      while (ends.server.is_sending()) Must(ends.server.Move());
+    }
+    ends.server = Pipes();
+    ends.client.Receive(2, buffer);
+    Must(ends.MoveUntil([&] { return buffer.is_whole(); }));
+    EXPECT_TRUE(std::equal(buffer.data(), buffer.data() + buffer.size(), tensor.data()));
+
+    PayloadBuffer never = Must(PayloadBuffer::Allocate(8));
+    ends.client.Receive(3, never);
+    EXPECT_TRUE(Fails(ends.MoveUntil([] { return false; }), absl::StatusCode::kUnavailable));
+  }
+}
+
 TEST(PipesTest, OpenOnlyWithTheSameKey) {
   const std::string key(32, 'a');
   EXPECT_TRUE(Fails(Ends(key, std::string(32, 'b')).Open(), absl::StatusCode::kUnavailable));

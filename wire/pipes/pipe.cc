@@ -15,6 +15,7 @@
 #include <utility>
 
 #include "base/status.h"
+#include "base/system/machine.h"
 
 namespace gradpool::wire {
 namespace {
@@ -122,8 +123,9 @@ absl::StatusOr<std::unique_ptr<Pipe>> Pipe::Connect(const Address& numeric, uint
     return BrokenPipe(gai_strerror(failure));
   const std::unique_ptr<addrinfo, void (*)(addrinfo*)> target(found, freeaddrinfo);
   Descriptor socket(::socket(target->ai_family, SOCK_STREAM | SOCK_NONBLOCK | SOCK_CLOEXEC, 0));
-  if (!socket.is_open() ||
-      (connect(socket.number(), target->ai_addr, target->ai_addrlen) != 0 && errno != EINPROGRESS))
+  if (!socket.is_open() || !HasDescriptorsToSpare(socket.number()))
+    return BrokenPipe("no socket can be spared");
+  if (connect(socket.number(), target->ai_addr, target->ai_addrlen) != 0 && errno != EINPROGRESS)
     return BrokenPipe(std::strerror(errno));
   std::unique_ptr<Pipe> pipe(new Pipe(std::move(socket), Greeting::kSendTicket, std::move(key)));
   pipe->ticket_ = ticket;

@@ -52,7 +52,7 @@ absl::StatusOr<bool> Pipes::Move() {
       moved = way.pipe->is_greeted();
     } else if (is_sending()) {
       moved = SendOn(way);
-    } else if (is_receiving() && !incoming_->is_whole()) {
+    } else if (is_receiving() && !incoming_->is_whole() && !way.has_ended) {
       moved = ReceiveOn(way);
     }
     GP_RETURN_IF_ERROR(moved.status());
@@ -70,7 +70,7 @@ bool Pipes::HasMoreToSend(const Way& way) const {
 std::vector<const Pipe*> Pipes::awaited() const {
   std::vector<const Pipe*> pipes;
   for (const Way& way : ways_) {
-    if (!way.pipe->is_greeted() || is_receiving() || HasMoreToSend(way))
+    if (!way.pipe->is_greeted() || (is_receiving() && !way.has_ended) || HasMoreToSend(way))
       pipes.push_back(way.pipe.get());
   }
   return pipes;
@@ -141,7 +141,11 @@ absl::StatusOr<bool> Pipes::ReceiveOn(Way& way) {
       const uint64_t end = uint64_t{way.arriving.index} * kChunkBytes + way.arriving.size;
       into = {incoming_->data() + end - left, left};
     }
-    GP_ASSIGN_OR_RETURN(const size_t read, way.pipe->Read(into));
+    const absl::StatusOr<size_t> outcome = way.pipe->Read(into);
+    // A sender that stops closes all its pipes, while some may still hold its last chunks.
+    way.has_ended = !outcome.ok() && way.received == 0;
+    if (way.has_ended && !std::ranges::all_of(ways_, &Way::has_ended)) return true;
+    GP_ASSIGN_OR_RETURN(const size_t read, outcome);
     if (read == 0) return total > 0;
     total += read;
     way.received += read;

@@ -60,6 +60,7 @@ class Pipes {
     ChunkHeader arriving = {};
     size_t received = 0;  // Of the header, and then of its chunk too.
     bool is_wanted_in = false;
+    bool has_ended = false;  // Between two chunks.
   };
 
   absl::StatusOr<bool> SendOn(Way& way);
