@@ -121,6 +121,11 @@ void Registry::Replace(const std::string& name, const Hosted& hosted,
     Abandon(replaced.mapped().hosted, Retryable(absl::UnavailableError("it is being restored")));
 }
 
+void Registry::Refuse(const absl::Status& reason) {
+  MutexLock lock(mu_);
+  closed_.Update(reason);
+}
+
 void Registry::Close(const absl::Status& reason) {
   {
     MutexLock no_creation(creating_);

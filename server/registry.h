@@ -56,6 +56,8 @@ class Registry {
   // again. `announce` runs first, with no creation between the two.
   void Replace(const std::string& name, const Hosted& hosted, absl::FunctionRef<void()> announce);
 
+  // Fails later calls with `reason`, unless it is closed already. A strand's task may call this.
+  void Refuse(const absl::Status& reason);
   // Fails the waiting calls, and all later ones, with `reason`. What it holds can still be saved.
   void Close(const absl::Status& reason);
   // As Close, and drops what it holds.

@@ -119,6 +119,8 @@ class CheckpointThread final : public Checkpointer {
       mu_.AssertHeld();
       must_recover_ |= saves_;
       if (!saves_) broken_.insert(model);
+      // Or a call that came before this thread woke would fail on the model, and not wait for it.
+      if (saves_) daemon_.registry.Refuse(NotNow("the cluster is recovering"));
     });
   }
 
