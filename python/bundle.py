@@ -21,6 +21,10 @@ from licences import copy_licences
 PREFIX = "gradpool_"
 # Every Linux has these, and a process must have only one of each.
 SYSTEM = re.compile(r"(ld-.*|lib(c|dl|gcc_s|m|mvec|pthread|resolv|rt|z))\.so")
+GCC = "libgcc_s.so.1"
+# The versions of symbols in the C++ runtime, and in GCC's.
+CXX_VERSIONS = re.compile(rb"(?<=\0)(GLIBCXX|CXXABI)(?=_[0-9A-Z.]*[0-9]\0)")
+GCC_VERSIONS = re.compile(rb"(?<=\0)GCC(?=_[0-9.]+\0)")
 
 
 def output_of(*command: str | Path) -> str:
@@ -46,6 +50,20 @@ def is_private(name: str, path: Path) -> bool:
     return not SYSTEM.match(name)
 
 
+def needs_new_gcc(library: Path) -> bool:
+    """Whether it calls arithmetic that GCC 8, of the oldest systems, lacks. Highway does.
+
+    It can then have a copy of GCC's runtime, unless it unwinds: a process must have one unwinder.
+    """
+    calls = output_of("nm", "--dynamic", "--undefined-only", library)
+    return "_Unwind_" not in calls and any(int(v) > 8 for v in re.findall(r"@GCC_(\d+)", calls))
+
+
+def rename_versions(binary: Path, versions: re.Pattern[bytes]) -> None:
+    """Or auditwheel would take them for demands on the system. The names keep their lengths."""
+    binary.write_bytes(versions.sub(lambda found: found[0].lower(), binary.read_bytes()))
+
+
 def private_name(library: str) -> str:
     return f"lib{PREFIX}{library.removeprefix('lib')}"
 
@@ -67,16 +85,30 @@ def main() -> None:
     system = [path for name, path in libraries.items() if name not in private]
     symbols = symbols_of(private.values()) - symbols_of(system) if private else set()
     renames = [word for name in private for word in ("--replace-needed", name, private_name(name))]
+    has_own_runtime = any(name.startswith("libstdc++") for name in private)
+    on_own_gcc = set(filter(needs_new_gcc, private.values())) if has_own_runtime else set()
+    if on_own_gcc:
+        private[GCC] = libraries[GCC]
+        on_own_gcc.add(libraries[GCC])
 
     with tempfile.TemporaryDirectory(dir=package.parent) as scratch:
-        new_symbols = Path(scratch, "symbols")
-        new_symbols.write_text("".join(f"{name} {PREFIX}{name}\n" for name in sorted(symbols)))
+
+        def rename_symbols(binary: Path, names: set[str]) -> None:
+            listing = Path(scratch, "symbols")
+            listing.write_text("".join(f"{name} {PREFIX}{name}\n" for name in sorted(names)))
+            output_of(arguments.patchelf, "--rename-dynamic-symbols", listing, binary)
 
         def install(source: Path, target: Path, search: str, *edits: str) -> None:
             copy = Path(scratch, "copy")
             shutil.copyfile(source, copy)
             copy.chmod(0o755)
-            output_of(arguments.patchelf, "--rename-dynamic-symbols", new_symbols, copy)
+            if has_own_runtime:
+                rename_versions(copy, CXX_VERSIONS)
+            if source in on_own_gcc:
+                rename_versions(copy, GCC_VERSIONS)
+                rename_symbols(copy, symbols_of([libraries[GCC]]))
+                edits += ("--replace-needed", GCC, private_name(GCC))
+            rename_symbols(copy, symbols)
             output_of(arguments.patchelf, *renames, *edits, copy)
             # Unlike a RUNPATH, an RPATH leaves the interpreter's own in force, by which a conda
             # environment supplies its newer C++ runtime.

@@ -17,8 +17,10 @@ def _of_conda(file: Path) -> tuple[str, list[Path]] | None:
         package = json.loads(record.read_text())
         if str(file.relative_to(prefix)) in package["files"]:
             texts = Path(package["extracted_package_dir"], "info/licenses").rglob("*")
-            # GCC's runtime installs its own.
+            # GCC's runtime installs only its exception to the GPL.
             installed = [prefix / name for name in package["files"] if "share/licenses/" in name]
+            if any(text.name == "RUNTIME.LIBRARY.EXCEPTION" for text in installed):
+                installed.append(Path("/usr/share/common-licenses/GPL-3"))
             return package["name"], [text for text in [*texts, *installed] if text.is_file()]
     return None
 

@@ -20,7 +20,7 @@ if [[ ${1:-} == --all ]]; then
   shift
 else
   # This build is up to a hundred times slower, and these walk the same code again and again.
-  left_out+='|^(shards|grpc)\.|OnceTest.*/Small|TwentyKills|EachOfFifty|InspectTakesNo|AMillionRows'
+  left_out+='|^(shards|grpc|network)\.|OnceTest.*/Small|TwentyKills|EachOfFifty|InspectTakesNo|AMillionRows'
   left_out+='|SightingsAreBounded|KeysStopAtTheLimit'
   export GRADPOOL_HISTORIES=${GRADPOOL_HISTORIES:-40}
 fi

@@ -25,7 +25,8 @@ if ! docker info &>/dev/null; then
 elif ! { docker compose version || command -v docker-compose; } &>/dev/null; then
   install_packages docker-compose
 fi
-if $full; then install_packages qemu-user; fi
+if $full; then install_packages qemu-user munge slurm-client slurmctld slurmd; fi
 build
 
-ctest --test-dir build --parallel "$JOBS" --output-on-failure --no-tests=error "${selection[@]}"
+# Many tests spend their time waiting for a timeout or a process, and would leave a core idle.
+ctest --test-dir build --parallel $((2 * JOBS)) --output-on-failure --no-tests=error "${selection[@]}"

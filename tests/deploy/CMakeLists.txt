@@ -9,7 +9,8 @@ if(GRADPOOL_BUILD_PYTHON)
   add_test(NAME deploy.full COMMAND ${pytest} -m full)
   set_tests_properties(deploy.containers deploy.files deploy.full PROPERTIES
     ENVIRONMENT GRADPOOL_PROGRAMS=${CMAKE_RUNTIME_OUTPUT_DIRECTORY})
-  set_tests_properties(deploy.containers PROPERTIES
+  # Its cost has it start first, since it is the longest.
+  set_tests_properties(deploy.containers PROPERTIES COST 1000
     TIMEOUT 1500 SKIP_REGULAR_EXPRESSION "SKIPPED.*no Docker engine answers")
   set_tests_properties(deploy.full PROPERTIES LABELS full RUN_SERIAL ON TIMEOUT 7200)
 endif()
