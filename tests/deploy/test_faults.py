@@ -90,6 +90,7 @@ def test_a_killed_worker_costs_at_most_its_last_gradient(job):
     job.finish(survivors=others)
 
 
+@pytest.mark.full
 def test_a_paused_worker_holds_up_no_one_and_comes_back(job):
     victim, *others = job.workers
     docker("pause", victim)
@@ -116,6 +117,7 @@ def test_a_killed_shard_takes_all_back_to_the_checkpoint(job, shard):
     job.finish(undone=undone)
 
 
+@pytest.mark.full
 def test_stopped_shards_lose_no_step_and_may_return_at_each_others_addresses(job):
     followers = job.shards[1:]
     addresses = job.addresses_of(followers)
@@ -128,6 +130,7 @@ def test_stopped_shards_lose_no_step_and_may_return_at_each_others_addresses(job
     job.finish(unanswered=unanswered)
 
 
+@pytest.mark.full
 def test_restarting_everything_loses_no_step(job):
     job.stop(job.shards)
     docker("kill", *job.workers)

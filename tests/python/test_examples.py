@@ -47,6 +47,7 @@ def test_the_docs_show_the_whole_diff_between_the_two_scripts():
     assert f"```diff\n{expected}\n```" in (ROOT / "docs" / "pytorch.md").read_text()
 
 
+@pytest.mark.full
 def test_a_ddp_job_is_resumed_under_gradpool_and_back(tmp_path):
     first = torchrun(2, EXAMPLES / "train_ddp.py", "--epochs=1", cwd=tmp_path)
     second = gradpool_run(2, EXAMPLES / "train_gradpool.py", "--epochs=3", cwd=tmp_path)
@@ -57,12 +58,14 @@ def test_a_ddp_job_is_resumed_under_gradpool_and_back(tmp_path):
     assert figures("accuracy", third)[0] > 0.8
 
 
+@pytest.mark.full
 def test_the_recommender_beats_the_mean_rating():
     output = gradpool_run(2, EXAMPLES / "recommender.py")
     (error,), (baseline,) = figures("test error", output), figures("guessing gives", output)
     assert error < baseline / 2
 
 
+@pytest.mark.full
 def test_federated_averaging_learns_fashion_mnist():
     output = run(sys.executable, EXAMPLES / "federated.py", "--rounds=10")
     assert figures("test accuracy", output)[-1] > 0.75
