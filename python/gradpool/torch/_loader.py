@@ -100,7 +100,7 @@ class ElasticLoader:
         if isinstance(self.dataset, Stream):
             raise WrongTypeError("a loader of a stream has no length")
         batches = len(self.dataset) / (self.batch_size or 1)
-        optimizers = [self._optimizer] if self._optimizer else _of_this_thread()
+        optimizers = self._possible_optimizers()
         processes = max([world_size(), *(optimizer._planned_ranks for optimizer in optimizers)])
         return math.ceil((math.floor if self.drop_last else math.ceil)(batches) / processes)
 
@@ -152,7 +152,7 @@ class ElasticLoader:
 
     def _read_everything(self) -> Iterator[tuple[Any, Callable[[], None]]]:
         """Under no_grad nothing is trained, so the pass is this worker's alone."""
-        optimizers = [self._optimizer] if self._optimizer else _of_this_thread()
+        optimizers = self._possible_optimizers()
         steps = [optimizer._job.steps_taken for optimizer in optimizers]
         for batch in self._reading.everything(self.epoch, self.drop_last):
             yield batch, lambda: None
@@ -162,6 +162,9 @@ class ElasticLoader:
                     "this pass began under no_grad, so its batches are not counted, and yet the "
                     "optimizer has stepped. Begin a training pass with gradients enabled",
                 )
+
+    def _possible_optimizers(self) -> list[Worker]:
+        return [self._optimizer] if self._optimizer else _of_this_thread()
 
     def _find_optimizer(self) -> Worker:
         if self._optimizer is not None:
