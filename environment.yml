@@ -12,6 +12,7 @@ dependencies:
   - ninja
   - pkg-config
 
+  - cereal
   - cli11
   - eigen
   - gmock

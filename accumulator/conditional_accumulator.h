@@ -107,12 +107,17 @@ class ConditionalAccumulator {
   }
 
   // Changes the sum of the gradients that have been accepted so far, if there are any.
-  void Amend(std::function<void(Sum&)> change) {
+  void Amend(std::function<void(Sum&)> change, size_t bytes = 0) {
     StrandLock lock(mu_, *strand_);
     if (round_ == nullptr) return;
-    strand_->Queue([round = round_, change = std::move(change)] {
-      if (!round->is_spoilt) change(round->sum);
-    });
+    strand_->Queue(
+        [round = round_, change = std::move(change)] {
+          if (std::exchange(round->is_spoilt, true)) return;
+          change(round->sum);
+          round->is_spoilt = false;
+          round->stored.ForceResize(round->sum.byte_size());
+        },
+        bytes);
   }
 
   // Queues a take of at least `required` gradients, which must be positive. `taker` runs once, on

@@ -10,6 +10,7 @@
 
 #include "accumulator/conditional_accumulator.h"
 #include "accumulator/dense.h"
+#include "accumulator/effects.h"
 #include "accumulator/reply_cache.h"
 #include "accumulator/saved.h"
 #include "accumulator/sparse.h"
@@ -20,12 +21,6 @@ namespace gradpool {
 
 // How long a served take's result is kept if it is never acknowledged.
 inline constexpr absl::Duration kTakeRetention = absl::Minutes(1);
-
-struct Admission {
-  bool accepted;
-  int64_t step;
-  uint64_t incarnation;
-};
 
 // Thread-safe. No method waits, and callbacks run with no lock held, perhaps inside the call.
 template <typename Kind>
@@ -71,6 +66,18 @@ class HostedAccumulator : public std::enable_shared_from_this<HostedAccumulator<
     closed_ = absl::OkStatus();
   }
 
+  // ---- For a standby ----
+
+  // `listener` hears every effect from now on, in order and under the mutex.
+  void Listen(std::function<void(Effect)> listener);
+  // For a copy that gets no calls: has the effect that the original's listener heard.
+  void Repeat(Effect effect);
+  // The state after the calls made so far.
+  void TakeImage(std::function<void(AccumulatorImage)> done);
+  // It is charged for whether or not there is room.
+  static absl::StatusOr<std::shared_ptr<HostedAccumulator>> FromImage(AccumulatorImage image,
+                                                                      const Runtime& runtime);
+
   const AccumulatorSpec& spec() const { return spec_; }
   uint64_t incarnation() const { return core_.state().incarnation; }
   // Without the name.
@@ -82,6 +89,8 @@ class HostedAccumulator : public std::enable_shared_from_this<HostedAccumulator<
   // A take from its first attempt until it is acknowledged. Guarded by mu_.
   struct Taking {
     CallId call;
+    uint64_t number = 0;
+    int64_t required = 0;
     WaitId id = 0;  // Of the latest attempt.
     WaitId in_core = 0;
     OnTaken done;
@@ -92,6 +101,14 @@ class HostedAccumulator : public std::enable_shared_from_this<HostedAccumulator<
 
   HostedAccumulator(const AccumulatorSpec& spec, uint64_t incarnation, const Runtime& runtime);
 
+  absl::Status Fill(SavedAccumulator saved, bool must_fit);
+  void SaveLocked(std::function<void(SavedAccumulator)> done) ABSL_EXCLUSIVE_LOCKS_REQUIRED(mu_);
+  void Announce(Effect effect) ABSL_EXCLUSIVE_LOCKS_REQUIRED(mu_);
+  void Enqueue(const std::shared_ptr<Taking>& taking) ABSL_EXCLUSIVE_LOCKS_REQUIRED(mu_);
+  WaitId Await(const std::shared_ptr<Taking>& taking) ABSL_EXCLUSIVE_LOCKS_REQUIRED(mu_);
+  bool CancelLocked(WaitId take) ABSL_EXCLUSIVE_LOCKS_REQUIRED(mu_);
+  void KeepResult(const std::shared_ptr<Taking>& taking, absl::StatusOr<Gradient> result)
+      ABSL_EXCLUSIVE_LOCKS_REQUIRED(mu_);
   absl::Status CheckRoomFor(const Gradient& gradient) const ABSL_EXCLUSIVE_LOCKS_REQUIRED(mu_);
   Admission Record(bool accepted) ABSL_EXCLUSIVE_LOCKS_REQUIRED(mu_);
   void Answer(OnTaken done, absl::StatusOr<Gradient> result) ABSL_EXCLUSIVE_LOCKS_REQUIRED(mu_);
@@ -111,6 +128,8 @@ class HostedAccumulator : public std::enable_shared_from_this<HostedAccumulator<
   ReplyCache<std::shared_ptr<Taking>> takings_ ABSL_GUARDED_BY(mu_);
   std::map<WaitId, std::shared_ptr<Taking>> waiting_ ABSL_GUARDED_BY(mu_);
   std::map<uint64_t, std::shared_ptr<Taking>> unacknowledged_ ABSL_GUARDED_BY(mu_);  // By lane.
+  std::function<void(Effect)> listener_ ABSL_GUARDED_BY(mu_);
+  uint64_t last_take_ ABSL_GUARDED_BY(mu_) = 0;
   WaitId last_wait_ ABSL_GUARDED_BY(mu_) = 0;
   Alarm alarm_ ABSL_GUARDED_BY(mu_);
   int64_t accepted_ ABSL_GUARDED_BY(mu_) = 0;

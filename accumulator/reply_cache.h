@@ -6,9 +6,11 @@
 #include <optional>
 #include <tuple>
 #include <utility>
+#include <vector>
 
 #include "absl/container/flat_hash_map.h"
 #include "absl/time/time.h"
+#include "base/members.h"
 #include "base/status.h"
 #include "base/text/text.h"
 
@@ -37,6 +39,7 @@ inline constexpr size_t kMaxLanes = size_t{1} << 18;
 template <typename Reply>
 class ReplyCache {
  public:
+  ReplyCache() = default;
   explicit ReplyCache(absl::Time now) : created_(now), next_sweep_(now + kReplyRetention) {}
 
   // The reply that this call has had, or null if it is yet to be decided. Fails for a call that a
@@ -86,7 +89,25 @@ class ReplyCache {
     return reply;
   }
 
+  // For a cache that was filled by another daemon's clock. Every reply is kept anew from `now`.
+  void Inherit(absl::Time now) {
+    created_ = now - kReplyRetention;
+    next_sweep_ = now + kReplyRetention;
+    for (auto& [lane, entry] : entries_) entry.expires = now + kReplyRetention;
+  }
+
+  // In no order.
+  std::vector<Reply> replies() const {
+    std::vector<Reply> all;
+    for (const auto& [lane, entry] : entries_) {
+      if (entry.reply) all.push_back(*entry.reply);
+    }
+    return all;
+  }
+
   size_t size() const { return entries_.size(); }
+
+  GP_MEMBERS(created, next_sweep, entries)
 
  private:
   struct Entry {
@@ -95,6 +116,7 @@ class ReplyCache {
     std::optional<Reply> reply;
     absl::Time expires;
     int64_t pins = 0;
+    GP_MEMBERS(sequence, attempt, reply, expires, pins)
   };
 
   Entry* EntryOf(const CallId& call) {
@@ -126,7 +148,7 @@ class ReplyCache {
     next_sweep_ = now + kReplyRetention / 4;
   }
 
-  const absl::Time created_;
+  absl::Time created_;
   absl::Time next_sweep_;
   absl::flat_hash_map<uint64_t, Entry> entries_;
 };

@@ -52,6 +52,8 @@ absl::StatusOr<std::vector<Answer>> Attempt::SendAndGather() {
     if (now >= progress_.next_check) {
       progress_.next_check = now + kCheckEvery;
       GP_RETURN_IF_ERROR(progress_.watcher.check());
+      if (const auto move = streams_.FindMove(now - last_heard); move.kind == kBroken)
+        return OnBroken(move);
     }
     const absl::Time give_up = std::max(progress_.deadline, last_heard) + kSilenceAfterDeadline;
     if (now >= give_up) return TimedOut();
@@ -64,10 +66,7 @@ absl::StatusOr<std::vector<Answer>> Attempt::SendAndGather() {
       PartInFlight& flying = in_flight_[index];
       if (flying.is_piped && flying.has_room) flying.sent = pipes.sent();
     }
-    if (event.kind == kBroken) {
-      if (IsCut(event.status)) retry_ = Retry::kWhenConnected;
-      return WithContext(event.status, progress_.peers[event.stream].name);
-    }
+    if (event.kind == kBroken) return OnBroken(event);
     if (event.kind != kMessage) continue;
     last_heard = MonotonicNow();
     GP_RETURN_IF_ERROR(OnFrame(event.stream, event.message, last_heard));
@@ -82,6 +81,11 @@ absl::StatusOr<std::vector<Answer>> Attempt::SendAndGather() {
         {std::move(flying.response), wire::PayloadReader(flying.body->Release(), size)});
   }
   return answers;
+}
+
+absl::Status Attempt::OnBroken(const wire::ClientStreams::Event& event) {
+  if (IsCut(event.status)) retry_ = Retry::kWhenConnected;
+  return WithContext(event.status, progress_.peers[event.stream].name);
 }
 
 bool Attempt::IsAnswered() const {

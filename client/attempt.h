@@ -60,6 +60,7 @@ class Attempt {
   };
 
   absl::StatusOr<std::vector<Answer>> SendAndGather();
+  absl::Status OnBroken(const wire::ClientStreams::Event& event);
   bool IsAnswered() const;
   void WriteWhatCanGo(absl::Time now);
   void WriteHeader(size_t index, absl::Time now);

@@ -7,6 +7,7 @@
 #include <cstdlib>
 #include <utility>
 
+#include "absl/strings/str_split.h"
 #include "base/random.h"
 #include "base/status.h"
 #include "base/text/text.h"
@@ -109,8 +110,13 @@ absl::Status Stop(Connection& connection, bool force, const CallOptions& options
 absl::StatusOr<Client> Connect(const std::string& address, const ClientOptions& options,
                                const CallOptions& call) {
   GP_RETURN_IF_ERROR(wire::CheckNotForked());
-  GP_ASSIGN_OR_RETURN(const wire::Address parsed,
-                      wire::Address::Parse(address.empty() ? DefaultAddress() : address));
+  std::vector<wire::Address> parsed;
+  const std::string list = address.empty() ? DefaultAddress() : address;
+  for (const std::string& one :
+       std::vector<std::string>(absl::StrSplit(list, ',', absl::SkipWhitespace()))) {
+    GP_ASSIGN_OR_RETURN(parsed.emplace_back(), wire::Address::Parse(one));
+  }
+  if (parsed.empty()) return wire::Address::Parse("").status();
   ClientOptions complete = options;
   if (complete.worker.empty()) complete.worker = UniqueWorkerName();
   if (!complete.on_warning) complete.on_warning = WarnOnStderr;

@@ -4,9 +4,12 @@
 #include <cstdlib>
 #include <utility>
 
+#include "absl/strings/str_join.h"
 #include "base/memory/buffer.h"
 #include "base/status.h"
+#include "base/text/text.h"
 #include "base/threads/clock.h"
+#include "client/attempt.h"
 #include "client/lane_pipes.h"
 #include "client/shared_memory.h"
 #include "wire/frames/codecs.h"
@@ -57,8 +60,10 @@ Request Hello() {
   return hello;
 }
 
-std::function<void()> MemoryTrimmer(const std::vector<Peer>& peers) {
-  return [peers] {
+Presence::OnBeat Housekeeping(const std::vector<Peer>& peers,
+                              std::shared_ptr<Directory> directory) {
+  return [peers, directory = std::move(directory)](const v1::PresenceResponse& heartbeat) {
+    if (directory) directory->Hear(heartbeat);
     TrimBufferPool();
     for (const Peer& peer : peers) {
       if (const auto pool = peer.memory ? peer.memory->pool() : nullptr) pool->Trim();
@@ -66,23 +71,57 @@ std::function<void()> MemoryTrimmer(const std::vector<Peer>& peers) {
   };
 }
 
+// Before the token is sent to any of them.
+void WarnOfPlainText(const std::vector<wire::Address>& addresses,
+                     const wire::Credentials& credentials, const ClientOptions& options) {
+  const auto remote = std::ranges::find_if_not(addresses, &wire::Address::IsLoopback);
+  if (remote == addresses.end() || credentials.uses_tls()) return;
+  if (credentials.secrets()->token.empty()) return;
+  options.on_warning(
+      absl::StrFormat("the token goes to %s in plain text, which anyone on the way can read; use "
+                      "TLS, with a CA file",
+                      remote->ToString()));
+}
+
+std::string ListOf(const std::vector<wire::Address>& addresses) {
+  return absl::StrJoin(addresses, ",",
+                       [](std::string* out, const wire::Address& one) { *out += one.ToString(); });
+}
+
+absl::StatusOr<wire::Address> AwaitFirstAnswer(const std::vector<wire::Address>& given,
+                                               Directory& directory, const CallOptions& call) {
+  if (given.size() == 1) return given.front();
+  const absl::Time deadline = MonotonicNow() + call.timeout.value();
+  do {
+    directory.Look(kCheckEvery);
+    if (const std::optional<wire::Address> first = directory.first_to_answer()) return *first;
+    if (call.interrupted && call.interrupted())
+      return absl::CancelledError("the call was interrupted");
+  } while (MonotonicNow() < deadline);
+  return Failure(absl::StatusCode::kUnavailable,
+                 "timed out after %s: cannot reach a server at any of %s",
+                 FormatSeconds(*call.timeout), ListOf(given));
+}
+
 }  // namespace
 
-absl::StatusOr<std::shared_ptr<Connection>> Connection::Open(const wire::Address& address,
-                                                             ClientOptions options,
-                                                             const CallOptions& call) {
+absl::StatusOr<std::shared_ptr<Connection>> Connection::Open(
+    const std::vector<wire::Address>& given, ClientOptions options, const CallOptions& call) {
   GP_RETURN_IF_ERROR(ReadVariable("GRADPOOL_TRANSPORT", ParseTransport, options.transport));
   GP_RETURN_IF_ERROR(ReadVariable("GRADPOOL_COMPRESSION", ParseCompression, options.compression));
   if (!options.compression) options.compression.emplace();
   GP_RETURN_IF_ERROR(wire::Validate(*options.compression));
   GP_ASSIGN_OR_RETURN(auto credentials, OpenCredentials(options));
+  WarnOfPlainText(given, *credentials, options);
+  auto directory = std::make_shared<Directory>(given, credentials);
+  GP_ASSIGN_OR_RETURN(const wire::Address address, AwaitFirstAnswer(given, *directory, call));
   // In a forked child the streams are the parent's, and closing them would end its leases.
   std::shared_ptr<Connection> connection(
-      new Connection(address, std::move(options), std::move(credentials)), [](Connection* closed) {
+      new Connection(given, address, std::move(options), std::move(credentials)),
+      [](Connection* closed) {
         if (wire::CheckNotForked().ok()) delete closed;
       });
-  connection->WarnOfPlainText({address});
-  GP_RETURN_IF_ERROR(connection->FindShards(call));
+  GP_RETURN_IF_ERROR(connection->FindShards(std::move(directory), call));
   if (connection->options().transport == Transport::kSharedMemory)
     GP_RETURN_IF_ERROR(connection->CheckSharesMemory());
   // A second call opens the pipes that the first was offered, so `transport` is true from the
@@ -92,16 +131,21 @@ absl::StatusOr<std::shared_ptr<Connection>> Connection::Open(const wire::Address
   return connection;
 }
 
-Connection::Connection(const wire::Address& address, ClientOptions options,
-                       std::shared_ptr<wire::Credentials> credentials)
-    : address_text_(address.ToString()),
+Connection::Connection(const std::vector<wire::Address>& given, const wire::Address& address,
+                       ClientOptions options, std::shared_ptr<wire::Credentials> credentials)
+    : address_text_(ListOf(given)),
       options_(std::move(options)),
       credentials_(std::move(credentials)),
       addresses_{address},
-      peers_{NewPeer(address, "the server at " + address_text_)} {}
+      peers_{NewPeer(wire::Dial(address, credentials_), "the server at " + address.ToString())} {}
 
-Peer Connection::NewPeer(const wire::Address& address, std::string name, Shard shard) const {
-  Peer peer = {wire::Dial(address, credentials_), std::move(name), shard};
+std::string Connection::AddressOf(int shard) const {
+  return (directory_ ? directory_->AddressOf(shard) : addresses_[shard]).ToString();
+}
+
+Peer Connection::NewPeer(std::shared_ptr<wire::Channel> channel, std::string name,
+                         Shard shard) const {
+  Peer peer = {std::move(channel), std::move(name), shard};
   if (options_.transport == Transport::kGrpc) return peer;
   const bool is_network = options_.transport == Transport::kNetwork;
   peer.pipes = std::make_shared<PipeHistory>(credentials_->uses_tls(), /*is_eager=*/is_network);
@@ -133,23 +177,14 @@ absl::Status Connection::CheckSharesMemory() {
   return absl::OkStatus();
 }
 
-void Connection::WarnOfPlainText(const std::vector<wire::Address>& addresses) const {
-  const auto remote = std::ranges::find_if_not(addresses, &wire::Address::IsLoopback);
-  if (remote == addresses.end() || credentials_->uses_tls()) return;
-  if (credentials_->secrets()->token.empty()) return;
-  options_.on_warning(
-      absl::StrFormat("the token goes to %s in plain text, which anyone on the way can read; use "
-                      "TLS, with a CA file",
-                      remote->ToString()));
-}
-
-absl::Status Connection::FindShards(const CallOptions& options) {
+absl::Status Connection::FindShards(std::shared_ptr<Directory> directory,
+                                    const CallOptions& options) {
   const absl::Time deadline = MonotonicNow() + options.timeout.value_or(options_.timeout);
   const Request hello = Hello();
   GP_ASSIGN_OR_RETURN(const Answer answer, Call(hello, options));
   const v1::DescribeServerResponse& given = answer.message.describe_server();
-  const int count = given.shards_size();
-  if (count < 2) return absl::OkStatus();
+  if (given.shards_size() < 2 && given.seats().empty()) return absl::OkStatus();
+  const int count = std::max(given.shards_size(), given.seats_size());
 
   std::vector<wire::Address> addresses;
   std::vector<Peer> peers;
@@ -157,19 +192,30 @@ absl::Status Connection::FindShards(const CallOptions& options) {
     // The address that was given is known to work from here.
     const bool was_given = peers.size() == given.shard();
     GP_ASSIGN_OR_RETURN(addresses.emplace_back(),
-                        wire::Address::Parse(was_given ? address_text_ : listed));
+                        wire::Address::Parse(was_given ? AddressOf(0) : listed));
     peers.push_back(
-        NewPeer(addresses.back(),
+        NewPeer(wire::Dial(addresses.back(), credentials_),
                 absl::StrFormat("shard %d at %s", peers.size(), addresses.back().ToString()),
                 {static_cast<int>(peers.size()), count}));
   }
-  if (addresses_.front().IsLoopback()) WarnOfPlainText(addresses);
+  if (!given.seats().empty()) {
+    directory_ = std::move(directory);
+    directory_->Hear(addresses_.front(), given);
+    for (int shard = 0; shard < count; ++shard) {
+      addresses.push_back(directory_->AddressOf(shard));
+      peers.push_back(NewPeer(directory_->ChannelTo(shard),
+                              absl::StrFormat("the primary of shard %d", shard), {shard, count}));
+    }
+  }
+  if (addresses_.front().IsLoopback()) WarnOfPlainText(addresses, *credentials_, options_);
   addresses_.swap(addresses);
   {
     MutexLock lock(mu_);
     peers_.swap(peers);
     idle_lanes_.clear();
   }
+  // They bring the address of each new standby.
+  if (directory_) StartHeartbeats();
   const bool needs_all =
       options_.require_all_shards || options_.transport == Transport::kSharedMemory;
   for (int shard = 0; needs_all && shard < count; ++shard) {
@@ -224,9 +270,10 @@ absl::StatusOr<std::vector<Answer>> Connection::Send(int to, std::vector<Request
             return interrupted ? absl::CancelledError("the call was interrupted") : CheckOpen();
           },
       .warn = [this](const std::string& text) { options_.on_warning(text); },
-      .connection_broke =
-          [this] {
+      .pause =
+          [this](absl::Duration pause) {
             if (const auto beating = presence()) beating->Hurry();
+            directory_ ? directory_->Look(pause) : wire::ClientStreams::Pause(pause);
           },
       .chunk_size = chunk_size_};
   absl::StatusOr<std::vector<Answer>> answers = lane->Call(std::move(requests), watcher, resume);
@@ -246,14 +293,16 @@ std::shared_ptr<Presence> Connection::presence() {
   return presence_;
 }
 
+void Connection::StartHeartbeats() {
+  MutexLock lock(mu_);
+  if (presence_ || closed_) return;
+  presence_ = std::make_shared<Presence>(
+      directory_ ? directory_->ChannelTo(0) : wire::Dial(addresses_.front(), credentials_),
+      options_.worker, Housekeeping(peers_, directory_));
+}
+
 std::shared_ptr<const void> Connection::Attend(const std::string& model) {
-  {
-    MutexLock lock(mu_);
-    if (!presence_ && !closed_) {
-      presence_ = std::make_shared<Presence>(wire::Dial(addresses_.front(), credentials_),
-                                             options_.worker, MemoryTrimmer(peers_));
-    }
-  }
+  StartHeartbeats();
   const auto beating = presence();
   return beating ? beating->Add(model) : nullptr;
 }

@@ -11,6 +11,7 @@
 
 #include "base/threads/mutex.h"
 #include "client/compressor.h"
+#include "client/directory.h"
 #include "client/lane.h"
 #include "client/presence.h"
 #include "client/steady_sum.h"
@@ -25,9 +26,9 @@ namespace gradpool::client {
 // Thread-safe.
 class Connection {
  public:
-  // Asks the server at `address` for the other shards. `options` has its worker and its on_warning
-  // set.
-  static absl::StatusOr<std::shared_ptr<Connection>> Open(const wire::Address& address,
+  // Asks whichever of the addresses answers first for the other daemons. `options` has its worker
+  // and its on_warning set.
+  static absl::StatusOr<std::shared_ptr<Connection>> Open(const std::vector<wire::Address>& given,
                                                           ClientOptions options,
                                                           const CallOptions& call);
 
@@ -46,7 +47,9 @@ class Connection {
   // As it was given.
   const std::string& address() const { return address_text_; }
   int num_shards() const { return static_cast<int>(addresses_.size()); }
-  std::string AddressOf(int shard) const { return addresses_[shard].ToString(); }
+  std::string AddressOf(int shard) const;
+  // Null unless the daemons share an etcd.
+  Directory* directory() const { return directory_.get(); }
   const ClientOptions& options() const { return options_; }
   const Compression& compression() const { return *options_.compression; }
   Transport transport();
@@ -54,13 +57,12 @@ class Connection {
  private:
   static constexpr int kAllShards = -1;
 
-  Connection(const wire::Address& address, ClientOptions options,
-             std::shared_ptr<wire::Credentials> credentials);
+  Connection(const std::vector<wire::Address>& given, const wire::Address& address,
+             ClientOptions options, std::shared_ptr<wire::Credentials> credentials);
 
-  // Before the token is sent to any of them.
-  void WarnOfPlainText(const std::vector<wire::Address>& addresses) const;
-  Peer NewPeer(const wire::Address& address, std::string name, Shard shard = {}) const;
-  absl::Status FindShards(const CallOptions& options);
+  Peer NewPeer(std::shared_ptr<wire::Channel> channel, std::string name, Shard shard = {}) const;
+  absl::Status FindShards(std::shared_ptr<Directory> directory, const CallOptions& options);
+  void StartHeartbeats();
   absl::Status CheckSharesMemory();
   std::vector<Peer> peers();
   absl::StatusOr<std::vector<Answer>> Send(int to, std::vector<Request> requests,
@@ -71,7 +73,8 @@ class Connection {
   const std::string address_text_;
   const ClientOptions options_;  // Its compression has a value.
   const std::shared_ptr<wire::Credentials> credentials_;
-  std::vector<wire::Address> addresses_;  // Constant once it is open.
+  std::vector<wire::Address> addresses_;  // Constant once it is open, as is the next.
+  std::shared_ptr<Directory> directory_;
   std::atomic<bool> closed_ = false;
   std::atomic<uint64_t> chunk_size_ = wire::kFirstChunkBytes;
 
@@ -81,7 +84,8 @@ class Connection {
   std::map<int, std::vector<std::unique_ptr<Lane>>> idle_lanes_ ABSL_GUARDED_BY(mu_);
   std::multimap<std::string, std::unique_ptr<Lane>> lanes_in_doubt_ ABSL_GUARDED_BY(mu_);
   std::vector<std::weak_ptr<Handle>> models_ ABSL_GUARDED_BY(mu_);
-  std::shared_ptr<Presence> presence_ ABSL_GUARDED_BY(mu_);  // From the first model on.
+  std::shared_ptr<Presence> presence_
+      ABSL_GUARDED_BY(mu_);  // From the first model on, or with an etcd.
 };
 
 class Splitter;

@@ -34,12 +34,21 @@ void AddShard(std::string address, const v1::DescribeServerResponse& shard, Serv
 absl::StatusOr<ServerInfo> DescribeServer(Connection& connection, const CallOptions& options) {
   Request request;
   request.message.mutable_describe_server();
-  GP_ASSIGN_OR_RETURN(const Answer answer, connection.Call(request, options));
+  GP_ASSIGN_OR_RETURN(Answer answer, connection.Call(request, options));
+  // A daemon that is no longer the primary describes itself too.
+  if (Directory* directory = connection.directory()) {
+    const std::string asked = connection.AddressOf(0);
+    directory->Hear({}, answer.message.describe_server());
+    if (connection.AddressOf(0) != asked) {
+      GP_ASSIGN_OR_RETURN(answer, connection.Call(request, options));
+    }
+  }
   const v1::DescribeServerResponse& first = answer.message.describe_server();
   ServerInfo info = {.version = first.version(),
                      .saves_checkpoints = first.saves_checkpoints(),
                      .failed_checkpoints = first.failed_checkpoints(),
-                     .warnings = {first.warnings().begin(), first.warnings().end()}};
+                     .warnings = {first.warnings().begin(), first.warnings().end()},
+                     .uses_etcd = !first.seats().empty()};
   if (first.has_last_checkpoint()) info.last_checkpoint = wire::Decode(first.last_checkpoint());
   AddShard(connection.AddressOf(0), first, info);
   for (const v1::AccumulatorInfo& accumulator : first.accumulators()) {
@@ -60,6 +69,10 @@ absl::StatusOr<ServerInfo> DescribeServer(Connection& connection, const CallOpti
       const auto model = std::ranges::lower_bound(info.models, share.name(), {}, &ModelInfo::name);
       if (model != info.models.end() && model->name == share.name()) AddShare(share, *model);
     }
+  }
+  for (int shard = 0; shard < std::min(first.seats_size(), connection.num_shards()); ++shard) {
+    info.shards[shard].address = first.seats(shard).primary();
+    info.shards[shard].standby = wire::DecodeStandby(first.seats(shard));
   }
   return info;
 }

@@ -9,8 +9,10 @@
 #include "base/text/text.h"
 #include "base/threads/clock.h"
 #include "client/attempt.h"
+#include "client/shared_memory.h"
 #include "wire/frames/limits.h"
 #include "wire/messages/any_request.h"
+#include "wire/network/channel.h"
 
 namespace gradpool::client {
 namespace {
@@ -73,8 +75,7 @@ class Patience {
       progress_.watcher.warn("still trying: " + why);
       next_warning_ = now + kWarnEvery;
     }
-    progress_.watcher.connection_broke();
-    wire::ClientStreams::Pause(std::min(backoff_, progress_.deadline - now));
+    progress_.watcher.pause(std::min(backoff_, progress_.deadline - now));
     backoff_ = std::clamp(2 * backoff_, kFirstBackoff, kCheckEvery);
     return absl::OkStatus();
   }
@@ -92,6 +93,14 @@ class Patience {
 Lane::Lane(std::vector<Peer> peers) : peers_(std::move(peers)), id_(RandomId()) {}
 
 Lane::~Lane() = default;
+
+void Lane::Reconnect() {
+  streams_.reset();
+  for (const Peer& peer : peers_) {
+    if (peer.memory) peer.memory->NoteMoves(peer.channel->moves());
+  }
+  streams_ = std::make_unique<LaneStreams>(peers_);
+}
 
 absl::StatusOr<std::vector<Answer>> Lane::Call(std::vector<Request> requests,
                                                const Watcher& watcher, bool resume) {
@@ -124,7 +133,8 @@ absl::StatusOr<std::vector<Answer>> Lane::Call(std::vector<Request> requests,
     for (Progress::Part& part : progress.parts) part.call->set_attempt(attempt_);
     ++attempt_;
     const absl::Time attempt_began = MonotonicNow();
-    if (!streams_) streams_ = std::make_unique<LaneStreams>(peers_);
+    if (!streams_ || streams_->FindMove({}).kind == wire::ClientStreams::Event::Kind::kBroken)
+      Reconnect();
     Attempt attempt(*streams_, progress);
     absl::StatusOr<std::vector<Answer>> answers = attempt.Run();
     in_doubt_ = !attempt.streams_are_sound() && (resume || progress.last_known_unanswered);

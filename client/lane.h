@@ -52,8 +52,8 @@ struct Watcher {
   absl::Duration timeout;
   std::function<absl::Status()> check;  // A failure ends the call. Asked ten times a second.
   std::function<void(const std::string&)> warn;
-  std::function<void()> connection_broke;
-  std::atomic<uint64_t>& chunk_size;  // What suits the link, as calls have found it.
+  std::function<void(absl::Duration)> pause;  // Before another attempt. It may end early.
+  std::atomic<uint64_t>& chunk_size;          // What suits the link, as calls have found it.
 };
 
 // An Exchange stream to one server, or to every shard of a cluster, with an identity that outlives
@@ -73,6 +73,8 @@ class Lane {
   bool is_in_doubt() const { return in_doubt_; }
 
  private:
+  void Reconnect();
+
   const std::vector<Peer> peers_;
   const uint64_t id_;
   uint64_t sequence_ = 0;

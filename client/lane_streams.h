@@ -24,6 +24,7 @@ class LaneStreams {
   bool is_writable(size_t stream) const { return streams_.is_writable(stream); }
   // It also moves what is in the pipes, and may then return early with no event.
   wire::ClientStreams::Event Next(absl::Duration timeout);
+  wire::ClientStreams::Event FindMove(absl::Duration silence) { return streams_.FindMove(silence); }
 
   // As LanePipes::Prepare.
   void PreparePipes(size_t stream, uint64_t payload_size, absl::Time deadline);

@@ -5,6 +5,7 @@
 #include <future>
 #include <utility>
 
+#include "base/status.h"
 #include "base/text/text.h"
 #include "base/threads/clock.h"
 #include "client/background.h"

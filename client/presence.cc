@@ -24,11 +24,10 @@ constexpr absl::Duration kPauseAfterRefusal = absl::Seconds(1);
 
 }  // namespace
 
-Presence::Presence(std::shared_ptr<wire::Channel> channel, std::string worker,
-                   std::function<void()> keep_house)
+Presence::Presence(std::shared_ptr<wire::Channel> channel, std::string worker, OnBeat on_beat)
     : channel_(std::move(channel)),
       worker_(std::move(worker)),
-      keep_house_(std::move(keep_house)),
+      on_beat_(std::move(on_beat)),
       thread_([this] { Run(); }) {}
 
 Presence::~Presence() {
@@ -91,13 +90,14 @@ void Presence::Run() {
     const absl::StatusOr<v1::PresenceResponse> response = Beat(*streams, models);
     if (!response.ok()) {
       streams.reset();
+      if (is_new) channel_->LookAgain();
       if (is_new && !IsStopping()) ClientStreams::Pause(kPause);
       MutexLock lock(mu_);
       due_ = MonotonicNow();
       if (absl::IsUnauthenticated(response.status())) due_ += kPauseAfterRefusal;
       continue;
     }
-    keep_house_();
+    on_beat_(*response);
     MutexLock lock(mu_);
     const absl::Duration interval = absl::Seconds(response->interval_seconds());
     due_ = std::min(due_, MonotonicNow() + std::max(interval, kShortestInterval));

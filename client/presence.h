@@ -27,9 +27,10 @@ namespace gradpool::client {
 // computation nor a large transfer holds up a heartbeat. Destruction ends the leases. Thread-safe.
 class Presence {
  public:
-  // Nothing else uses `channel`. `keep_house` runs on its thread after each heartbeat.
-  Presence(std::shared_ptr<wire::Channel> channel, std::string worker,
-           std::function<void()> keep_house);
+  using OnBeat = std::function<void(const v1::PresenceResponse&)>;
+
+  // Nothing else uses `channel`. `on_beat` runs on its thread after each heartbeat.
+  Presence(std::shared_ptr<wire::Channel> channel, std::string worker, OnBeat on_beat);
   ~Presence();
 
   // Waits a moment for the server to hear of it, so that a crash after the first push is noticed
@@ -48,7 +49,7 @@ class Presence {
 
   const std::shared_ptr<wire::Channel> channel_;
   const std::string worker_;
-  const std::function<void()> keep_house_;
+  const OnBeat on_beat_;
   Mutex mu_;
   CondVar changed_;
   std::map<std::string, std::weak_ptr<const void>> models_ ABSL_GUARDED_BY(mu_);

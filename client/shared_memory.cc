@@ -30,6 +30,14 @@ absl::Status SharedMemory::trouble() {
   return trouble_;
 }
 
+void SharedMemory::NoteMoves(uint64_t moves) {
+  MutexLock lock(mu_);
+  if (moves <= moves_) return;
+  moves_ = moves;
+  is_lost_ = true;
+  if (pool_) pool_->Break();
+}
+
 bool SharedMemory::WantsOffer() {
   MutexLock lock(mu_);
   return is_lost_ || MonotonicNow() >= next_try_;

@@ -21,6 +21,9 @@ class SharedMemory {
   // Why there is none.
   absl::Status trouble();
 
+  // As Channel::moves. The pool of a server that has been left may be frozen, and is given up.
+  void NoteMoves(uint64_t moves);
+
   // Whether a call that has found no pool should ask for an offer.
   bool WantsOffer();
   // The answer to such a call. The offer is null if it had none.
@@ -37,6 +40,7 @@ class SharedMemory {
   absl::Status trouble_ ABSL_GUARDED_BY(mu_) = absl::UnavailableError("it has not been reached");
   std::string last_socket_ ABSL_GUARDED_BY(mu_);
   absl::Time next_try_ ABSL_GUARDED_BY(mu_) = absl::InfinitePast();  // With that socket.
+  uint64_t moves_ ABSL_GUARDED_BY(mu_) = 0;
   bool is_lost_ ABSL_GUARDED_BY(mu_) = false;  // Since the last offer; it may have restarted.
   std::map<std::string, uint64_t> expected_bytes_ ABSL_GUARDED_BY(mu_);
 };

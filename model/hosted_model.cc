@@ -12,6 +12,26 @@ bool IsCall(const Input& input) {
                     input);
 }
 
+// Gives an observer the times of the daemon's clock.
+class ShiftedObserver final : public ModelObserver {
+ public:
+  ShiftedObserver(std::shared_ptr<ModelObserver> observer, absl::Duration ahead)
+      : observer_(std::move(observer)), ahead_(ahead) {}
+
+  void OnPush(const std::string& worker, int64_t local_step, bool accepted, absl::Time began,
+              absl::Time now) override {
+    observer_->OnPush(worker, local_step, accepted, began - ahead_, now - ahead_);
+  }
+  void OnStep(int64_t step, int64_t count, absl::Time began, absl::Time first_gradient,
+              absl::Time now) override {
+    observer_->OnStep(step, count, began - ahead_, first_gradient - ahead_, now - ahead_);
+  }
+
+ private:
+  const std::shared_ptr<ModelObserver> observer_;
+  const absl::Duration ahead_;
+};
+
 }  // namespace
 
 std::shared_ptr<HostedModel> HostedModel::Create(const ModelSpec& spec, NamedTensors pieces,
@@ -19,7 +39,8 @@ std::shared_ptr<HostedModel> HostedModel::Create(const ModelSpec& spec, NamedTen
                                                  Ties ties) {
   auto engine = std::make_shared<Engine>(spec, std::move(pieces), ties.sharding, identity, runtime);
   Job job(engine->spec(), identity, ties.max_workers, runtime.clock.Now());
-  return Start(std::move(engine), std::move(job), runtime.clock, std::move(ties));
+  return Start(std::move(engine), {std::move(job), nullptr}, identity, runtime.clock, {},
+               std::move(ties));
 }
 
 absl::StatusOr<std::shared_ptr<HostedModel>> HostedModel::Restore(SavedModel saved,
@@ -29,21 +50,41 @@ absl::StatusOr<std::shared_ptr<HostedModel>> HostedModel::Restore(SavedModel sav
   GP_ASSIGN_OR_RETURN(auto engine, Engine::Restore(saved, ties.sharding, identity, runtime));
   Job job(engine->spec(), identity, ties.max_workers, runtime.clock.Now());
   job.Restore(std::move(saved.job), saved.step);
-  return Start(std::move(engine), std::move(job), runtime.clock, std::move(ties));
+  return Start(std::move(engine), {std::move(job), nullptr}, identity, runtime.clock, {},
+               std::move(ties));
 }
 
-HostedModel::HostedModel(std::shared_ptr<Engine> engine, Job job, Clock& clock, Ties ties)
-    : engine_(std::move(engine)),
-      identity_(job.incarnation),
-      clock_(clock),
-      ties_(std::move(ties)),
-      coordinator_(std::move(job), ties_.observer),
-      alarm_(clock) {}
+std::shared_ptr<HostedModel> HostedModel::TakeOver(std::shared_ptr<Engine> engine,
+                                                   std::optional<Coordinator> coordinator,
+                                                   uint64_t identity, Clock& clock, Ties ties) {
+  if (!coordinator)
+    coordinator.emplace(Job(engine->spec(), identity, ties.max_workers, clock.Now()), nullptr);
+  const absl::Duration ahead = coordinator->job.now - clock.Now();
+  if (ties.observer) ties.observer = std::make_shared<ShiftedObserver>(ties.observer, ahead);
+  auto model =
+      Start(std::move(engine), *std::move(coordinator), identity, clock, ahead, std::move(ties));
+  model->Tell(input::TakeOver());
+  return model;
+}
 
-std::shared_ptr<HostedModel> HostedModel::Start(std::shared_ptr<Engine> engine, Job job,
-                                                Clock& clock, Ties ties) {
-  std::shared_ptr<HostedModel> model(
-      new HostedModel(std::move(engine), std::move(job), clock, std::move(ties)));
+HostedModel::HostedModel(std::shared_ptr<Engine> engine, Coordinator coordinator, uint64_t identity,
+                         Clock& clock, absl::Duration ahead, Ties ties)
+    : engine_(std::move(engine)),
+      identity_(identity),
+      clock_(clock),
+      ahead_(ahead),
+      ties_(std::move(ties)),
+      coordinator_(std::move(coordinator)),
+      alarm_(clock) {
+  coordinator_.set_observer(ties_.observer);
+  coordinator_.job.copies_pushes = ties_.defer != nullptr;
+}
+
+std::shared_ptr<HostedModel> HostedModel::Start(std::shared_ptr<Engine> engine,
+                                                Coordinator coordinator, uint64_t identity,
+                                                Clock& clock, absl::Duration ahead, Ties ties) {
+  std::shared_ptr<HostedModel> model(new HostedModel(std::move(engine), std::move(coordinator),
+                                                     identity, clock, ahead, std::move(ties)));
   MutexLock lock(model->mu_);
   model->alarm_.OnRing([weak = std::weak_ptr(model)] {
     if (const auto self = weak.lock()) self->Tell(input::Wake());
@@ -59,12 +100,13 @@ WaitId HostedModel::Append(Record record, OpenCall call) {
   absl::InlinedVector<OpenCall, 4> ended;  // For each of the answers.
   std::vector<std::string> warnings;
   WaitId wait = 0;
+  const std::shared_ptr<Part> no_part;
   {
     StrandLock lock(mu_, engine_->strand());
     const bool is_new = record.number == 0;
     GP_CHECK(is_new || record.number == last_record_ + 1);
     record.number = ++last_record_;
-    if (is_new) record.time = clock_.Now();
+    if (is_new) record.time = Now();
     if (is_new && call.part) record.found = call.part->found;
     if (IsCall(record.input)) calls_[record.number] = std::move(call);
 
@@ -80,9 +122,11 @@ WaitId HostedModel::Append(Record record, OpenCall call) {
             if (serve) serve(std::move(share));
           };
     }
+    std::vector<std::shared_ptr<Part>> deferred;
     for (const Order& order : record.orders) {
       const auto open = calls_.find(order.record);
-      engine_->Apply(order, open == calls_.end() ? nullptr : open->second.part.get());
+      const std::shared_ptr<Part>& part = open == calls_.end() ? no_part : open->second.part;
+      ties_.defer ? deferred.push_back(part) : engine_->Apply(order, part.get());
     }
     for (const Coordinator::Answer& answer : answers)
       ended.push_back(std::move(calls_.extract(answer.record).mapped()));
@@ -90,7 +134,8 @@ WaitId HostedModel::Append(Record record, OpenCall call) {
     if (calls_.contains(record.number)) wait = record.number;
     warnings = coordinator_.job.health.TakeWarnings();
     if (std::holds_alternative<input::Wake>(record.input)) alarm_.Clear();
-    if (is_new) alarm_.NoLaterThan(coordinator_.job.wake_at);
+    if (is_new) alarm_.NoLaterThan(coordinator_.job.wake_at - ahead_);
+    if (ties_.defer) ties_.defer(engine_, std::move(record), std::move(deferred));
   }
   growth.Release();
   for (size_t i = 0; i < answers.size(); ++i) {
@@ -112,7 +157,7 @@ void HostedModel::Replay(Record record, std::shared_ptr<Part> part) {
 
 void HostedModel::Abandon(const absl::Status& reason) {
   Tell(input::Close{reason, /*is_for_good=*/true});
-  engine_->Abandon(reason);
+  if (!ties_.defer) engine_->Abandon(reason);
 }
 
 bool HostedModel::Freeze(Engine::OnFrozen done) {
@@ -134,16 +179,23 @@ bool HostedModel::Freeze(Engine::OnFrozen done) {
   return !*is_gone;
 }
 
+Coordinator HostedModel::CopyCoordinator() const {
+  MutexLock lock(mu_);
+  Coordinator copy = coordinator_;
+  copy.set_observer(nullptr);
+  return copy;
+}
+
 std::string HostedModel::Explain(WaitId wait) const {
   MutexLock lock(mu_);
-  return coordinator_.Explain(wait, clock_.Now());
+  return coordinator_.Explain(wait, Now());
 }
 
 ModelInfo HostedModel::Info() const {
   ModelInfo info;
   if (ties_.sharding.shard.index == 0) {
     MutexLock lock(mu_);
-    info = coordinator_.job.Describe(clock_.Now());
+    info = coordinator_.job.Describe(Now());
     info.num_waiting = coordinator_.num_waiting();
   }
   Share::Usage usage = engine_->usage();

@@ -5,8 +5,10 @@
 #include <cstdint>
 #include <functional>
 #include <memory>
+#include <optional>
 #include <string>
 #include <utility>
+#include <vector>
 
 #include "absl/container/flat_hash_map.h"
 #include "base/runtime.h"
@@ -32,6 +34,9 @@ class HostedModel {
     std::function<void(const std::string&)> on_warning;
     std::shared_ptr<ModelObserver> observer;
     int64_t max_workers = INT64_MAX;
+    // For a daemon that may have a standby. It is given each record, with a part or null for each
+    // order, and sees to the engine itself: the model then only decides. It runs under the mutex.
+    std::function<void(std::shared_ptr<Engine>, Record, std::vector<std::shared_ptr<Part>>)> defer;
   };
 
   // The spec is valid, and `pieces` have passed Engine::CheckPieces. `identity` is its first
@@ -41,6 +46,11 @@ class HostedModel {
   // Reads the tables, and so may take long. Call Reopen when workers can reach it.
   static absl::StatusOr<std::shared_ptr<HostedModel>> Restore(SavedModel saved, uint64_t identity,
                                                               const Runtime& runtime, Ties ties);
+  // Goes on after a failover, from what was confirmed. Only shard 0 has a coordinator. The model's
+  // time goes on from its last record, whatever this daemon's clock says.
+  static std::shared_ptr<HostedModel> TakeOver(std::shared_ptr<Engine> engine,
+                                               std::optional<Coordinator> coordinator,
+                                               uint64_t identity, Clock& clock, Ties ties);
 
   // Appends a call to the log. `part` is this shard's, with the findings of all, and is null if the
   // call has no tensors. Returns what Cancel and Explain take, or 0 if the call did not wait.
@@ -86,6 +96,9 @@ class HostedModel {
 
   uint64_t identity() const { return identity_; }
   Engine& engine() const { return *engine_; }
+  const std::shared_ptr<Engine>& shared_engine() const { return engine_; }
+  // With no observer.
+  Coordinator CopyCoordinator() const;
   // Returns a copy of what `look(const Job&)` returns, or of a member of Job.
   template <typename Look>
   auto Inspect(Look look) const {
@@ -104,15 +117,19 @@ class HostedModel {
     std::function<void(Coordinator::Answer&)> done;
   };
 
-  HostedModel(std::shared_ptr<Engine> engine, Job job, Clock& clock, Ties ties);
-  static std::shared_ptr<HostedModel> Start(std::shared_ptr<Engine> engine, Job job, Clock& clock,
+  HostedModel(std::shared_ptr<Engine> engine, Coordinator coordinator, uint64_t identity,
+              Clock& clock, absl::Duration ahead, Ties ties);
+  static std::shared_ptr<HostedModel> Start(std::shared_ptr<Engine> engine, Coordinator coordinator,
+                                            uint64_t identity, Clock& clock, absl::Duration ahead,
                                             Ties ties);
+  absl::Time Now() const { return clock_.Now() + ahead_; }
   // A record with no number is new, and is given one, the time, and its part's findings.
   WaitId Append(Record record, OpenCall call);
 
   const std::shared_ptr<Engine> engine_;
   const uint64_t identity_;
   Clock& clock_;
+  const absl::Duration ahead_;  // The model's time, less the clock's.
   const Ties ties_;
 
   mutable Mutex mu_;  // Before the engine's.

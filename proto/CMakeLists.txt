@@ -10,6 +10,6 @@ gradpool_proto(service_proto
 target_link_libraries(gradpool_service_proto PUBLIC gradpool::tensor_proto)
 gradpool_optimize_lightly(gradpool_service_proto)
 
-gradpool_proto(cluster_proto gradpool/v1/cluster.proto)
+gradpool_proto(cluster_proto gradpool/v1/cluster.proto gradpool/v1/etcd.proto)
 target_link_libraries(gradpool_cluster_proto PUBLIC gradpool::service_proto)
 gradpool_optimize_lightly(gradpool_cluster_proto)

@@ -4,6 +4,7 @@
 # shellcheck source=scripts/sources.sh
 source scripts/sources.sh
 
-# Only shards speak cluster.proto, and those of a cluster are of one version.
+# Only daemons speak these two.
 "$TOOLS/bin/buf" build --exclude-source-info --exclude-path proto/gradpool/v1/cluster.proto \
+  --exclude-path proto/gradpool/v1/etcd.proto \
   --output proto/frozen.binpb

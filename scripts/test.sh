@@ -14,7 +14,7 @@ case ${1:-} in
     ;;
 esac
 
-install_packages "${BUILD_PACKAGES[@]}" dataset-fashion-mnist wordnet-base curl fish zsh
+install_packages "${BUILD_PACKAGES[@]}" dataset-fashion-mnist wordnet-base curl etcd-client etcd-server fish zsh
 # shellcheck source=scripts/python.sh
 source scripts/python.sh
 install_python_environment

@@ -24,9 +24,15 @@ class Follower;
 class Leader;
 }  // namespace gradpool::cluster
 
+namespace gradpool::failover {
+class Member;
+}
+
 namespace gradpool::server {
 
 class Checkpointer;
+class FixedPeers;
+class GrpcCourier;
 class Peers;
 class Segments;
 class Timeline;
@@ -36,19 +42,24 @@ class Timeline;
 struct Daemon {
   // For a model that is about to be created or restored.
   HostedModel::Ties TiesOf(const std::string& name, uint64_t identity) const;
+  // For what has just been created, and is about to be put in the registry.
+  Hosted Created(const std::string& name, const CallId& call, Hosted created) const;
 
   const ServerOptions options;
   const Runtime runtime;
   // Because a client asked for it, so that waiting calls are not to expect the server back. The
   // callback hears how the last checkpoint went, while calls can still be answered.
   const std::function<void(std::function<void(const absl::Status&)>)> request_stop;
-  const Shard shard = {options.shard, std::max<int>(1, options.shards.size())};
+  const Shard shard = {options.shard, std::max<int>(options.shard_count, options.shards.size())};
 
   Registry registry{runtime.clock, options.max_objects};
   const std::shared_ptr<Deposits> deposits = std::make_shared<Deposits>(runtime.clock);
   Tickets tickets;
   Poller* poller = nullptr;
-  Peers* peers = nullptr;
+  Peers* peers = nullptr;  // The same as one of the next two.
+  FixedPeers* fixed_peers = nullptr;
+  failover::Member* member = nullptr;  // With --etcd, as is the courier.
+  GrpcCourier* courier = nullptr;
   Segments* segments = nullptr;        // Null if it shares no memory.
   const Timeline* timeline = nullptr;  // Null if it writes none.
 
@@ -66,6 +77,7 @@ struct Daemon {
   std::atomic<int64_t> waiting_readers = 0;
   // Whether a call since the last checkpoint may have changed what is stored.
   std::atomic<bool> touched = false;
+  std::atomic<int64_t> newest_checkpoint = 0;  // In its own folder, if it has a member.
 };
 
 inline absl::Status ShuttingDown() { return absl::UnavailableError("the server is shutting down"); }

@@ -4,14 +4,54 @@
 #include <set>
 #include <string>
 
+#include "absl/strings/match.h"
 #include "base/status.h"
+#include "base/text/text.h"
+#include "server/network/etcd.h"
 #include "spec/placement.h"
+#include "spec/validation.h"
 #include "wire/network/address.h"
 
 namespace gradpool::server {
 namespace {
 
+absl::Status ValidateEtcd(const ServerOptions& options) {
+  if (!options.shards.empty())
+    return InvalidArgument(
+        "with --etcd the shards find each other; give --shard-count, not --shards");
+  if (options.cluster.empty())
+    return InvalidArgument("--etcd needs --cluster, a name that this job's daemons share");
+  GP_RETURN_IF_ERROR(ValidateName(options.cluster, "--cluster"));
+  if (absl::StrContains(options.cluster, '/'))
+    return InvalidArgument("--cluster is %s, and must have no slash", Quote(options.cluster));
+  if (options.shard_count > kMaxShards || options.shard < 0 ||
+      options.shard >= options.shard_count) {
+    return InvalidArgument("--shard is %d and --shard-count is %d; shards count from 0, up to %d",
+                           options.shard, options.shard_count, kMaxShards);
+  }
+  for (const std::string& listed : options.etcd) {
+    const absl::StatusOr<wire::Address> address = ParseEtcdAddress(listed);
+    GP_RETURN_IF_ERROR(WithContext(address.status(), "--etcd"));
+    if (!options.etcd_ca.empty()) continue;
+    if (absl::StartsWith(listed, "https://"))
+      return InvalidArgument("--etcd lists %s, which needs --etcd-ca", Quote(listed));
+    if (options.etcd_user.empty() || options.insecure || address->IsLoopback()) continue;
+    return InvalidArgument(
+        "--etcd lists %s, to which the password would go in plain text; give --etcd-ca, or pass "
+        "--insecure",
+        address->ToString());
+  }
+  if (options.advertise.empty()) return absl::OkStatus();
+  const absl::StatusOr<wire::Address> advertised = wire::Address::Parse(options.advertise);
+  if (!advertised.ok() || advertised->port != 0)
+    return WithContext(advertised.status(), "--advertise");
+  return InvalidArgument(
+      "--advertise needs the real port; leave it out to have the one that is bound");
+}
+
 absl::Status ValidateShards(const ServerOptions& options) {
+  if (!options.etcd.empty()) return ValidateEtcd(options);
+  if (options.shard_count != 1) return InvalidArgument("--shard-count needs --etcd");
   const int count = static_cast<int>(options.shards.size());
   if (count > kMaxShards)
     return InvalidArgument("--shards lists %d, and the most is %d", count, kMaxShards);
@@ -32,6 +72,7 @@ absl::Status ValidateShards(const ServerOptions& options) {
 }
 
 absl::Status ValidateSecurity(const ServerOptions& options, const wire::Address& address) {
+  const std::string etcd = options.etcd.empty() ? "" : options.etcd.front();
   const struct {
     const std::string& given;
     const std::string& needed;
@@ -41,6 +82,15 @@ absl::Status ValidateSecurity(const ServerOptions& options, const wire::Address&
       {options.tls_key, options.tls_cert, "--tls-key needs --tls-cert"},
       {options.tls_client_ca, options.tls_cert, "--tls-client-ca needs --tls-cert and --tls-key"},
       {options.tls_ca, options.tls_cert, "--tls-ca needs --tls-cert and --tls-key"},
+      {options.cluster, etcd, "--cluster needs --etcd"},
+      {options.advertise, etcd, "--advertise needs --etcd"},
+      {options.etcd_ca, etcd, "--etcd-ca needs --etcd"},
+      {options.etcd_user, etcd, "--etcd-user needs --etcd"},
+      {options.etcd_cert, options.etcd_key, "--etcd-cert needs --etcd-key"},
+      {options.etcd_key, options.etcd_cert, "--etcd-key needs --etcd-cert"},
+      {options.etcd_cert, options.etcd_ca, "--etcd-cert needs --etcd-ca"},
+      {options.etcd_user, options.etcd_password_file, "--etcd-user needs --etcd-password-file"},
+      {options.etcd_password_file, options.etcd_user, "--etcd-password-file needs --etcd-user"},
       {options.read_token_file, options.token_file,
        "--read-token-file needs --token-file, or a reader could write by sending no token"},
   };

@@ -1,5 +1,6 @@
 #include "server/registry.h"
 
+#include "base/overloaded.h"
 #include "base/retry.h"
 #include "base/text/text.h"
 #include "spec/validation.h"
@@ -22,6 +23,13 @@ const char* KindOf(const Hosted& hosted) {
   return kKinds[hosted.index()];
 }
 
+uint64_t IdentityOf(const Hosted& hosted) {
+  return std::visit(
+      Overloaded{[](const std::shared_ptr<HostedModel>& it) { return it->identity(); },
+                 [](const auto& accumulator) { return accumulator->incarnation(); }},
+      hosted);
+}
+
 absl::StatusOr<std::shared_ptr<HostedModel>> AsModel(const Hosted& hosted) {
   if (const auto* model = std::get_if<std::shared_ptr<HostedModel>>(&hosted)) return *model;
   return InvalidArgument("this name belongs to %s, not to a model", KindOf(hosted));
@@ -29,7 +37,7 @@ absl::StatusOr<std::shared_ptr<HostedModel>> AsModel(const Hosted& hosted) {
 
 absl::Status Registry::status() const {
   MutexLock lock(mu_);
-  return closed_;
+  return StatusLocked();
 }
 
 absl::Status Registry::NotFound() const {
@@ -40,7 +48,7 @@ absl::Status Registry::NotFound() const {
 
 absl::StatusOr<Hosted> Registry::Find(const std::string& name) const {
   MutexLock lock(mu_);
-  GP_RETURN_IF_ERROR(closed_);
+  GP_RETURN_IF_ERROR(StatusLocked());
   const auto found = entries_.find(name);
   if (found == entries_.end()) return NotFound();
   return found->second.hosted;
@@ -65,7 +73,7 @@ absl::StatusOr<std::optional<Registry::Opened>> Registry::Open(
   MutexLock one_at_a_time(creating_);
   {
     MutexLock lock(mu_);
-    GP_RETURN_IF_ERROR(closed_);
+    GP_RETURN_IF_ERROR(StatusLocked());
     if (const auto found = entries_.find(name); found != entries_.end()) {
       const CallId& creator = found->second.creator;
       return Opened{found->second.hosted, call.lane != 0 && creator.lane == call.lane &&
@@ -85,15 +93,17 @@ absl::StatusOr<std::optional<Registry::Opened>> Registry::Open(
   return Opened{*hosted, /*created=*/true};
 }
 
-absl::Status Registry::Delete(const std::string& name, const CallId& call) {
+absl::Status Registry::Delete(const std::string& name, const CallId& call,
+                              absl::FunctionRef<void(const Hosted&)> announce) {
   decltype(entries_)::node_type deleted;
   absl::Status status;
   {
     MutexLock lock(mu_);
-    GP_RETURN_IF_ERROR(closed_);
+    GP_RETURN_IF_ERROR(StatusLocked());
     status = deletions_.Once(call, clock_.Now(), [&] {
       mu_.AssertHeld();
       deleted = entries_.extract(name);
+      if (deleted) announce(deleted.mapped().hosted);
       return deleted ? absl::OkStatus() : NotFound();
     });
   }
@@ -106,19 +116,20 @@ void Registry::DeleteModel(const std::string& name, uint64_t identity) {
   if (model.ok() && (*model)->identity() == identity) Delete(name, {}).IgnoreError();
 }
 
-void Registry::Replace(const std::string& name, const Hosted& hosted,
-                       absl::FunctionRef<void()> announce) {
+absl::Status Registry::Replace(const std::string& name, const Hosted& hosted,
+                               absl::FunctionRef<absl::Status()> announce) {
   std::visit([](const auto& object) { object->Reopen(); }, hosted);
   decltype(entries_)::node_type replaced;
   {
     MutexLock no_creation(creating_);
-    announce();
+    GP_RETURN_IF_ERROR(announce());
     MutexLock lock(mu_);
     replaced = entries_.extract(name);
     entries_.emplace(name, Entry{hosted});
   }
   if (replaced)
     Abandon(replaced.mapped().hosted, Retryable(absl::UnavailableError("it is being restored")));
+  return absl::OkStatus();
 }
 
 void Registry::Refuse(const absl::Status& reason) {
@@ -137,12 +148,36 @@ void Registry::Close(const absl::Status& reason) {
   }
 }
 
-void Registry::Clear(const absl::Status& reason) {
+void Registry::Clear(const absl::Status& reason) { Drop(&Registry::closed_, reason); }
+void Registry::Pause(const absl::Status& reason) { Drop(&Registry::paused_, reason); }
+
+bool Registry::is_paused() const {
+  MutexLock lock(mu_);
+  return !paused_.ok();
+}
+
+void Registry::Resume(Entries entries, ReplyCache<absl::Status> deletions) {
+  MutexLock no_closing(creating_);
+  const absl::Status closed = [this] {
+    MutexLock lock(mu_);
+    return closed_;
+  }();
+  // No call waits on them yet, so this runs no callback.
+  for (const auto& [name, entry] : entries) {
+    if (!closed.ok()) std::visit([&](const auto& object) { object->Close(closed); }, entry.hosted);
+  }
+  MutexLock lock(mu_);
+  entries_ = std::move(entries);
+  deletions_ = std::move(deletions);
+  paused_ = absl::OkStatus();
+}
+
+void Registry::Drop(absl::Status Registry::* why, const absl::Status& reason) {
   decltype(entries_) dropped;
   {
     MutexLock no_creation(creating_);
     MutexLock lock(mu_);
-    closed_ = reason;
+    this->*why = reason;
     dropped.swap(entries_);
   }
   for (const auto& [name, entry] : dropped) Abandon(entry.hosted, reason);

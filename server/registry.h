@@ -19,6 +19,8 @@ using Objects = std::map<std::string, Hosted>;  // By name.
 
 // "a sparse accumulator".
 const char* KindOf(const Hosted& hosted);
+// What the other daemons know it by: its first incarnation.
+uint64_t IdentityOf(const Hosted& hosted);
 // InvalidArgument if it is an accumulator.
 absl::StatusOr<std::shared_ptr<HostedModel>> AsModel(const Hosted& hosted);
 
@@ -29,6 +31,12 @@ class Registry {
     Hosted hosted;
     bool created;  // By this call, or by an earlier attempt of it.
   };
+
+  struct Entry {
+    Hosted hosted;
+    CallId creator;
+  };
+  using Entries = std::map<std::string, Entry>;  // By name.
 
   Registry(Clock& clock, int64_t max_objects)
       : clock_(clock), max_objects_(max_objects), deletions_(clock.Now()) {}
@@ -48,13 +56,17 @@ class Registry {
       const std::string& name, const CallId& call,
       absl::FunctionRef<absl::StatusOr<std::optional<Hosted>>()> create);
 
-  absl::Status Delete(const std::string& name, const CallId& call);
+  // `announce` runs under the lock, if this call is what deletes it.
+  absl::Status Delete(
+      const std::string& name, const CallId& call,
+      absl::FunctionRef<void(const Hosted&)> announce = [](const Hosted&) {});
   // Does nothing if the name is not, or no longer, that of the model with this identity.
   void DeleteModel(const std::string& name, uint64_t identity);
 
   // Puts what has been restored in the place of whatever has the name, whose waiting calls then try
-  // again. `announce` runs first, with no creation between the two.
-  void Replace(const std::string& name, const Hosted& hosted, absl::FunctionRef<void()> announce);
+  // again. `announce` runs first, with no creation or pause between the two, and may fail it.
+  absl::Status Replace(const std::string& name, const Hosted& hosted,
+                       absl::FunctionRef<absl::Status()> announce);
 
   // Fails later calls with `reason`, unless it is closed already. A strand's task may call this.
   void Refuse(const absl::Status& reason);
@@ -65,21 +77,26 @@ class Registry {
   // Takes calls again, for these: after Clear any, and after Close those that it holds.
   void Reopen(const Objects& objects);
 
- private:
-  struct Entry {
-    Hosted hosted;
-    CallId creator;
-  };
+  // For a failover, and apart from Close and Reopen. Pause is as Clear, and only Resume undoes it.
+  void Pause(const absl::Status& reason);
+  bool is_paused() const;
+  void Resume(Entries entries, ReplyCache<absl::Status> deletions);
 
+ private:
+  absl::Status StatusLocked() const ABSL_EXCLUSIVE_LOCKS_REQUIRED(mu_) {
+    return closed_.ok() ? paused_ : closed_;
+  }
+  void Drop(absl::Status Registry::* why, const absl::Status& reason);
   absl::Status NotFound() const ABSL_EXCLUSIVE_LOCKS_REQUIRED(mu_);
 
   Clock& clock_;
   const int64_t max_objects_;
   Mutex creating_;  // Before mu_.
   mutable Mutex mu_;
-  std::map<std::string, Entry> entries_ ABSL_GUARDED_BY(mu_);
+  Entries entries_ ABSL_GUARDED_BY(mu_);
   ReplyCache<absl::Status> deletions_ ABSL_GUARDED_BY(mu_);
   absl::Status closed_ ABSL_GUARDED_BY(mu_);
+  absl::Status paused_ ABSL_GUARDED_BY(mu_);
 };
 
 }  // namespace gradpool::server

@@ -8,17 +8,19 @@
 #include <vector>
 
 #include "base/memory/buffer.h"
+#include "base/memory/out_of_memory.h"
 #include "base/system/machine.h"
 #include "base/text/log.h"
 #include "base/threads/event.h"
 #include "base/threads/system_clock.h"
 #include "base/threads/thread_pool.h"
 #include "server/cluster/follower.h"
+#include "server/membership.h"
 #include "server/monitoring/description.h"
 #include "server/monitoring/metrics.h"
 #include "server/monitoring/timeline.h"
+#include "server/network/fixed_peers.h"
 #include "server/network/listener.h"
-#include "server/network/peers.h"
 #include "server/network/poller.h"
 #include "server/options.h"
 #include "server/saving/checkpointer.h"
@@ -33,6 +35,9 @@ constexpr double kShareOfMemory = 0.8;
 constexpr int kMostNetworkThreads = 16;
 constexpr absl::Duration kLongestClose = absl::Seconds(3);
 constexpr absl::Duration kHousekeepingEvery = absl::Seconds(11);
+constexpr absl::Duration kLookAtSeatEvery = absl::Milliseconds(50);
+// Or a standby that has too little memory would have its primary send one image after the other.
+constexpr absl::Duration kRestAfterFailure = absl::Seconds(5);
 
 // The way from a running server to one that is gone.
 struct Shutdown {
@@ -69,12 +74,15 @@ struct Shutdown {
 // The running parts. The order of the members is the order in which they need each other.
 struct Parts {
   Parts(const ServerOptions& options, const std::shared_ptr<Shutdown>& shutdown)
-      : budget(std::make_shared<MemoryBudget>(
+      : shutdown(shutdown),
+        budget(std::make_shared<MemoryBudget>(
             options.max_memory.value_or(UsableMemory() * kShareOfMemory))),
         pool(std::make_unique<ThreadPool>(std::max(2, UsableCores()))),
         daemon{options,
                {clock, *pool, *budget,
                 [this](uint64_t model) {
+                  // The other daemon of the shard has the model whole.
+                  if (membership) return daemon.member->End(OutOfMemory());
                   checkpointer ? checkpointer->OnBroken(model)
                                : daemon.follower->ReportBroken(model);
                 }},
@@ -91,6 +99,7 @@ struct Parts {
     // Whoever sees the listener gone may start a successor, which needs the port of the metrics.
     metrics.reset();
     if (peers) peers->Stop();
+    if (membership) membership->Close();
     if (listener) listener->Stop();
     segments.reset();
     poller.reset();
@@ -98,31 +107,38 @@ struct Parts {
     pool.reset();
   }
 
-  absl::Status Start(const wire::Address& address, std::function<void()> give_up) {
+  // Sets the port of `address` to the one that it has bound.
+  absl::Status Start(wire::Address& address) {
     GP_ASSIGN_OR_RETURN(gate, server::Gate::Open(daemon.options));
     // Only shard 0 decides on pushes and steps.
     if (!daemon.options.timeline.empty() && daemon.shard.index == 0) {
       GP_ASSIGN_OR_RETURN(timeline, server::Timeline::Start(daemon.options.timeline));
       daemon.timeline = timeline.get();
     }
-    peers = std::make_unique<server::Peers>(
-        daemon.options, gate->credentials(),
-        server::Peers::Listeners{[this](int shard, const v1::Note& note) {
-                                   checkpointer ? checkpointer->OnNote(shard, note)
-                                                : chores->OnNote(note);
-                                 },
-                                 [this](int shard) {
-                                   checkpointer ? checkpointer->OnRestart(shard)
-                                                : chores->OnRestart();
-                                 }});
-    daemon.peers = peers.get();
+    std::unique_ptr<server::Acceptor> acceptor;
+    const auto bind = [&] {
+      GP_ASSIGN_OR_RETURN(acceptor, server::Acceptor::Listen(address));
+      address.port = acceptor->port();
+      return absl::OkStatus();
+    };
+    if (daemon.options.etcd.empty()) {
+      FixPeers();
+    } else {
+      // Its member must know the port. Others bind it only once they have restored.
+      GP_RETURN_IF_ERROR(bind());
+      GP_ASSIGN_OR_RETURN(membership,
+                          server::Membership::Open(daemon, *gate, address, shutdown->departure));
+    }
     GP_ASSIGN_OR_RETURN(server::Disk disk, server::Disk::Open(daemon));
+    const std::shared_ptr<checkpoint::Folder> folder = disk.folder();
     if (daemon.shard.index == 0) {
+      const auto give_up = [shutdown = shutdown] { shutdown->asked.Set(); };
       GP_ASSIGN_OR_RETURN(checkpointer,
-                          server::Checkpointer::Open(daemon, std::move(disk), std::move(give_up)));
+                          server::Checkpointer::Open(daemon, std::move(disk), give_up));
     } else {
       chores = std::make_unique<server::ChoreQueue>(daemon, std::move(disk));
     }
+    if (membership) membership->Tie(folder, chores.get());
     if (!daemon.options.metrics.empty()) {
       const auto describe = [this] { return server::DescribeShard(daemon); };
       GP_ASSIGN_OR_RETURN(metrics, server::MetricsEndpoint::Start(daemon.options, describe));
@@ -131,14 +147,44 @@ struct Parts {
     GP_ASSIGN_OR_RETURN(poller, Poller::Start(threads));
     daemon.poller = poller.get();
     if (daemon.options.shared_memory) ShareMemory();
-    GP_ASSIGN_OR_RETURN(listener, server::Listener::Start(address, threads, daemon, *gate));
-    peers->Start();
+    if (!acceptor) GP_RETURN_IF_ERROR(bind());
+    GP_ASSIGN_OR_RETURN(listener,
+                        server::Listener::Start(std::move(acceptor), threads, daemon, *gate));
+    if (membership) GP_RETURN_IF_ERROR(membership->Start());
+    if (peers) peers->Start();
     checkpointer ? checkpointer->Start() : chores->Start();
     return absl::OkStatus();
   }
 
-  absl::Status Stop(const server::Departure& departure) const {
-    return checkpointer ? checkpointer->Stop(departure) : chores->Stop(departure);
+  // Returns when the server is asked to stop, or true when it has lost its seat before that.
+  bool LosesItsSeat() const {
+    const absl::Duration look_after = membership ? kLookAtSeatEvery : absl::InfiniteDuration();
+    while (!shutdown->asked.WaitFor(look_after)) {
+      if (membership->is_over()) return true;
+    }
+    return false;
+  }
+
+  absl::Status Stop() const {
+    if (membership) membership->Leave();
+    absl::Status status =
+        checkpointer ? checkpointer->Stop(shutdown->departure) : chores->Stop(shutdown->departure);
+    if (membership) membership->Vacate();
+    return status;
+  }
+
+  void FixPeers() {
+    peers = std::make_unique<server::FixedPeers>(
+        daemon.options, gate->credentials(),
+        server::FixedPeers::Listeners{[this](int shard, const v1::Note& note) {
+                                        checkpointer ? checkpointer->OnNote(shard, note)
+                                                     : chores->OnNote(note);
+                                      },
+                                      [this](int shard) {
+                                        checkpointer ? checkpointer->OnRestart(shard)
+                                                     : chores->OnRestart();
+                                      }});
+    daemon.peers = daemon.fixed_peers = peers.get();
   }
 
   void ShareMemory() {
@@ -157,20 +203,45 @@ struct Parts {
     clock.At(clock.Now() + kHousekeepingEvery, [this] { KeepHouse(); });
   }
 
+  const std::shared_ptr<Shutdown> shutdown;
   SystemClock clock;
   std::shared_ptr<MemoryBudget> budget;
   std::unique_ptr<ThreadPool> pool;
   std::unique_ptr<server::Gate> gate;
-  std::unique_ptr<server::Peers> peers;
+  std::unique_ptr<server::FixedPeers> peers;
   std::unique_ptr<server::Timeline> timeline;
   std::unique_ptr<Poller> poller;
   std::unique_ptr<server::Segments> segments;
   server::Daemon daemon;
+  std::unique_ptr<server::Membership> membership;      // With an etcd, in place of the peers.
   std::unique_ptr<server::Checkpointer> checkpointer;  // On shard 0,
   std::unique_ptr<server::ChoreQueue> chores;          // and on the others.
   std::unique_ptr<server::MetricsEndpoint> metrics;
   std::unique_ptr<server::Listener> listener;
 };
+
+// Owns the parts, and takes them down. A daemon that has lost its seat gets new ones, on the same
+// ports, so that nothing of its old life can be left over.
+void Keep(std::unique_ptr<Parts> parts, wire::Address address) {
+  const std::shared_ptr<Shutdown> shutdown = parts->shutdown;
+  ServerOptions options = parts->daemon.options;
+  if (parts->metrics) options.metrics = parts->metrics->address();
+  absl::Status status;
+  while (parts && parts->LosesItsSeat()) {
+    const absl::Status failure = parts->membership->failure();
+    if (!failure.ok())
+      Log(LogLevel::kError, absl::StrCat("this daemon starts anew: ", failure.message()));
+    parts->Stop().IgnoreError();
+    parts.reset();
+    if (shutdown->asked.WaitFor(failure.ok() ? absl::ZeroDuration() : kRestAfterFailure)) break;
+    shutdown->departure.is_superseded = false;
+    parts = std::make_unique<Parts>(options, shutdown);
+    if (status = parts->Start(address); !status.ok()) parts.reset();
+  }
+  shutdown->SetSaved(parts ? parts->Stop() : status);
+  parts.reset();
+  shutdown->done.Set();
+}
 
 }  // namespace
 
@@ -181,16 +252,10 @@ class Server::Impl {
     GP_RETURN_IF_ERROR(server::Validate(options));
     GP_ASSIGN_OR_RETURN(wire::Address address, wire::Address::Parse(options.listen));
     auto parts = std::make_unique<Parts>(options, shutdown_);
-    GP_RETURN_IF_ERROR(parts->Start(address, [shutdown = shutdown_] { shutdown->asked.Set(); }));
-    address.port = parts->listener->port();
+    GP_RETURN_IF_ERROR(parts->Start(address));
     address_ = address.ToString();
     if (parts->metrics) metrics_address_ = parts->metrics->address();
-    keeper_ = std::thread([parts = std::move(parts), shutdown = shutdown_]() mutable {
-      shutdown->asked.WaitFor(absl::InfiniteDuration());
-      shutdown->SetSaved(parts->Stop(shutdown->departure));
-      parts.reset();
-      shutdown->done.Set();
-    });
+    keeper_ = std::thread(Keep, std::move(parts), address);
     return absl::OkStatus();
   }
 
@@ -228,7 +293,7 @@ class Server::Impl {
   std::string metrics_address_;
   const std::shared_ptr<Shutdown> shutdown_ = std::make_shared<Shutdown>();
   std::once_flag closing_;
-  std::thread keeper_;  // Owns the parts, and takes them down.
+  std::thread keeper_;
 };
 
 absl::StatusOr<Server> Server::Start(const ServerOptions& options) {

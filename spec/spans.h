@@ -6,6 +6,7 @@
 #include <optional>
 #include <vector>
 
+#include "base/members.h"
 #include "gradpool/data.h"
 
 namespace gradpool {
@@ -29,6 +30,8 @@ class IntervalSet {
   const std::map<int64_t, int64_t>& ends_by_begin() const { return ends_; }
 
   bool operator==(const IntervalSet&) const = default;
+
+  GP_MEMBERS(ends)
 
  private:
   std::map<int64_t, int64_t> ends_;
@@ -71,6 +74,8 @@ class SpanSet {
   std::vector<Span> spans(int64_t last_epoch = INT64_MAX) const;
 
   bool operator==(const SpanSet&) const = default;
+
+  GP_MEMBERS(epochs)
 
  private:
   std::map<int64_t, IntervalSet> epochs_;  // None is empty.

@@ -93,7 +93,8 @@ Command ServeCommand() {
           {"gradpool serve --data-dir checkpoints --max-memory 8GiB",
            "gradpool serve --config gradpool.toml --metrics 127.0.0.1:9741",
            "gradpool serve --listen 0.0.0.0 --tls-cert a.crt --tls-key a.key --token-file token",
-           "gradpool serve --listen :7412 --shard 1 --shards 127.0.0.1:7411,127.0.0.1:7412"},
+           "gradpool serve --listen :7412 --shard 1 --shards 127.0.0.1:7411,127.0.0.1:7412",
+           "gradpool serve --listen :7412 --etcd 127.0.0.1:2379 --cluster lm"},
       .run = [flags] { return Serve(*flags); },
       .report = [](const std::string& failure) { Log(LogLevel::kError, failure); }};
   AddServerFlags(command, *flags, "gradpool-data/PORT, and none for port 0");

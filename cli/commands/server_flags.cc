@@ -4,6 +4,7 @@
 
 #include "base/status.h"
 #include "cli/parsing/flags.h"
+#include "spec/placement.h"
 
 namespace gradpool::cli {
 
@@ -42,7 +43,18 @@ void AddServerFlags(Command& command, ServerFlags& values, const char* default_d
 
       ListFlag("shards", "A,B,C", server.shards, "A cluster's addresses, in one order for all"),
       CountFlag("shard", server.shard, 0, std::numeric_limits<int>::max(),
-                "This daemon's place in --shards"),
+                "This daemon's place in --shards, or among --shard-count"),
+
+      ListFlag("etcd", "A,B,C", server.etcd, "Find the cluster there, and allow a standby"),
+      TextFlag("cluster", "NAME", server.cluster, "Its name in etcd"),
+      CountFlag("shard-count", server.shard_count, 1, kMaxShards, "How many shards it has"),
+      TextFlag("advertise", "HOST:PORT", server.advertise,
+               "Where others reach this daemon (default: as bound)"),
+      FileFlag("etcd-ca", server.etcd_ca, "Has signed etcd's certificate; turns TLS on"),
+      FileFlag("etcd-cert", server.etcd_cert, "A PEM certificate to show etcd"),
+      FileFlag("etcd-key", server.etcd_key, "That certificate's key"),
+      TextFlag("etcd-user", "NAME", server.etcd_user, "Who to be in etcd"),
+      FileFlag("etcd-password-file", server.etcd_password_file, "Holds that user's password"),
 
       FileFlag("tls-cert", server.tls_cert, "Serve TLS with this PEM certificate"),
       FileFlag("tls-key", server.tls_key, "That certificate's key"),

@@ -75,7 +75,10 @@ Json ToJson(const ShardInfo& shard) {
           {"memory_stored", shard.memory_stored},
           {"memory_in_flight", shard.memory_in_flight},
           {"bytes_received", shard.bytes_received},
-          {"bytes_sent", shard.bytes_sent}};
+          {"bytes_sent", shard.bytes_sent},
+          {"standby", shard.standby ? Json{{"address", shard.standby->address},
+                                           {"ready", shard.standby->ready}}
+                                    : Json()}};
 }
 
 Json ToJson(const std::optional<CheckpointInfo>& checkpoint) {

@@ -107,6 +107,18 @@ void AddDetails(const ModelInfo& model, size_t most_workers, Lines& lines) {
   AddWorkers(model.workers, most_workers, lines);
 }
 
+void AddStandbys(const std::vector<ShardInfo>& shards, Lines& lines) {
+  std::vector<Row> rows = {{"SHARD", "STANDBY", "STATE"}};
+  for (size_t i = 0; i < shards.size(); ++i) {
+    const std::optional<StandbyInfo>& standby = shards[i].standby;
+    rows.push_back(standby ? Row{to_string(i), Printable(standby->address),
+                                 standby->ready ? "ready" : "catching up"}
+                           : Row{to_string(i), "none"});
+  }
+  lines.emplace_back();
+  AddTable(rows, "lll", "", lines);
+}
+
 void AddAccumulators(const std::vector<AccumulatorInfo>& accumulators, Lines& lines) {
   std::vector<Row> rows = {
       {"ACCUMULATOR", "TYPE", "STEP", "GRADIENTS", "TAKES WAITING", "ACCEPTED", "STALE"}};
@@ -133,7 +145,8 @@ std::vector<std::string> StatusLines(const std::string& address, const ServerInf
   for (const std::string& warning : server.warnings) {
     lines.push_back("warning: " + Printable(warning));
   }
-  if (server.shards.size() > 1) AddShards(server.shards, lines);
+  if (server.shards.size() > 1 || server.uses_etcd) AddShards(server.shards, lines);
+  if (server.uses_etcd) AddStandbys(server.shards, lines);
   if (!server.models.empty()) AddModels(server, lines);
   for (const ModelInfo& model : server.models) AddDetails(model, most_workers, lines);
   if (!server.accumulators.empty()) AddAccumulators(server.accumulators, lines);

@@ -141,8 +141,9 @@ class Client {
 };
 
 // Connects to "HOST:PORT" or "HOST". An empty address means $GRADPOOL_ADDRESS, or failing that
-// 127.0.0.1:7411. Any shard's address will do. Waits for a server that is still starting, by
-// default for 30 seconds at most.
+// 127.0.0.1:7411. Any daemon's address will do, and so will several, as in "a:7411,b:7411", of
+// which one must answer. Waits for a server that is still starting, by default for 30 seconds at
+// most.
 absl::StatusOr<Client> Connect(const std::string& address = "", const ClientOptions& options = {},
                                const CallOptions& call = {});
 

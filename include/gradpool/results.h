@@ -182,14 +182,20 @@ struct CheckpointInfo {
   uint64_t bytes = 0;                    // On disk, in shard 0's folder.
 };
 
-struct ShardInfo {
+struct StandbyInfo {
   std::string address;
+  bool ready = false;  // It has caught up, and can take over.
+};
+
+struct ShardInfo {
+  std::string address;        // Of its present primary.
   std::string problem;        // Why it is down, or empty.
   uint64_t memory_limit = 0;  // In bytes, as are the next four.
   uint64_t memory_stored = 0;
   uint64_t memory_in_flight = 0;
   uint64_t bytes_received = 0;  // Of clients' tensors, since it started.
   uint64_t bytes_sent = 0;
+  std::optional<StandbyInfo> standby;
 };
 
 struct ServerInfo {
@@ -204,6 +210,7 @@ struct ServerInfo {
   std::optional<CheckpointInfo> last_checkpoint;  // Written or restored.
   int64_t failed_checkpoints = 0;                 // Since it started.
   std::vector<std::string> warnings;
+  bool uses_etcd = false;  // So that its shards can have standbys.
 };
 
 }  // namespace gradpool

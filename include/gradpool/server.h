@@ -60,6 +60,21 @@ struct ServerOptions {
   // default half of the room that the smallest of the shards' disks has for them, and enough for
   // `keep_checkpoints`.
   std::optional<uint64_t> max_disk;
+
+  // In place of `shards`: the addresses of an etcd, in which the servers of the cluster with this
+  // name find each other. Two with one `shard` are its primary and its standby.
+  std::vector<std::string> etcd;
+  std::string cluster;
+  int shard_count = 1;
+  // Where clients and the other servers reach this one. By default the address that it has bound,
+  // with the host's name in place of a wildcard.
+  std::string advertise;
+  // Paths of PEM files. The first turns TLS on, and the other two are for etcd to check.
+  std::string etcd_ca;
+  std::string etcd_cert;
+  std::string etcd_key;
+  std::string etcd_user;
+  std::string etcd_password_file;
 };
 
 // Thread-safe.
@@ -85,6 +100,7 @@ class Server {
 
   // Tells every waiting call that the server is shutting down, and stops. Destruction does too.
   // With a data folder it first writes a checkpoint, and the calls wait for the server to return.
+  // A primary that has a standby hands over to that instead.
   void Close();
   // Begins the same, and returns at once. If the checkpoint fails or another shard is silent, the
   // server keeps trying, until it succeeds, Close is called, or a client forces it to stop.

@@ -222,6 +222,72 @@ BundleSum::Totals BundleSum::Finish(bool steady) {
   return totals;
 }
 
+CopiedSum BundleSum::Copy(bool is_whole_step) && {
+  CopiedSum copied;
+  for (auto& [worker, bundle] : kept_) {
+    if (is_whole_step) {
+      AddTerms(bundle);
+      continue;
+    }
+    bundle.is_lent = false;
+    for (auto& [name, gradient] : bundle.gradients) {
+      if (auto* slices = std::get_if<IndexedSlices>(&gradient)) MakeExclusive(slices->indices);
+      MakeExclusive(ValuesOf(gradient));
+    }
+    copied.kept.push_back(std::move(bundle));
+  }
+  unfolded_.clear();
+  for (size_t number = 0; number < gradients_.size(); ++number) {
+    DenseSum& dense = gradients_[number].dense;
+    if ((*layout_)[number].role == Role::kAssigned) continue;
+    if (dense.num_terms() > 1 || !dense.IsExclusive()) unfolded_.push_back(&dense);
+  }
+  Fold(/*adopt=*/true);
+  for (GradientSum& sum : gradients_) {
+    CopiedSum::Terms& terms = copied.gradients.emplace_back();
+    terms.weight = sum.weight;
+    if (!sum.dense.empty()) {
+      terms.dense = sum.dense.first();
+      terms.scale = sum.dense.terms().front().scale;
+    }
+    if (sum.sparse.empty()) continue;
+    RowSum::Rows rows = sum.sparse.Finish(*executor_);
+    terms.sparse = {std::move(rows.indices), std::move(rows.values)};
+  }
+  copied.weight = weight_;
+  copied.metrics = std::move(metrics_);
+  return copied;
+}
+
+void BundleSum::Add(CopiedSum copied) {
+  for (Bundle& bundle : copied.kept) Keep(std::move(bundle), /*closed=*/true);
+  weight_ += copied.weight;
+  for (const auto& [name, mean] : copied.metrics) {
+    metrics_[name].value += mean.value;
+    metrics_[name].weight += mean.weight;
+  }
+  if (!copied.gradients.empty()) gradients_.resize(layout_->size());
+  for (size_t number = 0; number < copied.gradients.size(); ++number) {
+    CopiedSum::Terms& terms = copied.gradients[number];
+    GradientSum& sum = gradients_[number];
+    if ((*layout_)[number].role == Role::kAssigned) {
+      if (terms.dense && sum.empty()) sum.dense.Add(terms.dense->Clone(), 1);
+      continue;
+    }
+    sum.weight += terms.weight;
+    if (terms.dense) sum.dense.Add(*std::move(terms.dense), terms.scale);
+    if (sum.dense.num_terms() > 1) unfolded_.push_back(&sum.dense);
+    if (terms.sparse && sum.sparse.empty()) {
+      sparse_.push_back(number);
+      sum.sparse.StartFrom({std::move(terms.sparse->indices), std::move(terms.sparse->values)});
+    } else if (terms.sparse) {
+      sum.sparse.Add(*std::move(terms.sparse), 1);
+      sum.sparse.Settle(*executor_);
+    }
+  }
+  Fold(/*adopt=*/true);
+}
+
 BundleKind::BundleKind(std::shared_ptr<const ModelSpec> spec, Executor& executor)
     : BundleKind(std::make_shared<const Layout>(std::move(spec)), executor) {}
 

@@ -4,6 +4,7 @@
 #include <cstddef>
 #include <map>
 #include <memory>
+#include <optional>
 #include <string>
 #include <vector>
 
@@ -36,6 +37,25 @@ uint64_t DensePushBytes(const ModelSpec& spec);
 // The bytes of the pushes that a deterministic model is sure to keep for a step; otherwise 0.
 uint64_t KeptPushBytes(const ModelSpec& spec);
 
+// Some of a step's bundles, in as few bytes as they can be sent in. Nobody writes to its tensors.
+struct CopiedSum {
+  struct Terms {
+    std::optional<Tensor> dense;
+    double scale = 1;  // Of `dense`.
+    std::optional<IndexedSlices> sparse;
+    double weight = 0;
+  };
+  struct Mean {
+    double value = 0;
+    double weight = 0;
+  };
+
+  std::vector<Terms> gradients;  // By their numbers in the layout, or none.
+  double weight = 0;
+  std::map<std::string, Mean> metrics;
+  std::vector<Bundle> kept;  // A deterministic model's, if the step may have others.
+};
+
 // The weighted sum of a step's bundles. Not thread-safe.
 class BundleSum {
  public:
@@ -58,11 +78,12 @@ class BundleSum {
   // same every time.
   Totals Finish(bool steady);
 
+  // In place of Finish. Sums that are given the same copies, in one sequence, have the same bits.
+  CopiedSum Copy(bool is_whole_step) &&;
+  void Add(CopiedSum copied);
+
  private:
-  struct Mean {
-    double value = 0;
-    double weight = 0;
-  };
+  using Mean = CopiedSum::Mean;
 
   void Keep(Bundle bundle, bool closed);
   void AddTerms(Bundle& bundle);

@@ -77,6 +77,9 @@ Engine::Engine(const ModelSpec& spec, NamedTensors pieces, const Sharding& shard
                                      runtime)),
       core_(BundleKind(std::shared_ptr<const Layout>(share_, &checks().layout()), runtime.executor),
             incarnation, strand_, runtime.budget),
+      draft_(
+          BundleKind(std::shared_ptr<const Layout>(share_, &checks().layout()), runtime.executor),
+          incarnation, std::make_shared<Strand>(runtime.executor), runtime.budget),
       break_([broken = broken_, tell = runtime.on_broken, incarnation] {
         if (!broken->ok()) return;
         *broken = WithContext(OutOfMemory(), "a change to it was left half done");
@@ -184,7 +187,7 @@ void Engine::Apply(const Order& order, Part* part) {
   switch (order.kind) {
     case Order::Kind::kAdd:
       GP_CHECK(part->push);
-      return Add(order, *part->push);
+      return Add(order, *part->push, core_);
     case Order::Kind::kDrop:
       // Freeing memory may set off callbacks, and the caller may hold a lock.
       if (!part->push) return;
@@ -192,6 +195,7 @@ void Engine::Apply(const Order& order, Part* part) {
     case Order::Kind::kFlush:
       return Flush(order.count, order.update);
     case Order::Kind::kChange:
+    case Order::Kind::kCopy:
       return part->change(*this, order);
     case Order::Kind::kServe:
     case Order::Kind::kSave:
@@ -201,7 +205,7 @@ void Engine::Apply(const Order& order, Part* part) {
   }
 }
 
-void Engine::Add(const Order& order, Core::Offer& offer) {
+void Engine::Add(const Order& order, Core::Offer& offer, Core& sum) {
   Bundle& bundle = offer.gradient;
   bundle.discount = order.discount;
   bundle.is_lent &= order.is_awaited;
@@ -214,13 +218,14 @@ void Engine::Add(const Order& order, Core::Offer& offer) {
     slice_bytes_ += slices.indices.byte_size() + slices.values.byte_size();
   }
   // The coordinator has judged the push, so it is offered with a stamp that is always fresh.
-  GP_CHECK(core_.Apply({.local_step = INT64_MAX}, offer).value_or(false));
+  GP_CHECK(sum.Apply({.local_step = INT64_MAX}, offer).value_or(false));
 }
 
 void Engine::Flush(int64_t count, Parameters::Update update) {
   most_growth_ = 0;
+  // It takes all that there is, which is one term for each order to add or to copy.
   core_.Take(
-      count,
+      1,
       [self = shared_from_this(), count, update = std::move(update),
        slice_bytes = slice_bytes_.exchange(0)](absl::StatusOr<BundleSum> sum) {
         self->KeepRoomForSlices(slice_bytes);
@@ -288,31 +293,33 @@ void Engine::WithShare(Task task, size_t bytes) {
       bytes);
 }
 
-Part Engine::StageFreeze(OnFrozen done) {
-  return {.serve = [this, done = std::move(done)](const absl::StatusOr<Share*>& share) {
+Part Engine::StageFreeze(OnFrozen done, SnapshotFor whom) {
+  return {.serve = [this, whom, done = std::move(done)](const absl::StatusOr<Share*>& share) {
     if (!share.ok()) return done(share.status());
     FrozenModel frozen = {.saved = {.spec = *spec_}};
     const auto charge = std::make_shared<Charge>();
-    const Parameters::Tables tables = (*share)->Freeze(frozen.saved, *charge);
-    ++freezes_;
-    for (const auto& [name, table] : tables) frozen.tables[name] = BatchesOf(table);
-    const auto thaw = [self = shared_from_this(), tables, freeze = freezes_] {
-      if (freeze != self->freezes_) return;
-      for (const auto& [name, table] : tables) table->EndSnapshot();
+    const Parameters::Tables tables = (*share)->Freeze(frozen.saved, *charge, whom);
+    ++freezes_[whom];
+    for (const auto& [name, table] : tables) frozen.tables[name] = BatchesOf(table, whom);
+    const auto thaw = [self = shared_from_this(), tables, whom, freeze = freezes_[whom]] {
+      if (freeze != self->freezes_[whom]) return;
+      for (const auto& [name, table] : tables) table->EndSnapshot(whom);
     };
     frozen.hold = {this, [charge, thaw, strand = strand_](const void*) { strand->Run(thaw); }};
     done(std::move(frozen));
   }};
 }
 
-std::function<void(FrozenModel::OnRows)> Engine::BatchesOf(std::shared_ptr<EmbeddingTable> table) {
-  return [self = shared_from_this(), table = std::move(table),
-          freeze = freezes_](const FrozenModel::OnRows& done) {
+std::function<void(FrozenModel::OnRows)> Engine::BatchesOf(std::shared_ptr<EmbeddingTable> table,
+                                                           SnapshotFor whom) {
+  return [self = shared_from_this(), table = std::move(table), whom,
+          freeze = freezes_[whom]](const FrozenModel::OnRows& done) {
     self->strand_->Run([=] {
       if (!self->broken_->ok()) return done(*self->broken_);
-      if (freeze != self->freezes_) return done(absl::AbortedError("a later checkpoint has begun"));
+      if (freeze != self->freezes_[whom])
+        return done(absl::AbortedError("a later checkpoint has begun"));
       using Batch = absl::StatusOr<std::optional<TableRows>>;
-      done(UnlessOutOfMemory([&] { return Batch(table->NextOfSnapshot()); }));
+      done(UnlessOutOfMemory([&] { return Batch(table->NextOfSnapshot(whom)); }));
     });
   };
 }

@@ -28,6 +28,16 @@ struct FrozenModel {
   std::shared_ptr<const void> hold;  // Counts the memory, and keeps the tables' snapshots going.
 };
 
+// All that an engine holds, for a standby's to start from. The tables' rows follow in batches.
+struct EngineImage {
+  ModelSpec spec;
+  int64_t step = 0;
+  NamedTensors variables;
+  std::map<std::string, NamedTensors> optimizer_state;
+  Share::Unsaved unsaved;
+  std::optional<CopiedSum> sum;  // Of the step in progress.
+};
+
 // Which share of a model this is. `sum_squares` hands in the share's sum of a gradient's squares,
 // and has `resume` called with that of all shards. A cluster of one needs none.
 struct Sharding {
@@ -82,7 +92,7 @@ class Engine : public std::enable_shared_from_this<Engine> {
   static Part StageEdit(VariableEdit edit, Charge reservation);
   // It drops the step in progress.
   Part StageLoad(ModelState state) const;
-  Part StageFreeze(OnFrozen done);
+  Part StageFreeze(OnFrozen done, SnapshotFor whom = SnapshotFor::kCheckpoint);
 
   // ---- Carrying out. These only queue work, and the caller then drains the strand. ----
 
@@ -95,17 +105,41 @@ class Engine : public std::enable_shared_from_this<Engine> {
   // tasks after it fail with `reason`. Call it with no lock held.
   void Abandon(const absl::Status& reason);
 
+  // ---- With a standby: engine_copies.cc. Call these one at a time, with no lock held. ----
+
+  // A push first goes into the *draft*, a sum that no step uses and a failover drops. CloseDraft
+  // hands that out for an order to copy, which adds it to the step on the primary and the standby
+  // alike. Draft is for kAdd and kDrop.
+  void Draft(const Order& order, Part& part);
+  void CloseDraft(const Order& order, std::function<void(absl::StatusOr<CopiedSum>)> done);
+  void DropDraft();
+
+  // The part that the order needs on a daemon where no call brought one. `on_failure` hears if the
+  // share could not be changed as the cargo asks.
+  Part StageCargo(const Order& order, Cargo cargo,
+                  std::function<void(const absl::Status&)> on_failure) const;
+
+  // The state behind the orders so far. The frozen model has only the tables and the hold.
+  void TakeImage(std::function<void(absl::StatusOr<FrozenModel>, EngineImage)> done);
+  // Give its share the tables' batches before any order.
+  static absl::StatusOr<std::shared_ptr<Engine>> FromImage(EngineImage image,
+                                                           const Sharding& sharding,
+                                                           uint64_t identity,
+                                                           const Runtime& runtime);
+
  private:
   using Core = ConditionalAccumulator<BundleKind>;
 
-  void Add(const Order& order, Core::Offer& offer);
+  void Add(const Order& order, Core::Offer& offer, Core& sum);
+  void AddCopied(CopiedSum copied);
   void Flush(int64_t count, Parameters::Update update);
   void EndStep(BundleSum sum, int64_t count, const Parameters::Update& update);
   // So that tables which fill the budget can still take steps of this size, and so evict rows.
   void KeepRoomForSlices(uint64_t bytes);
   // With no value, the norm will never be known.
   void ResumeStep(std::optional<double> squares);
-  std::function<void(FrozenModel::OnRows)> BatchesOf(std::shared_ptr<EmbeddingTable> table);
+  std::function<void(FrozenModel::OnRows)> BatchesOf(std::shared_ptr<EmbeddingTable> table,
+                                                     SnapshotFor whom);
 
   const std::shared_ptr<const ModelSpec> spec_;
   const std::shared_ptr<const ModelSpec> share_spec_;
@@ -115,6 +149,8 @@ class Engine : public std::enable_shared_from_this<Engine> {
   const std::shared_ptr<Strand> strand_;
   const std::shared_ptr<Share> share_;
   Core core_;
+  // On a strand of its own, since the other may be waiting for a norm that waits for the draft.
+  Core draft_;
   std::atomic<uint64_t> most_growth_ = 0;  // Of the tables in this step, in bytes.
   std::atomic<uint64_t> slice_bytes_ = 0;  // Of this step's pushes for tables.
 
@@ -123,7 +159,7 @@ class Engine : public std::enable_shared_from_this<Engine> {
   const std::function<void()> break_;  // For a change that ran out of memory. It may outlive this.
   uint64_t room_bytes_ = 0;
   Charge room_;
-  uint64_t freezes_ = 0;
+  std::map<SnapshotFor, uint64_t> freezes_;
 
   Mutex mu_;  // Innermost.
   absl::Status abandoned_ ABSL_GUARDED_BY(mu_);

@@ -5,6 +5,7 @@
 #include <functional>
 #include <optional>
 #include <string>
+#include <variant>
 #include <vector>
 
 #include "accumulator/conditional_accumulator.h"
@@ -25,6 +26,7 @@ struct Order {
     kServe,   // The call is answered from the share, as that is now.
     kSave,    // The share, as it is now, goes into the next checkpoint.
     kForget,  // The model is gone, and no order follows.
+    kCopy,    // The pushes that were added since the last such order go to the standby, summed.
   };
 
   Kind kind;
@@ -41,6 +43,9 @@ struct Order {
   // For kFlush.
   int64_t count = 0;
   Parameters::Update update = {};
+
+  // For kCopy: the flush follows, and the step has no other pushes.
+  bool is_whole_step = false;
 };
 
 // What the shards found when they staged their parts of a call.
@@ -57,6 +62,23 @@ struct Findings {
   PushSize size;
 };
 
+// What a standby needs, besides an order, to change its share as its primary does.
+struct Cargo {
+  struct Assigned {
+    NamedTensors values;
+  };
+  struct Sighted {  // By a lookup that may create rows.
+    NamedTensors ids;
+  };
+  struct Imported {
+    std::string table;
+    TableRows rows;
+  };
+
+  std::variant<std::monostate, CopiedSum, Assigned, VariableEdit, ModelState, Sighted, Imported>
+      what;
+};
+
 // One shard's part of a call: checked, with its memory, and ready for whatever is decided. Nothing
 // that an order does with a part may fail, since other shards have carried the order out already.
 struct Part {
@@ -66,12 +88,15 @@ struct Part {
   // For the rows that the push may create. Release it, with no lock held, once the push is decided.
   Charge growth;
 
-  // For kChange. It only queues work.
+  // For kChange and kCopy. It only queues work.
   std::function<void(Engine&, const Order&)> change;
 
   // For kServe and kSave, on the strand. `serve_bytes` is as for Strand.
   std::function<void(absl::StatusOr<Share*>)> serve;
   size_t serve_bytes = 0;
+
+  // Left empty on a daemon that can have no standby, since it keeps the tensors from being reused.
+  Cargo cargo;
 };
 
 }  // namespace gradpool

@@ -119,9 +119,21 @@ class Parameters : public ModelChecks {
 
   // Shares the variables and their state with `saved`, counts them in `charge`, and begins a
   // snapshot of each table. The tables can be used for as long as this lives.
-  Tables Freeze(SavedModel& saved, Charge& charge);
+  Tables Freeze(SavedModel& saved, Charge& charge, SnapshotFor whom);
   // For new parameters that were made from the saved variables. On failure they are of no use.
   absl::Status Restore(SavedModel& saved);
+  // After Restore, for tables whose batches come later. FinishRestore follows the last of them.
+  absl::Status RestoreBatch(const std::string& table, const TableRows& rows, int64_t step);
+  void FinishRestore();
+
+  // What Assign needs of the Reduce before it, which no checkpoint keeps.
+  struct Reduced {
+    int64_t step = 0;
+    NamedTensors buffers;
+    std::map<std::string, IndexedSlices> rows;
+  };
+  std::optional<Reduced> reduced() const;
+  void RestoreReduced(Reduced reduced);
 
  private:
   // A step that Reduce has begun and Assign is to end.

@@ -158,13 +158,13 @@ ModelState Parameters::State() const {
   return state;
 }
 
-Parameters::Tables Parameters::Freeze(SavedModel& saved, Charge& charge) {
+Parameters::Tables Parameters::Freeze(SavedModel& saved, Charge& charge, SnapshotFor whom) {
   charge = budget_.Hold(DenseBytes());
   saved.variables = values_;
   saved.optimizer_state = OptimizerState();
   Tables frozen;
   for (size_t i = 0; i < tables_.size(); ++i) {
-    tables_[i]->BeginSnapshot();
+    tables_[i]->BeginSnapshot(whom);
     frozen[layout_[variables_.size() + i].name] = tables_[i];
   }
   return frozen;
@@ -186,15 +186,45 @@ absl::Status Parameters::Restore(SavedModel& saved) {
   }
   ChargeForLateMomentum();
   for (const auto& [name, next_batch] : saved.tables) {
-    GP_ASSIGN_OR_RETURN(const Layout::Entry* entry, layout_.FindTable(name));
+    GP_RETURN_IF_ERROR(layout_.FindTable(name).status());
     while (true) {
       GP_ASSIGN_OR_RETURN(const std::optional<TableRows> rows, next_batch());
       if (!rows) break;
-      GP_RETURN_IF_ERROR(entry->Blame(TableNamed(name).RestoreBatch(*rows, saved.step)));
+      GP_RETURN_IF_ERROR(RestoreBatch(name, *rows, saved.step));
     }
     TableNamed(name).FinishRestore();
   }
   return absl::OkStatus();
+}
+
+absl::Status Parameters::RestoreBatch(const std::string& table, const TableRows& rows,
+                                      int64_t step) {
+  GP_ASSIGN_OR_RETURN(const Layout::Entry* entry, layout_.FindTable(table));
+  return entry->Blame(TableNamed(table).RestoreBatch(rows, step));
+}
+
+void Parameters::FinishRestore() {
+  for (const auto& table : tables_) table->FinishRestore();
+}
+
+std::optional<Parameters::Reduced> Parameters::reduced() const {
+  if (!pending_) return std::nullopt;
+  Reduced reduced = {pending_->step, pending_->buffers};
+  for (size_t number = 0; number < pending_->gradients.size(); ++number) {
+    RowSum sum = pending_->gradients[number].sparse;
+    if (sum.empty()) continue;
+    RowSum::Rows rows = sum.Finish(executor_);
+    reduced.rows[layout_[number].name] = {std::move(rows.indices), std::move(rows.values)};
+  }
+  return reduced;
+}
+
+void Parameters::RestoreReduced(Reduced reduced) {
+  Detach(reduced.buffers);
+  pending_ = {reduced.step, std::move(reduced.buffers), std::vector<GradientSum>(layout_.size()),
+              budget_.StoreNothing()};
+  for (auto& [name, rows] : reduced.rows)
+    pending_->gradients[layout_.NumberOf(name)].sparse.Add(std::move(rows), 1);
 }
 
 absl::StatusOr<std::shared_ptr<Parameters::Loadable>> Parameters::Prepare(ModelState state) const {

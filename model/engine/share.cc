@@ -89,9 +89,9 @@ ModelState Share::State() const {
   return state;
 }
 
-Parameters::Tables Share::Freeze(SavedModel& saved, Charge& charge) {
+Parameters::Tables Share::Freeze(SavedModel& saved, Charge& charge, SnapshotFor whom) {
   saved.step = step_;
-  return parameters_.Freeze(saved, charge);
+  return parameters_.Freeze(saved, charge, whom);
 }
 
 absl::Status Share::Restore(SavedModel& saved) {
@@ -100,6 +100,25 @@ absl::Status Share::Restore(SavedModel& saved) {
   BeginChange();
   Publish({});
   return absl::OkStatus();
+}
+
+void Share::FinishRestore() {
+  parameters_.FinishRestore();
+  NoteUsage();
+}
+
+Share::Unsaved Share::unsaved() const {
+  return {incarnation_, summary_, gradient_, parameters_.reduced(), table_calls_};
+}
+
+void Share::RestoreUnsaved(Unsaved unsaved) {
+  incarnation_ = unsaved.incarnation;
+  gradient_ = std::move(unsaved.gradient);
+  if (unsaved.reduced) parameters_.RestoreReduced(*std::move(unsaved.reduced));
+  table_calls_ = std::move(unsaved.table_calls);
+  table_calls_.Inherit(runtime_.clock.Now());
+  BeginChange();
+  Publish(std::move(unsaved.summary));
 }
 
 void Share::NoteUsage() {

@@ -27,6 +27,15 @@ class Share {
     uint64_t bytes = 0;
   };
 
+  // What a standby needs besides what a checkpoint holds.
+  struct Unsaved {
+    uint64_t incarnation = 0;
+    StepSummary summary;
+    StepGradient gradient;
+    std::optional<Parameters::Reduced> reduced;
+    ReplyCache<absl::Status> table_calls;
+  };
+
   Share(std::shared_ptr<const ModelSpec> spec, NamedTensors values, Charge footprint,
         uint64_t incarnation, const Runtime& runtime);
 
@@ -56,8 +65,15 @@ class Share {
   ModelState State() const;  // A copy of the step and the tensors.
 
   // As those of Parameters.
-  Parameters::Tables Freeze(SavedModel& saved, Charge& charge);
+  Parameters::Tables Freeze(SavedModel& saved, Charge& charge, SnapshotFor whom);
   absl::Status Restore(SavedModel& saved);
+  absl::Status RestoreBatch(const std::string& table, const TableRows& rows) {
+    return parameters_.RestoreBatch(table, rows, step_);
+  }
+  void FinishRestore();
+
+  Unsaved unsaved() const;
+  void RestoreUnsaved(Unsaved unsaved);  // After Restore.
 
  private:
   // Publish follows.

@@ -6,6 +6,7 @@
 #include <utility>
 #include <vector>
 
+#include "base/members.h"
 #include "model/health/norm_watch.h"
 #include "model/health/peer_watch.h"
 #include "model/health/twins.h"
@@ -30,6 +31,8 @@ class Health {
 
   NormWatch norms;
   Twins twins;
+
+  GP_MEMBERS(norms, twins, peers_norms, peers_weights, divergence_warned_at, warnings)
 
  private:
   void Warn(const std::string& text, absl::Time& last, absl::Time now);

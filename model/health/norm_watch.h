@@ -3,6 +3,8 @@
 
 #include <cstdint>
 
+#include "base/members.h"
+
 namespace gradpool {
 
 // How large a model's gradients have been. A step's norm is here the weighted mean of its pushes'.
@@ -29,6 +31,8 @@ class NormWatch {
   void EndStep();
 
   const NormLevel& level() const { return level_; }
+
+  GP_MEMBERS(level, weighted_norms, weights)
 
  private:
   NormLevel level_;

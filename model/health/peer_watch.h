@@ -6,6 +6,7 @@
 #include <vector>
 
 #include "absl/container/flat_hash_map.h"
+#include "base/members.h"
 
 namespace gradpool {
 
@@ -28,10 +29,13 @@ class PeerWatch {
   // Returns the step's outlying pushes.
   std::vector<Outlier> EndStep();
 
+  GP_MEMBERS(factor, step, votes, typical, heard_since_count, suspects)
+
  private:
   struct Vote {
     double peak = 0;
     int64_t step = 0;  // Of its latest push.
+    GP_MEMBERS(peak, step)
   };
 
   void CountVotes();

@@ -6,6 +6,7 @@
 #include <string>
 
 #include "absl/strings/str_format.h"
+#include "base/members.h"
 #include "base/text/text.h"
 
 namespace gradpool {
@@ -37,6 +38,8 @@ class Twins {
 
   // Empty unless there is such a streak.
   const std::string& warning() const { return warning_; }
+
+  GP_MEMBERS(senders, has_twins, streak, warning)
 
  private:
   std::map<uint64_t, std::string> senders_;  // Of this step, by digest.

@@ -92,6 +92,12 @@ void Book::Count(const SpanSet& spans, int64_t step) {
   unpublished_[step].Add(spans);
 }
 
+void Book::Uncount(const std::string& worker, const SpanSet& spans, int64_t step) {
+  unpublished_[step].Remove(spans);
+  const auto reader = readers_.find(worker);
+  (reader == readers_.end() ? free_ : reader->second.kept).Add(lacking_.Intersect(spans));
+}
+
 void Book::Strike(const SpanSet& spans) {
   const int64_t unfinished = lacking_.num_epochs();
   lacking_.Remove(spans);

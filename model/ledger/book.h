@@ -6,6 +6,7 @@
 #include <string>
 
 #include "absl/time/time.h"
+#include "base/members.h"
 #include "spec/dataset.h"
 #include "spec/spans.h"
 
@@ -26,7 +27,7 @@ class Book {
     absl::Time last_asked;
   };
 
-  explicit Book(const DataState& state);
+  explicit Book(const DataState& state = {});
   DataState state() const;
   const Dataset& dataset() const { return dataset_; }
   EpochCount count() const;
@@ -36,6 +37,8 @@ class Book {
   bool IsUntrained(const SpanSet& spans) const;
   // Requires IsUntrained. Takes them from whoever holds them.
   void Count(const SpanSet& spans, int64_t step);
+  // Undoes Count, and gives them back to the worker.
+  void Uncount(const std::string& worker, const SpanSet& spans, int64_t step);
   // The weights now have every step before `step`.
   void Publish(int64_t step);
 
@@ -50,6 +53,8 @@ class Book {
   void Free(const std::string& worker, const SpanSet& spans);
   // Frees all that the worker holds.
   void Forget(const std::string& worker);
+
+  GP_MEMBERS(dataset, begun, lacking, free, unpublished, readers, published, finished_at)
 
  private:
   void Begin(int64_t epoch);

@@ -79,6 +79,11 @@ void Ledger::Count(const BatchRequests& requests, int64_t step) {
   }
 }
 
+void Ledger::Uncount(const std::string& worker, const BatchRequests& requests, int64_t step) {
+  for (const auto& [name, request] : requests)
+    books_.at(name).Uncount(worker, SpanSet(request.trained), step);
+}
+
 void Ledger::Free(const std::string& worker, const BatchRequests& requests) {
   for (const auto& [name, request] : requests) {
     if (const auto book = books_.find(name); book != books_.end() && !request.only_trained) {

@@ -7,6 +7,7 @@
 
 #include "absl/functional/function_ref.h"
 #include "absl/status/status.h"
+#include "base/members.h"
 #include "model/ledger/book.h"
 
 namespace gradpool {
@@ -36,6 +37,8 @@ class Ledger {
                 absl::FunctionRef<bool(const std::string&)> is_awaited) const;
   // Requires MayCount.
   void Count(const BatchRequests& requests, int64_t step);
+  // Undoes Count, for a step that is not yet published.
+  void Uncount(const std::string& worker, const BatchRequests& requests, int64_t step);
   // For a push that did not count.
   void Free(const std::string& worker, const BatchRequests& requests);
   // The weights now have every step before `step`.
@@ -47,6 +50,8 @@ class Ledger {
   // Forgets the readers for whom `end_of(worker, last_asked)` has come. Returns the next such time.
   absl::Time Expire(absl::FunctionRef<absl::Time(const std::string&, absl::Time)> end_of,
                     absl::Time now);
+
+  GP_MEMBERS(books, published)
 
  private:
   std::map<std::string, Book> books_;

@@ -47,6 +47,29 @@ void Coordinator::Serve(std::any value, Order::Kind kind) {
   Issue({kind});
 }
 
+void Coordinator::NoteUncopied(const input::Push& push) {
+  if (!job.copies_pushes) return;
+  job.uncopied.push_back(
+      {record_->call, push.worker, push.weight, push.batches, job.awaited.contains(push.worker)});
+}
+
+void Coordinator::CopyPushes() {
+  if (job.uncopied.empty()) return;
+  Issue({Order::Kind::kCopy});
+  job.uncopied.clear();
+}
+
+void Coordinator::ForgetCalls() {
+  const std::vector<UncopiedPush> uncopied = std::exchange(job.uncopied, {});
+  while (!reads_.empty()) Cancel(reads_.begin()->first);
+  while (!idlers_.empty()) Cancel(idlers_.begin()->first);
+  answers_.clear();
+  for (const UncopiedPush& push : uncopied) {
+    replies_.Remember(push.call, std::nullopt, job.now);
+    job.Retract(push);
+  }
+}
+
 void Coordinator::Advance() {
   if (!job.closed.ok()) return;
   Round& round = job.round;
@@ -72,6 +95,10 @@ void Coordinator::Advance() {
 
 void Coordinator::Flush() {
   Round& round = job.round;
+  if (!job.uncopied.empty()) {
+    Issue({.kind = Order::Kind::kCopy, .is_whole_step = std::ssize(job.uncopied) == round.count});
+    job.uncopied.clear();
+  }
   Issue({.kind = Order::Kind::kFlush,
          .count = round.count,
          .update = {round.step, job.bulletin.hyperparameters(), job.settings.max_norm,
@@ -105,6 +132,7 @@ bool Coordinator::IsReady(const Read& read) const {
 void Coordinator::ServeRead(uint64_t record, Read read) {
   replies_.Unpin(read.call, job.now);
   if (!job.closed.ok()) return answers_.push_back({record, job.closed});
+  if (read.verdict && read.verdict->accepted) CopyPushes();
   job.roster.Told(read.worker, job.published, job.now);
   const bool knows_history = read.since.incarnation == job.incarnation;
   Tidings tidings = {
@@ -126,7 +154,8 @@ void Coordinator::AnswerThoseReady() {
   WakeIdlers();
 }
 
-absl::Status Coordinator::Idle(Idler idler) {
+absl::Status Coordinator::Idle(const std::string& worker, IdleInput input) {
+  Idler idler = {worker, std::move(input), job.now};
   GP_RETURN_IF_ERROR(job.CheckWorker(idler.worker));
   job.Hear(idler.worker);
   if (!TryToAnswer(record_->number, idler)) {
@@ -138,7 +167,12 @@ absl::Status Coordinator::Idle(Idler idler) {
 }
 
 bool Coordinator::TryToAnswer(uint64_t record, const Idler& idler) {
-  Answer answer = job.closed.ok() ? idler.attempt(job) : Answer{.status = job.closed};
+  const auto attempt = [&](const auto& input) {
+    auto result = input.Try(job, idler.began);
+    return Answer{.status = result.status(),
+                  .value = result.ok() && *result ? std::any(**result) : std::any()};
+  };
+  Answer answer = job.closed.ok() ? std::visit(attempt, idler.input) : Answer{.status = job.closed};
   if (answer.status.ok() && !answer.value.has_value()) return false;
   answer.record = record;
   answers_.push_back(std::move(answer));
@@ -164,6 +198,8 @@ bool Coordinator::Cancel(WaitId wait) {
     job.WakeBy(job.now);
   } else if (const auto read = reads_.extract(wait)) {
     replies_.Unpin(read.mapped().call, job.now);
+    // A Step that times out is told that its push counts.
+    if (read.mapped().verdict) CopyPushes();
   } else {
     return false;
   }
@@ -173,7 +209,16 @@ bool Coordinator::Cancel(WaitId wait) {
 
 std::string Coordinator::Explain(WaitId wait, absl::Time now) const {
   const auto idler = idlers_.find(wait);
-  return (idler == idlers_.end() ? "" : idler->second.what + "; ") + job.Explain(now);
+  if (idler == idlers_.end()) return job.Explain(now);
+  return std::visit([](const auto& input) { return input.Explain(); }, idler->second.input) + "; " +
+         job.Explain(now);
+}
+
+void input::TakeOver::Decide(Coordinator& model) const {
+  model.ForgetCalls();
+  model.job.roster.ForgetConnections(model.job.now);
+  model.job.is_gone = false;
+  Reopen().Decide(model);
 }
 
 absl::StatusOr<bool> input::Cancel::Decide(Coordinator& model) const { return model.Cancel(wait); }

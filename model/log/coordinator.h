@@ -3,12 +3,12 @@
 
 #include <any>
 #include <cstdint>
-#include <functional>
 #include <map>
 #include <memory>
 #include <optional>
 #include <string>
 #include <utility>
+#include <variant>
 #include <vector>
 
 #include "accumulator/reply_cache.h"
@@ -43,11 +43,15 @@ class Coordinator {
     CallId call;
   };
 
+  using IdleInput = std::variant<input::TakeBatches, input::BeginTask>;
+
   // How a call that is cancelled is answered.
   static absl::Status GivenUp() { return absl::CancelledError("the call was given up"); }
 
   // `observer` may be null.
   Coordinator(Job job, std::shared_ptr<ModelObserver> observer);
+
+  void set_observer(std::shared_ptr<ModelObserver> observer) { observer_ = std::move(observer); }
 
   // Fills in the record's orders. Records must come in the sequence of their numbers.
   std::vector<Answer> Decide(Record& record);
@@ -67,11 +71,12 @@ class Coordinator {
   template <typename Decide>
   auto Once(Decide decide) -> decltype(decide()) {
     GP_RETURN_IF_ERROR(job.closed);
-    GP_ASSIGN_OR_RETURN(const std::any* earlier, replies_.Find(record_->call, job.now));
-    if (const auto* same = std::any_cast<decltype(decide())>(earlier)) return *same;
+    GP_ASSIGN_OR_RETURN(const Remembered* earlier, replies_.Find(record_->call, job.now));
+    if (const auto* same = std::get_if<decltype(decide())>(earlier)) return *same;
     if (earlier != nullptr) return InvalidArgument("a retry must be of the same method");
     auto result = decide();
-    if (!IsUndecided(result.status())) replies_.Remember(record_->call, std::any(result), job.now);
+    if (!IsUndecided(result.status()))
+      replies_.Remember(record_->call, Remembered(result), job.now);
     return result;
   }
 
@@ -81,16 +86,16 @@ class Coordinator {
   void Serve(std::any value, Order::Kind kind = Order::Kind::kServe);
   // Serves it with Tidings, once what it waits for is there.
   void Park(Read read);
-  // Repeats `attempt(job)`, which returns a StatusOr<optional<T>>, until that gives an answer. No
-  // step waits for the worker meanwhile.
-  template <typename Attempt>
-  absl::Status Idle(const std::string& worker, std::string what, Attempt attempt) {
-    return Idle({worker, std::move(what), [attempt = std::move(attempt)](Job& job) {
-                   auto result = attempt(job);
-                   return Answer{.status = result.status(),
-                                 .value = result.ok() && *result ? std::any(**result) : std::any()};
-                 }});
-  }
+  // Tries the input until it has an answer. No step waits for the worker meanwhile.
+  absl::Status Idle(const std::string& worker, IdleInput input);
+
+  // For a push that has just been ordered added.
+  void NoteUncopied(const input::Push& push);
+  // Orders the uncopied pushes copied to the standbys. It must come before any answer that tells
+  // of one of them, and before any order that changes the sum.
+  void CopyPushes();
+  // As input::TakeOver.
+  void ForgetCalls();
 
   // Ends leases, answers idlers, and flushes if that is due. It follows every change that could
   // make a step due.
@@ -102,24 +107,35 @@ class Coordinator {
   // Whether the call was still waiting.
   bool Cancel(WaitId wait);
 
+  // As GP_MEMBERS, between two records.
+  template <typename Archive>
+  void serialize(Archive& archive) {  // NOLINT(readability-identifier-naming)
+    archive(job, replies_, reads_, idlers_);
+  }
+
   Job job;
 
  private:
+  template <typename... Answers>
+  using AnyResult = std::variant<absl::StatusOr<Answers>...>;
+  using Remembered = AnyResult<Done, bool, int64_t, PushVerdict, PartClaim, input::Report::Answer,
+                               input::Join::Answer>;
+
   // A call that waits for a batch or a task.
   struct Idler {
     std::string worker;
-    std::string what;
-    std::function<Answer(Job&)> attempt;  // With no failure and no value, it must wait on.
+    IdleInput input;
+    absl::Time began;
+    GP_MEMBERS(worker, input, began)
   };
 
-  absl::Status Idle(Idler idler);
   bool TryToAnswer(uint64_t record, const Idler& idler);
   void Flush();
   bool IsReady(const Read& read) const;
   void ServeRead(uint64_t record, Read read);
 
-  const std::shared_ptr<ModelObserver> observer_;
-  ReplyCache<std::any> replies_;
+  std::shared_ptr<ModelObserver> observer_;
+  ReplyCache<Remembered> replies_;
   std::map<uint64_t, Read> reads_;
   std::map<uint64_t, Idler> idlers_;
 

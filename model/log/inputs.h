@@ -28,6 +28,7 @@
 namespace gradpool {
 
 class Coordinator;
+struct Job;
 
 using Done = std::monostate;
 
@@ -182,10 +183,12 @@ struct ClaimPart {
 };
 
 // TakeBatches and BeginTask are as on the wire, and may be repeated. While one waits, its worker is
-// idle.
+// idle, and Try is repeated until it has a value.
 struct TakeBatches {
   using Answer = TakenBatches;
   absl::Status Decide(Coordinator& model) const;
+  absl::StatusOr<std::optional<Answer>> Try(Job& job, absl::Time began) const;
+  std::string Explain() const;
 
   std::string worker;
   std::string data;
@@ -197,6 +200,8 @@ struct TakeBatches {
 struct BeginTask {
   using Answer = TaskClaim;
   absl::Status Decide(Coordinator& model) const;
+  absl::StatusOr<std::optional<Answer>> Try(Job& job, absl::Time began) const;
+  std::string Explain() const;
 
   std::string worker;
   std::string key;
@@ -278,6 +283,12 @@ struct Reopen {
 
 // ---- Waits: coordinator.cc ----
 
+// The first record after a failover. No call waits any more, the pushes that were not copied no
+// longer count, and the model is open.
+struct TakeOver {
+  void Decide(Coordinator& model) const;
+};
+
 // Ends a call that is still waiting, with CANCELLED.
 struct Cancel {
   using Answer = bool;  // Whether it was.
@@ -299,6 +310,6 @@ using Input =
                  input::Disconnect, input::Leave, input::Claim, input::ClaimPart,
                  input::TakeBatches, input::BeginTask, input::EndTask, input::SetHyperparameters,
                  input::Reconfigure, input::Edit, input::GetState, input::Load, input::Save,
-                 input::Close, input::Reopen, input::Cancel, input::Wake>;
+                 input::Close, input::Reopen, input::TakeOver, input::Cancel, input::Wake>;
 
 }  // namespace gradpool

@@ -97,6 +97,19 @@ void Job::Publish(int64_t step) {
   ledger.Publish(step);
 }
 
+void Job::Retract(const UncopiedPush& push) {
+  round.weight -= push.weight;
+  round.quorum_met = absl::InfiniteFuture();
+  if (--round.count == 0) {
+    round.weight = 0;
+    round.first_gradient = absl::InfiniteFuture();
+  }
+  --accepted;
+  roster.Retract(push.worker);
+  ledger.Uncount(push.worker, push.batches, round.step);
+  if (push.was_awaited) awaited.insert(push.worker);
+}
+
 absl::Status Job::CheckRoomFor(const std::string& worker) const {
   const auto& known = roster.workers();
   const auto is_present = [&](const auto& entry) { return IsPresent(entry.first); };

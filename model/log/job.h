@@ -5,8 +5,10 @@
 #include <memory>
 #include <set>
 #include <string>
+#include <vector>
 
 #include "accumulator/freshness.h"
+#include "accumulator/reply_cache.h"
 #include "model/health/health.h"
 #include "model/ledger/ledger.h"
 #include "model/saved.h"
@@ -17,6 +19,16 @@
 #include "model/workers/roster.h"
 
 namespace gradpool {
+
+// A push that counts, but whose gradients no standby has been sent, and whose sender has not been
+// told so. A failover takes it back, and the sender's retry brings it again.
+struct UncopiedPush {
+  CallId call;
+  std::string worker;
+  double weight = 0;
+  BatchRequests batches;
+  bool was_awaited = false;
+};
 
 // The state that decisions read and change. Not thread-safe.
 //
@@ -46,6 +58,8 @@ struct Job {
   bool AwaitsAssign() const { return round.step > published; }
   void BeginRound(int64_t step);
   void Publish(int64_t step);
+  // The hyperparameters and extras that rode with the push stay.
+  void Retract(const UncopiedPush& push);
 
   // ---- Workers ----
 
@@ -88,7 +102,9 @@ struct Job {
   HyperparametersByGroup starting_hyperparameters;  // Empty if they are not known.
   Bulletin bulletin;
   Round round;
-  int64_t published = 0;  // The step that a read ordered now would find.
+  bool copies_pushes = false;          // For a standby.
+  std::vector<UncopiedPush> uncopied;  // Of the round, if it does.
+  int64_t published = 0;               // The step that a read ordered now would find.
   int64_t accepted = 0;
   int64_t stale = 0;
   Pace pace;

@@ -31,6 +31,7 @@ absl::StatusOr<bool> Edit::Decide(Coordinator& model) const {
       if (std::ranges::binary_search(edited, name)) return false;
     }
   }
+  model.CopyPushes();
   model.Issue({Order::Kind::kChange});
   job.bulletin.Edit(names, extras, worker);
   return true;
@@ -60,6 +61,7 @@ absl::StatusOr<Done> Load::Decide(Coordinator& model) const {
       HyperparametersByGroup hyperparameters,
       ChangeHyperparameters(*job.spec, job.bulletin.hyperparameters(), state.hyperparameters));
 
+  model.CopyPushes();
   job.incarnation = incarnation;
   model.Issue({Order::Kind::kChange});
   job.BeginRound(job.published = state.step);

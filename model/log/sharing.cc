@@ -47,51 +47,6 @@ bool WasUndone(const Bookmark& weights, const Job& job) {
          weights.step > job.published;
 }
 
-// In these two, no value means that the call must wait.
-absl::StatusOr<std::optional<TakenBatches>> TryBatches(const TakeBatches& take, Job& job) {
-  const auto& [worker, data, batches, unpushed, wait] = take;
-  GP_RETURN_IF_ERROR(job.ledger.Check(data, batches));
-  job.ExpireReaders();
-  job.awaited.erase(worker);
-  TakenBatches taken = {BatchOutcome::kGranted, job.Deal(worker, data, batches, /*is_out=*/true),
-                        job.bookmark()};
-  if (!taken.grant.queued.empty() || batches.wanted == 0) return taken;
-
-  const Book& book = job.ledger.Open(data, batches.dataset);
-  if (unpushed) {
-    const bool is_fresh = *job.freshness().Judge({unpushed->incarnation, unpushed->step}) &&
-                          unpushed->step <= job.published &&
-                          book.readers().at(worker).kept.Contains(SpanSet(batches.kept));
-    taken.outcome = is_fresh ? BatchOutcome::kAwaited : BatchOutcome::kStale;
-    if (is_fresh) {
-      job.roster.GiveLease(worker);
-      job.awaited.insert(worker);
-    }
-  } else if (book.IsCounted(batches)) {
-    taken.outcome = BatchOutcome::kCounted;
-  } else if (wait) {
-    // Or two workers could each wait for what the other has prefetched of another dataset.
-    job.ledger.FreeQueued(worker);
-    return std::nullopt;
-  } else {
-    taken.outcome = BatchOutcome::kBusy;
-  }
-  return taken;
-}
-
-absl::StatusOr<std::optional<TaskClaim>> TryTask(const BeginTask& task, absl::Time began,
-                                                 Job& job) {
-  if (WasUndone(task.since, job)) return TaskClaim{false, job.bookmark()};
-  GP_ASSIGN_OR_RETURN(
-      const std::string holder,
-      job.claims.BeginTask(task.key, task.worker, std::bind_front(&Job::IsPresent, &job)));
-  const absl::Time patience_ends = began + job.settings.max_idle;
-  if (holder.empty() || holder == task.worker || !task.wait || job.now >= patience_ends)
-    return TaskClaim{holder == task.worker, job.bookmark()};
-  job.WakeBy(std::min(patience_ends, job.roster.PresentUntil(holder, job.settings.lease, job.now)));
-  return std::nullopt;
-}
-
 }  // namespace
 
 absl::StatusOr<Join::Answer> Join::Decide(Coordinator& model) const {
@@ -156,17 +111,56 @@ absl::StatusOr<PartClaim> ClaimPart::Decide(Coordinator& model) const {
   return job.claims.ClaimPart(worker, request, std::bind_front(&Job::IsPresent, &job));
 }
 
-absl::Status TakeBatches::Decide(Coordinator& model) const {
-  return model.Idle(worker,
-                    absl::StrFormat("epoch %d of %s lacks only batches that others hold",
-                                    batches.epoch, Quote(data)),
-                    std::bind_front(TryBatches, *this));
+absl::Status TakeBatches::Decide(Coordinator& model) const { return model.Idle(worker, *this); }
+absl::Status BeginTask::Decide(Coordinator& model) const { return model.Idle(worker, *this); }
+
+absl::StatusOr<std::optional<TakenBatches>> TakeBatches::Try(Job& job, absl::Time /*began*/) const {
+  GP_RETURN_IF_ERROR(job.ledger.Check(data, batches));
+  job.ExpireReaders();
+  job.awaited.erase(worker);
+  TakenBatches taken = {BatchOutcome::kGranted, job.Deal(worker, data, batches, /*is_out=*/true),
+                        job.bookmark()};
+  if (!taken.grant.queued.empty() || batches.wanted == 0) return taken;
+
+  const Book& book = job.ledger.Open(data, batches.dataset);
+  if (unpushed) {
+    const bool is_fresh = *job.freshness().Judge({unpushed->incarnation, unpushed->step}) &&
+                          unpushed->step <= job.published &&
+                          book.readers().at(worker).kept.Contains(SpanSet(batches.kept));
+    taken.outcome = is_fresh ? BatchOutcome::kAwaited : BatchOutcome::kStale;
+    if (is_fresh) {
+      job.roster.GiveLease(worker);
+      job.awaited.insert(worker);
+    }
+  } else if (book.IsCounted(batches)) {
+    taken.outcome = BatchOutcome::kCounted;
+  } else if (wait) {
+    // Or two workers could each wait for what the other has prefetched of another dataset.
+    job.ledger.FreeQueued(worker);
+    return std::nullopt;
+  } else {
+    taken.outcome = BatchOutcome::kBusy;
+  }
+  return taken;
 }
 
-absl::Status BeginTask::Decide(Coordinator& model) const {
-  return model.Idle(worker, "another worker is doing the task " + Quote(key),
-                    std::bind_front(TryTask, *this, model.job.now));
+absl::StatusOr<std::optional<TaskClaim>> BeginTask::Try(Job& job, absl::Time began) const {
+  if (WasUndone(since, job)) return TaskClaim{false, job.bookmark()};
+  GP_ASSIGN_OR_RETURN(const std::string holder,
+                      job.claims.BeginTask(key, worker, std::bind_front(&Job::IsPresent, &job)));
+  const absl::Time patience_ends = began + job.settings.max_idle;
+  if (holder.empty() || holder == worker || !wait || job.now >= patience_ends)
+    return TaskClaim{holder == worker, job.bookmark()};
+  job.WakeBy(std::min(patience_ends, job.roster.PresentUntil(holder, job.settings.lease, job.now)));
+  return std::nullopt;
 }
+
+std::string TakeBatches::Explain() const {
+  return absl::StrFormat("epoch %d of %s lacks only batches that others hold", batches.epoch,
+                         Quote(data));
+}
+
+std::string BeginTask::Explain() const { return "another worker is doing the task " + Quote(key); }
 
 absl::StatusOr<Done> EndTask::Decide(Coordinator& model) const {
   Job& job = model.job;

@@ -62,6 +62,7 @@ absl::StatusOr<std::string> Count(const Push& push, Coordinator& model) {
     if (job.spec->buffers.contains(name)) add.outdated.push_back(std::move(name));
   }
   model.Issue(std::move(add));
+  model.NoteUncopied(push);
   if (job.round.count++ == 0) job.round.first_gradient = job.now;
   job.round.weight += push.weight;
   job.round.changes = std::max(job.round.changes, push.changes);
@@ -122,6 +123,7 @@ absl::StatusOr<PushVerdict> AdmitOnce(const Push& push, Coordinator& model) {
 
 absl::Status Push::Decide(Coordinator& model) const {
   GP_ASSIGN_OR_RETURN(PushVerdict verdict, AdmitOnce(*this, model));
+  if (verdict.accepted) model.CopyPushes();
   verdict.batches = model.job.DealAfterPush(worker, batches);
   model.AnswerNow(std::move(verdict));
   model.WakeIdlers();

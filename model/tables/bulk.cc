@@ -208,20 +208,20 @@ void EmbeddingTable::FinishRestore() {
   for (const auto& [recency, place, row] : order) rows_.Touch({&row, 1}, rows_.last_used(row));
 }
 
-void EmbeddingTable::BeginSnapshot() {
-  EndSnapshot();
+void EmbeddingTable::BeginSnapshot(SnapshotFor whom) {
+  EndSnapshot(whom);
   Tensor sightings = sightings_.Save();
   Charge charge = budget_.Hold(sightings.byte_size());
-  snapshot_ = std::make_unique<Frozen>(Frozen{RowSnapshot(rows_, format_.bytes, budget_), step_,
-                                              tally_, std::move(sightings), std::move(charge)});
+  snapshots_.emplace(whom, Frozen{RowSnapshot(rows_, format_.bytes, budget_), step_, tally_,
+                                  std::move(sightings), std::move(charge)});
 }
 
-std::optional<TableRows> EmbeddingTable::NextOfSnapshot() {
-  if (!snapshot_) return std::nullopt;
-  Frozen& frozen = *snapshot_;
+std::optional<TableRows> EmbeddingTable::NextOfSnapshot(SnapshotFor whom) {
+  if (!snapshots_.contains(whom)) return std::nullopt;
+  Frozen& frozen = snapshots_.at(whom);
   const int64_t unsent = frozen.sightings.shape()[0];
   if (std::exchange(frozen.started, true) && frozen.rows.remaining() == 0 && unsent == 0) {
-    EndSnapshot();
+    EndSnapshot(whom);
     return std::nullopt;
   }
   const Tensor sightings =

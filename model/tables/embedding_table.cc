@@ -59,15 +59,22 @@ uint64_t EmbeddingTable::MostGrowth(const Table& options, const Rule* rule, uint
 
 void EmbeddingTable::SettleCharge() {
   charge_.ForceResize((size() == 0 ? 0 : rows_.BytesAt(size())) + sightings_.byte_size());
-  if (snapshot_) snapshot_->rows.SettleCharge();
+  for (auto& [whom, snapshot] : snapshots_) snapshot.rows.SettleCharge();
 }
 
 void EmbeddingTable::Touch(std::span<const RowNumber> rows) {
-  snapshot_ ? snapshot_->rows.Touch(rows, step_) : rows_.Touch(rows, step_);
+  if (snapshots_.empty()) return rows_.Touch(rows, step_);
+  for (const RowNumber& row : rows) {
+    for (auto& [whom, snapshot] : snapshots_) snapshot.rows.CopyIfDue(row);
+    rows_.Touch({&row, 1}, step_);
+  }
 }
 
 void EmbeddingTable::EraseOldest() {
-  snapshot_ ? snapshot_->rows.EraseOldest() : rows_.EraseOldest();
+  const RowNumber row = rows_.oldest();
+  for (auto& [whom, snapshot] : snapshots_) snapshot.rows.CopyIfDue(row);
+  rows_.EraseOldest();
+  for (auto& [whom, snapshot] : snapshots_) snapshot.rows.NoteMove(size(), row);
 }
 
 RowNumber EmbeddingTable::Admit(int64_t id) {
@@ -224,7 +231,7 @@ void EmbeddingTable::EndStep(int64_t step) {
 
 void EmbeddingTable::JumpTo(int64_t step) {
   step_ = step;
-  if (snapshot_) snapshot_->rows.KeepLastUses();
+  for (auto& [whom, snapshot] : snapshots_) snapshot.rows.KeepLastUses();
   for (RowNumber row = 0; rows_.ordered() && row < size(); ++row) rows_.set_last_used(row, step);
 }
 

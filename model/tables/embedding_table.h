@@ -4,7 +4,7 @@
 #include <array>
 #include <cstddef>
 #include <cstdint>
-#include <memory>
+#include <map>
 #include <optional>
 #include <span>
 #include <string>
@@ -22,6 +22,9 @@
 #include "model/tables/sightings.h"
 
 namespace gradpool {
+
+// Whom a snapshot is for. Each may have one at a time.
+enum class SnapshotFor { kCheckpoint, kStandby };
 
 // A row's weights and state lie side by side. With an optimizer, 16-bit weights exist only as their
 // float32 master, and are rounded as they are read.
@@ -100,9 +103,9 @@ class EmbeddingTable final : public Trainable {
   // The batches, of a few MiB each, are together the table as it was at BeginSnapshot, whatever it
   // does between the calls. There is at least one, and their state is named as Save names it.
   // A new snapshot replaces the last, and one that has ended has no batches.
-  void BeginSnapshot();
-  std::optional<TableRows> NextOfSnapshot();
-  void EndSnapshot() { snapshot_.reset(); }
+  void BeginSnapshot(SnapshotFor whom = SnapshotFor::kCheckpoint);
+  std::optional<TableRows> NextOfSnapshot(SnapshotFor whom = SnapshotFor::kCheckpoint);
+  void EndSnapshot(SnapshotFor whom = SnapshotFor::kCheckpoint) { snapshots_.erase(whom); }
 
   // For a new table, which is not to be used until FinishRestore. The batches may come in any order
   // and from several tables. They need not have passed CheckRows, and may hold NaN and infinity.
@@ -173,7 +176,7 @@ class EmbeddingTable final : public Trainable {
   int64_t step_ = 0;  // The model's, as last heard.
   Charge charge_;
 
-  std::unique_ptr<Frozen> snapshot_;
+  std::map<SnapshotFor, Frozen> snapshots_;
   // During a restore, each row's former place in the order of use.
   std::vector<uint32_t> places_;
 

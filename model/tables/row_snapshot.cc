@@ -67,19 +67,7 @@ void RowSnapshot::CopyIfDue(RowNumber row) {
   Retire(row, heirs);
 }
 
-void RowSnapshot::Touch(std::span<const RowNumber> rows, uint32_t now) {
-  for (const RowNumber& row : rows) {
-    CopyIfDue(row);
-    store_.Touch({&row, 1}, now);
-  }
-}
-
-void RowSnapshot::EraseOldest() {
-  const RowNumber row = store_.oldest();
-  const auto last = static_cast<RowNumber>(store_.size() - 1);
-  CopyIfDue(row);
-  store_.EraseOldest();
-  // The last row has moved into the hole.
+void RowSnapshot::NoteMove(RowNumber last, RowNumber row) {
   if (!IsDue(last)) return;
   due_[last] = false;
   due_[row] = true;

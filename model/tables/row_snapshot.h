@@ -4,7 +4,6 @@
 #include <cstddef>
 #include <cstdint>
 #include <list>
-#include <span>
 #include <vector>
 
 #include "absl/container/flat_hash_map.h"
@@ -16,7 +15,8 @@ namespace gradpool {
 
 // Hands out each row once, those of an ordered store from the oldest on, while the store goes on
 // changing. It starts with one bit for each row, and copies a row only if that is about to change
-// before its turn. So while it exists, rows must be touched, written and erased through it.
+// before its turn. So while it exists, it must hear of each row before that is touched, written or
+// erased.
 //
 // A row is *due* until it has been handed out or copied. In an ordered store the due rows lie
 // together in the order of use, from `cursor_` on. What is yet to be handed out is, in order:
@@ -47,9 +47,10 @@ class RowSnapshot {
   size_t remaining() const { return remaining_; }
   Batch Next(size_t most);
 
-  // As RowStore's. Once a row has been touched, its payload may be written.
-  void Touch(std::span<const RowNumber> rows, uint32_t now);
-  void EraseOldest();
+  // An ordered store must then take the row out of its place, before the next is copied.
+  void CopyIfDue(RowNumber row);
+  // The store's last row has moved into the place of one that was erased.
+  void NoteMove(RowNumber last, RowNumber row);
   // After this, any row's last use may be set.
   void KeepLastUses();
 
@@ -61,8 +62,6 @@ class RowSnapshot {
   uint32_t LastUseOf(RowNumber row) const;
   // The row is due no longer, and its followers go to the end of `heirs`.
   void Retire(RowNumber row, std::list<Copy>& heirs);
-  // An ordered store must then take the row out of its place, before the next is copied.
-  void CopyIfDue(RowNumber row);
 
   RowStore& store_;
   const size_t payload_bytes_;

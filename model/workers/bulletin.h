@@ -8,6 +8,7 @@
 #include <vector>
 
 #include "absl/status/statusor.h"
+#include "base/members.h"
 #include "gradpool/results.h"
 
 namespace gradpool {
@@ -52,10 +53,14 @@ class Bulletin {
   // Without the epochs. With no revision, it is for a worker of another incarnation.
   News Since(std::optional<uint64_t> revision) const;
 
+  GP_MEMBERS(spec, hyperparameters, set_at, riders, revision, shown, shown_set_at, extras,
+             shown_revision, extra_revisions, variable_revisions, last_edits)
+
  private:
   struct LastEdit {
     uint64_t revision = 0;
     std::string worker;
+    GP_MEMBERS(revision, worker)
   };
 
   // The riders' hyperparameters that no earlier word outranks.

@@ -10,6 +10,7 @@
 
 #include "absl/functional/function_ref.h"
 #include "absl/status/statusor.h"
+#include "base/members.h"
 #include "gradpool/results.h"
 
 namespace gradpool {
@@ -72,6 +73,8 @@ class Claims {
   // Whether Add would take these.
   absl::Status CheckAdd(const Claimed& claimed) const;
   void Add(const Claimed& claimed);
+
+  GP_MEMBERS(bytes, claimed, tasks, work, restored_holders)
 
  private:
   absl::Status CheckRoom(const std::string& key, size_t bytes) const;

@@ -4,6 +4,7 @@
 #include <deque>
 
 #include "absl/time/time.h"
+#include "base/members.h"
 
 namespace gradpool {
 
@@ -21,6 +22,8 @@ class Pace {
     if (steps_.size() < 2 || steps_.back() == steps_.front() || IsOverdue(now)) return 0;
     return 1 / absl::ToDoubleSeconds(Usual());
   }
+
+  GP_MEMBERS(steps)
 
  private:
   static constexpr size_t kRemembered = 32;

@@ -138,6 +138,19 @@ const Worker& Roster::Pushed(const std::string& name, int64_t local_step, bool a
   return worker;
 }
 
+void Roster::Retract(const std::string& name) {
+  Worker& worker = workers_.at(name);
+  --worker.accepted;
+  Set(worker, worker.holds_lease, /*pushed=*/false, worker.waits);
+}
+
+void Roster::ForgetConnections(absl::Time now) {
+  for (auto& [name, worker] : workers_) {
+    worker.connection = 0;
+    if (worker.holds_lease) worker.last_heard = now;
+  }
+}
+
 std::optional<absl::Duration> Roster::Lateness(const Worker& worker, int64_t local_step,
                                                absl::Time now) const {
   const auto first =

@@ -10,6 +10,7 @@
 #include <vector>
 
 #include "absl/time/time.h"
+#include "base/members.h"
 #include "gradpool/results.h"
 
 namespace gradpool {
@@ -95,7 +96,12 @@ class Roster {
   void CloseSum(const std::string& name) { workers_.at(name).sum.is_closed = true; }
   // Records a push that was accepted or stale, and gives the worker a lease.
   const Worker& Pushed(const std::string& name, int64_t local_step, bool accepted, absl::Time now);
+  // Undoes the accepted push that the worker has made into the current step.
+  void Retract(const std::string& name);
 
+  // For a new primary, which numbers its connections anew. Every holder has a whole lease to find
+  // it.
+  void ForgetConnections(absl::Time now);
   void BeginStep();
   // After a load the step may go back.
   void ForgetProgress();
@@ -121,10 +127,14 @@ class Roster {
   // Forgets all but the latest few of those who are gone, if there are many.
   void Prune(absl::Duration lease, absl::Time now);
 
+  GP_MEMBERS(workers, holders, busy_holders, missing, idle, limits, next_expiry, prune_at,
+             first_gradients)
+
  private:
   struct FirstGradient {
     int64_t step;
     absl::Time came;
+    GP_MEMBERS(step, came)
   };
 
   // What the end of a lease depends on, besides its holder.
@@ -134,6 +144,7 @@ class Roster {
 
     absl::Time EndOfLease(const Worker& worker) const;
     bool operator==(const Limits&) const = default;
+    GP_MEMBERS(lease, max_idle, waiting_since)
   };
 
   Worker& Heard(const std::string& name, absl::Time now);

@@ -36,10 +36,11 @@ GP_FIELDS(WorkerInfo, name, holds_lease, pushed, accepted, stale, last_heard, la
 GP_FIELDS(ModelInfo, name, step, num_accumulated, num_waiting, accepted, stale, waiting_for,
           warnings, workers, table_rows, steps_per_second, diverging, memory, epochs);
 GP_FIELDS(CheckpointInfo, number, tag, age, steps, diverging, bytes);
+GP_FIELDS(StandbyInfo, address, ready);
 GP_FIELDS(ShardInfo, address, problem, memory_limit, memory_stored, memory_in_flight,
-          bytes_received, bytes_sent);
+          bytes_received, bytes_sent, standby);
 GP_FIELDS(ServerInfo, version, memory_limit, memory_stored, memory_in_flight, accumulators, models,
-          shards, saves_checkpoints, last_checkpoint, failed_checkpoints, warnings);
+          shards, saves_checkpoints, last_checkpoint, failed_checkpoints, warnings, uses_etcd);
 
 }  // namespace gradpool
 

@@ -165,6 +165,14 @@ class CheckpointInfo:
 
 
 @dataclass(frozen=True)
+class StandbyInfo:
+    """The daemon that takes a shard over if its primary is lost."""
+
+    address: str
+    ready: bool  # It has caught up, and can take over.
+
+
+@dataclass(frozen=True)
 class ShardInfo:
     """One server of a cluster. Sizes are in bytes."""
 
@@ -175,6 +183,7 @@ class ShardInfo:
     memory_in_flight: int
     bytes_received: int  # Of clients' tensors, since it started.
     bytes_sent: int
+    standby: StandbyInfo | None = None
 
 
 @dataclass(frozen=True)
@@ -192,6 +201,7 @@ class ServerInfo:
     last_checkpoint: CheckpointInfo | None  # Written or restored.
     failed_checkpoints: int  # Since it started.
     warnings: list[str]
+    uses_etcd: bool = False  # So that its shards can have standbys.
 
 
 def from_fields(kind: type[T], fields: dict[str, Any]) -> T:
@@ -210,6 +220,8 @@ def model_info(fields: dict[str, Any]) -> ModelInfo:
 def server_info(fields: dict[str, Any]) -> ServerInfo:
     fields["accumulators"] = [AccumulatorInfo(**info) for info in fields["accumulators"]]
     fields["models"] = [model_info(info) for info in fields["models"]]
+    for info in fields["shards"]:
+        info["standby"] = info["standby"] and StandbyInfo(**info["standby"])
     fields["shards"] = [ShardInfo(**info) for info in fields["shards"]]
     if fields["last_checkpoint"] is not None:
         fields["last_checkpoint"] = CheckpointInfo(**fields["last_checkpoint"])

@@ -79,8 +79,9 @@ absl::Status Handle(const v1::OpenAccumulatorRequest& request, const CallPtr& ca
   const bool sparse = request.spec().sparse();
   Daemon& daemon = call->daemon();
   GP_ASSIGN_OR_RETURN(const auto opened, daemon.registry.Open(request.name(), call->id(), [&] {
-    return sparse ? Hosted(HostedSparse::Create(spec, RandomId(), daemon.runtime))
-                  : Hosted(HostedDense::Create(spec, RandomId(), daemon.runtime));
+    return daemon.Created(request.name(), call->id(),
+                          sparse ? Hosted(HostedSparse::Create(spec, RandomId(), daemon.runtime))
+                                 : Hosted(HostedDense::Create(spec, RandomId(), daemon.runtime)));
   }));
   GP_RETURN_IF_ERROR(CheckCreated(*opened, request.must_create()));
   if (opened->created) daemon.checkpointer->Soon();

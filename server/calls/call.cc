@@ -11,7 +11,7 @@
 #include "model/sizes.h"
 #include "server/calls/methods.h"
 #include "server/calls/routing.h"
-#include "server/network/peers.h"
+#include "server/failover/member.h"
 #include "wire/frames/gradients.h"
 #include "wire/messages/any_request.h"
 
@@ -42,7 +42,8 @@ Call::Call(Daemon& daemon, std::shared_ptr<Caller> caller, Arrival arrival)
       began_(daemon.runtime.clock.Now()),
       next_notice_(began_ + daemon.options.notice_every),
       reply_(std::make_shared<Reply>(v1::AnyResponse(), wire::PayloadWriter(arrival_.reply_mode))),
-      alarm_(daemon.runtime.clock) {
+      alarm_(daemon.runtime.clock),
+      generation_(daemon.member != nullptr ? daemon.member->generation() : 0) {
   const v1::Call& call = *wire::CallOf(arrival_.request);
   id_ = {call.lane(), call.sequence(), call.attempt(), Seconds(call.silence_seconds()),
          method_.Is(Method::kRemembered)};
@@ -198,8 +199,13 @@ void Call::CheckOnWait() {
   const absl::Time now = daemon_.runtime.clock.Now();
   if (now >= deadline_) {
     const std::string missing = WithTrouble(wait_->explain());
-    // An answer that is on its way may itself be waiting for a shard that is down.
-    if (wait_->cancel() || (is_split() && !daemon_.peers->Trouble().empty())) {
+    // An answer that is on its way may itself be waiting for a daemon that is down.
+    const bool is_cancelled = wait_->cancel();
+    if (!is_cancelled && daemon_.member != nullptr && !WithTrouble("").empty()) {
+      Conclude();
+      return Send(Retryable(absl::UnavailableError("it is not known whether the call will count")));
+    }
+    if (is_cancelled || (is_split() && !daemon_.peers->Trouble().empty())) {
       return End(Failure(absl::StatusCode::kDeadlineExceeded, "timed out after %s: %s",
                          FormatSeconds(deadline_ - began_), missing));
     }
@@ -216,7 +222,8 @@ void Call::CheckOnWait() {
 }
 
 std::string Call::WithTrouble(const std::string& text) const {
-  const std::string trouble = daemon_.peers->Trouble();
+  std::string trouble = daemon_.peers->Trouble();
+  if (trouble.empty() && daemon_.member != nullptr) trouble = daemon_.member->standing()->delay;
   return text + (trouble.empty() ? "" : "; " + trouble);
 }
 
@@ -234,6 +241,13 @@ void Call::Answer(const absl::Status& status) {
   Continue([this, status] { End(status); });
 }
 
+void Call::AnswerConfirmed(const absl::Status& status) {
+  Continue([this, status] {
+    is_confirmed_ = true;
+    End(status);
+  });
+}
+
 void Call::Continue(std::function<void()> task, size_t bytes) {
   caller_->Post(
       [self = shared_from_this(), task = std::move(task)] {
@@ -249,7 +263,26 @@ void Call::End(absl::Status status) {
       daemon_.pending_stop.Hold(std::bind_front(&Call::Answer, shared_from_this()))) {
     return Await({[] { return true; }, [] { return "the server is writing its last checkpoint"; }});
   }
-  Abandon();
+  Conclude();
+  if (!NeedsConfirming(status)) return Send(std::move(status));
+  Await({[] { return false; }, [] { return "the answer is yet to be confirmed"; }});
+  daemon_.member->WhenConfirmed(
+      generation_, [self = shared_from_this(), status](const absl::Status& confirmed) {
+        self->caller_->Post([=] { self->Send(confirmed.ok() ? status : confirmed); }, 0);
+      });
+}
+
+bool Call::NeedsConfirming(const absl::Status& status) const {
+  // A client needs shard 0's answer in any case, and Unavailable promises nothing.
+  return daemon_.member != nullptr && daemon_.shard.index == 0 && !is_confirmed_ &&
+         !method_.Is(Method::kUnconfirmed) && !absl::IsUnavailable(status) &&
+         !absl::IsOutOfRange(status);
+}
+
+void Call::Send(absl::Status status) {
+  if (std::exchange(is_sent_, true)) return;
+  wait_.reset();
+  alarm_.Clear();
   // After a failure the reply is left alone, since a strand may yet be writing it.
   if (status.ok()) status = reply_->payload.status();
   if (IsRetryable(status))
@@ -262,6 +295,11 @@ void Call::End(absl::Status status) {
 }
 
 void Call::Abandon() {
+  is_sent_ = true;
+  Conclude();
+}
+
+void Call::Conclude() {
   ended_ = true;
   if (wait_) std::exchange(wait_, std::nullopt)->cancel();
   alarm_.Clear();

@@ -124,6 +124,8 @@ class Call : public std::enable_shared_from_this<Call> {
   void CountReply(uint64_t bytes);
   // Ends the call with the failure, or with the reply. Only the first answer counts.
   void Answer(const absl::Status& status);
+  // As Answer, from an order, which is carried out only once it has been confirmed.
+  void AnswerConfirmed(const absl::Status& status);
   // These two run a task as one of the caller's, unless the call has ended by then. Run's is a
   // handler, which also ends the call's wait. `bytes` is as for Strand.
   void Continue(std::function<void()> task, size_t bytes = 0);
@@ -135,6 +137,11 @@ class Call : public std::enable_shared_from_this<Call> {
   absl::Status CountAsWaiter();
   void RunHandler();
   void End(absl::Status status);
+  // Gives up all but the answer.
+  void Conclude();
+  // With --etcd: whether the answer must wait until all that it may rest on has been confirmed.
+  bool NeedsConfirming(const absl::Status& status) const;
+  void Send(absl::Status status);
   void CheckOnWait();
   // Adds the shards that are down.
   std::string WithTrouble(const std::string& text) const;
@@ -162,7 +169,10 @@ class Call : public std::enable_shared_from_this<Call> {
   std::shared_ptr<Reply> reply_;
   std::optional<Wait> wait_;
   Alarm alarm_;
+  const uint64_t generation_;  // The member's, when the call began.
+  bool is_confirmed_ = false;
   bool ended_ = false;
+  bool is_sent_ = false;  // Or never will be.
 };
 
 }  // namespace gradpool::server

@@ -43,8 +43,14 @@ std::function<void(absl::StatusOr<T>)> AnswerLater(const CallPtr& call, Fill fil
 template <typename Fill>
 Engine::Task ServeWith(const CallPtr& call, Fill fill) {
   return [call, fill = std::move(fill)](const absl::StatusOr<Share*>& share) {
-    call->Answer(share.ok() ? fill(**share, call->reply()) : share.status());
+    share.ok() ? call->AnswerConfirmed(fill(**share, call->reply())) : call->Answer(share.status());
   };
+}
+
+// What a standby needs of the call's part, if the daemon may have one.
+template <typename What>
+Cargo CargoOf(const Call& call, const What& what) {
+  return call.daemon().member != nullptr ? Cargo{what} : Cargo();
 }
 
 inline constexpr auto kNoFill = [](const auto& /*answer*/, Reply& /*reply*/) {};

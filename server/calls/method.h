@@ -30,11 +30,12 @@ struct Method {
   enum Trait : unsigned {
     kChangesNothing = 1,                // Of what a checkpoint holds.
     kForReaders = 2 | kChangesNothing,  // The read-only token is enough.
-    kRemembered = 4,   // A retry gets the first answer. Other calls are simply repeated.
-    kWaits = 8,        // It may wait for other calls, and so counts towards --max-waiters.
-    kBlocks = 16,      // It must stay off the threads that serve the network.
-    kOnAnyShard = 32,  // Each shard answers for itself. Other whole calls are for shard 0.
-    kDefines = 64,     // Its model need not exist.
+    kRemembered = 4,     // A retry gets the first answer. Other calls are simply repeated.
+    kWaits = 8,          // It may wait for other calls, and so counts towards --max-waiters.
+    kBlocks = 16,        // It must stay off the threads that serve the network.
+    kOnAnyShard = 32,    // Each shard answers for itself. Other whole calls are for shard 0.
+    kDefines = 64,       // Its model need not exist.
+    kUnconfirmed = 128,  // Its answer does not wait for a standby.
   };
 
   bool Is(Trait trait) const { return (traits & trait) == trait; }

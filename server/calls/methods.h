@@ -119,7 +119,8 @@ inline Method MethodOf(const v1::AnyRequest& any) {
       return split(any.load_state(), any.load_state().name(), kRemembered);
 
     case Any::kDeposit:
-      return whole(any.deposit(), kChangesNothing | kOnAnyShard, &any.deposit().push().name());
+      return whole(any.deposit(), kChangesNothing | kOnAnyShard | kUnconfirmed,
+                   &any.deposit().push().name());
     case Any::kReport:
       return on_model(any.report(), 0);
     case Any::kLeave:
@@ -140,11 +141,11 @@ inline Method MethodOf(const v1::AnyRequest& any) {
       return on_model(any.describe_model(), kForReaders | kOnAnyShard);
 
     case Any::kDescribeServer:
-      return whole(any.describe_server(), kForReaders | kOnAnyShard);
+      return whole(any.describe_server(), kForReaders | kOnAnyShard | kUnconfirmed);
     case Any::kDelete:
       return whole(any.delete_(), kRemembered | kBlocks);
     case Any::kStop:
-      return whole(any.stop(), 0);
+      return whole(any.stop(), kUnconfirmed);
     case Any::kCheckpoint:
       return whole(any.checkpoint(), kChangesNothing | kRemembered | kWaits);
     case Any::kListCheckpoints:

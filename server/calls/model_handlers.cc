@@ -37,8 +37,8 @@ absl::Status Define(Call& call, const ModelSpec& spec, const Findings& found,
     if (!daemon.leader->Missing(call.id()).empty())
       return Retryable(absl::UnavailableError("the cluster has recovered since the call began"));
     const uint64_t identity = RandomId();
-    daemon.leader->AnnounceCreation(identity, call.id());
-    return create(identity);
+    if (daemon.member == nullptr) daemon.leader->AnnounceCreation(identity, call.id());
+    return daemon.Created(request.name(), call.id(), create(identity));
   };
   GP_ASSIGN_OR_RETURN(const auto opened,
                       daemon.registry.Open(request.name(), call.id(), create_everywhere));
@@ -143,8 +143,8 @@ OrStaged Stage(const v1::ImportRowsRequest& request, const CallPtr& call,
   GP_ASSIGN_OR_RETURN(rows, wire::Decode(request.rows(), call->payload()));
   GP_RETURN_IF_ERROR(checks.CheckImport(request.table(), rows));
   reservation = call->TakeReservation();
-  // One shard must not run out of room once the others have made their parts of the import.
-  if (call->is_split() && !call->is_preview()) {
+  // One daemon must not run out of room once others have made their parts of the import.
+  if ((call->is_split() || call->daemon().member != nullptr) && !call->is_only_checked()) {
     GP_ASSIGN_OR_RETURN(room,
                         call->model()->engine().checks().ReserveForImport(request.table(), rows));
   }
@@ -152,7 +152,9 @@ OrStaged Stage(const v1::ImportRowsRequest& request, const CallPtr& call,
     std::get<2>(*held).Release();
     return share.Import(id, table, std::get<TableRows>(*held));
   };
-  return Staged{{.serve = ServeWith(call, import), .serve_bytes = rows.values.byte_size()},
+  return Staged{{.serve = ServeWith(call, import),
+                 .serve_bytes = rows.values.byte_size(),
+                 .cargo = CargoOf(*call, Cargo::Imported{request.table(), rows})},
                 Submitter(call, input::Serve())};
 }
 
@@ -196,8 +198,10 @@ OrStaged Stage(const v1::LoadStateRequest& request, const CallPtr& call,
                        .claims = std::exchange(state.claims, {}),
                        .extras = std::exchange(state.extras, {})},
                       RandomId()};
-  return Staged{call->model()->engine().StageLoad(std::move(state)),
-                Submitter(call, std::move(load))};
+  Cargo cargo = CargoOf(*call, state);
+  Part part = call->model()->engine().StageLoad(std::move(state));
+  part.cargo = std::move(cargo);
+  return Staged{std::move(part), Submitter(call, std::move(load))};
 }
 
 }  // namespace gradpool::server

@@ -12,7 +12,7 @@
 #include "server/calls/handlers.h"
 #include "server/cluster/follower.h"
 #include "server/cluster/leader.h"
-#include "server/network/peers.h"
+#include "server/failover/member.h"
 
 namespace gradpool::server {
 namespace {
@@ -26,7 +26,7 @@ absl::Status CheckShard(const Call& call) {
   if (wanted == mine || wanted == Shard()) {
     const bool is_mine =
         mine.index == 0 || call.is_split() || call.method().Is(Method::kOnAnyShard);
-    return is_mine ? absl::OkStatus() : call.daemon().peers->OnlyForShard0();
+    return is_mine ? absl::OkStatus() : call.daemon().peers->OnlyForShard0(mine.index);
   }
   const std::string fact =
       absl::StrFormat("this is shard %d of %d, but the call is for shard %d of %d", mine.index,
@@ -171,6 +171,9 @@ absl::Status Follow(const CallPtr& call) {
 absl::Status Route(const CallPtr& call) {
   const Method& method = call->method();
   GP_RETURN_IF_ERROR(CheckShard(*call));
+  const failover::Member* member = call->daemon().member;
+  if (member != nullptr && !member->is_primary() && !call->request().has_describe_server())
+    return failover::NotThePrimary();
   if (method.model != nullptr) call->SetSubject("model", *method.model);
   if (method.stage) return call->daemon().leader ? Lead(call) : Follow(call);
   if (method.model != nullptr) GP_RETURN_IF_ERROR(FindModel(*call));

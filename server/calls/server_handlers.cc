@@ -3,6 +3,7 @@
 #include "base/text/text.h"
 #include "base/version.h"
 #include "server/calls/methods.h"
+#include "server/failover/member.h"
 #include "server/monitoring/description.h"
 #include "server/saving/checkpointer.h"
 #include "spec/validation.h"
@@ -33,8 +34,13 @@ absl::Status Handle(const v1::DescribeServerRequest& request, const CallPtr& cal
   response.set_bytes_received(daemon.bytes_received);
   response.set_bytes_sent(daemon.bytes_sent);
   response.set_shard(daemon.shard.index);
-  if (daemon.shard.count > 1)
+  if (daemon.member != nullptr) {
+    const auto standing = daemon.member->standing();
+    response.mutable_seats()->Assign(standing->shards.begin(), standing->shards.end());
+    response.set_advertised(daemon.member->self().address);
+  } else if (daemon.shard.count > 1) {
     response.mutable_shards()->Assign(daemon.options.shards.begin(), daemon.options.shards.end());
+  }
   response.set_saves_checkpoints(!daemon.options.data_dir.empty());
   if (request.brief()) return Answered(*call);
   const ServerInfo shard = DescribeShard(daemon);
@@ -82,7 +88,10 @@ absl::Status Handle(const v1::RestoreRequest& request, const CallPtr& call) {
 
 absl::Status Handle(const v1::DeleteRequest& request, const CallPtr& call) {
   call->SetSubject("deleting", request.name());
-  GP_RETURN_IF_ERROR(call->daemon().registry.Delete(request.name(), call->id()));
+  const auto announce = [&, member = call->daemon().member](const Hosted& deleted) {
+    if (member != nullptr) member->NoteDeleted(IdentityOf(deleted), call->id());
+  };
+  GP_RETURN_IF_ERROR(call->daemon().registry.Delete(request.name(), call->id(), announce));
   call->daemon().checkpointer->Soon();
   Log(LogLevel::kInfo, Quote(request.name()) + " was deleted");
   return Answered(*call);

@@ -214,6 +214,7 @@ OrStaged Stage(const v1::LookupRequest& request, const CallPtr& call, const Mode
   const auto reservation = std::make_shared<Charge>(call->TakeReservation());
   const uint64_t bytes = SaturatingAdd(rows_bytes, reservation->bytes());
   if (!call->is_only_checked()) GP_RETURN_IF_ERROR(call->CheckCouldReserve(bytes));
+  Cargo cargo = request.read_only() ? Cargo() : CargoOf(*call, Cargo::Sighted{ids});
   const auto fill = [&call = *call, ids = std::move(ids), rounding, bytes,
                      create = !request.read_only()](Share& share, Reply& reply) -> absl::Status {
     call.CountReply(bytes);
@@ -234,7 +235,9 @@ OrStaged Stage(const v1::LookupRequest& request, const CallPtr& call, const Mode
         reservation->Release();
         return read(std::move(part));
       };
-  return Staged{{.serve = ServeWith(call, fill), .serve_bytes = rows_bytes}, decide};
+  return Staged{
+      {.serve = ServeWith(call, fill), .serve_bytes = rows_bytes, .cargo = std::move(cargo)},
+      decide};
 }
 
 OrStaged Stage(const v1::TakeGradientRequest& /*request*/, const CallPtr& call,
@@ -261,8 +264,10 @@ OrStaged Stage(const v1::AssignRequest& request, const CallPtr& call, const Mode
   GP_RETURN_IF_ERROR(checks.CheckAssign(values));
   const input::Assign assign = {request.has_step() ? std::optional(request.step()) : std::nullopt,
                                 request.incarnation()};
-  return Staged{Engine::StageAssign(std::move(values), call->TakeReservation()),
-                Submitter(call, assign, [](int64_t step, Reply& reply) {
+  Cargo cargo = CargoOf(*call, Cargo::Assigned{values});
+  Part part = Engine::StageAssign(std::move(values), call->TakeReservation());
+  part.cargo = std::move(cargo);
+  return Staged{std::move(part), Submitter(call, assign, [](int64_t step, Reply& reply) {
                   reply.message.mutable_assign()->set_step(step);
                 })};
 }
@@ -278,8 +283,10 @@ OrStaged Stage(const v1::EditRequest& request, const CallPtr& call, const ModelC
     if (call->model()->engine().spec()->variables.contains(name)) edit.names.push_back(name);
   }
   if (request.has_only_at()) edit.only_at = wire::Decode(request.only_at());
-  return Staged{Engine::StageEdit(std::move(variables), call->TakeReservation()),
-                Submitter(call, std::move(edit), [](bool applied, Reply& reply) {
+  Cargo cargo = CargoOf(*call, variables);
+  Part part = Engine::StageEdit(std::move(variables), call->TakeReservation());
+  part.cargo = std::move(cargo);
+  return Staged{std::move(part), Submitter(call, std::move(edit), [](bool applied, Reply& reply) {
                   reply.message.mutable_edit()->set_applied(applied);
                 })};
 }

@@ -52,7 +52,7 @@ void Follower::Install(const Named& model) {
     MutexLock lock(mu_);
     models_[model.second->identity()] = model;
   }
-  registry_.Replace(model.first, model.second, [] {});
+  registry_.Replace(model.first, model.second, absl::OkStatus).IgnoreError();
 }
 
 HostedModel::Ties Follower::TiesOf(uint64_t model) {
@@ -115,9 +115,9 @@ size_t Follower::num_staged() const {
   return staged_.size();
 }
 
-std::shared_ptr<Follower::StagedCall> Follower::FindCall(const v1::Note& note, bool remove) {
+std::shared_ptr<Follower::StagedCall> Follower::FindCall(const AttemptId& attempt, bool remove) {
   MutexLock lock(mu_);
-  const auto found = staged_.find(AttemptOf(note));
+  const auto found = staged_.find(attempt);
   if (found == staged_.end()) return nullptr;
   return remove ? std::move(staged_.extract(found).mapped()) : found->second;
 }
@@ -125,8 +125,11 @@ std::shared_ptr<Follower::StagedCall> Follower::FindCall(const v1::Note& note, b
 // A call or a model that a note names may be missing only if this process is newer than the note,
 // and then a new generation is about to begin.
 void Follower::Receive(const v1::Note& note) {
+  const CallId about = {note.lane(), note.sequence(), note.attempt()};
   if (note.has_order()) {
-    Apply(note);
+    Order order = Decode(note.order());
+    order.call = about;
+    Apply(note.model(), order);
   } else if (note.has_total_squares()) {
     decltype(norms_)::node_type norm;
     {
@@ -135,14 +138,11 @@ void Follower::Receive(const v1::Note& note) {
     }
     if (norm) norm.mapped()(note.total_squares());
   } else if (note.has_adopt()) {
-    MutexLock changing(changing_);
-    if (offered_.second && offered_.second->identity() == note.model())
-      Install(std::exchange(offered_, {}));
-  } else if (const auto call = FindCall(note, /*remove=*/note.has_close()); call == nullptr) {
-    return;
+    Adopt(note.model());
   } else if (note.has_create()) {
-    MutexLock changing(changing_);
-    if (call->create) Install({call->name, std::exchange(call->create, {})(note.model())});
+    Create(note.model(), about);
+  } else if (const auto call = FindCall(AttemptOf(about), /*remove=*/true); call == nullptr) {
+    return;
   } else if (!note.close()) {
     call->closed(Retryable(absl::UnavailableError("shard 0's part of the call did not come")));
   } else if (call->model == nullptr) {
@@ -153,30 +153,50 @@ void Follower::Receive(const v1::Note& note) {
   }
 }
 
-void Follower::Apply(const v1::Note& note) {
-  const Order order = Decode(note.order());
-  if (order.kind == Order::Kind::kForget) return Forget(note.model());
-  Named named;
-  {
-    MutexLock lock(mu_);
-    const auto found = models_.find(note.model());
-    if (found == models_.end()) return;
-    named = found->second;
+void Follower::Create(uint64_t model, const CallId& call) {
+  const std::shared_ptr<StagedCall> staged = FindCall(AttemptOf(call), /*remove=*/false);
+  MutexLock changing(changing_);
+  if (staged && staged->create) Install({staged->name, std::exchange(staged->create, {})(model)});
+}
+
+void Follower::Adopt(uint64_t model) {
+  MutexLock changing(changing_);
+  if (offered_.second && offered_.second->identity() == model) Install(std::exchange(offered_, {}));
+}
+
+Follower::Named Follower::FindNamed(uint64_t model) const {
+  MutexLock lock(mu_);
+  const auto found = models_.find(model);
+  return found == models_.end() ? Named() : found->second;
+}
+
+std::shared_ptr<HostedModel> Follower::Find(uint64_t model) const {
+  return FindNamed(model).second;
+}
+
+std::shared_ptr<Part> Follower::PartFor(uint64_t model, const Order& order) {
+  using enum Order::Kind;
+  if (order.kind == kFlush || order.kind == kCopy || order.kind == kForget) return nullptr;
+  if (order.kind == kSave) {
+    const auto [name, saved] = FindNamed(model);
+    return std::make_shared<Part>(saved->engine().StageFreeze(on_save_(name)));
   }
-  Engine& engine = named.second->engine();
-  if (order.kind == Order::Kind::kFlush) {
-    engine.Apply(order, nullptr);
-  } else if (order.kind == Order::Kind::kSave) {
-    Part freeze = engine.StageFreeze(on_save_(named.first));
-    engine.Apply(order, &freeze);
-  } else if (const auto call = FindCall(note, /*remove=*/order.kind == Order::Kind::kServe)) {
-    // A stale Step is served whatever was wrong with its part, but this one could not be read.
-    if (order.kind == Order::Kind::kServe && !call->part.serve)
-      return call->closed(call->part.found.refusal);
-    engine.Apply(order, &call->part);
-    call->part.growth.Release();
-  }
-  engine.strand().Drain();
+  const auto call = FindCall(AttemptOf(order.call), /*remove=*/order.kind == kServe);
+  if (call == nullptr) return nullptr;
+  if (order.kind != kServe || call->part.serve) return {call, &call->part};
+  // A stale Step is served whatever was wrong with its part, but this one could not be read.
+  call->closed(call->part.found.refusal);
+  return nullptr;
+}
+
+void Follower::Apply(uint64_t model, const Order& order) {
+  if (order.kind == Order::Kind::kForget) return Forget(model);
+  const std::shared_ptr<HostedModel> hosted = Find(model);
+  if (hosted == nullptr) return;
+  std::shared_ptr<Part> part = PartFor(model, order);
+  if (part || order.kind == Order::Kind::kFlush) hosted->engine().Apply(order, part.get());
+  if (part) std::exchange(part, nullptr)->growth.Release();
+  hosted->engine().strand().Drain();
 }
 
 void Follower::Forget(uint64_t model) {

@@ -56,6 +56,14 @@ class Follower : public std::enable_shared_from_this<Follower> {
   // Takes all that shard 0 sends but chores.
   void Receive(const v1::Note& note);
 
+  // What the notes lead to, for whoever gets shard 0's word by another way. One at a time.
+  void Create(uint64_t model, const CallId& call);
+  void Adopt(uint64_t model);
+  void Forget(uint64_t model);
+  // These two may be null. An order to serve takes its call's part for good.
+  std::shared_ptr<HostedModel> Find(uint64_t model) const;
+  std::shared_ptr<Part> PartFor(uint64_t model, const Order& order);
+
   // A part is on its way. Stage or Withdraw must follow.
   void Begin(const CallId& call);
   // Gives the receipt.
@@ -70,11 +78,11 @@ class Follower : public std::enable_shared_from_this<Follower> {
 
   void Tell(v1::Note note) ABSL_EXCLUSIVE_LOCKS_REQUIRED(mu_);
   // Null if there is none.
-  std::shared_ptr<StagedCall> FindCall(const v1::Note& note, bool remove);
+  std::shared_ptr<StagedCall> FindCall(const AttemptId& attempt, bool remove);
   // Requires `changing_`.
   void Install(const Named& model);
-  void Forget(uint64_t model);
-  void Apply(const v1::Note& note);
+  Named FindNamed(uint64_t model) const;
+  void Apply(uint64_t model, const Order& order);
 
   const Shard shard_;
   server::Registry& registry_;

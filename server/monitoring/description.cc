@@ -4,7 +4,9 @@
 #include <utility>
 
 #include "base/version.h"
+#include "server/failover/member.h"
 #include "server/saving/checkpointer.h"
+#include "wire/messages/messages.h"
 
 namespace gradpool::server {
 namespace {
@@ -39,11 +41,24 @@ ServerInfo DescribeShard(const Daemon& daemon) {
                                    .bytes_sent = daemon.bytes_sent}},
                        .saves_checkpoints = !daemon.options.data_dir.empty()};
   AddObjects(daemon, server);
+  if (daemon.member != nullptr) {
+    const auto standing = daemon.member->standing();
+    server.uses_etcd = true;
+    server.warnings = standing->warnings;
+    ShardInfo& own = server.shards.front();
+    if (!daemon.member->is_primary()) {
+      own.problem = std::string(failover::NotThePrimary().message());
+      return server;
+    }
+    if (!standing->delay.empty()) server.warnings.push_back(standing->delay);
+    if (daemon.shard.index < std::ssize(standing->shards))
+      own.standby = wire::DecodeStandby(standing->shards[daemon.shard.index]);
+  }
   if (daemon.checkpointer == nullptr) return server;
   Checkpointer::Report report = daemon.checkpointer->report();
   server.last_checkpoint = std::move(report.last);
   server.failed_checkpoints = report.failures;
-  server.warnings = std::move(report.warnings);
+  server.warnings.insert(server.warnings.end(), report.warnings.begin(), report.warnings.end());
   return server;
 }
 

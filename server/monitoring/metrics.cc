@@ -133,6 +133,13 @@ void AddServer(const ServerInfo& server, int index, Scrape& scrape) {
   scrape.Add("sent_bytes_total", "Tensors to clients", {}, shard.bytes_sent);
   scrape.Add("warnings", "How many gradpool status shows of the daemon", {},
              server.warnings.size());
+  if (server.uses_etcd) {
+    const bool is_primary = shard.problem.empty();
+    scrape.Add("primary", "1 if it is its shard's primary", {}, is_primary);
+    if (!is_primary) return;
+    scrape.Add("standby_ready", "1 if a standby could take over from it", {},
+               shard.standby && shard.standby->ready);
+  }
   if (index != 0 || !server.saves_checkpoints) return;
   scrape.Add("checkpoint_failures_total", "Checkpoints that could not be written", {},
              server.failed_checkpoints);

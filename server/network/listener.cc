@@ -17,7 +17,8 @@
 #include "absl/strings/strip.h"
 #include "gradpool/v1/service.pb.h"
 #include "server/network/acceptor.h"
-#include "server/network/peers.h"
+#include "server/network/courier.h"
+#include "server/network/fixed_peers.h"
 #include "server/streams/stream.h"
 #include "wire/network/channel.h"
 #include "wire/pipes/pipe.h"
@@ -110,8 +111,8 @@ class GrpcListener final : public Listener {
  public:
   GrpcListener(Daemon& daemon, Gate& gate) : daemon_(daemon), gate_(gate), streams_(gate) {}
 
-  absl::Status Start(const wire::Address& address, int threads) {
-    GP_ASSIGN_OR_RETURN(acceptor_, Acceptor::Listen(address));
+  absl::Status Start(std::unique_ptr<Acceptor> acceptor, int threads) {
+    acceptor_ = std::move(acceptor);
     port_ = acceptor_->port();
     grpc::ServerBuilder builder;
     wire::ConfigureServer(builder);
@@ -123,7 +124,7 @@ class GrpcListener final : public Listener {
     for (RawService* service : services) builder.RegisterService(service);
     queue_ = builder.AddCompletionQueue();
     server_ = builder.BuildAndStart();
-    if (server_ == nullptr) return FailedPrecondition("cannot listen on %s", address.ToString());
+    if (server_ == nullptr) return FailedPrecondition("cannot listen on port %d", port_);
 
     for (RawService* service : services) service->Listen(daemon_, streams_, *queue_);
     for (int i = 0; i < threads; ++i) threads_.emplace_back([this] { Serve(); });
@@ -162,7 +163,8 @@ class GrpcListener final : public Listener {
   Gate& gate_;
   OpenStreams streams_;
   RawService parameters_{ParameterMethods()};
-  RawService shards_{std::vector<Endpoint>{{kNotesMethod, NewNotesStream}}};
+  RawService shards_{
+      std::vector<Endpoint>{{kNotesMethod, NewNotesStream}, {kLettersMethod, NewLettersStream}}};
   RawService health_{HealthMethods()};
   RawService reflection_{ReflectionMethods()};
   std::unique_ptr<grpc::ServerCompletionQueue> queue_;
@@ -175,10 +177,10 @@ class GrpcListener final : public Listener {
 
 }  // namespace
 
-absl::StatusOr<std::unique_ptr<Listener>> Listener::Start(const wire::Address& address, int threads,
-                                                          Daemon& daemon, Gate& gate) {
+absl::StatusOr<std::unique_ptr<Listener>> Listener::Start(std::unique_ptr<Acceptor> acceptor,
+                                                          int threads, Daemon& daemon, Gate& gate) {
   auto listener = std::make_unique<GrpcListener>(daemon, gate);
-  GP_RETURN_IF_ERROR(listener->Start(address, threads));
+  GP_RETURN_IF_ERROR(listener->Start(std::move(acceptor), threads));
   return listener;
 }
 

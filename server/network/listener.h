@@ -4,8 +4,8 @@
 
 #include "absl/status/statusor.h"
 #include "server/daemon.h"
+#include "server/network/acceptor.h"
 #include "server/network/auth.h"
-#include "wire/network/address.h"
 
 namespace gradpool::server {
 
@@ -13,8 +13,8 @@ namespace gradpool::server {
 class Listener {
  public:
   // `daemon` and `gate` must outlive the listener.
-  static absl::StatusOr<std::unique_ptr<Listener>> Start(const wire::Address& address, int threads,
-                                                         Daemon& daemon, Gate& gate);
+  static absl::StatusOr<std::unique_ptr<Listener>> Start(std::unique_ptr<Acceptor> acceptor,
+                                                         int threads, Daemon& daemon, Gate& gate);
   virtual ~Listener() = default;
 
   virtual int port() const = 0;

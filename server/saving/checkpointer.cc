@@ -10,7 +10,7 @@
 #include "base/text/log.h"
 #include "base/text/text.h"
 #include "server/cluster/leader.h"
-#include "server/network/peers.h"
+#include "server/failover/member.h"
 #include "server/saving/errands.h"
 #include "server/saving/folders.h"
 #include "server/saving/save_schedule.h"
@@ -34,7 +34,7 @@ class CheckpointThread final : public Checkpointer {
  public:
   CheckpointThread(Daemon& daemon, Disk disk, std::function<void()> give_up)
       : daemon_(daemon),
-        saves_(disk.folder().has_value()),
+        saves_(disk.folder() != nullptr),
         path_(saves_ ? disk.folder()->path() : ""),
         give_up_(std::move(give_up)),
         chores_(daemon),
@@ -46,6 +46,11 @@ class CheckpointThread final : public Checkpointer {
     daemon_.leader = cluster::Leader::Create(
         daemon_.shard.count, daemon_.runtime.clock, daemon_.options.stall_timeout,
         [peers = daemon_.peers](int shard, const v1::Note& note) { peers->Send(shard, note); });
+    if (daemon_.member != nullptr) {
+      MutexLock lock(mu_);
+      must_recover_ = false;
+      return absl::OkStatus();
+    }
     daemon_.registry.Clear(NotNow("the cluster is starting"));
     // With no other shard to wait for, a folder that cannot be restored fails the start itself.
     return daemon_.shard.count == 1 ? Recover() : absl::OkStatus();
@@ -64,7 +69,7 @@ class CheckpointThread final : public Checkpointer {
     const auto reason = [&] {
       return departure.for_good || !saves_ ? ShuttingDown() : Retryable(ShuttingDown());
     };
-    Seal(reason());
+    if (!departure.is_superseded) Seal(reason());
     while (!IsFinal(sealed_) && departure.is_patient()) {
       RefuseStops();
       absl::SleepFor(kLookAgainAfter);
@@ -124,6 +129,31 @@ class CheckpointThread final : public Checkpointer {
     });
   }
 
+  void OnPromoted(bool has_state) override {
+    if (!has_state) return;
+    Change([this] {
+      mu_.AssertHeld();
+      is_serving_ = must_find_last_ = true;
+      if (!saves_) return;
+      schedule_.Start(MonotonicNow());
+      daemon_.touched = true;
+    });
+  }
+
+  void OnLoss(uint64_t generation, const std::vector<int>& shards) override {
+    Change([&] {
+      mu_.AssertHeld();
+      for (const int shard : shards) {
+        if (leaving_.erase(shard) > 0 || !is_serving_) continue;
+        Log(LogLevel::kWarning,
+            absl::StrFormat("shard %d has lost its state, so all shards %s", shard,
+                            saves_ ? "return to the newest checkpoint" : "start empty"));
+      }
+      must_recover_ = true;
+      lost_in_ = generation;
+    });
+  }
+
   absl::StatusOr<std::function<bool()>> Request(Errand errand) override {
     if (!saves_) return SavesNothing();
     MutexLock lock(mu_);
@@ -180,6 +210,9 @@ class CheckpointThread final : public Checkpointer {
 
   std::string Trouble() const { return daemon_.peers->Trouble(); }
 
+  // Whether a checkpoint could be written now.
+  bool IsWhole() const { return Trouble().empty() && !daemon_.registry.is_paused(); }
+
   template <typename Read>
   auto Locked(Read read) const -> decltype(read()) {
     MutexLock lock(mu_);
@@ -203,6 +236,7 @@ class CheckpointThread final : public Checkpointer {
   Duty NextDuty() {
     MutexLock lock(mu_);
     while (!stopping_) {
+      if (std::exchange(must_find_last_, false) && saves_) return &CheckpointThread::FindLast;
       if (!stops_.empty()) return &CheckpointThread::TryToStop;
       if (std::exchange(must_seal_, false)) return &CheckpointThread::SealForAFollower;
       if (must_recover_ && leaving_.empty()) return &CheckpointThread::RecoverOrTryAgain;
@@ -211,13 +245,20 @@ class CheckpointThread final : public Checkpointer {
       const absl::Duration left =
           errands_.empty() ? schedule_.next() - MonotonicNow() : absl::ZeroDuration();
       const bool is_due = left <= absl::ZeroDuration();
-      if (is_serving_ && is_due && Trouble().empty()) return &CheckpointThread::SaveOrRunErrand;
+      if (is_serving_ && is_due && IsWhole()) return &CheckpointThread::SaveOrRunErrand;
       changed_.WaitFor(mu_, is_serving_ && !is_due ? left : kLookAgainAfter);
     }
     return nullptr;
   }
 
   // ---- Recovering ----
+
+  // For a daemon that has taken over, and whose folder its primary has filled.
+  void FindLast() {
+    const auto all = checkpoint::ListCheckpoints(path_);
+    MutexLock lock(mu_);
+    if (all.ok() && !all->empty() && all->front().manifest.ok()) last_ = all->front();
+  }
 
   void RecoverOrTryAgain() {
     const absl::Status status = Recover();
@@ -238,9 +279,10 @@ class CheckpointThread final : public Checkpointer {
     daemon_.registry.Clear(reason);
     StopServing(reason);
     sealed_ = absl::OkStatus();
-    Change([this] {
+    const uint64_t generation = Locked([this] {
       mu_.AssertHeld();
       must_recover_ = false;
+      return lost_in_;
     });
     const KeepWaiting keep_waiting = [this] {
       MutexLock lock(mu_);
@@ -255,6 +297,7 @@ class CheckpointThread final : public Checkpointer {
       Log(LogLevel::kInfo, absl::StrFormat("restored checkpoint %d", restored->from->number));
     daemon_.touched = false;
     daemon_.registry.Reopen(restored->objects);
+    if (daemon_.member != nullptr) daemon_.member->NoteRestored(generation);
     has_served_ = true;
     MutexLock lock(mu_);
     last_ = restored->from;
@@ -309,7 +352,9 @@ class CheckpointThread final : public Checkpointer {
     // A failure other than a full disk may have taken the last checkpoint too.
     const bool is_last_safe =
         absl::IsResourceExhausted(saved) || (last && folders_.IsSurelyNewest(*last));
-    if ((is_last_safe || daemon_.registry.All().empty()) && !HasChanged()) return absl::OkStatus();
+    if (!daemon_.registry.is_paused() && (is_last_safe || daemon_.registry.All().empty()) &&
+        !HasChanged())
+      return absl::OkStatus();
     MutexLock lock(mu_);
     return must_recover_ ? absl::DataLossError(saved.message())
                          : absl::UnavailableError(saved.message());
@@ -317,7 +362,7 @@ class CheckpointThread final : public Checkpointer {
 
   bool ShouldSealAgain() const ABSL_EXCLUSIVE_LOCKS_REQUIRED(mu_) {
     if (IsFinal(sealed_)) return false;
-    return must_recover_ || (MonotonicNow() >= seal_again_at_ && Trouble().empty());
+    return must_recover_ || (MonotonicNow() >= seal_again_at_ && IsWhole());
   }
 
   void SealForAFollower() {
@@ -424,7 +469,12 @@ class CheckpointThread final : public Checkpointer {
   }
 
   KeepWaiting WhileShardsAnswer() const {
-    return [this, began = MonotonicNow()] {
+    const auto generation_now = [member = daemon_.member] {
+      return member != nullptr ? member->generation() : 0;
+    };
+    return [this, began = MonotonicNow(), generation_now, generation = generation_now()] {
+      if (daemon_.registry.is_paused() || generation_now() != generation)
+        return failover::FailingOver();
       const std::string trouble = daemon_.peers->Trouble(kSilenceThatEndsACheckpoint, began);
       MutexLock lock(mu_);
       if (must_recover_) return NotNow("a shard has restarted");
@@ -445,10 +495,18 @@ class CheckpointThread final : public Checkpointer {
     const absl::Duration took = MonotonicNow() - began;
     saved.ok() ? Log(LogLevel::kInfo, absl::StrFormat("wrote checkpoint %d in %s", saved->number,
                                                       FormatSeconds(took)))
-               : Log(LogLevel::kError, std::string(saved.status().message()));
+               : Log(daemon_.member != nullptr && IsRetryable(saved.status()) ? LogLevel::kInfo
+                                                                              : LogLevel::kError,
+                     std::string(saved.status().message()));
 
     MutexLock lock(mu_);
     schedule_.End(began, took);
+    // A failover says nothing of the disks, and the checkpoint is written again at once.
+    if (daemon_.member != nullptr && IsRetryable(saved.status())) {
+      schedule_.WantInterim();
+      daemon_.touched = true;
+      return saved.status();
+    }
     last_failure_ = saved.status();
     if (saved.ok()) return InfoOf(*(last_ = *saved));
     ++failures_;
@@ -476,6 +534,8 @@ class CheckpointThread final : public Checkpointer {
   CondVar changed_;
   bool is_serving_ ABSL_GUARDED_BY(mu_) = false;
   bool must_recover_ ABSL_GUARDED_BY(mu_) = true;
+  uint64_t lost_in_ ABSL_GUARDED_BY(mu_) = 0;  // The generation that Recover is for.
+  bool must_find_last_ ABSL_GUARDED_BY(mu_) = false;
   bool must_seal_ ABSL_GUARDED_BY(mu_) = false;
   bool stopping_ ABSL_GUARDED_BY(mu_) = false;
   bool has_stopped_ ABSL_GUARDED_BY(mu_) = false;

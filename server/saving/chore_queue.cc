@@ -5,7 +5,7 @@
 #include "base/retry.h"
 #include "base/text/log.h"
 #include "server/cluster/follower.h"
-#include "server/network/peers.h"
+#include "server/cluster/peers.h"
 
 namespace gradpool::server {
 namespace {
@@ -13,6 +13,12 @@ namespace {
 // Unless it is patient, a shard that is to exit stops waiting for shard 0 once that has been silent
 // for this long.
 constexpr absl::Duration kSilenceThatEndsLeaving = absl::Seconds(4);
+
+v1::Note LeavingNote() {
+  v1::Note note;
+  note.set_leaving(true);
+  return note;
+}
 
 }  // namespace
 
@@ -80,19 +86,29 @@ void ChoreQueue::OnRestart() {
   changed_.NotifyAll();
 }
 
+void ChoreQueue::OnGeneration(uint64_t generation) {
+  freezer_ = std::make_unique<Freezer>();
+  MutexLock lock(mu_);
+  generation_ = generation;
+  // The leader may be another, which knows of no seal and would train on.
+  sealed_.reset();
+  if (is_leaving_) daemon_.peers->Send(0, LeavingNote());
+}
+
 absl::Status ChoreQueue::AwaitSeal(const Departure& departure) {
-  v1::Note leaving;
-  leaving.set_leaving(true);
   const absl::Time began = MonotonicNow();
   MutexLock lock(mu_);
   // It may be that of a stop which was called off.
   if (sealed_ && !IsFinal(*sealed_) && !departure.for_good) sealed_.reset();
-  if (!sealed_) daemon_.peers->Send(0, leaving);
+  is_leaving_ = true;
+  if (!sealed_) daemon_.peers->Send(0, LeavingNote());
   if (!sealed_ && (daemon_.options.data_dir.empty() || generation_ == 0))
     sealed_ = absl::OkStatus();
   while (!sealed_ || (!IsFinal(*sealed_) && departure.is_patient())) {
     const std::string trouble = daemon_.peers->Trouble(kSilenceThatEndsLeaving, began);
-    if (!trouble.empty() && !departure.is_patient()) {
+    if (departure.is_superseded) {
+      sealed_ = absl::OkStatus();
+    } else if (!trouble.empty() && !departure.is_patient()) {
       sealed_ = absl::UnavailableError("there is no last checkpoint: " + trouble);
     } else {
       changed_.WaitFor(mu_, absl::Milliseconds(100));

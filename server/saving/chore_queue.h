@@ -21,6 +21,8 @@ class ChoreQueue {
   // As those of Checkpointer. Stop has shard 0 write the last checkpoint.
   void OnNote(const v1::Note& note);
   void OnRestart();
+  // As Member::Hooks.
+  void OnGeneration(uint64_t generation);
   void Start();
   absl::Status Stop(const Departure& departure);
 
@@ -48,6 +50,7 @@ class ChoreQueue {
   uint64_t generation_ ABSL_GUARDED_BY(mu_) = 0;
   std::deque<Queued> queue_ ABSL_GUARDED_BY(mu_);
   std::optional<absl::Status> sealed_ ABSL_GUARDED_BY(mu_);  // Once training has stopped.
+  bool is_leaving_ ABSL_GUARDED_BY(mu_) = false;
   bool stopping_ ABSL_GUARDED_BY(mu_) = false;
 };
 

@@ -5,7 +5,7 @@
 #include "absl/strings/str_join.h"
 #include "base/random.h"
 #include "server/cluster/leader.h"
-#include "server/network/peers.h"
+#include "server/cluster/peers.h"
 
 namespace gradpool::server {
 

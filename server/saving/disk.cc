@@ -6,6 +6,8 @@
 #include "base/memory/out_of_memory.h"
 #include "base/random.h"
 #include "base/text/text.h"
+#include "server/failover/member.h"
+#include "server/saving/mirror.h"
 
 namespace gradpool::server {
 namespace {
@@ -22,8 +24,10 @@ absl::StatusOr<Hosted> RestoreAccumulator(SavedAccumulator saved, const Runtime&
 absl::StatusOr<Disk> Disk::Open(Daemon& daemon) {
   Disk disk(daemon);
   if (daemon.options.data_dir.empty()) return disk;
-  GP_ASSIGN_OR_RETURN(disk.folder_,
+  GP_ASSIGN_OR_RETURN(checkpoint::Folder folder,
                       checkpoint::Folder::Open(daemon.options.data_dir, daemon.shard));
+  disk.folder_ = std::make_shared<checkpoint::Folder>(std::move(folder));
+  NoteNewestCheckpoint(*disk.folder_, daemon);
   return disk;
 }
 
@@ -41,8 +45,11 @@ absl::StatusOr<Disk::Result> Disk::Do(const v1::Chore& chore, Freezer* freezer,
       GP_RETURN_IF_ERROR(folder_->AdoptManifest(commit.checkpoint(), commit.manifest()));
       GP_RETURN_IF_ERROR(
           folder_->Prune({commit.keep().begin(), commit.keep().end()}, commit.checkpoint()));
+      NoteNewestCheckpoint(*folder_, daemon_);
+      if (daemon_.member != nullptr) CopyToStandby(*folder_, daemon_);
     } else if (chore.has_set_aside()) {
       GP_RETURN_IF_ERROR(folder_->SetAside(chore.set_aside()));
+      NoteNewestCheckpoint(*folder_, daemon_);
     } else if (chore.has_discard()) {
       folder_->Discard(chore.discard());
     }
@@ -51,7 +58,15 @@ absl::StatusOr<Disk::Result> Disk::Do(const v1::Chore& chore, Freezer* freezer,
 }
 
 absl::StatusOr<Disk::Result> Disk::Restore(const v1::Restore& restore) {
-  if (restore.saves() != folder_.has_value())
+  if (daemon_.member == nullptr) return RestoreOwnShare(restore);
+  daemon_.member->Install(/*lineage=*/0, {});
+  GP_ASSIGN_OR_RETURN(Result result, RestoreOwnShare(restore));
+  daemon_.member->Install(restore.lineage(), std::move(result.objects));
+  return Result();
+}
+
+absl::StatusOr<Disk::Result> Disk::RestoreOwnShare(const v1::Restore& restore) {
+  if (restore.saves() != (folder_ != nullptr))
     return FailedPrecondition("either every shard needs a --data-dir, or none");
   if (!folder_) return Result();
   if (restore.manifest().empty()) {

@@ -1,7 +1,7 @@
 // What every shard does on its own data folder.
 #pragma once
 
-#include <optional>
+#include <memory>
 #include <string>
 
 #include "checkpoint/folder.h"
@@ -17,7 +17,7 @@ class Disk {
  public:
   struct Result {
     std::string receipt;  // Of a part that has been written.
-    Objects objects;      // What has been read. It is not in the registry yet.
+    Objects objects;      // What has been read, and neither the registry nor the member has yet.
   };
 
   // Locks the folder of --data-dir, if there is one.
@@ -27,17 +27,18 @@ class Disk {
   absl::StatusOr<Result> Do(const v1::Chore& chore, Freezer* freezer = nullptr,
                             const KeepWaiting& keep_waiting = {});
 
-  // No value if the server saves nothing. Resetting it leaves the folder to another server.
-  std::optional<checkpoint::Folder>& folder() { return folder_; }
+  // Null if the server saves nothing. Resetting it leaves the folder to another server.
+  std::shared_ptr<checkpoint::Folder>& folder() { return folder_; }
 
  private:
   explicit Disk(Daemon& daemon) : daemon_(daemon) {}
 
   absl::StatusOr<Result> Restore(const v1::Restore& restore);
+  absl::StatusOr<Result> RestoreOwnShare(const v1::Restore& restore);
   absl::StatusOr<Result> Read(const v1::Restore& restore);
 
   Daemon& daemon_;
-  std::optional<checkpoint::Folder> folder_;
+  std::shared_ptr<checkpoint::Folder> folder_;
 };
 
 }  // namespace gradpool::server

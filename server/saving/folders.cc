@@ -10,6 +10,7 @@
 #include "base/text/log.h"
 #include "base/text/text.h"
 #include "server/cluster/leader.h"
+#include "server/failover/member.h"
 
 namespace gradpool::server {
 namespace {
@@ -25,6 +26,7 @@ absl::Status Folders::DoEverywhere(const v1::Chore& chore) {
 
 absl::StatusOr<Listed> Folders::Save(const std::string& tag, bool is_interim,
                                      const KeepWaiting& keep_waiting) {
+  GP_RETURN_IF_ERROR(AskForNumbers(keep_waiting));
   GP_ASSIGN_OR_RETURN(int64_t number, folder_->NextNumber());
   number = std::max(number, least_number_);
   absl::StatusOr<Listed> saved = Write(number, tag, is_interim, keep_waiting);
@@ -37,13 +39,38 @@ absl::StatusOr<Listed> Folders::Save(const std::string& tag, bool is_interim,
   }
   const bool is_short_of_room = absl::IsResourceExhausted(saved.status());
   const absl::Status pruned =
-      saved.ok() || is_short_of_room ? Prune(is_short_of_room) : absl::OkStatus();
+      saved.ok() || is_short_of_room ? Prune(is_short_of_room, keep_waiting) : absl::OkStatus();
+  // The standbys may not have it yet.
+  if (saved.ok() && daemon_.member != nullptr && IsRetryable(pruned)) return pruned;
   if (!pruned.ok()) {
     Log(LogLevel::kWarning,
         absl::StrFormat("older checkpoints were not removed: %s", pruned.message()));
   }
   if (saved.ok()) return saved;
   return WithContext(saved.status(), absl::StrFormat("checkpoint %d was not written", number));
+}
+
+// The leader before this one may have got further than this folder shows.
+absl::Status Folders::AskForNumbers(const KeepWaiting& keep_waiting) {
+  if (daemon_.member == nullptr) return absl::OkStatus();
+  GP_RETURN_IF_ERROR(keep_waiting());
+  chores_.Ask({});
+  GP_ASSIGN_OR_RETURN(const std::vector<v1::Done> answers, chores_.Await(keep_waiting));
+  for (const v1::Done& done : answers)
+    least_number_ = std::max(least_number_, done.next_checkpoint());
+  return absl::OkStatus();
+}
+
+// So that a primary which has been deposed writes no checkpoint.
+absl::Status Folders::AwaitConfirmation(const KeepWaiting& keep_waiting) const {
+  if (daemon_.member == nullptr) return absl::OkStatus();
+  std::future<absl::StatusOr<bool>> confirmed;
+  daemon_.member->WhenConfirmed(daemon_.member->generation(),
+                                [set = SetterOf(confirmed)](const absl::Status& status) {
+                                  status.ok() ? set(true) : set(status);
+                                });
+  GP_RETURN_IF_ERROR(AwaitFuture(confirmed, keep_waiting).status());
+  return keep_waiting();
 }
 
 bool Folders::IsSurelyNewest(const Listed& checkpoint) {
@@ -80,6 +107,7 @@ absl::StatusOr<Listed> Folders::Write(int64_t number, const std::string& tag, bo
     receipts.push_back(done.receipt());
     others_room_ = std::min(others_room_, done.room());
   }
+  GP_RETURN_IF_ERROR(AwaitConfirmation(keep_waiting));
   return folder_->Commit(number, receipts, tag, is_interim);
 }
 
@@ -109,7 +137,7 @@ void Folders::WarnIfMaxDiskIsTight(uint64_t bytes_each) {
                       options.keep_checkpoints));
 }
 
-absl::Status Folders::Prune(bool is_short_of_room) {
+absl::Status Folders::Prune(bool is_short_of_room, const KeepWaiting& keep_waiting) {
   GP_ASSIGN_OR_RETURN(const std::vector<Listed> all, folder_->List());
   if (all.empty() || !all.front().manifest.ok()) return absl::OkStatus();
   const Listed& newest = all.front();
@@ -120,7 +148,12 @@ absl::Status Folders::Prune(bool is_short_of_room) {
   chore.mutable_commit()->set_checkpoint(newest.number);
   chore.mutable_commit()->set_manifest(newest.manifest.value_or(""));
   chore.mutable_commit()->mutable_keep()->Assign(keep.begin(), keep.end());
-  return DoEverywhere(chore);
+  if (daemon_.member == nullptr) return DoEverywhere(chore);
+  // Each shard also copies its part to its standby, and whoever asked is to wait for that.
+  chores_.Ask(chore);
+  absl::Status status = disk_.Do(chore).status();
+  status.Update(chores_.Await(keep_waiting).status());
+  return status;
 }
 
 absl::StatusOr<Listed> Folders::TakeBack(const checkpoint::Wish& wish,
@@ -148,13 +181,21 @@ absl::StatusOr<Listed> Folders::TakeBack(const checkpoint::Wish& wish,
   if (status.ok()) status = before_replacing();
   taking_back_from_.reset();
 
-  if (!status.ok()) {
-    daemon_.leader->Announce(identity, {Order::Kind::kForget});
-    return status;
-  }
-  daemon_.registry.Replace(wish.name, own->objects.at(wish.name),
-                           [&] { daemon_.leader->AnnounceAdoption(identity); });
-  return source;
+  const auto announce = [&] {
+    if (daemon_.member == nullptr) {
+      daemon_.leader->AnnounceAdoption(identity);
+      return absl::OkStatus();
+    }
+    GP_RETURN_IF_ERROR(keep_waiting());
+    daemon_.member->NoteCreated(wish.name, {}, own->objects.at(wish.name),
+                                /*is_from_checkpoint=*/true);
+    return absl::OkStatus();
+  };
+  if (status.ok())
+    status = daemon_.registry.Replace(wish.name, own->objects.at(wish.name), announce);
+  if (status.ok()) return source;
+  daemon_.leader->Announce(identity, {Order::Kind::kForget});
+  return status;
 }
 
 absl::StatusOr<Folders::Restored> Folders::Restore(const KeepWaiting& keep_waiting) {
@@ -201,7 +242,8 @@ absl::StatusOr<Folders::Restored> Folders::RestoreFrom(std::optional<Listed> fro
                                                        const KeepWaiting& keep_waiting) {
   v1::Chore chore;
   v1::Restore& restore = *chore.mutable_restore();
-  restore.set_saves(folder_.has_value());
+  restore.set_saves(folder_ != nullptr);
+  restore.set_lineage(RandomId());
   if (from) {
     restore.set_checkpoint(from->number);
     restore.set_manifest(*from->manifest);

@@ -51,17 +51,20 @@ class Folders {
   checkpoint::Retention RetentionOf(const std::vector<checkpoint::Listed>& all,
                                     bool is_short_of_room);
   void WarnIfMaxDiskIsTight(uint64_t bytes_each);
-  absl::Status Prune(bool is_short_of_room);
+  absl::Status Prune(bool is_short_of_room, const KeepWaiting& keep_waiting);
   absl::StatusOr<Restored> RestoreFrom(std::optional<checkpoint::Listed> from,
                                        const KeepWaiting& keep_waiting);
   // Has every shard do the chore, and returns how that went here.
   absl::Status DoEverywhere(const v1::Chore& chore);
   void SetAside(int64_t number);
+  // These two do nothing without a member.
+  absl::Status AskForNumbers(const KeepWaiting& keep_waiting);
+  absl::Status AwaitConfirmation(const KeepWaiting& keep_waiting) const;
 
   Daemon& daemon_;
   Chores& chores_;
   Disk disk_;
-  std::optional<checkpoint::Folder>& folder_ = disk_.folder();
+  std::shared_ptr<checkpoint::Folder>& folder_ = disk_.folder();
   int64_t least_number_ = 0;                 // Above failed ones, and those of other shards.
   uint64_t others_room_ = UINT64_MAX;        // The least Folder::Room of the other shards.
   std::optional<int64_t> taking_back_from_;  // It is not pruned meanwhile.

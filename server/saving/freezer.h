@@ -10,12 +10,9 @@
 #include "accumulator/saved.h"
 #include "checkpoint/folder.h"
 #include "model/engine/engine.h"
+#include "server/saving/waiting.h"
 
 namespace gradpool::server {
-
-// Asked now and then during a wait, which a failure ends. A model's strand may be waiting for a
-// shard that will never answer.
-using KeepWaiting = std::function<absl::Status()>;
 
 // Not thread-safe, but the callbacks that it gives out may run on any thread, and outlive it.
 class Freezer {

@@ -3,7 +3,7 @@
 #include <memory>
 
 #include "gradpool/v1/cluster.pb.h"
-#include "server/network/peers.h"
+#include "server/network/fixed_peers.h"
 #include "server/streams/stream.h"
 #include "wire/frames/frame.h"
 
@@ -16,7 +16,7 @@ class NotesStream final : public Stream {
 
  private:
   void Begin() override {
-    if (daemon().shard.count > 1) return ReadNext();
+    if (daemon().options.shards.size() > 1) return ReadNext();
     Finish(FailedPrecondition("it is a lone server; start it with --shard and --shards"));
   }
 
@@ -39,7 +39,7 @@ class NotesStream final : public Stream {
   void Deliver(const v1::NotesRequest& request) {
     if (!is_open()) return;
     v1::NotesResponse response;
-    if (const absl::Status status = daemon().peers->Receive(request, response); !status.ok())
+    if (const absl::Status status = daemon().fixed_peers->Receive(request, response); !status.ok())
       return Finish(status);
     Write(wire::MakeFrame(response), [this] { ReadNext(); });
   }

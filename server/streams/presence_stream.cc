@@ -5,7 +5,7 @@
 #include <string>
 
 #include "gradpool/v1/service.pb.h"
-#include "server/network/peers.h"
+#include "server/failover/member.h"
 #include "server/streams/stream.h"
 #include "spec/validation.h"
 #include "wire/frames/frame.h"
@@ -16,6 +16,8 @@ namespace {
 constexpr int kHeartbeatsPerLease = 4;
 // So that a worker soon learns of a lease that has been shortened.
 constexpr absl::Duration kLongestInterval = absl::Seconds(1);
+// And of a new standby, before that is ready.
+constexpr absl::Duration kLongestIntervalWithEtcd = absl::Milliseconds(400);
 
 class PresenceStream final : public Stream {
  public:
@@ -25,7 +27,7 @@ class PresenceStream final : public Stream {
   Access needed_access() const override { return Access::kRead; }
 
   void Begin() override {
-    if (daemon().follower) return Finish(daemon().peers->OnlyForShard0());
+    if (daemon().follower) return Finish(daemon().peers->OnlyForShard0(daemon().shard.index));
     static std::atomic<uint64_t> connections = 0;
     connection_ = ++connections;
     ReadNext();
@@ -50,6 +52,14 @@ class PresenceStream final : public Stream {
     if (access() != Access::kFull) request.clear_models();
     absl::Duration interval = kLongestInterval;
     v1::PresenceResponse response;
+    if (const failover::Member* member = daemon().member) {
+      if (!member->is_primary()) return failover::NotThePrimary();
+      const auto standing = member->standing();
+      // One that can confirm nothing may have been deposed, and its clients are to ask the others.
+      if (standing->delay.empty())
+        response.mutable_seats()->Assign(standing->shards.begin(), standing->shards.end());
+      interval = kLongestIntervalWithEtcd;
+    }
     for (const std::string& name : request.models()) {
       const auto model = daemon().registry.FindModel(name);
       if (absl::IsUnavailable(model.status())) continue;

@@ -10,7 +10,7 @@
 #include <vector>
 
 #include "base/text/text.h"
-#include "server/network/peers.h"
+#include "server/network/fixed_peers.h"
 #include "server/streams/stream.h"
 #include "wire/frames/frame.h"
 #include "wire/network/channel.h"

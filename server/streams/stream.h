@@ -117,6 +117,7 @@ class Stream : public std::enable_shared_from_this<Stream> {
 std::shared_ptr<Stream> NewExchangeStream(Daemon& daemon, OpenStreams& streams);
 std::shared_ptr<Stream> NewPresenceStream(Daemon& daemon, OpenStreams& streams);
 std::shared_ptr<Stream> NewNotesStream(Daemon& daemon, OpenStreams& streams);
+std::shared_ptr<Stream> NewLettersStream(Daemon& daemon, OpenStreams& streams);
 std::shared_ptr<Stream> NewReflectionStream(Daemon& daemon, OpenStreams& streams);
 // For Check, or if `watches` for Watch.
 std::shared_ptr<Stream> NewHealthStream(Daemon& daemon, OpenStreams& streams, bool watches);

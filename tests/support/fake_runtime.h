@@ -51,11 +51,14 @@ class DeferredExecutor final : public Executor {
 
   // Includes the tasks that these tasks post.
   void RunAll() {
-    while (!tasks_.empty()) {
-      const std::function<void()> task = std::move(tasks_.front());
-      tasks_.pop_front();
-      task();
-    }
+    while (!tasks_.empty()) RunOne();
+  }
+
+  void RunOne() {
+    if (tasks_.empty()) return;
+    const std::function<void()> task = std::move(tasks_.front());
+    tasks_.pop_front();
+    task();
   }
 
   bool is_idle() const { return tasks_.empty(); }

@@ -1,12 +1,14 @@
 // A real server on loopback, for tests of everything above the wire.
 #pragma once
 
+#include <algorithm>
 #include <cstdlib>
 #include <string>
 #include <utility>
 #include <vector>
 
-#include "absl/time/time.h"
+#include "absl/time/clock.h"
+#include "base/random.h"
 #include "gradpool/client.h"
 #include "gradpool/server.h"
 #include "tests/support/matchers.h"
@@ -32,6 +34,10 @@ class LocalServer {
   // Each shard gets the same options.
   explicit LocalServer(ServerOptions options = {}, int shards = DefaultShards())
       : ports_(shards > 1 ? shards : 0) {
+    if (const char* etcd = std::getenv("GRADPOOL_TEST_ETCD")) {
+      StartPairs(options, etcd, shards);
+      return;
+    }
     options.shards = ports_.addresses();
     for (options.shard = 0; options.shard < shards; ++options.shard) {
       if (shards > 1) options.listen = options.shards[options.shard];
@@ -45,12 +51,32 @@ class LocalServer {
   const std::string& address(int shard = 0) const { return servers_[shard].address(); }
   Client Connect(std::string worker = "") const { return ConnectAs(address(), std::move(worker)); }
   void Close() {
+    // The standbys first, or they would take over.
+    for (Server& server : standbys_) server.Close();
     for (Server& server : servers_) server.Close();
   }
 
  private:
+  // tests/python/test_standbys.py runs the tests of models again in this way.
+  void StartPairs(ServerOptions options, const std::string& etcd, int shards) {
+    options.etcd = {etcd};
+    options.cluster = RandomWord();
+    options.shard_count = shards;
+    for (std::vector<Server>* group : {&servers_, &standbys_}) {
+      for (options.shard = 0; options.shard < shards; ++options.shard)
+        group->push_back(Must(Server::Start(options)));
+    }
+    const auto is_ready = [](const ShardInfo& shard) {
+      return shard.standby && shard.standby->ready;
+    };
+    Client client = Connect();
+    while (!std::ranges::all_of(Must(client.Info()).shards, is_ready))
+      absl::SleepFor(absl::Milliseconds(10));
+  }
+
   Ports ports_;
   std::vector<Server> servers_;
+  std::vector<Server> standbys_;
 };
 
 // One float32 scalar "w" = 0, under SGD with a learning rate of 1.

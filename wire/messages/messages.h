@@ -8,7 +8,7 @@
 #include "absl/status/statusor.h"
 #include "gradpool/results.h"
 #include "gradpool/spec.h"
-#include "gradpool/v1/spec.pb.h"
+#include "gradpool/v1/calls.pb.h"
 #include "spec/dataset.h"
 #include "wire/frames/payload.h"
 
@@ -88,6 +88,8 @@ absl::StatusOr<AccumulatorInfo> Decode(const v1::AccumulatorInfo& message);
 
 void Encode(const ModelInfo& info, v1::ModelInfo& message);
 absl::StatusOr<ModelInfo> Decode(const v1::ModelInfo& message);
+
+std::optional<StandbyInfo> DecodeStandby(const v1::ShardSeats& seats);
 
 void Encode(const CheckpointInfo& info, v1::CheckpointInfo& message);
 CheckpointInfo Decode(const v1::CheckpointInfo& message);

@@ -170,6 +170,11 @@ absl::StatusOr<ModelInfo> Decode(const v1::ModelInfo& message) {
   return info;
 }
 
+std::optional<StandbyInfo> DecodeStandby(const v1::ShardSeats& seats) {
+  if (seats.standby().empty()) return std::nullopt;
+  return StandbyInfo{seats.standby(), seats.standby_is_ready()};
+}
+
 void Encode(const CheckpointInfo& info, v1::CheckpointInfo& message) {
   message.set_number(info.number);
   message.set_tag(info.tag);

@@ -12,10 +12,10 @@
 
 namespace gradpool::wire {
 
-absl::StatusOr<Address> Address::Parse(std::string_view text) {
+absl::StatusOr<Address> Address::Parse(std::string_view text, int default_port) {
   const auto malformed = [&](const char* fault) {
     return InvalidArgument("the address %s %s; write HOST:PORT, such as 127.0.0.1:%d", Quote(text),
-                           fault, kDefaultPort);
+                           fault, default_port);
   };
   std::string host(text);
   absl::StripAsciiWhitespace(&host);
@@ -25,7 +25,7 @@ absl::StatusOr<Address> Address::Parse(std::string_view text) {
   // A number alone is meant as a port, though a resolver would take it for a host.
   if (std::ranges::all_of(host, absl::ascii_isdigit)) host.insert(0, ":");
 
-  Address address;
+  Address address = {.port = default_port};
   const size_t colon = host.rfind(':');
   const bool bracketed = host.front() == '[';
   if (colon != std::string::npos &&

@@ -14,7 +14,7 @@ struct Address {
   int port = kDefaultPort;
 
   // Reads "host:7411", "host", "[::1]:7411" or "::1". An empty host, as in ":7411", is loopback.
-  static absl::StatusOr<Address> Parse(std::string_view text);
+  static absl::StatusOr<Address> Parse(std::string_view text, int default_port = kDefaultPort);
 
   std::string ToString() const;
   // Judged by the text alone: of names, only "localhost" is.

@@ -21,6 +21,7 @@
 #include "base/threads/clock.h"
 #include "wire/frames/limits.h"
 #include "wire/network/inherited_sockets.h"
+#include "wire/network/name_watch.h"
 #include "wire/network/probe.h"
 #include "wire/security/credentials.h"
 
@@ -110,7 +111,8 @@ class GrpcChannel final : public Channel {
     return age < kFindingLasts && !finding_.ok() ? finding_ : failure;
   }
 
-  const NameWatch& name() const override { return name_; }
+  void LookAgain() override { name_.LookAgain(); }
+  uint64_t moves() const override { return name_.moves(); }
 
  private:
   void Probe(const Pems& pems) {

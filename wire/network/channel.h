@@ -1,11 +1,11 @@
 // How connections are set up, at both ends, so that the two agree.
 #pragma once
 
+#include <cstdint>
 #include <memory>
 
 #include "absl/status/status.h"
 #include "wire/network/address.h"
-#include "wire/network/name_watch.h"
 
 namespace grpc {
 class Channel;
@@ -37,8 +37,10 @@ class Channel {
   // come back at each other's addresses. Later streams then look the name up anew.
   virtual absl::Status Explain(absl::Status failure) = 0;
 
-  // Of the server's name. After it has moved, new streams go to the new address.
-  virtual const NameWatch& name() const = 0;
+  // Finds out, in the background, whether the server is now at another address.
+  virtual void LookAgain() = 0;
+  // How often it has been found to be. New streams go to the new address.
+  virtual uint64_t moves() const = 0;
 };
 
 std::shared_ptr<Channel> Dial(const Address& address, std::shared_ptr<Credentials> credentials);

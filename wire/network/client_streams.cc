@@ -18,15 +18,8 @@ namespace {
 // A cancelled stream normally winds up at once.
 constexpr absl::Duration kTimeToWindUp = absl::Milliseconds(20);
 
-// After this, a wait asks whether the servers are still where their names point.
+// After this, a wait asks whether the servers are still where they were.
 constexpr absl::Duration kSuspectSilence = absl::Milliseconds(1500);
-
-gpr_timespec In(absl::Duration timeout) {
-  // gRPC would round the present up to its next millisecond.
-  if (timeout <= absl::ZeroDuration()) return gpr_inf_past(GPR_CLOCK_MONOTONIC);
-  return gpr_time_add(gpr_now(GPR_CLOCK_MONOTONIC),
-                      gpr_time_from_nanos(absl::ToInt64Nanoseconds(timeout), GPR_TIMESPAN));
-}
 
 // Its address is its tag in the queue.
 struct Operation {
@@ -40,7 +33,7 @@ struct Stream {
   Operation start, write, read, finish;
   bool failed = false;
   std::shared_ptr<Channel> channel;
-  uint64_t moves = 0;  // Of its name, when it began.
+  uint64_t moves = 0;  // Of its channel, when it began.
   grpc::ClientContext context;
   std::unique_ptr<grpc::GenericClientAsyncReaderWriter> call;
   grpc::ByteBuffer incoming;
@@ -49,23 +42,18 @@ struct Stream {
 
 }  // namespace
 
+gpr_timespec DeadlineIn(absl::Duration timeout) {
+  // gRPC would round the present up to its next millisecond.
+  if (timeout <= absl::ZeroDuration()) return gpr_inf_past(GPR_CLOCK_MONOTONIC);
+  return gpr_time_add(gpr_now(GPR_CLOCK_MONOTONIC),
+                      gpr_time_from_nanos(absl::ToInt64Nanoseconds(timeout), GPR_TIMESPAN));
+}
+
 struct ClientStreams::State {
   grpc::CompletionQueue queue;
   std::deque<Stream> streams;
   int under_way = 0;
   absl::Duration silence;  // How long Next has waited in vain since the last event.
-
-  // kBroken for a stream whose server has moved away.
-  Event LookForMoves() {
-    for (const Stream& stream : streams) {
-      stream.channel->name().LookAgain();
-      if (stream.channel->name().moves() == stream.moves) continue;
-      return {.kind = Event::Kind::kBroken,
-              .stream = stream.start.stream,
-              .status = absl::UnavailableError("its name now stands for another address")};
-    }
-    return {};
-  }
 
   Operation* Begin(Operation& operation) {
     operation.under_way = true;
@@ -76,7 +64,8 @@ struct ClientStreams::State {
   // The operation that has ended, or null.
   const Operation* Await(absl::Duration timeout, bool& ok) {
     void* tag = nullptr;
-    if (queue.AsyncNext(&tag, &ok, In(timeout)) != grpc::CompletionQueue::GOT_EVENT) return nullptr;
+    if (queue.AsyncNext(&tag, &ok, DeadlineIn(timeout)) != grpc::CompletionQueue::GOT_EVENT)
+      return nullptr;
     auto* operation = static_cast<Operation*>(tag);
     operation->under_way = false;
     --under_way;
@@ -98,7 +87,7 @@ ClientStreams::ClientStreams(const std::vector<std::shared_ptr<Channel>>& channe
   for (const auto& channel : channels) {
     Stream& stream = state_->streams.emplace_back(state_->streams.size());
     stream.channel = channel;
-    stream.moves = channel->name().moves();
+    stream.moves = channel->moves();
     stream.call = grpc::GenericStub(channel->Prepare(stream.context))
                       .PrepareCall(&stream.context, method, &state_->queue);
     stream.call->StartCall(state_->Begin(stream.start));
@@ -119,7 +108,7 @@ ClientStreams::Event ClientStreams::Next(absl::Duration timeout) {
   const Operation* ended = state_->Await(timeout, ok);
   Event event;
   state_->silence = ended == nullptr ? state_->silence + timeout : absl::ZeroDuration();
-  if (ended == nullptr) return state_->silence < kSuspectSilence ? event : state_->LookForMoves();
+  if (ended == nullptr) return FindMove(state_->silence);
   Stream& stream = state_->streams[event.stream = ended->stream];
   if (ended == &stream.finish) {
     event.kind = Event::Kind::kBroken;
@@ -136,6 +125,17 @@ ClientStreams::Event ClientStreams::Next(absl::Duration timeout) {
   if (ended != &stream.write) stream.call->Read(&stream.incoming, state_->Begin(stream.read));
   event.kind = ended == &stream.read ? Event::Kind::kMessage : Event::Kind::kWritable;
   return event;
+}
+
+ClientStreams::Event ClientStreams::FindMove(absl::Duration silence) {
+  for (const Stream& stream : state_->streams) {
+    if (silence >= kSuspectSilence) stream.channel->LookAgain();
+    if (stream.channel->moves() == stream.moves) continue;
+    return {.kind = Event::Kind::kBroken,
+            .stream = stream.start.stream,
+            .status = absl::UnavailableError("it is now at another address")};
+  }
+  return {};
 }
 
 bool ClientStreams::is_writable(size_t stream) const {
@@ -159,7 +159,7 @@ void ClientStreams::Pause(absl::Duration duration) {
   grpc::CompletionQueue queue;
   void* tag = nullptr;
   bool ok = false;
-  queue.AsyncNext(&tag, &ok, In(duration));
+  queue.AsyncNext(&tag, &ok, DeadlineIn(duration));
 }
 
 }  // namespace gradpool::wire

@@ -1,6 +1,7 @@
 // Raw gRPC streams that are driven by the thread that uses them.
 #pragma once
 
+#include <grpc/support/time.h>
 #include <grpcpp/support/byte_buffer.h>
 
 #include <cstddef>
@@ -14,6 +15,9 @@
 namespace gradpool::wire {
 
 class Channel;
+
+// For gRPC, by its monotonic clock.
+gpr_timespec DeadlineIn(absl::Duration timeout);
 
 // A stream on each of some channels. They have a completion queue of their own, so an answer wakes
 // the caller with no other thread between. Not thread-safe. Destruction cancels the streams, and
@@ -35,6 +39,10 @@ class ClientStreams {
 
   // Waits for the next event. After kBroken none of the streams is of any more use.
   Event Next(absl::Duration timeout);
+
+  // kBroken for a stream whose server has moved away. After a long silence it also has the
+  // channels look again. Next does this by itself, for as long as it is what waits.
+  Event FindMove(absl::Duration silence);
 
   bool is_writable(size_t stream = 0) const;
   // Requires is_writable.

@@ -1,12 +1,9 @@
 #include "tests/server/simulation/simulated_cluster.h"
 
-#include <cstring>
 #include <utility>
 
-#include "base/memory/buffer.h"
 #include "server/cluster/follower.h"
 #include "server/cluster/leader.h"
-#include "wire/messages/any_request.h"
 
 namespace gradpool::simulation {
 namespace {
@@ -18,44 +15,13 @@ uint64_t IdentityIn(uint64_t generation) { return 1000 + generation; }
 
 }  // namespace
 
-void Stream::Start(const server::CallPtr& call) {
-  call_ = call;
-  Post([call, this] { call->Start(is_eager_); }, 0);
-}
-
-void Stream::ReceivePayload() {
-  has_room_ = true;
-  if (is_eager_) SendPayload();
-}
-
-void Stream::SendPayload() {
-  if (!has_room_ || is_whole() || call_ == nullptr) return;
-  Post(
-      [call = call_, payload = std::exchange(payload_, nullptr)]() mutable {
-        call->Received({std::move(payload), call->tensor_bytes()});
-      },
-      0);
-}
-
-void Stream::Send(Answer reply) {
-  // Its tensors are in the message, so it is as good as sent.
-  if (reply.ok())
-    reply = std::make_shared<server::Reply>(std::move((*reply)->message), wire::PayloadWriter());
-  answer_ = std::move(reply);
-  call_ = nullptr;
-}
-
-void Stream::Cut() {
-  is_cut_ = true;
-  if (call_) Post([call = std::exchange(call_, nullptr)] { call->Abandon(); }, 0);
-}
-
 SimulatedCluster::SimulatedCluster(History& history, const ModelSpec& spec) : history_(history) {
   const Placement placement(spec, kShards);
   for (int shard = 0; shard < kShards; ++shard) {
     Node& node = nodes_[shard];
     const ServerOptions options = {.shards = {"a", "b", "c"}, .shard = shard};
-    node.peers = std::make_unique<server::Peers>(options, nullptr, server::Peers::Listeners());
+    node.peers =
+        std::make_unique<server::FixedPeers>(options, nullptr, server::FixedPeers::Listeners());
     node.daemon = std::make_unique<server::Daemon>(options, node.fake.runtime());
     node.daemon->peers = node.peers.get();
     last_[shard].model.spec = spec;
@@ -83,29 +49,10 @@ SimulatedCluster::~SimulatedCluster() {
 
 std::shared_ptr<Stream> SimulatedCluster::Send(int shard, const CallId& id, v1::AnyRequest request,
                                                const wire::PayloadWriter& payload, bool eagerly) {
-  v1::Call& call = *wire::CallOf(request);
-  call.set_lane(id.lane);
-  call.set_sequence(id.sequence);
-  call.set_attempt(id.attempt);
-  call.set_shard(shard);
-  call.set_shards(kShards);
-  const std::shared_ptr<std::byte> bytes = AllocateBuffer(payload.size() + 1);
-  std::byte* out = bytes.get();
-  const auto slices = payload.Slices(0, payload.size());
-  for (const grpc::Slice& slice : *slices)
-    out = static_cast<std::byte*>(mempcpy(out, slice.begin(), slice.size()));
-
-  Node& node = nodes_[shard];
-  const auto stream =
-      std::make_shared<Stream>(node.fake.executor, bytes, eagerly || payload.size() == 0);
-  node.streams.push_back(stream);
   history_.Log(
       absl::StrFormat("call %d.%d.%d reaches shard %d", id.lane, id.sequence, id.attempt, shard));
-  stream->Start(std::make_shared<server::Call>(
-      *node.daemon, stream,
-      server::Call::Arrival{.request = std::move(request),
-                            .payload_size = payload.size(),
-                            .reply_mode = wire::PayloadWriter::Mode::kInline}));
+  auto stream = Stream::Open(*nodes_[shard].daemon, id, std::move(request), payload, eagerly);
+  nodes_[shard].streams.push_back(stream);
   return stream;
 }
 

@@ -9,49 +9,12 @@
 
 #include "base/retry.h"
 #include "gradpool/v1/cluster.pb.h"
-#include "server/calls/call.h"
-#include "server/network/peers.h"
+#include "server/network/fixed_peers.h"
 #include "tests/model/simulation/history.h"
+#include "tests/server/simulation/stream.h"
 #include "tests/support/fake_runtime.h"
 
 namespace gradpool::simulation {
-
-// One part of one attempt, as its Exchange stream would carry it.
-class Stream final : public server::Caller {
- public:
-  using Answer = absl::StatusOr<std::shared_ptr<server::Reply>>;
-
-  Stream(Executor& executor, std::shared_ptr<std::byte> payload, bool is_eager)
-      : strand_(std::make_shared<Strand>(executor)),
-        payload_(std::move(payload)),
-        is_eager_(is_eager) {}
-
-  void Start(const server::CallPtr& call);
-  // Does nothing unless the server is waiting for it.
-  void SendPayload();
-  void Cut();
-
-  bool has_room() const { return has_room_; }
-  bool is_whole() const { return payload_ == nullptr; }
-  bool is_cut() const { return is_cut_; }
-  const std::optional<Answer>& answer() const { return answer_; }
-
- private:
-  void Post(std::function<void()> task, size_t bytes) override {
-    strand_->Run(std::move(task), bytes);
-  }
-  void ReceivePayload() override;
-  void SendNotice(const std::string& /*text*/) override {}
-  void Send(Answer reply) override;
-
-  const std::shared_ptr<Strand> strand_;
-  std::shared_ptr<std::byte> payload_;
-  const bool is_eager_;
-  server::CallPtr call_;
-  bool has_room_ = false;
-  bool is_cut_ = false;
-  std::optional<Answer> answer_;
-};
 
 // It stands in for the peers and the disks: notes wait in queues, and checkpoints lie in memory.
 class SimulatedCluster {
@@ -92,7 +55,7 @@ class SimulatedCluster {
 
   struct Node {
     test::FakeRuntime fake;
-    std::unique_ptr<server::Peers> peers;  // Never started, and only asked for names.
+    std::unique_ptr<server::FixedPeers> peers;  // Never started, and only asked for names.
     std::unique_ptr<server::Daemon> daemon;
     std::deque<v1::Note> inbox, outbox;  // From shard 0, and to it.
     std::vector<std::weak_ptr<Stream>> streams;

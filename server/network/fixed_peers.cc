@@ -1,4 +1,4 @@
-#include "server/network/peers.h"
+#include "server/network/fixed_peers.h"
 
 #include <algorithm>
 #include <atomic>
@@ -37,9 +37,9 @@ constexpr size_t kLongestReason = 300;
 }  // namespace
 
 // Both directions between this shard and one other.
-class Peers::Peer {
+class FixedPeers::Peer {
  public:
-  Peer(Peers& peers, int shard)
+  Peer(FixedPeers& peers, int shard)
       : peers_(peers), shard_(shard), last_answer_(MonotonicNow()), last_request_(last_answer_) {}
   ~Peer() { Join(); }
 
@@ -199,7 +199,7 @@ class Peers::Peer {
     }
   }
 
-  Peers& peers_;
+  FixedPeers& peers_;
   const int shard_;
   absl::Duration report_after_ = kReportSilenceAfter;  // Belongs to the thread.
 
@@ -218,8 +218,8 @@ class Peers::Peer {
   std::thread thread_;
 };
 
-Peers::Peers(const ServerOptions& options, std::shared_ptr<wire::Credentials> credentials,
-             Listeners listeners)
+FixedPeers::FixedPeers(const ServerOptions& options, std::shared_ptr<wire::Credentials> credentials,
+                       Listeners listeners)
     : options_(options),
       credentials_(std::move(credentials)),
       listeners_(std::move(listeners)),
@@ -229,20 +229,20 @@ Peers::Peers(const ServerOptions& options, std::shared_ptr<wire::Credentials> cr
   }
 }
 
-Peers::~Peers() { Stop(); }
+FixedPeers::~FixedPeers() { Stop(); }
 
-void Peers::Start() {
+void FixedPeers::Start() {
   for (const auto& [shard, peer] : peers_) peer->Start();
 }
 
-void Peers::Stop() {
+void FixedPeers::Stop() {
   for (const auto& [shard, peer] : peers_) peer->StopBy(MonotonicNow() + kLongestFlush);
   for (const auto& [shard, peer] : peers_) peer->Join();
 }
 
-void Peers::Send(int shard, const v1::Note& note) { peers_.at(shard)->Send(note); }
+void FixedPeers::Send(int shard, const v1::Note& note) { peers_.at(shard)->Send(note); }
 
-absl::Status Peers::Receive(const v1::NotesRequest& request, v1::NotesResponse& response) {
+absl::Status FixedPeers::Receive(const v1::NotesRequest& request, v1::NotesResponse& response) {
   const auto peer = peers_.find(static_cast<int>(request.from_shard()));
   if (peer == peers_.end() || request.shards() != options_.shards.size() ||
       std::cmp_not_equal(request.to_shard(), options_.shard)) {
@@ -261,16 +261,11 @@ absl::Status Peers::Receive(const v1::NotesRequest& request, v1::NotesResponse& 
   return absl::OkStatus();
 }
 
-std::string Peers::NameOf(int shard) const {
+std::string FixedPeers::NameOf(int shard) const {
   return absl::StrFormat("shard %d at %s", shard, options_.shards[shard]);
 }
 
-absl::Status Peers::OnlyForShard0() const {
-  return Failure(absl::StatusCode::kOutOfRange, "this is shard %d, and the call belongs on %s",
-                 options_.shard, NameOf(0));
-}
-
-std::string Peers::Trouble(absl::Duration silence, absl::Time since) const {
+std::string FixedPeers::FindTrouble(absl::Duration silence, absl::Time since) const {
   std::vector<std::string> troubles;
   for (const auto& [shard, peer] : peers_) {
     if (std::string trouble = peer->Trouble(silence, since); !trouble.empty()) {

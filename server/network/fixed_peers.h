@@ -1,4 +1,4 @@
-// The streams over which shard 0 and each other shard send each other notes.
+// The streams over which the shards that --shards lists send each other notes.
 #pragma once
 
 #include <cstdint>
@@ -10,12 +10,7 @@
 #include "absl/status/statusor.h"
 #include "absl/time/time.h"
 #include "gradpool/server.h"
-
-namespace gradpool::v1 {
-class NotesRequest;
-class NotesResponse;
-class Note;
-}  // namespace gradpool::v1
+#include "server/cluster/peers.h"
 
 namespace gradpool::wire {
 class Credentials;
@@ -26,9 +21,8 @@ namespace gradpool::server {
 inline constexpr char kShardService[] = "gradpool.v1.ShardService";
 inline constexpr char kNotesMethod[] = "/gradpool.v1.ShardService/Notes";
 
-// Between two processes, notes arrive in order and each once, however often the connection breaks.
-// Has a thread for each shard that it sends to. Thread-safe.
-class Peers {
+// Has a thread for each shard that it sends to.
+class FixedPeers final : public Peers {
  public:
   struct Listeners {
     // One at a time for each shard.
@@ -38,29 +32,23 @@ class Peers {
   };
 
   // The options are valid. A lone server has no peers. Nothing is sent before Start.
-  Peers(const ServerOptions& options, std::shared_ptr<wire::Credentials> credentials,
-        Listeners listeners);
-  ~Peers();
+  FixedPeers(const ServerOptions& options, std::shared_ptr<wire::Credentials> credentials,
+             Listeners listeners);
+  ~FixedPeers() override;
 
   void Start();
   // Gives the notes that are queued a moment to go out, and sends no more.
   void Stop();
 
-  // Only queues.
-  void Send(int shard, const v1::Note& note);
+  void Send(int shard, const v1::Note& note) override;
   absl::Status Receive(const v1::NotesRequest& request, v1::NotesResponse& response);
 
-  // "shard 2 at 10.0.0.7:7411".
-  std::string NameOf(int shard) const;
-  // What a follower answers a call that is for shard 0.
-  absl::Status OnlyForShard0() const;
-  // Names the shards with which either direction has been silent for this long, and why. Empty if
-  // there are none. Silence before `since` does not count.
-  std::string Trouble(absl::Duration silence = absl::Seconds(1.5),
-                      absl::Time since = absl::InfinitePast()) const;
+  std::string NameOf(int shard) const override;
 
  private:
   class Peer;
+
+  std::string FindTrouble(absl::Duration silence, absl::Time since) const override;
 
   const ServerOptions options_;
   const std::shared_ptr<wire::Credentials> credentials_;

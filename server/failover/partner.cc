@@ -1,0 +1,139 @@
+#include "server/failover/partner.h"
+
+#include <algorithm>
+#include <utility>
+
+namespace gradpool::failover {
+namespace {
+
+// Clients learn a new standby's address with their heartbeats, and must have it before it counts.
+constexpr absl::Duration kTimeToBeKnown = absl::Milliseconds(600);
+constexpr int kImageLettersAhead = 2;
+
+// The rows of a model that was taken back from a checkpoint are in no entry.
+bool LacksRows(const Pending& pending) {
+  const auto* created = std::get_if<Entry::Created>(&pending.entry.what);
+  return created != nullptr && created->is_from_checkpoint && pending.engine &&
+         !pending.engine->spec()->tables.empty();
+}
+
+bool IsWaitedFor(const Pending& pending) {
+  return pending.entry.is_shared || pending.done ||
+         std::holds_alternative<Entry::Cut>(pending.entry.what);
+}
+
+}  // namespace
+
+Partner::Partner(const Desk& desk, const Journal& journal, Contact contact)
+    : desk_(desk),
+      journal_(journal),
+      contact_(std::move(contact)),
+      began_(desk.Now()),
+      shipped_(journal.confirmed()),
+      told_confirmed_(shipped_) {}
+
+Partner::~Partner() {
+  if (on_filed_) on_filed_({absl::UnavailableError("it is no longer the standby")});
+}
+
+bool Partner::CanStart(const Journal& journal) {
+  return std::ranges::none_of(journal.pending(), [](const auto& one) { return LacksRows(*one); });
+}
+
+bool Partner::is_whole() const { return has_all_ && desk_.Now() >= began_ + kTimeToBeKnown; }
+
+void Partner::Start(Replica& replica) {
+  desk_.courier.Send(contact_,
+                     letter::ImageBegins{replica.lineage, journal_.confirmed(), replica.deletions});
+  Ship(/*even_so=*/true);
+  images_left_ = replica.TakeImages([weak = weak_from_this()](absl::StatusOr<FrozenImage> frozen) {
+    const auto self = weak.lock();
+    if (self == nullptr) return;
+    if (!frozen.ok()) return self->Outdate();
+    self->images_.push_back(*std::move(frozen));
+    self->SendImage();
+  });
+  SendImage();
+}
+
+void Partner::Ship(bool even_so) {
+  const auto& all = journal_.pending();
+  const auto first =
+      std::ranges::upper_bound(all, shipped_, {}, [](const auto& one) { return one->entry.index; });
+  auto end = first;
+  bool is_due = even_so && (first != all.end() || told_confirmed_ != journal_.confirmed());
+  for (; end != all.end() && (*end)->unprepared == 0; ++end) {
+    is_outdated_ |= LacksRows(**end);
+    is_due |= IsWaitedFor(**end);
+  }
+  if (!is_due || is_outdated_) return;
+  Letter letter = letter::Entries{.confirmed = told_confirmed_ = journal_.confirmed()};
+  for (auto one = first; one != end; ++one) {
+    std::get<letter::Entries>(letter).entries.push_back((*one)->entry);
+    shipped_ = (*one)->entry.index;
+  }
+  bytes_owed_ += desk_.courier.Send(contact_, letter);
+  SendImage();
+}
+
+void Partner::SendOfImage(const Letter& letter) {
+  ++unabsorbed_;
+  bytes_owed_ -= std::min(bytes_owed_, desk_.courier.Send(contact_, letter));
+}
+
+void Partner::SendImage() {
+  while (!images_.empty() && !is_reading_rows_ && !is_outdated_) {
+    FrozenImage& first = images_.front();
+    if (is_first_sent_ && first.tables.tables.empty()) {
+      images_.pop_front();
+      --images_left_;
+      is_first_sent_ = false;
+    } else if (unabsorbed_ >= kImageLettersAhead && bytes_owed_ == 0) {
+      return;
+    } else if (!std::exchange(is_first_sent_, true)) {
+      const uint64_t identity = first.image.identity;
+      SendOfImage(letter::ImageOfObject{std::exchange(first.image, {identity})});
+    } else {
+      is_reading_rows_ = true;
+      first.tables.tables.begin()->second([post = desk_.post, weak = weak_from_this()](auto rows) {
+        post([weak, rows = std::move(rows)] {
+          if (const auto self = weak.lock()) self->OnRows(rows);
+        });
+      });
+    }
+  }
+  if (images_left_ == 0 && unabsorbed_ == 0 && !is_outdated_ && !std::exchange(has_ended_, true))
+    desk_.courier.Send(contact_, letter::ImageEnds());
+}
+
+void Partner::OnRows(absl::StatusOr<std::optional<TableRows>> rows) {
+  if (!rows.ok()) return Outdate();
+  is_reading_rows_ = false;
+  auto& tables = images_.front().tables.tables;
+  if (rows->has_value()) {
+    SendOfImage(letter::ImageOfRows{images_.front().image.identity, tables.begin()->first,
+                                    **std::move(rows)});
+  } else {
+    tables.erase(tables.begin());
+  }
+  SendImage();
+}
+
+void Partner::Receive(const Letter& letter) {
+  if (const auto* have = std::get_if<letter::Have>(&letter)) {
+    acknowledged_ = have->index;
+    has_all_ = have->is_whole;
+  } else if (std::holds_alternative<letter::Absorbed>(letter)) {
+    --unabsorbed_;
+    SendImage();
+  } else if (const auto* filed = std::get_if<letter::Filed>(&letter); filed && on_filed_) {
+    std::exchange(on_filed_, nullptr)(*filed);
+  }
+}
+
+void Partner::File(const letter::Filing& filing, OnFiled done) {
+  on_filed_ = std::move(done);
+  desk_.courier.Send(contact_, filing);
+}
+
+}  // namespace gradpool::failover

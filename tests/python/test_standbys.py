@@ -1,0 +1,398 @@
+"""The promise Survives, with real daemons and a real etcd."""
+
+import contextlib
+import json
+import os
+import signal
+import threading
+import urllib.request
+from concurrent.futures import ThreadPoolExecutor
+
+import numpy as np
+import pytest
+from daemons import COMMAND, Link
+from pairs import Etcd, Pairs
+
+import gradpool
+
+from support import PATIENCE, ROOT, attempt, fails, reserve_ports, run, wait_until
+
+
+@pytest.fixture(scope="module")
+def etcd(tmp_path_factory):
+    with Etcd(tmp_path_factory.mktemp("etcd")) as etcd:
+        yield etcd
+
+
+def counter(client, size=8, **settings):
+    """Each of its steps adds up what the workers push."""
+    variables = {"w": np.zeros(size, np.float32)}
+    return client.model(
+        "m", variables=variables, optimizer=gradpool.SGD(lr=1), reduction="sum", **settings
+    )
+
+
+def add_one(model, now):
+    return model.step({"w": -np.ones_like(now.variables["w"])}, local_step=now.step)
+
+
+def train(model, steps):
+    now = model.pull()
+    for _ in range(steps):
+        now = add_one(model, now)
+    return now
+
+
+class Job:
+    """Three workers that step together, and check every result, until the block ends."""
+
+    def __init__(self, pairs, size=8, **options):
+        self.step = 0
+        self._last_step = float("inf")
+        self._pool = ThreadPoolExecutor(3)
+        models = [counter(pairs.connect(**options), size, quorum=3) for _ in range(3)]
+        self._workers = [self._pool.submit(self._work, model) for model in models]
+
+    def _work(self, model):
+        now = model.pull()
+        while now.step < self._last_step:
+            before, now = now, add_one(model, now)
+            assert now.accepted and now.step == before.step + 1
+            assert (now.variables["w"] == 3 * now.step).all()
+            self.step = now.step
+
+    def goes_on(self):
+        goal = self.step + 5
+        wait_until(lambda: self.step >= goal or any(one.done() for one in self._workers))
+        for one in self._workers:
+            assert not one.done(), one.result()
+
+    def __enter__(self):
+        self.goes_on()
+        return self
+
+    def __exit__(self, failure, *exception):
+        self._last_step = self.step + 200
+        for one in self._workers if failure is None else ():
+            one.result(PATIENCE)
+        self._pool.shutdown(wait=False)
+
+
+@contextlib.contextmanager
+def frozen(daemon):
+    daemon.process.send_signal(signal.SIGSTOP)
+    try:
+        yield daemon
+    finally:
+        daemon.process.send_signal(signal.SIGCONT)
+
+
+@pytest.mark.parametrize(
+    ("shards", "transport", "size"),
+    [(1, "shm", 1 << 16), (1, "network", 1 << 19), (2, "grpc", 8), (2, "shm", 1 << 16)],
+)
+def test_a_job_survives_each_loss_of_each_daemon(etcd, tmp_path, shards, transport, size):
+    with (
+        Pairs(etcd, tmp_path, shards=shards) as pairs,
+        Job(pairs, size, transport=transport) as job,
+    ):
+        for shard in range(shards):
+            for how in signal.SIGKILL, signal.SIGTERM:
+                for lost in pairs.primary, pairs.standby:
+                    assert lost(shard).end(how) == (0 if how == signal.SIGTERM else -how)
+                    job.goes_on()
+                    pairs.add(shard)
+                    pairs.await_standbys()
+        with frozen(pairs.primary(shards - 1)) as woken:
+            wait_until(lambda: pairs.primary(shards - 1) is not woken)
+            job.goes_on()
+        pairs.await_standbys()
+        assert pairs.standby(shards - 1) is woken
+        job.goes_on()
+
+
+def life_of_a_model(client, pause):
+    """Uses all that a model keeps, and returns every answer. `pause` comes between the calls."""
+    random = np.random.default_rng(0)
+    told = []
+
+    def tell(answer):
+        told.append(answer)
+        pause()
+        return answer
+
+    tables = {
+        "t": gradpool.Table(dim=2, optimizer=gradpool.Adagrad(lr=0.1), admit_after=2, max_rows=6)
+    }
+    variables = {"w": random.normal(size=5000).astype(np.float32), "count": np.float32(0)}
+    model = client.model(
+        "m",
+        variables=variables,
+        tables=tables,
+        buffers={"count": "average"},
+        optimizer=gradpool.AdamW(lr=0.1),
+        quorum=2,
+        repeat_pushes=True,
+        max_norm=1.0,
+    )
+    rows = client.sparse_accumulator("rows", shape=[None, 1], reduction="sum")
+    manual = client.model("manual", variables={"v": [0.0, 0.0]}, tables=tables, optimizer=None)
+
+    def gradients(ids):
+        slices = gradpool.IndexedSlices(ids, random.normal(size=(len(ids), 2)))
+        return {"w": random.normal(size=5000), "t": slices, "count": random.normal()}
+
+    model.push(gradients([1]), 0, metrics={"loss": 1})
+    model.lookup({"t": [1, 2, 2, 3]})
+    rows.apply(gradpool.IndexedSlices([4, 2], [[1], [2]]))
+    model.set_hyperparameters(lr=0.05)
+    manual.lookup({"t": [7, 7]})
+    manual.push({"v": [1, 2], "t": gradpool.IndexedSlices([7], [[1, 1]])}, 0)
+    tell([model.claim("evaluate"), model.claim_part("files", 3).part])
+
+    # A step is half filled, an id has been seen once, and a gradient awaits its assign.
+    model.lookup({"t": [1, 3, 4]})
+    model.push(gradients([1, 2]), 0, metrics={"loss": 2})
+    told += [model.pull().metrics, model.claim("evaluate"), manual.take().gradients]
+    rows.apply(gradpool.IndexedSlices([4], [[3]]))
+    model.import_rows("t", range(10, 15), np.ones((5, 2)))
+    state = tell(model.state_dict())
+
+    manual.assign({"v": [5, 6]})
+    model.push(gradients([10, 14]), 1)
+    model.edit({"count": 9.0})
+    model.push(gradients([11]), 1)
+    taken = rows.take(2)
+    client.delete("rows")
+    told += [taken.indices, taken.values, manual.state_dict(), model.state_dict()]
+    model.load_state_dict(state)
+    tell(model.pull().variables)
+    return [*told, model.state_dict(), client.info().accumulators, model.info().accepted]
+
+
+@pytest.mark.parametrize("shards", [1, 2])
+def test_every_kind_of_state_survives_to_the_last_bit(etcd, tmp_path, shards):
+    """The first failover uses what was streamed, and the second what came as an image."""
+
+    def fail_over_twice():
+        for shard in [*range(shards), *range(shards)]:
+            pairs.fail_over(shard)
+
+    with Pairs(etcd, tmp_path, shards=shards) as pairs:
+        failed_over = life_of_a_model(pairs.connect(), fail_over_twice)
+    with Pairs(etcd, tmp_path, shards=shards, standbys=False) as pairs:
+        np.testing.assert_equal(failed_over, life_of_a_model(pairs.connect(), lambda: None))
+
+
+def test_a_step_that_timed_out_has_its_push_counted_after_a_failover(etcd, tmp_path):
+    with Pairs(etcd, tmp_path) as pairs:
+        first, second = (counter(pairs.connect(), quorum=2) for _ in range(2))
+        with fails("DEADLINE_EXCEEDED", "the push has been received"):
+            first.step({"w": -np.ones(8)}, local_step=0, timeout=0.2)
+        pairs.fail_over()
+        assert add_one(second, second.pull()).variables["w"].tolist() == [2] * 8
+
+
+def test_a_round_costs_the_standbys_link_one_model(etcd, tmp_path):
+    ports, (address,) = reserve_ports(1)
+    with Pairs(etcd, tmp_path, standbys=False) as pairs, Link(address) as link, ports[0]:
+        pairs.add(0, f"--advertise={link.address}", listen=address).address = link.address
+        pairs.await_standbys()
+        with Job(pairs, size=1 << 18) as job:
+            steps, sent = job.step, link.uploaded
+        assert 1 << 20 > 0.9 * (link.uploaded - sent) / (job.step - steps) > 0.8 * (1 << 20)
+
+
+def test_a_standby_catches_up_on_a_large_table_while_training_goes_on(etcd, tmp_path):
+    with Pairs(etcd, tmp_path, "--checkpoint-every=0.3s", standbys=False, saves=True) as pairs:
+        table = gradpool.Table(dim=64, init="zeros", max_rows=200_000)
+        model = pairs.connect().model("m", tables={"t": table}, optimizer=gradpool.SGD(lr=1))
+        expected = np.zeros((200_000, 64), np.float32)
+        model.import_rows("t", np.arange(len(expected)), expected)
+        adding = threading.Thread(target=pairs.add)
+        adding.start()
+        random, step = np.random.default_rng(0), 0
+        while adding.is_alive() or not pairs.standby():
+            ids = random.choice(len(expected), 500, replace=False)
+            gradient = gradpool.IndexedSlices(ids, -np.ones((500, 64)))
+            step = model.step({"t": gradient}, local_step=step).step
+            expected[ids] += 1
+        pairs.primary().end(signal.SIGKILL)
+        assert step > 1
+        np.testing.assert_array_equal(model.export_rows("t").values, expected)
+
+
+def test_status_the_log_and_the_metrics_tell_of_a_missing_standby(etcd, tmp_path):
+    ports, (metrics,) = reserve_ports(1)
+
+    def shown():
+        status = json.loads(run(COMMAND, "status", pairs.address, "--json"))
+        with urllib.request.urlopen(f"http://{metrics}/metrics") as page:
+            is_ready = "gradpool_standby_ready 1" in page.read().decode()
+        return status["shards"][0]["standby"], is_ready, len(status["warnings"])
+
+    with Pairs(etcd, tmp_path, standbys=False) as pairs, ports[0]:
+        primary = pairs.add(0, f"--metrics={metrics}")
+        pairs.await_standbys()
+        pairs.fail_over()
+        standby = pairs.standby()
+        assert shown() == ({"address": standby.address, "ready": True}, True, 0)
+        assert f"{standby.address}  ready" in run(COMMAND, "status", standby.address)
+        standby.end(signal.SIGKILL)
+        wait_until(lambda: shown() == (None, False, 1))
+        assert "goes on alone" in primary.log()
+
+
+def test_without_etcd_a_pair_trains_on_and_a_lone_daemon_waits(tmp_path):
+    with Etcd(tmp_path) as etcd, Pairs(etcd, tmp_path) as pairs:
+        model = counter(pairs.connect())
+        standby = pairs.standby()
+        etcd.stop()
+        wait_until(lambda: "etcd" in " ".join(pairs.watcher.info().warnings))
+        now = train(model, 3)
+        standby.end(signal.SIGKILL)
+        with fails("UNAVAILABLE", "waits for its standby, or for etcd"):
+            model.pull(timeout=0.5)
+        waiting = model.step_async({"w": -np.ones(8)}, local_step=now.step)
+        etcd.start()
+        assert waiting.result().variables["w"].tolist() == [4] * 8
+
+
+def test_a_deposed_primary_that_cannot_ask_etcd_serves_nothing(etcd, tmp_path):
+    with (
+        Link(etcd.address) as link,
+        Pairs(link, tmp_path, "--checkpoint-every=never", standbys=False, saves=True) as pairs,
+    ):
+        deposed = pairs.primary()
+        pairs.add(0, f"--etcd={etcd.address}")
+        pairs.await_standbys()
+        model = counter(pairs.connect())
+        train(model, 1)
+        model.checkpoint()
+        with frozen(deposed):
+            link.is_down = True
+            link.cut()
+            train(model, 2)
+        saved = sorted(deposed.folder.glob("data/*/manifest.json"))
+        grpc = pytest.importorskip("grpc")
+        with grpc.insecure_channel(deposed.address, [("grpc.enable_http_proxy", 0)]) as channel:
+            # Field 2 of each is the model's name or the checkpoint's tag.
+            for method in "Pull", "DescribeModel", "Checkpoint":
+                call = channel.unary_unary(f"/gradpool.v1.ParameterService/{method}")
+                with pytest.raises(grpc.RpcError) as refusal:
+                    call(b"\x12\x01m", timeout=1)
+                assert refusal.value.code().name in {"UNAVAILABLE", "DEADLINE_EXCEEDED"}
+        assert sorted(deposed.folder.glob("data/*/manifest.json")) == saved
+        link.is_down = False
+        wait_until(lambda: pairs.standby() is deposed)
+
+
+@pytest.mark.parametrize("shards", [1, 2])
+def test_checkpoints_are_in_both_folders_and_outlive_both_daemons(etcd, tmp_path, shards):
+    with Pairs(etcd, tmp_path, "--checkpoint-every=never", shards=shards, saves=True) as pairs:
+        client = pairs.connect()
+        model = counter(client, 5000, tables={"t": gradpool.Table(dim=2)})
+        train(model, 2)
+        client.checkpoint("two")
+        train(model, 1)
+        for shard in [*range(shards), *range(shards)]:
+            pairs.fail_over(shard)
+            client.checkpoint()
+        client.restore("m", tag="two")
+        pairs.await_standbys()
+        pairs.fail_over(shards - 1)
+        assert train(model, 3).step == 5
+        client.checkpoint()
+        train(model, 1)
+
+        last = shards - 1
+        primary, standby = pairs.primary(last), pairs.standby(last)
+        with frozen(primary), frozen(standby):
+            primary.end(signal.SIGKILL)
+            standby.end(signal.SIGKILL)
+        empty = pairs.add(last, listen=primary.address)
+        wait_until(lambda: "this daemon's folder has none" in empty.log())
+        pairs.add(last, folder=standby.folder)
+        now = model.pull()
+        assert now.step in {5, 6} and (now.variables["w"] == now.step).all()
+        wait_until(lambda: pairs.standby(last) is empty)
+
+
+@pytest.mark.parametrize("shards", [1, 2])
+@pytest.mark.parametrize("how", ["signal", "stop"])
+def test_stopping_every_daemon_at_once_loses_no_step(etcd, tmp_path, shards, how):
+    with Pairs(etcd, tmp_path, "--checkpoint-every=never", shards=shards, saves=True) as pairs:
+        model = counter(pairs.connect(), 5000)
+        model.checkpoint()
+        train(model, 4)
+        stopped = list(pairs.daemons)
+        if how == "stop":
+            run(COMMAND, "stop", pairs.address)
+        for daemon in stopped if how == "signal" else ():
+            daemon.process.terminate()
+        assert [daemon.process.wait(PATIENCE) for daemon in stopped] == [0] * len(stopped)
+        for number, daemon in reversed(list(enumerate(stopped))):
+            pairs.add(number % shards, folder=daemon.folder)
+        assert (pairs.connect().model("m").pull().variables["w"] == 4).all()
+
+
+def test_etcd_with_tls_and_a_password(tmp_path):
+    def certify(name, *more):
+        words = ["-newkey", "ec", "-pkeyopt", "ec_paramgen_curve:P-256", "-nodes", "-subj"]
+        files = ["-keyout", tmp_path / f"{name}.key", "-out", tmp_path / f"{name}.crt"]
+        run("openssl", "req", "-x509", *words, f"/CN={name}", *files, *more)
+        return tmp_path / f"{name}.crt", tmp_path / f"{name}.key"
+
+    ca, ca_key = certify("ca")
+    signed = ["-CA", ca, "-CAkey", ca_key, "-addext", "subjectAltName=IP:127.0.0.1"]
+    cert, key = certify("root", *signed)
+    serving = [f"--cert-file={cert}", f"--key-file={key}", f"--trusted-ca-file={ca}"]
+    with Etcd(tmp_path, (serving, [f"--cacert={ca}", f"--cert={cert}", f"--key={key}"])) as etcd:
+        for words in (
+            "user add root:unused",
+            "user add job:secret",
+            "role add job",
+            "role grant-permission job --prefix readwrite /gradpool/",
+            "user grant-role job job",
+            "auth enable",
+        ):
+            assert etcd.control(*words.split()).returncode == 0, words
+        password = tmp_path / "password"
+        password.write_text("\ufeffsecret\r\n")
+        flags = [f"--etcd-ca={ca}", f"--etcd-cert={cert}", f"--etcd-key={key}", "--etcd-user=job"]
+        flags += [f"--etcd-password-file={password}"]
+        with Pairs(etcd, tmp_path, *flags) as pairs, Job(pairs) as job:
+            pairs.fail_over()
+            job.goes_on()
+        password.write_text("wrong")
+        refused = attempt(
+            COMMAND, "serve", "--listen=:0", f"--etcd={etcd.url}", "--cluster=c", *flags
+        )
+        assert refused.returncode != 0 and "invalid user ID or password" in refused.stderr
+
+
+@pytest.mark.parametrize(
+    ("flags", "message"),
+    [
+        ("--etcd=:1", "--etcd needs --cluster"),
+        ("--cluster=c", "--cluster needs --etcd"),
+        ("--etcd=:1 --cluster=a/b", "must have no slash"),
+        ("--etcd=:1 --cluster=c --shard=1", "shards count from 0"),
+        ("--etcd=:1 --cluster=c --shards=:1,:2", "give --shard-count, not --shards"),
+        ("--etcd=https://:1 --cluster=c", "needs --etcd-ca"),
+        ("--etcd=:1 --cluster=c --etcd-user=u", "needs --etcd-password-file"),
+    ],
+)
+def test_flags_that_cannot_work_are_named(flags, message):
+    assert message in attempt(COMMAND, "serve", "--listen=:0", *flags.split()).stderr
+
+
+@pytest.mark.full
+@pytest.mark.parametrize("shards", [1, 3])
+def test_the_tests_of_models_pass_with_standbys(etcd, shards):
+    suites = "ModelTest JoiningTest RecipeTest JobTest DeterministicTest FreshTest BadPushTest"
+    suites += " DepositTest CountedTest AgreedTest CompressionTest AccumulatorTest QuorumTest"
+    chosen = ":".join(f"{suite}.*" for suite in suites.split())
+    variables = {"GRADPOOL_TEST_ETCD": etcd.address, "GRADPOOL_TEST_SHARDS": str(shards)}
+    program = ROOT / "build" / "bin" / "client_test"
+    run(program, f"--gtest_filter={chosen}", env=os.environ | variables, timeout=1800)
