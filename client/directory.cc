@@ -42,6 +42,10 @@ class Directory::ShardChannel final : public wire::Channel {
   }
 
   absl::Status Explain(absl::Status failure) override {
+    {
+      MutexLock lock(directory_->mu_);
+      directory_->is_in_doubt_ = true;
+    }
     MutexLock lock(mu_);
     return channel_->Explain(std::move(failure));
   }
@@ -53,7 +57,8 @@ class Directory::ShardChannel final : public wire::Channel {
     }
     {
       MutexLock lock(directory_->mu_);
-      if (MonotonicNow() < directory_->last_heartbeat_ + kHeartbeatVouchesFor) return;
+      const bool is_recent = MonotonicNow() < directory_->last_heartbeat_ + kHeartbeatVouchesFor;
+      if (is_recent && !directory_->is_in_doubt_) return;
     }
     directory_->Look(absl::ZeroDuration());
   }
@@ -131,7 +136,8 @@ void Directory::Hear(const wire::Address& address, const v1::DescribeServerRespo
 
 void Directory::Hear(const v1::PresenceResponse& heartbeat) {
   MutexLock lock(mu_);
-  if (!heartbeat.seats().empty()) last_heartbeat_ = MonotonicNow();
+  is_in_doubt_ = heartbeat.seats().empty();
+  if (!is_in_doubt_) last_heartbeat_ = MonotonicNow();
   Hear(heartbeat.seats());
 }
 

@@ -71,6 +71,7 @@ class Directory : public std::enable_shared_from_this<Directory> {
   std::optional<wire::Address> first_to_answer_ ABSL_GUARDED_BY(mu_);
   uint64_t news_ ABSL_GUARDED_BY(mu_) = 0;
   absl::Time last_heartbeat_ ABSL_GUARDED_BY(mu_) = absl::InfinitePast();
+  bool is_in_doubt_ ABSL_GUARDED_BY(mu_) = false;  // A stream has broken since then.
 };
 
 }  // namespace gradpool::client

@@ -45,7 +45,6 @@ bool Partner::is_whole() const { return has_all_ && desk_.Now() >= began_ + kTim
 void Partner::Start(Replica& replica) {
   desk_.courier.Send(contact_,
                      letter::ImageBegins{replica.lineage, journal_.confirmed(), replica.deletions});
-  Ship(/*even_so=*/true);
   images_left_ = replica.TakeImages([weak = weak_from_this()](absl::StatusOr<FrozenImage> frozen) {
     const auto self = weak.lock();
     if (self == nullptr) return;
@@ -53,6 +52,7 @@ void Partner::Start(Replica& replica) {
     self->images_.push_back(*std::move(frozen));
     self->SendImage();
   });
+  Ship(/*even_so=*/true);
   SendImage();
 }
 

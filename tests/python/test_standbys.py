@@ -32,14 +32,14 @@ def counter(client, size=8, **settings):
     )
 
 
-def add_one(model, now):
-    return model.step({"w": -np.ones_like(now.variables["w"])}, local_step=now.step)
+def add(model, now, amount=1):
+    return model.step({"w": np.full_like(now.variables["w"], -amount)}, local_step=now.step)
 
 
 def train(model, steps):
     now = model.pull()
     for _ in range(steps):
-        now = add_one(model, now)
+        now = add(model, now)
     return now
 
 
@@ -51,14 +51,14 @@ class Job:
         self._last_step = float("inf")
         self._pool = ThreadPoolExecutor(3)
         models = [counter(pairs.connect(**options), size, quorum=3) for _ in range(3)]
-        self._workers = [self._pool.submit(self._work, model) for model in models]
+        self._workers = [self._pool.submit(self._work, models[i], i + 1) for i in range(3)]
 
-    def _work(self, model):
+    def _work(self, model, amount):
         now = model.pull()
         while now.step < self._last_step:
-            before, now = now, add_one(model, now)
+            before, now = now, add(model, now, amount)
             assert now.accepted and now.step == before.step + 1
-            assert (now.variables["w"] == 3 * now.step).all()
+            assert (now.variables["w"] == 6 * now.step).all()
             self.step = now.step
 
     def goes_on(self):
@@ -190,7 +190,7 @@ def test_a_step_that_timed_out_has_its_push_counted_after_a_failover(etcd, tmp_p
         with fails("DEADLINE_EXCEEDED", "the push has been received"):
             first.step({"w": -np.ones(8)}, local_step=0, timeout=0.2)
         pairs.fail_over()
-        assert add_one(second, second.pull()).variables["w"].tolist() == [2] * 8
+        assert add(second, second.pull()).variables["w"].tolist() == [2] * 8
 
 
 def test_a_round_costs_the_standbys_link_one_model(etcd, tmp_path):
@@ -228,7 +228,7 @@ def test_status_the_log_and_the_metrics_tell_of_a_missing_standby(etcd, tmp_path
     def shown():
         status = json.loads(run(COMMAND, "status", pairs.address, "--json"))
         with urllib.request.urlopen(f"http://{metrics}/metrics") as page:
-            is_ready = "gradpool_standby_ready 1" in page.read().decode()
+            is_ready = "gradpool_standby_ready 1" in page.read().decode().splitlines()
         return status["shards"][0]["standby"], is_ready, len(status["warnings"])
 
     with Pairs(etcd, tmp_path, standbys=False) as pairs, ports[0]:
