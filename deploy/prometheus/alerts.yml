@@ -1,13 +1,29 @@
-# Alerts for daemons that Prometheus scrapes under the job name "gradpool".
+# Alerts for daemons that Prometheus scrapes under the job name "gradpool". With standbys, a
+# shard's two targets should differ in no labels but instance and pod, and two clusters in another.
 groups:
   - name: gradpool
     rules:
+      # Not for one of a pair, while the shard that it last had has a primary.
       - alert: GradpoolDown
-        expr: up{job="gradpool"} == 0
+        expr: >
+          up{job="gradpool"} == 0
+          unless on (job, instance) (
+            (last_over_time(gradpool_build_info[1d])
+              and on (job, instance) last_over_time(gradpool_primary[1d]))
+            and ignoring (instance, pod, version)
+            (gradpool_build_info and on (job, instance) gradpool_primary == 1))
         for: 2m
         labels: {severity: critical}
         annotations:
           summary: "{{ $labels.instance }} does not answer, and no step ends without every shard."
+
+      # Make the time longer than a new standby takes to catch up.
+      - alert: GradpoolNoStandby
+        expr: gradpool_standby_ready == 0
+        for: 5m
+        labels: {severity: warning}
+        annotations:
+          summary: "{{ $labels.instance }} has no standby that is ready, so its loss would lose steps."
 
       - alert: GradpoolInTrouble
         expr: gradpool_warnings > 0
@@ -37,15 +53,24 @@ groups:
         annotations:
           summary: "Most pushes of worker {{ $labels.worker }} to model {{ $labels.model }} are stale."
 
-      # A worker whose first push is bad has no series that increases.
+      # A worker whose first push is bad has no series that increases. After a failover the counts go
+      # on at another instance, with a gap between the two.
       - alert: GradpoolBadPushes
         expr: >
           increase(gradpool_worker_outlying_pushes_total[15m]) > 0
           or increase(gradpool_worker_overflowing_pushes_total[15m]) > 0
           or (gradpool_worker_outlying_pushes_total > 0
-              unless gradpool_worker_outlying_pushes_total offset 15m)
+              unless gradpool_worker_outlying_pushes_total offset 15m
+              unless ignoring (instance, pod)
+                max without (instance, pod) (gradpool_worker_outlying_pushes_total)
+                == max without (instance, pod)
+                  (last_over_time(gradpool_worker_outlying_pushes_total[5m] offset 15m)))
           or (gradpool_worker_overflowing_pushes_total > 0
-              unless gradpool_worker_overflowing_pushes_total offset 15m)
+              unless gradpool_worker_overflowing_pushes_total offset 15m
+              unless ignoring (instance, pod)
+                max without (instance, pod) (gradpool_worker_overflowing_pushes_total)
+                == max without (instance, pod)
+                  (last_over_time(gradpool_worker_overflowing_pushes_total[5m] offset 15m)))
         labels: {severity: warning}
         annotations:
           summary: "Worker {{ $labels.worker }} has pushed huge gradients to model {{ $labels.model }}."

@@ -127,3 +127,119 @@ tests:
         exp_alerts:
           - exp_labels: {severity: critical, model: m}
             exp_annotations: {summary: "Model m seems to diverge; gradpool restore takes it back."}
+
+  - name: a primary that stays alone, and not one whose standby is soon ready, nor a deposed one
+    interval: 1m
+    input_series:
+      - {series: 'gradpool_standby_ready{instance="alone"}', values: 1 0x9}
+      - {series: 'gradpool_standby_ready{instance="paired"}', values: 1x10}
+      - {series: 'gradpool_standby_ready{instance="promoted"}', values: _x4 0 0 0 0 1 1 1}
+      - {series: 'gradpool_standby_ready{instance="deposed"}', values: 1 0 0 0 stale}
+    alert_rule_test:
+      - eval_time: 5m
+        alertname: GradpoolNoStandby
+      - eval_time: 7m
+        alertname: GradpoolNoStandby
+        exp_alerts: &alone
+          - exp_labels: {severity: warning, instance: alone}
+            exp_annotations:
+              summary: "alone has no standby that is ready, so its loss would lose steps."
+      - eval_time: 10m
+        alertname: GradpoolNoStandby
+        exp_alerts: *alone
+
+  - name: both daemons of a shard down, and not one whose partner serves
+    interval: 1m
+    input_series:
+      # b takes over from a, and is of another release.
+      - {series: 'up{job="gradpool",instance="a",pod="a"}', values: 1 0x19}
+      - series: 'gradpool_build_info{job="gradpool",instance="a",pod="a",shard="0",version="1"}'
+        values: 1 stale
+      - {series: 'gradpool_primary{job="gradpool",instance="a",pod="a"}', values: 1 stale}
+      - {series: 'up{job="gradpool",instance="b",pod="b"}', values: 1x20}
+      - series: 'gradpool_build_info{job="gradpool",instance="b",pod="b",shard="0",version="2"}'
+        values: 1x20
+      - {series: 'gradpool_primary{job="gradpool",instance="b",pod="b"}', values: 0 1x19}
+      # d is lost before it can take over from c.
+      - {series: 'up{job="gradpool",instance="c"}', values: 1 0x19}
+      - series: 'gradpool_build_info{job="gradpool",instance="c",shard="1",version="1"}'
+        values: 1 stale
+      - {series: 'gradpool_primary{job="gradpool",instance="c"}', values: 1 stale}
+      - {series: 'up{job="gradpool",instance="d"}', values: 1 0x19}
+      - series: 'gradpool_build_info{job="gradpool",instance="d",shard="1",version="1"}'
+        values: 1 stale
+      - {series: 'gradpool_primary{job="gradpool",instance="d"}', values: 0 stale}
+      # f answers, and does not take over from e.
+      - {series: 'up{job="gradpool",instance="e"}', values: 1 0x19}
+      - series: 'gradpool_build_info{job="gradpool",instance="e",shard="2",version="1"}'
+        values: 1 stale
+      - {series: 'gradpool_primary{job="gradpool",instance="e"}', values: 1 stale}
+      - {series: 'up{job="gradpool",instance="f"}', values: 1x20}
+      - series: 'gradpool_build_info{job="gradpool",instance="f",shard="2",version="1"}'
+        values: 1x20
+      - {series: 'gradpool_primary{job="gradpool",instance="f"}', values: 0x20}
+      # Shard 0 of a job without standbys, and of another cluster.
+      - {series: 'up{job="gradpool",instance="g"}', values: 1 0x19}
+      - series: 'gradpool_build_info{job="gradpool",instance="g",shard="0",version="1"}'
+        values: 1 stale
+      - {series: 'up{job="gradpool",instance="h",cluster="x"}', values: 1 0x19}
+      - series: 'gradpool_build_info{job="gradpool",instance="h",cluster="x",shard="0",version="1"}'
+        values: 1 stale
+      - {series: 'gradpool_primary{job="gradpool",instance="h",cluster="x"}', values: 1 stale}
+    alert_rule_test:
+      - eval_time: 20m
+        alertname: GradpoolDown
+        exp_alerts:
+          - exp_labels: {severity: critical, job: gradpool, instance: c}
+            exp_annotations: {summary: "c does not answer, and no step ends without every shard."}
+          - exp_labels: {severity: critical, job: gradpool, instance: d}
+            exp_annotations: {summary: "d does not answer, and no step ends without every shard."}
+          - exp_labels: {severity: critical, job: gradpool, instance: e}
+            exp_annotations: {summary: "e does not answer, and no step ends without every shard."}
+          - exp_labels: {severity: critical, job: gradpool, instance: g}
+            exp_annotations: {summary: "g does not answer, and no step ends without every shard."}
+          - exp_labels: {severity: critical, job: gradpool, instance: h, cluster: x}
+            exp_annotations: {summary: "h does not answer, and no step ends without every shard."}
+
+  - name: a failover and its return, which bring no old bad push back and hide no new one
+    interval: 1m
+    input_series:
+      - series: 'gradpool_worker_outlying_pushes_total{instance="a",model="m",worker="old"}'
+        values: 2x39 stale _x34 2x5
+      - series: 'gradpool_worker_outlying_pushes_total{instance="b",model="m",worker="old"}'
+        values: _x42 2x32 stale
+      - series: 'gradpool_worker_overflowing_pushes_total{instance="a",model="m",worker="old"}'
+        values: 1x39 stale _x34 1x5
+      - series: 'gradpool_worker_overflowing_pushes_total{instance="b",model="m",worker="old"}'
+        values: _x42 1x32 stale
+      - series: 'gradpool_worker_outlying_pushes_total{instance="a",model="m",worker="new"}'
+        values: 2x39 stale
+      - series: 'gradpool_worker_outlying_pushes_total{instance="b",model="m",worker="new"}'
+        values: _x42 3x32 stale
+      - series: 'gradpool_model_step{instance="a",model="m"}'
+        values: 0+10x39 stale _x34 750+10x5
+      - series: 'gradpool_model_step{instance="b",model="m"}'
+        values: _x42 420+10x32 stale
+      - series: 'gradpool_model_saved_step{instance="a",model="m"}'
+        values: 0+10x39 stale _x34 0 760+10x4
+      - series: 'gradpool_model_saved_step{instance="b",model="m"}'
+        values: _x42 0 430+10x31 stale
+      - series: 'gradpool_model_workers{instance="a",model="m"}'
+        values: 3x39 stale _x34 3x5
+      - series: 'gradpool_model_workers{instance="b",model="m"}'
+        values: _x42 3x32 stale
+    alert_rule_test:
+      - eval_time: 45m
+        alertname: GradpoolBadPushes
+        exp_alerts: &new
+          - exp_labels: {severity: warning, instance: b, model: m, worker: new}
+            exp_annotations: {summary: "Worker new has pushed huge gradients to model m."}
+      - {eval_time: 56m, alertname: GradpoolBadPushes, exp_alerts: *new}
+      - {eval_time: 60m, alertname: GradpoolBadPushes}
+      - {eval_time: 76m, alertname: GradpoolBadPushes}
+      - {eval_time: 43m, alertname: GradpoolStepStuck}
+      - {eval_time: 51m, alertname: GradpoolStepStuck}
+      - {eval_time: 76m, alertname: GradpoolStepStuck}
+      - {eval_time: 42m, alertname: GradpoolProgressUnsaved}
+      - {eval_time: 69m, alertname: GradpoolProgressUnsaved}
+      - {eval_time: 75m, alertname: GradpoolProgressUnsaved}
