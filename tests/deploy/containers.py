@@ -113,6 +113,13 @@ def debian_base(packages: list[str]) -> Iterator[str]:
             docker("image", "prune", "--force", f"--filter=label={name}")
 
 
+def etcd_volumes() -> list[str]:
+    """Bring this machine's etcd into a container, which spares an image that needs the network."""
+    paths = {program: shutil.which(program) for program in ("etcd", "etcdctl")}
+    assert all(paths.values()), "install etcd-server and etcd-client, as ./run test does"
+    return [f"{path}:/usr/local/bin/{program}:ro" for program, path in paths.items()]
+
+
 def build_image(name: str, context: Path, *options: str) -> None:
     # On the host's network apt finds the mirror that the host uses.
     command = ["build", "--force-rm", "--network=host", "--file", DEPLOY / "Dockerfile"]
@@ -120,9 +127,12 @@ def build_image(name: str, context: Path, *options: str) -> None:
 
 
 class Project:
-    """deploy/compose.yaml with changes to its services. Leaving `with` removes all of it."""
+    """A Compose file with changes to its services. Leaving `with` removes all of it."""
 
-    def __init__(self, folder: Path, changes: dict[str, dict]) -> None:
+    def __init__(
+        self, folder: Path, changes: dict[str, dict], file: Path = DEPLOY / "compose.yaml"
+    ) -> None:
+        self._file = file
         self.name = unique_name()
         self.network = f"{self.name}_default"
         self._changes = folder / "changes.json"
@@ -142,7 +152,7 @@ class Project:
             self.compose("down", "--volumes", "--rmi=local")
 
     def compose(self, *arguments: str, **options) -> str:
-        files = ["--file", DEPLOY / "compose.yaml", "--file", self._changes]
+        files = ["--file", self._file, "--file", self._changes]
         return run(*compose_command(), "--project-name", self.name, *files, *arguments, **options)
 
     def containers(self, service: str | None = None) -> list[str]:

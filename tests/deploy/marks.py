@@ -70,3 +70,14 @@ def faults(weights: Weights, pushes: dict[int, Push], undone: set[int]) -> list[
         if saw_its_step and push.count != marks_in_step[push.local_step]:
             found.append(f"miscounted: {push} has {marks_in_step[push.local_step]} in its step")
     return found
+
+
+def setbacks(pushes: dict[int, Push]) -> list[str]:
+    """The pushes that had no verdict, or one with no later step. Standbys allow neither."""
+    found = []
+    for push in pushes.values():
+        if push.accepted is None:
+            found.append(f"unanswered: {push}")
+        elif push.step <= push.local_step:
+            found.append(f"went back or stood still: {push}")
+    return found

@@ -2,7 +2,7 @@
 
 import pytest
 
-from marks import Push, Weights, faults
+from marks import Push, Weights, faults, setbacks
 
 PUSHES = {
     0: Push(0, accepted=True, step=1, count=2),
@@ -36,3 +36,17 @@ def test_the_right_weights_pass():
 )
 def test_wrong_weights_fail(fault, weights):
     assert faults(weights, PUSHES, undone={3})[0].startswith(fault)
+
+
+@pytest.mark.parametrize(
+    ("push", "found"),
+    [
+        (Push(5, accepted=True, step=6, count=1), []),
+        (Push(5, accepted=False, step=7, count=1), []),
+        (Push(5), ["unanswered"]),
+        (Push(5, accepted=False, step=3, count=1), ["went back or stood still"]),
+        (Push(5, accepted=False, step=5, count=1), ["went back or stood still"]),
+    ],
+)
+def test_a_setback_is_found(push, found):
+    assert [one.partition(":")[0] for one in setbacks({0: push})] == found
