@@ -15,7 +15,7 @@ from support import attempt, run
 
 TOOLS = CACHE / "kubernetes" / "bin"
 PACKAGES = ["etcd", "kubernetes-client", "kubernetes-helm", "kubernetes-server"]
-CONTROLLERS = "statefulset,job,serviceaccount,garbagecollector"
+CONTROLLERS = "statefulset,disruption,job,serviceaccount,garbagecollector"
 
 
 def install_tools() -> None:
@@ -137,7 +137,7 @@ class Node:
         [container] = spec["containers"]
         variables = {each["name"]: _value_of(each, pod) for each in container["env"]}
         options = [f"--env={name}={value}" for name, value in variables.items()]
-        options += ["--cap-drop=ALL", "--no-healthcheck", f"--network={self._network}"]
+        options.append("--cap-drop=ALL")
         if user := spec["securityContext"].get("runAsUser"):
             options.append(f"--user={user}:{spec['securityContext']['runAsGroup']}")
         if container["securityContext"].get("readOnlyRootFilesystem"):
@@ -156,7 +156,11 @@ class Node:
             options.append(f"--entrypoint={command[0]}")
             words = command[1:] + words
         words = [re.sub(r"\$\((\w+)\)", lambda name: variables[name[1]], word) for word in words]
-        created = docker("create", *options, container["image"], *words)
+        return self.run(*options, container["image"], *words)
+
+    def run(self, *arguments: object) -> str:
+        """Starts a container on the pods' network."""
+        created = docker("create", "--no-healthcheck", f"--network={self._network}", *arguments)
         self._cleanup.callback(docker, "rm", "--force", "--volumes", created)
         self._cleanup.callback(lambda: print(output_of(created)[-2000:]))  # Shown on a failure.
         docker("start", created)

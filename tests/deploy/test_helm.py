@@ -1,15 +1,16 @@
 """The chart, installed on a real API server whose controllers make its pods."""
 
 import contextlib
+import copy
 import json
 import secrets
 import shutil
 
 import pytest
 
-from containers import DEPLOY, PROGRAMS, docker, output_of, poll
+from containers import DEPLOY, PROGRAMS, docker, etcd_volumes, output_of, poll
 from control_plane import Namespace, Node, control_plane
-from marks import faults, parse_pushes, parse_weights
+from marks import faults, parse_pushes, parse_weights, setbacks
 from support import attempt, run
 
 pytestmark = pytest.mark.full
@@ -18,6 +19,12 @@ CHART = DEPLOY / "helm" / "gradpool"
 NAME = "ps-gradpool"
 INSECURE = {"image": {"repository": "gradpool"}, "security": {"insecure": True}}
 SECURE = INSECURE | {"security": {"tlsSecret": "tls", "tokenSecret": "token"}}
+PAIRED = {"shards": 2, "standbys": {"enabled": True}, "etcd": {"endpoints": ["etcd:2379"]}}
+ETCD_SECRETS = {"caSecret": "etcd", "certSecret": "etcd", "user": "job", "passwordSecret": "login"}
+
+
+def with_etcd(**values):
+    return PAIRED | {"etcd": PAIRED["etcd"] | values}
 
 
 @pytest.fixture(scope="module")
@@ -49,7 +56,10 @@ def container_of(pod):
     return pod["spec"]["containers"][0]
 
 
-@pytest.mark.parametrize("values", [INSECURE, SECURE | {"worker": {"image": "train"}}])
+@pytest.mark.parametrize(
+    "values",
+    [INSECURE, SECURE | {"worker": {"image": "train"}}, SECURE | with_etcd(**ETCD_SECRETS)],
+)
 def test_it_passes_lint(helm, values):
     helm(values, "lint", "--strict")
 
@@ -64,6 +74,15 @@ def test_it_passes_lint(helm, values):
         ({"security": {"insecure": True, "tlsSecret": "tls"}}, "unset either"),
         ({"shards": 0}, "shards"),
         ({"shard": 2}, "shard"),
+        ({"standbys": {"enabled": True}}, "set etcd.endpoints"),
+        ({"etcd": PAIRED["etcd"]}, "set standbys.enabled"),
+        (PAIRED | {"persistence": {"sharedClaim": "all"}}, "unset persistence.sharedClaim"),
+        (with_etcd(user="job"), "set both etcd.user and"),
+        (with_etcd(passwordSecret="login"), "set both etcd.user and"),
+        (with_etcd(certSecret="etcd"), "needs etcd.caSecret"),
+        (with_etcd(endpoints=["https://etcd"]), "needs etcd.caSecret"),
+        (SECURE | with_etcd(user="job", passwordSecret="login"), "in plain text"),
+        (with_etcd(cluster="a/b"), "cluster"),
     ],
 )
 def test_it_refuses_values_that_are_unsafe_or_wrong(helm, namespace, values, refusal):
@@ -144,9 +163,10 @@ def test_a_worker_is_replaced_after_another_has_ended_well(helm, namespace):
     poll(lambda: not namespace.get("jobs")["items"][0]["status"].get("active"), "they are paused")
 
 
-def test_the_longest_name_of_a_release_works(helm, namespace):
-    helm(INSECURE | {"worker": {"image": "train"}}, "install", "a" * 53)
-    namespace.wait_for(3, "pods", "shard")
+@pytest.mark.parametrize(("values", "daemons"), [({}, 3), (PAIRED | {"shards": 11}, 22)])
+def test_the_longest_name_of_a_release_works(helm, namespace, values, daemons):
+    helm(INSECURE | values | {"worker": {"image": "train"}}, "install", "a" * 53)
+    namespace.wait_for(daemons, "pods", "shard")
     namespace.wait_for(4, "pods", "worker")
 
 
@@ -190,3 +210,181 @@ def test_its_pods_train_and_restore(helm, namespace, image, tmp_path, values):
         weights = parse_weights(docker("exec", shards[0], "one_hot", "read"))
         pushes = parse_pushes("\n".join(docker("logs", worker) for worker in workers))
         assert faults(weights, pushes, undone=set()) == []
+
+
+def pods_by_name(namespace, *options):
+    return {pod["metadata"]["name"]: pod for pod in namespace.get("pods", *options)["items"]}
+
+
+def set_ready(namespace, name):
+    status = {"status": {"phase": "Running", "conditions": [{"type": "Ready", "status": "True"}]}}
+    namespace.kubectl("patch", "pod", name, "--subresource=status", f"--patch={json.dumps(status)}")
+
+
+def test_a_shards_daemons_are_kept_apart_and_have_a_volume_each(helm, namespace):
+    required = "requiredDuringSchedulingIgnoredDuringExecution"
+    own = {"labelSelector": {"matchLabels": {"app": "noisy"}}, "topologyKey": "rack"}
+    changes = {"affinity": {"podAntiAffinity": {required: [own]}}, "worker": {"image": "train"}}
+    helm(INSECURE | PAIRED | changes)
+    for pod in namespace.wait_for(4, "pods", "shard"):
+        users, apart = pod["spec"]["affinity"]["podAntiAffinity"][required]
+        assert users == own and apart["topologyKey"] == "kubernetes.io/hostname"
+        labels = ",".join(map("=".join, apart["labelSelector"]["matchLabels"].items()))
+        [shard] = [word[8:] for word in container_of(pod)["args"] if word.startswith("--shard=")]
+        pair = {f"{NAME}-{shard}-0", f"{NAME}-{shard}-1"}
+        assert pod["metadata"]["name"] in pair
+        assert pods_by_name(namespace, f"--selector={labels}").keys() == pair
+    namespace.wait_for(4, "persistentvolumeclaims", "shard")
+    variables = container_of(namespace.wait_for(4, "pods", "worker")[0])["env"]
+    [address] = [one for one in variables if one["name"] == "GRADPOOL_ADDRESS"]
+    hosts = [one.partition(".")[0] for one in address["value"].split(",")]
+    assert hosts == [f"{NAME}-0-0", f"{NAME}-0-1"]
+
+
+def test_upgrades_that_would_strand_checkpoints_or_split_a_pair_are_refused(helm, namespace):
+    helm(INSECURE | PAIRED)
+    helm(INSECURE | {"shards": 2}, refusal="standbys.enabled cannot change")
+    helm(INSECURE | PAIRED | {"shards": 3}, refusal="number of shards cannot change")
+    helm(INSECURE | with_etcd(cluster="other"), refusal="two primaries")
+    helm(INSECURE, "install", "lone")
+    helm(INSECURE | PAIRED | {"shards": 3}, "upgrade", "lone", refusal="enabled cannot change")
+
+
+def test_a_drain_takes_one_daemon_of_a_shard_until_that_is_ready_again(helm, namespace, tmp_path):
+    def evict(name):
+        eviction = tmp_path / "eviction.json"
+        kind = {"apiVersion": "policy/v1", "kind": "Eviction"}
+        eviction.write_text(json.dumps(kind | {"metadata": {"name": name}}))
+        path = f"/api/v1/namespaces/{namespace.name}/pods/{name}/eviction"
+        namespace.kubectl("create", f"--raw={path}", f"--filename={eviction}")
+
+    def wait_for_budgets(*allowed):
+        def budgets():
+            return [one["status"]["disruptionsAllowed"] for one in namespace.get("pdb")["items"]]
+
+        poll(lambda: budgets() == list(allowed), f"the budgets allow {allowed}")
+
+    helm(INSECURE | PAIRED)
+    for pod in namespace.wait_for(4, "pods", "shard"):
+        set_ready(namespace, pod["metadata"]["name"])
+    wait_for_budgets(1, 1)
+    evict(f"{NAME}-0-0")
+    evict(f"{NAME}-1-1")
+    namespace.wait_for(4, "pods", "shard")
+    with pytest.raises(AssertionError, match="disruption budget"):
+        evict(f"{NAME}-0-1")
+    set_ready(namespace, f"{NAME}-0-0")
+    wait_for_budgets(1, 0)
+    evict(f"{NAME}-0-1")
+
+
+def start_etcd(namespace, node, image, folder, is_secure):
+    """As the host `etcd`. A secure one wants all of ETCD_SECRETS, which this makes."""
+    url = f"{'https' if is_secure else 'http'}://etcd:2379"
+    options = [f"--volume={volume}" for volume in etcd_volumes()]
+    options += ["--network-alias=etcd", "--entrypoint=etcd", f"--env=ETCDCTL_ENDPOINTS={url}"]
+    flags = ["--data-dir=/data/etcd", f"--advertise-client-urls={url}"]
+    flags += [f"--listen-client-urls={url.replace('etcd', '0.0.0.0')}"]
+    commands = []
+    if is_secure:
+        folder.mkdir()
+        folder.chmod(0o755)
+        key, cert = folder / "tls.key", folder / "tls.crt"
+        # A certificate's name is a user to etcd. This one has no rights, so the password counts.
+        request = ["req", "-x509", "-newkey", "rsa:2048", "-nodes", "-subj", "/CN=nobody"]
+        run("openssl", *request, "-addext", "subjectAltName=DNS:etcd", "-keyout", key, "-out", cert)
+        key.chmod(0o644)
+        create = ["create", "secret", "generic"]
+        files = [f"--from-file={file}" for file in (key, cert, f"ca.crt={cert}")]
+        namespace.kubectl(*create, "etcd", *files)
+        namespace.kubectl(*create, "login", "--from-literal=password=secret")
+        options += [f"--volume={folder}:/tls:ro", "--env=ETCDCTL_CACERT=/tls/tls.crt"]
+        options += ["--env=ETCDCTL_CERT=/tls/tls.crt", "--env=ETCDCTL_KEY=/tls/tls.key"]
+        flags += ["--cert-file=/tls/tls.crt", "--key-file=/tls/tls.key"]
+        flags += ["--client-cert-auth", "--trusted-ca-file=/tls/tls.crt"]
+        commands = [
+            "user add root:unused",
+            "user add job:secret",
+            "role add job",
+            f"role grant-permission job --prefix readwrite /gradpool/{namespace.name}.{NAME}/",
+            "user grant-role job job",
+            "auth enable",
+        ]
+    control = ["exec", node.run(*options, image, *flags), "etcdctl"]
+    poll(lambda: attempt("docker", *control, "endpoint", "health").returncode == 0, "etcd answers")
+    for words in commands:
+        docker(*control, *words.split())
+
+
+@pytest.mark.parametrize(
+    "values", [INSECURE | PAIRED, SECURE | with_etcd(**ETCD_SECRETS)], ids=["insecure", "secure"]
+)
+def test_its_pairs_train_through_a_rolling_update(helm, namespace, image, tmp_path, values):
+    def is_ready(pod, container):
+        probe = container_of(pod)["readinessProbe"]["exec"]["command"]
+        return attempt("docker", "exec", container, *probe).returncode == 0
+
+    def wait_until_ready(name):
+        poll(lambda: is_ready(pods[name], daemons[name]), f"{name} is ready")
+        set_ready(namespace, name)
+
+    def replaced():
+        now = pods_by_name(namespace, "--selector=app.kubernetes.io/component=shard")
+        known = {pod["metadata"]["uid"] for pod in pods.values()}
+        return {name: pod for name, pod in now.items() if pod["metadata"]["uid"] not in known}
+
+    def wait_for_training():
+        for worker in workers:
+            before = output_of(worker).count('"accepted": true')
+            poll(lambda w=worker, n=before: output_of(w).count('"accepted": true') > n + 2, "steps")
+
+    make_secrets(namespace, tmp_path)
+    values = values | {
+        "image": {"repository": image, "tag": "latest"},
+        # Any file that exists slows them.
+        "worker": {"image": image, "command": ["one_hot", "train", "/"], "replicas": 2},
+    }
+    helm(values)
+    with contextlib.ExitStack() as cleanup:
+        node = Node(namespace, tmp_path, cleanup)
+        start_etcd(namespace, node, image, tmp_path / "etcd", "caSecret" in values["etcd"])
+        pods = {pod["metadata"]["name"]: pod for pod in namespace.wait_for(4, "pods", "shard")}
+        first, second = ([f"{NAME}-{shard}-{i}" for shard in range(2)] for i in (1, 0))
+        # The workers start while the first of their addresses has no daemon.
+        daemons = {name: node.start(pods[name]) for name in first}
+        workers = [node.start(pod) for pod in namespace.wait_for(2, "pods", "worker")]
+        wait_for_training()
+
+        # A daemon that listens, and that status names, is not ready if it cannot take over.
+        unfit = copy.deepcopy(pods[second[1]])
+        container_of(unfit)["args"].remove("--data-dir=/data")
+        container_of(unfit)["args"].append("--in-memory")
+        container_of(unfit)["env"].append({"name": "GRADPOOL_DATA_DIR", "value": ""})
+        refused = node.start(unfit)
+        poll(lambda: "catching up" in docker("exec", workers[0], "gradpool", "status"), "it shows")
+        assert not is_ready(unfit, refused)
+        docker("stop", refused)
+
+        daemons |= {name: node.start(pods[name]) for name in second}
+        for name in pods:
+            wait_until_ready(name)
+        helm(values | {"checkpointEvery": "59s"})
+        for turn in first, second:
+            poll(lambda turn=turn: replaced().keys() >= set(turn), f"{turn} are replaced")
+            stopped = [daemons[name] for name in turn]
+            docker("stop", *stopped)
+            assert docker("wait", *stopped).split() == ["0", "0"]
+            wait_for_training()
+            new = replaced()
+            assert new.keys() == set(turn), "it did not wait for the new pods to be ready"
+            pods |= new
+            daemons |= {name: node.start(pod) for name, pod in new.items()}
+            for name in turn:
+                wait_until_ready(name)
+        wait_for_training()
+
+        docker("stop", *workers)
+        assert docker("wait", *workers).split() == ["0", "0"]
+        weights = parse_weights(docker("exec", daemons[first[0]], "one_hot", "read"))
+        pushes = parse_pushes("\n".join(docker("logs", worker) for worker in workers))
+        assert setbacks(pushes) + faults(weights, pushes, undone=set()) == []

@@ -22,7 +22,8 @@ app.kubernetes.io/component: shard
 {{ include "gradpool.name" . }}.{{ .Release.Namespace }}.svc.{{ .Values.clusterDomain }}
 {{- end -}}
 
-{{/* Takes a list of the root context and a shard's number. */}}
+{{/* Takes a list of the root context and the end of a pod's name: its shard's number, and with
+standbys a dash and its own. */}}
 {{- define "gradpool.address" -}}
 {{ include "gradpool.name" (first .) }}-{{ last . }}.{{ include "gradpool.domain" (first .) }}:7411
 {{- end -}}
@@ -33,10 +34,66 @@ app.kubernetes.io/component: shard
 {{- end -}}
 {{- end -}}
 
+{{/* With standbys either daemon of shard 0 tells a client of all the rest. */}}
+{{- define "gradpool.clientAddress" -}}
+{{- if .Values.standbys.enabled -}}
+{{ include "gradpool.address" (list . "0-0") }},{{ include "gradpool.address" (list . "0-1") }}
+{{- else -}}
+{{ include "gradpool.address" (list . 0) }}
+{{- end -}}
+{{- end -}}
+
+{{- define "gradpool.cluster" -}}
+{{ .Values.etcd.cluster | default (printf "%s.%s" .Release.Namespace (include "gradpool.name" .)) }}
+{{- end -}}
+
+{{/* Takes a list of the root context and a shard's number. Selects the daemons of one StatefulSet. */}}
+{{- define "gradpool.setLabels" -}}
+{{ include "gradpool.shardLabels" (first .) }}
+{{- if (first .).Values.standbys.enabled }}
+gradpool/shard: {{ last . | quote }}
+{{- end }}
+{{- end -}}
+
+{{/* Takes the same list. The user's affinity, and the rule that keeps a shard's daemons apart. */}}
+{{- define "gradpool.pairAffinity" -}}
+{{- $values := (first .).Values -}}
+{{- $required := "requiredDuringSchedulingIgnoredDuringExecution" -}}
+{{- $selector := dict "matchLabels" (include "gradpool.setLabels" . | fromYaml) -}}
+{{- $apart := dict "labelSelector" $selector "topologyKey" $values.standbys.topologyKey -}}
+{{- $affinity := deepCopy ($values.affinity | default dict) -}}
+{{- $anti := $affinity.podAntiAffinity | default dict -}}
+{{- $_ := set $anti $required (append (get $anti $required | default list) $apart) -}}
+{{- set $affinity "podAntiAffinity" $anti | toJson -}}
+{{- end -}}
+
+{{/* The sources of a projected volume, or nothing if etcd needs no Secret. */}}
+{{- define "gradpool.etcdSecrets" -}}
+{{- with .Values.etcd.caSecret }}
+- secret:
+    name: {{ quote . }}
+    items:
+      - {key: ca.crt, path: ca.crt}
+{{- end }}
+{{- with .Values.etcd.certSecret }}
+- secret:
+    name: {{ quote . }}
+    items:
+      - {key: tls.crt, path: tls.crt}
+      - {key: tls.key, path: tls.key}
+{{- end }}
+{{- with .Values.etcd.passwordSecret }}
+- secret:
+    name: {{ quote . }}
+    items:
+      - {key: password, path: password}
+{{- end }}
+{{- end -}}
+
 {{/* What a client needs, be it a worker or `gradpool status` in a shard's pod. */}}
 {{- define "gradpool.clientEnv" -}}
 - name: GRADPOOL_ADDRESS
-  value: {{ include "gradpool.address" (list . 0) | quote }}
+  value: {{ include "gradpool.clientAddress" . | quote }}
 {{- if not .Values.security.insecure }}
 - name: GRADPOOL_TOKEN_FILE
   value: /etc/gradpool/token

@@ -1,27 +1,41 @@
+{{- /* One for all shards, or with standbys one for each: its pods are then replaced one at a time,
+and have a label by which to keep them apart. */ -}}
 {{- $secure := not .Values.security.insecure -}}
+{{- $paired := .Values.standbys.enabled -}}
+{{- $etcdSecrets := include "gradpool.etcdSecrets" . | trim -}}
+{{- range $shard := until (ternary (int .Values.shards) 1 $paired) }}
+{{- with $ }}
+{{- $placement := pick .Values "nodeSelector" "tolerations" "affinity" }}
+{{- if $paired }}
+{{- $_ := set $placement "affinity" (include "gradpool.pairAffinity" (list . $shard) | fromJson) }}
+{{- end }}
+---
 apiVersion: apps/v1
 kind: StatefulSet
 metadata:
-  name: {{ include "gradpool.name" . | quote }}
+  name: "{{ include "gradpool.name" . }}{{ if $paired }}-{{ $shard }}{{ end }}"
   labels:
-    {{- include "gradpool.shardLabels" . | nindent 4 }}
+    {{- include "gradpool.setLabels" (list . $shard) | nindent 4 }}
   annotations:
     gradpool/shards: {{ .Values.shards | quote }}
+    {{- if $paired }}
+    gradpool/cluster: {{ include "gradpool.cluster" . | quote }}
+    {{- end }}
 spec:
   serviceName: {{ include "gradpool.name" . | quote }}
-  replicas: {{ .Values.shards }}
+  replicas: {{ ternary 2 .Values.shards $paired }}
   # The shards restore together, so none can wait for another to be done.
   podManagementPolicy: Parallel
   selector:
     matchLabels:
-      {{- include "gradpool.shardLabels" . | nindent 6 }}
+      {{- include "gradpool.setLabels" (list . $shard) | nindent 6 }}
   template:
     metadata:
       labels:
-        {{- include "gradpool.shardLabels" . | nindent 8 }}
+        {{- include "gradpool.setLabels" (list . $shard) | nindent 8 }}
       annotations: {{ toJson .Values.podAnnotations }}
     spec:
-      {{- include "gradpool.podBasics" (list . .Values) | nindent 6 }}
+      {{- include "gradpool.podBasics" (list . $placement) | nindent 6 }}
       terminationGracePeriodSeconds: {{ int .Values.terminationGracePeriodSeconds }}
       securityContext:
         runAsNonRoot: true
@@ -39,8 +53,27 @@ spec:
             - --listen=0.0.0.0:7411
             - --data-dir=/data
             - {{ printf "--checkpoint-every=%s" .Values.checkpointEvery | quote }}
+            {{- if $paired }}
+            - --shard-count={{ .Values.shards }}
+            - --shard={{ $shard }}
+            - --advertise={{ include "gradpool.address" (list . (printf "%d-$(POD_INDEX)" $shard)) }}
+            - {{ printf "--etcd=%s" (join "," .Values.etcd.endpoints) | quote }}
+            - {{ printf "--cluster=%s" (include "gradpool.cluster" .) | quote }}
+            {{- if .Values.etcd.caSecret }}
+            - --etcd-ca=/etc/gradpool-etcd/ca.crt
+            {{- end }}
+            {{- if .Values.etcd.certSecret }}
+            - --etcd-cert=/etc/gradpool-etcd/tls.crt
+            - --etcd-key=/etc/gradpool-etcd/tls.key
+            {{- end }}
+            {{- with .Values.etcd.user }}
+            - {{ printf "--etcd-user=%s" . | quote }}
+            - --etcd-password-file=/etc/gradpool-etcd/password
+            {{- end }}
+            {{- else }}
             - --shards={{ include "gradpool.addresses" . }}
             - --shard=$(POD_INDEX)
+            {{- end }}
             {{- if $secure }}
             - --tls-cert=/etc/gradpool/tls.crt
             - --tls-key=/etc/gradpool/tls.key
@@ -67,14 +100,28 @@ spec:
             {{- if .Values.metrics.enabled }}
             - {name: metrics, containerPort: {{ .Values.metrics.port }}}
             {{- end }}
-          # These ask of this shard alone, or one that is down would have the others restarted.
+          # What restarts a daemon asks of it alone, or one that is down would take the others along.
           # Kubernetes' gRPC probes do not speak TLS.
           startupProbe:
             tcpSocket: {port: grpc}
             periodSeconds: 1
             failureThreshold: {{ int .Values.startupSeconds }}
           readinessProbe:
+            {{- if $paired }}
+            # It is the primary, or a standby that could take over. Updates and evictions wait for that.
+            exec:
+              command:
+                - sh
+                - -c
+                - |
+                  own={{ include "gradpool.address" (list . (printf "%d-$POD_INDEX" $shard)) }}
+                  gradpool status --json --timeout=5s "$own" | tr -d ' \n' |
+                    grep -qF -e "\"$own\",\"up\":true" -e "\"$own\",\"ready\":true"
+            timeoutSeconds: 10
+            failureThreshold: 1
+            {{- else }}
             tcpSocket: {port: grpc}
+            {{- end }}
           livenessProbe:
             tcpSocket: {port: grpc}
             timeoutSeconds: 5
@@ -89,6 +136,9 @@ spec:
             {{- if $secure }}
             - {name: gradpool-secrets, mountPath: /etc/gradpool, readOnly: true}
             {{- end }}
+            {{- if $etcdSecrets }}
+            - {name: etcd-secrets, mountPath: /etc/gradpool-etcd, readOnly: true}
+            {{- end }}
       volumes:
         {{- with .Values.persistence.sharedClaim }}
         - name: data
@@ -96,6 +146,12 @@ spec:
         {{- end }}
         {{- if $secure }}
         {{- include "gradpool.secretsVolume" (list . "ca.crt" "tls.crt" "tls.key") | nindent 8 }}
+        {{- end }}
+        {{- with $etcdSecrets }}
+        - name: etcd-secrets
+          projected:
+            sources:
+              {{- . | nindent 14 }}
         {{- end }}
   {{- if not .Values.persistence.sharedClaim }}
   volumeClaimTemplates:
@@ -111,3 +167,5 @@ spec:
         resources:
           requests: {storage: {{ quote .Values.persistence.size }}}
   {{- end }}
+{{- end }}
+{{- end }}
