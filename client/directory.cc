@@ -148,7 +148,7 @@ void Directory::Hear(const google::protobuf::RepeatedPtrField<v1::ShardSeats>& a
     const bool is_outdated =
         told.term() < known.seats.term() && MonotonicNow() < known.attested + kTermIsBelievedFor;
     if (is_outdated || told.primary().empty()) continue;
-    if (told.term() != known.seats.term()) {
+    if (told.term() != known.seats.term() || told.primary() != known.seats.primary()) {
       ++known.moves;
       ++news_;
     } else if (told.standby().empty()) {

@@ -1,7 +1,7 @@
 #!/usr/bin/env bash
 # Tests the tests. Plants the bugs of tests/model/simulation/planted, one at a time, in a copy of
 # the tree, and fails unless each is found: race-*.patch by ThreadSanitizer, shard-*.patch by the
-# simulation of a cluster, and the others by that of a model. That they pass with no bug is for the
+# simulations of a cluster, and the others by that of a model. That they pass with no bug is for the
 # ordinary tests to show. Arguments, if any, name the patches to plant.
 set -euo pipefail
 cd "$(dirname "${BASH_SOURCE[0]}")/.."

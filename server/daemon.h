@@ -33,6 +33,7 @@ namespace gradpool::server {
 class Checkpointer;
 class FixedPeers;
 class GrpcCourier;
+class Mirror;
 class Peers;
 class Segments;
 class Timeline;
@@ -58,8 +59,9 @@ struct Daemon {
   Poller* poller = nullptr;
   Peers* peers = nullptr;  // The same as one of the next two.
   FixedPeers* fixed_peers = nullptr;
-  failover::Member* member = nullptr;  // With --etcd, as is the courier.
+  failover::Member* member = nullptr;  // With --etcd, as are the next two.
   GrpcCourier* courier = nullptr;
+  Mirror* mirror = nullptr;
   Segments* segments = nullptr;        // Null if it shares no memory.
   const Timeline* timeline = nullptr;  // Null if it writes none.
 
@@ -77,7 +79,9 @@ struct Daemon {
   std::atomic<int64_t> waiting_readers = 0;
   // Whether a call since the last checkpoint may have changed what is stored.
   std::atomic<bool> touched = false;
-  std::atomic<int64_t> newest_checkpoint = 0;  // In its own folder, if it has a member.
+  // With --etcd: the newest in its own folder, and the highest that etcd has known of in any.
+  std::atomic<int64_t> newest_checkpoint = 0;
+  std::atomic<int64_t> highest_checkpoint = 0;
 };
 
 inline absl::Status ShuttingDown() { return absl::UnavailableError("the server is shutting down"); }

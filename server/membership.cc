@@ -4,6 +4,7 @@
 
 #include <array>
 #include <climits>
+#include <future>
 #include <utility>
 
 #include "base/random.h"
@@ -18,6 +19,7 @@ namespace {
 constexpr absl::Duration kLookAtMemberEvery = absl::Milliseconds(5);
 // For what needs only etcd and the other daemon to answer.
 constexpr absl::Duration kLongestAgreement = absl::Seconds(3);
+constexpr absl::Duration kCheckpointWhileLeavingEvery = absl::Seconds(1);
 
 std::string Advertised(const ServerOptions& options, wire::Address bound) {
   if (!options.advertise.empty())
@@ -54,14 +56,18 @@ absl::StatusOr<std::unique_ptr<Membership>> Membership::Open(Daemon& daemon, con
 failover::Member::Hooks Membership::Hooks() {
   return {.on_promoted =
               [this](bool has_state) {
-                filing_thread_->Post([this] { mirror_->Close(); });
+                filing_thread_->Post([this] { mirror_->StopFiling(); });
                 if (chores_ == nullptr) daemon_.checkpointer->OnPromoted(has_state);
               },
-          .on_loss =
-              [this](uint64_t generation, const std::vector<int>& shards) {
-                daemon_.checkpointer->OnLoss(generation, shards);
+          .on_loss = [this](const Loss& loss) { daemon_.checkpointer->OnLoss(loss); },
+          .on_partner_whole =
+              [this](std::function<void()> done) {
+                filing_thread_->Post([this, done = std::move(done)] {
+                  mirror_->CopyNewest();
+                  done();
+                  while (mirror_->CopyHistory()) continue;
+                });
               },
-          .on_new_standby = [this] { daemon_.checkpointer->Soon(); },
           .on_generation = [this](uint64_t generation) { chores_->OnGeneration(generation); },
           .on_note =
               [this](int shard, const v1::Note& note) {
@@ -85,6 +91,7 @@ failover::Member::Hooks Membership::Hooks() {
 
 void Membership::Tie(std::shared_ptr<checkpoint::Folder> folder, ChoreQueue* chores) {
   mirror_ = std::make_unique<Mirror>(daemon_, std::move(folder));
+  daemon_.mirror = mirror_.get();
   chores_ = chores;
 }
 
@@ -99,6 +106,31 @@ absl::Status Membership::Start() {
   return absl::OkStatus();
 }
 
+absl::Status Membership::Stop(const std::function<absl::Status()>& save_and_stop) {
+  Leave();
+  std::future<absl::Status> stopped = std::async(std::launch::async, save_and_stop);
+  absl::Status status;
+  absl::Time last_progress = MonotonicNow();
+  while (stopped.wait_for(absl::ToChronoMilliseconds(kLookAtMemberEvery)) !=
+         std::future_status::ready) {
+    const auto standing = member_->standing();
+    if (departure_.is_patient() || (!standing->is_stuck && standing->delay.empty()))
+      last_progress = MonotonicNow();
+    if (MonotonicNow() < last_progress + kLongestAgreement || is_over()) continue;
+    status = absl::UnavailableError(
+        "there is no last checkpoint, since neither etcd nor a standby could confirm it");
+    End();
+  }
+  status.Update(stopped.get());
+  // Empty seats tell the next daemon that all was saved.
+  if (status.ok() || departure_.for_good) {
+    member_->Vacate(/*stops_standby=*/departure_.for_good);
+    over_.WaitFor(kLongestAgreement);
+  }
+  End();
+  return status;
+}
+
 void Membership::Leave() {
   if (departure_.for_good && member_->is_primary()) return;
   member_->Leave([this] { alone_.Set(); });
@@ -107,21 +139,21 @@ void Membership::Leave() {
   while (!over_.WaitFor(kLookAtMemberEvery) && !alone_.WaitFor(absl::ZeroDuration())) {
     if (MonotonicNow() < began + kLongestAgreement) continue;
     if (!departure_.is_patient()) break;
+    // Whoever has sent the signal may kill both daemons soon.
+    if (chores_ == nullptr) daemon_.checkpointer->Soon();
+    over_.WaitFor(kCheckpointWhileLeavingEvery);
     if (std::exchange(has_told, true)) continue;
     Log(LogLevel::kWarning,
         "this daemon exits once its shard can do without it, which waits for etcd or for a standby "
         "to catch up");
   }
-  if (!member_->is_primary()) End();
+  // A follower's last checkpoint would stop a cluster that its standby can still carry on.
+  if (!member_->is_primary() || (chores_ != nullptr && member_->standing()->has_ready_standby &&
+                                 !alone_.WaitFor(absl::ZeroDuration())))
+    End();
   // A shard that has just been taken over cannot be saved until all shards have agreed on it.
   while (!is_over() && daemon_.registry.is_paused() && MonotonicNow() < began + kLongestAgreement)
     absl::SleepFor(kLookAtMemberEvery);
-}
-
-void Membership::Vacate() {
-  member_->Vacate(/*stops_standby=*/departure_.for_good);
-  over_.WaitFor(kLongestAgreement);
-  End();
 }
 
 void Membership::End() {
@@ -133,7 +165,7 @@ void Membership::Close() {
   End();
   thread_.reset();
   filing_thread_.reset();
-  mirror_.reset();
+  if (mirror_) mirror_->StopFiling();
   courier_->Stop();
   etcd_.reset();
 }

@@ -38,15 +38,15 @@ class Membership {
   // What it ended on, if that was a fault of its own.
   const absl::Status& failure() const { return failure_; }
 
-  // Before the last checkpoint: hands the shard over, if there is a standby to take it.
-  void Leave();
-  // After it.
-  void Vacate();
+  // Hands the shard over, if there is a standby to take it, and ends the member. `save_and_stop`
+  // runs in between, and has nothing to save after a handover.
+  absl::Status Stop(const std::function<absl::Status()>& save_and_stop);
 
  private:
   Membership(Daemon& daemon, Departure& departure) : daemon_(daemon), departure_(departure) {}
 
   failover::Member::Hooks Hooks();
+  void Leave();
   void End();
 
   Daemon& daemon_;

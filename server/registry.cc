@@ -11,6 +11,10 @@ namespace {
 // Listing names costs time for each, and is no help among many.
 constexpr size_t kMostToList = 100;
 
+bool IsSameCall(const CallId& call, const CallId& other) {
+  return call.lane != 0 && call.lane == other.lane && call.sequence == other.sequence;
+}
+
 void Abandon(const Hosted& hosted, const absl::Status& reason) {
   if (const auto model = AsModel(hosted); model.ok()) return (*model)->Abandon(reason);
   std::visit([&](const auto& object) { object->Close(reason); }, hosted);
@@ -75,9 +79,7 @@ absl::StatusOr<std::optional<Registry::Opened>> Registry::Open(
     MutexLock lock(mu_);
     GP_RETURN_IF_ERROR(StatusLocked());
     if (const auto found = entries_.find(name); found != entries_.end()) {
-      const CallId& creator = found->second.creator;
-      return Opened{found->second.hosted, call.lane != 0 && creator.lane == call.lane &&
-                                              creator.sequence == call.sequence};
+      return Opened{found->second.hosted, IsSameCall(call, found->second.creator)};
     }
     if (std::ssize(entries_) >= max_objects_) {
       return Failure(
@@ -100,7 +102,7 @@ absl::Status Registry::Delete(const std::string& name, const CallId& call,
   {
     MutexLock lock(mu_);
     GP_RETURN_IF_ERROR(StatusLocked());
-    status = deletions_.Once(call, clock_.Now(), [&] {
+    status = answers_.deletions.Once(call, clock_.Now(), [&] {
       mu_.AssertHeld();
       deleted = entries_.extract(name);
       if (deleted) announce(deleted.mapped().hosted);
@@ -116,16 +118,27 @@ void Registry::DeleteModel(const std::string& name, uint64_t identity) {
   if (model.ok() && (*model)->identity() == identity) Delete(name, {}).IgnoreError();
 }
 
-absl::Status Registry::Replace(const std::string& name, const Hosted& hosted,
+std::optional<int64_t> Registry::SourceOf(const CallId& call) {
+  MutexLock lock(mu_);
+  const int64_t* source = answers_.sources.Find(call, clock_.Now()).value_or(nullptr);
+  return source != nullptr ? std::optional(*source) : std::nullopt;
+}
+
+bool Registry::WasPutBy(const std::string& name, const CallId& call) const {
+  MutexLock lock(mu_);
+  return entries_.contains(name) && IsSameCall(call, entries_.at(name).creator);
+}
+
+absl::Status Registry::Replace(const std::string& name, const Entry& entry,
                                absl::FunctionRef<absl::Status()> announce) {
-  std::visit([](const auto& object) { object->Reopen(); }, hosted);
+  std::visit([](const auto& object) { object->Reopen(); }, entry.hosted);
   decltype(entries_)::node_type replaced;
   {
     MutexLock no_creation(creating_);
     GP_RETURN_IF_ERROR(announce());
     MutexLock lock(mu_);
     replaced = entries_.extract(name);
-    entries_.emplace(name, Entry{hosted});
+    entries_.emplace(name, entry);
   }
   if (replaced)
     Abandon(replaced.mapped().hosted, Retryable(absl::UnavailableError("it is being restored")));
@@ -156,7 +169,7 @@ bool Registry::is_paused() const {
   return !paused_.ok();
 }
 
-void Registry::Resume(Entries entries, ReplyCache<absl::Status> deletions) {
+void Registry::Resume(Entries entries, Answers answers) {
   MutexLock no_closing(creating_);
   const absl::Status closed = [this] {
     MutexLock lock(mu_);
@@ -168,7 +181,7 @@ void Registry::Resume(Entries entries, ReplyCache<absl::Status> deletions) {
   }
   MutexLock lock(mu_);
   entries_ = std::move(entries);
-  deletions_ = std::move(deletions);
+  answers_ = std::move(answers);
   paused_ = absl::OkStatus();
 }
 

@@ -38,8 +38,21 @@ class Registry {
   };
   using Entries = std::map<std::string, Entry>;  // By name.
 
+  // What it remembers for retries.
+  struct Answers {
+    void Inherit(absl::Time now) {
+      deletions.Inherit(now);
+      sources.Inherit(now);
+    }
+
+    ReplyCache<absl::Status> deletions;
+    ReplyCache<int64_t> sources;  // The checkpoint that each call takes something back from.
+  };
+
   Registry(Clock& clock, int64_t max_objects)
-      : clock_(clock), max_objects_(max_objects), deletions_(clock.Now()) {}
+      : clock_(clock),
+        max_objects_(max_objects),
+        answers_{ReplyCache<absl::Status>(clock.Now()), ReplyCache<int64_t>(clock.Now())} {}
 
   // Why it is closed, or OK.
   absl::Status status() const;
@@ -63,9 +76,14 @@ class Registry {
   // Does nothing if the name is not, or no longer, that of the model with this identity.
   void DeleteModel(const std::string& name, uint64_t identity);
 
+  // For a call that takes something back, and may be retried after a failover: the checkpoint that
+  // an earlier attempt chose, and whether that attempt has put it in place.
+  std::optional<int64_t> SourceOf(const CallId& call);
+  bool WasPutBy(const std::string& name, const CallId& call) const;
+
   // Puts what has been restored in the place of whatever has the name, whose waiting calls then try
   // again. `announce` runs first, with no creation or pause between the two, and may fail it.
-  absl::Status Replace(const std::string& name, const Hosted& hosted,
+  absl::Status Replace(const std::string& name, const Entry& entry,
                        absl::FunctionRef<absl::Status()> announce);
 
   // Fails later calls with `reason`, unless it is closed already. A strand's task may call this.
@@ -80,7 +98,7 @@ class Registry {
   // For a failover, and apart from Close and Reopen. Pause is as Clear, and only Resume undoes it.
   void Pause(const absl::Status& reason);
   bool is_paused() const;
-  void Resume(Entries entries, ReplyCache<absl::Status> deletions);
+  void Resume(Entries entries, Answers answers);
 
  private:
   absl::Status StatusLocked() const ABSL_EXCLUSIVE_LOCKS_REQUIRED(mu_) {
@@ -94,7 +112,7 @@ class Registry {
   Mutex creating_;  // Before mu_.
   mutable Mutex mu_;
   Entries entries_ ABSL_GUARDED_BY(mu_);
-  ReplyCache<absl::Status> deletions_ ABSL_GUARDED_BY(mu_);
+  Answers answers_ ABSL_GUARDED_BY(mu_);
   absl::Status closed_ ABSL_GUARDED_BY(mu_);
   absl::Status paused_ ABSL_GUARDED_BY(mu_);
 };

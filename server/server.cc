@@ -166,11 +166,11 @@ struct Parts {
   }
 
   absl::Status Stop() const {
-    if (membership) membership->Leave();
-    absl::Status status =
-        checkpointer ? checkpointer->Stop(shutdown->departure) : chores->Stop(shutdown->departure);
-    if (membership) membership->Vacate();
-    return status;
+    const auto stop = [this] {
+      return checkpointer ? checkpointer->Stop(shutdown->departure)
+                          : chores->Stop(shutdown->departure);
+    };
+    return membership ? membership->Stop(stop) : stop();
   }
 
   void FixPeers() {

@@ -52,7 +52,7 @@ void Follower::Install(const Named& model) {
     MutexLock lock(mu_);
     models_[model.second->identity()] = model;
   }
-  registry_.Replace(model.first, model.second, absl::OkStatus).IgnoreError();
+  registry_.Replace(model.first, {model.second}, absl::OkStatus).IgnoreError();
 }
 
 HostedModel::Ties Follower::TiesOf(uint64_t model) {

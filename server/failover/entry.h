@@ -51,6 +51,11 @@ struct Entry {
     uint64_t identity = 0;
     CallId call;
   };
+  // A call is to take something back from this checkpoint, however often it is retried.
+  struct Sourced {
+    CallId call;
+    int64_t checkpoint = 0;
+  };
   // The sum of all shards' squares, for the model's next step that clips.
   struct Norm {
     uint64_t model = 0;
@@ -63,7 +68,7 @@ struct Entry {
 
   uint64_t index = 0;
   bool is_shared = false;  // Every shard's journal has it, and not shard 0's alone.
-  std::variant<Mark, Decided, Affected, Created, Deleted, Norm, Cut> what;
+  std::variant<Mark, Decided, Affected, Created, Deleted, Sourced, Norm, Cut> what;
 };
 
 }  // namespace gradpool::failover

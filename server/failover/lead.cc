@@ -21,6 +21,11 @@ void Lead::Hear(const View& view) {
     has_changed |= std::exchange(others_[shard].primary, primary) != primary;
   }
   if (has_changed) BeginGeneration();
+  // Such a shard has stopped, after the cluster's last checkpoint, and its state is gone.
+  for (auto& [shard, other] : others_) {
+    if (replica_.lineage != 0 && other.primary.id == 0 && view.SeatsOf(shard).term != 0)
+      other.surveyed.emplace();
+  }
 }
 
 void Lead::Restored(uint64_t generation) {
@@ -71,7 +76,9 @@ void Lead::Cut() {
   if (is_restore_due_) {
     state_ = State::kRestoring;
     journal_.Clear(FailingOver());
-    return events_.on_loss(generation_, std::move(lacking));
+    return events_.on_loss(
+        {generation_, std::move(lacking),
+         std::ranges::any_of(others_, [](const auto& one) { return one.second.primary.id == 0; })});
   }
 
   uint64_t through = journal_.held();
@@ -90,7 +97,7 @@ void Lead::Open() {
   events_.on_open(generation_);
   replica_.Revive([this, generation = generation_](server::Registry::Entries entries) {
     if (generation == generation_)
-      desk_.daemon.registry.Resume(std::move(entries), replica_.deletions);
+      desk_.daemon.registry.Resume(std::move(entries), replica_.answers);
   });
 }
 

@@ -10,6 +10,7 @@
 #include <vector>
 
 #include "server/failover/journal.h"
+#include "server/saving/departure.h"
 
 namespace gradpool::failover {
 
@@ -23,8 +24,8 @@ class Lead {
   struct Events {
     // Calls may be decided, or with 0 may not.
     std::function<void(uint64_t generation)> on_open;
-    // These shards lack the state. Restored is to follow, with the same generation.
-    std::function<void(uint64_t generation, std::vector<int> shards)> on_loss;
+    // Restored is to follow, with the same generation.
+    std::function<void(const server::Loss&)> on_loss;
     std::function<void(int shard, const v1::Note&)> on_note;
   };
 

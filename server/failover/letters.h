@@ -9,6 +9,7 @@
 #include <vector>
 
 #include "server/failover/entry.h"
+#include "server/registry.h"
 
 namespace gradpool::failover {
 
@@ -36,6 +37,7 @@ struct Join {
   bool has_begun = false;  // It holds some of this primary's state.
   bool saves = false;
   int shard_count = 1;
+  int64_t checkpoint = 0;  // The newest in its folder.
 };
 
 struct Have {
@@ -56,7 +58,7 @@ struct Filed {
 struct ImageBegins {
   uint64_t lineage = 0;
   uint64_t confirmed = 0;  // The image has the entries up to this one.
-  ReplyCache<absl::Status> deletions;
+  server::Registry::Answers answers;
 };
 
 struct ImageOfObject {

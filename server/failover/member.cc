@@ -24,6 +24,7 @@ Member::Member(server::Daemon& daemon, Contact self, Executor& thread, Courier& 
       hooks_(std::move(hooks)),
       seat_(desk_, journal_, replica_,
             {.on_promoted = [this] { OnPromoted(); },
+             .on_partner_whole = hooks_.on_partner_whole,
              .on_left_alone =
                  [this] {
                    if (on_alone_) std::exchange(on_alone_, nullptr)();
@@ -91,10 +92,6 @@ void Member::Hear(View view) {
     seat_.Hear(view);
     if (ending_) return;
     if (lead_) lead_->Hear(view);
-    for (const auto& [shard, seats] : view.shards) {
-      const bool is_news = std::exchange(standbys_[shard], seats.standby.id) != seats.standby.id;
-      if (is_news && seats.standby.id != 0 && lead_) hooks_.on_new_standby();
-    }
     Publish();
   });
 }
@@ -214,6 +211,10 @@ void Member::NoteDeleted(uint64_t identity, const CallId& call) {
                            Entry{.is_shared = true, .what = Entry::Deleted{identity, call}}));
 }
 
+void Member::NoteSource(const CallId& call, int64_t checkpoint) {
+  Append(generation(), std::make_shared<Pending>(Entry{.what = Entry::Sourced{call, checkpoint}}));
+}
+
 void Member::Listen(const server::Hosted& accumulator, uint64_t generation) {
   VisitAccumulator(accumulator, [&](auto& it) {
     it.Listen([weak = weak_from_this(), generation, identity = it.incarnation()](Effect effect) {
@@ -245,9 +246,13 @@ void Member::NoteRestored(uint64_t generation) {
 
 void Member::File(letter::Filing filing, OnFiled done) {
   const auto has_none = [done] { done({absl::NotFoundError("there is no standby")}); };
-  Post([this, filing = std::move(filing), done,
-        has_none] { seat_.has_ready_standby() ? seat_.partner()->File(filing, done) : has_none(); },
-       has_none);
+  Post(
+      [this, filing = std::move(filing), done, has_none] {
+        seat_.partner() != nullptr&& seat_.partner()->is_whole()
+            ? seat_.partner()->File(filing, done)
+            : has_none();
+      },
+      has_none);
 }
 
 void Member::Leave(std::function<void()> on_alone) {
@@ -299,6 +304,8 @@ void Member::Publish() {
   const View view = seat_.view().value_or(View());
   const Shard own = desk_.daemon.shard;
   standing->warnings = seat_.Warnings();
+  standing->is_stuck = seat_.is_stuck();
+  standing->has_ready_standby = seat_.has_ready_standby();
   standing->is_placed = view.SeatsOf(own.index).primary.id != 0;
   std::set<uint64_t> known;
   for (int shard = 0; shard < own.count; ++shard) {

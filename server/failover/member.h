@@ -31,9 +31,10 @@ class Member final : public server::Peers, public std::enable_shared_from_this<M
   struct Hooks {
     // This daemon is now a primary, with the shard's state or with none.
     std::function<void(bool has_state)> on_promoted;
-    // On shard 0: as Lead's. A standby has become ready on some shard.
-    std::function<void(uint64_t generation, std::vector<int> shards)> on_loss;
-    std::function<void()> on_new_standby;
+    // On shard 0: as Lead's.
+    std::function<void(const server::Loss&)> on_loss;
+    // On a primary, as Seat's.
+    std::function<void(std::function<void()> done)> on_partner_whole;
     std::function<void(uint64_t generation)> on_generation;  // On the other shards.
     std::function<void(int shard, const v1::Note&)> on_note;
     // On a standby.
@@ -49,6 +50,8 @@ class Member final : public server::Peers, public std::enable_shared_from_this<M
     std::vector<std::string> warnings;
     std::string delay;       // What confirming has been waiting for, if that has taken long.
     bool is_placed = false;  // Its shard has a primary, which may be this daemon.
+    bool is_stuck = false;   // As Seat's.
+    bool has_ready_standby = false;
     std::map<int, Contact> peers;
   };
 
@@ -77,6 +80,7 @@ class Member final : public server::Peers, public std::enable_shared_from_this<M
   void NoteCreated(const std::string& name, const CallId& call, const server::Hosted& created,
                    bool is_from_checkpoint = false);
   void NoteDeleted(uint64_t identity, const CallId& call);
+  void NoteSource(const CallId& call, int64_t checkpoint);
   // Has the accumulator's effects journalled.
   void Listen(const server::Hosted& accumulator, uint64_t generation);
   // `done` hears OK once all that has been done so far is confirmed. That also shows that this
@@ -133,7 +137,6 @@ class Member final : public server::Peers, public std::enable_shared_from_this<M
   std::function<void()> on_alone_;
   std::optional<absl::Status> ending_;
   bool is_over_ = false;
-  std::map<int, uint64_t> standbys_;  // As etcd last listed them.
   uint64_t confirmed_at_last_look_ = 0;
   absl::Time last_progress_;
 

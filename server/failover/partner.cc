@@ -40,11 +40,13 @@ bool Partner::CanStart(const Journal& journal) {
   return std::ranges::none_of(journal.pending(), [](const auto& one) { return LacksRows(*one); });
 }
 
-bool Partner::is_whole() const { return has_all_ && desk_.Now() >= began_ + kTimeToBeKnown; }
+bool Partner::is_ready() const {
+  return has_checkpoints_ && desk_.Now() >= began_ + kTimeToBeKnown;
+}
 
 void Partner::Start(Replica& replica) {
   desk_.courier.Send(contact_,
-                     letter::ImageBegins{replica.lineage, journal_.confirmed(), replica.deletions});
+                     letter::ImageBegins{replica.lineage, journal_.confirmed(), replica.answers});
   images_left_ = replica.TakeImages([weak = weak_from_this()](absl::StatusOr<FrozenImage> frozen) {
     const auto self = weak.lock();
     if (self == nullptr) return;
@@ -122,7 +124,7 @@ void Partner::OnRows(absl::StatusOr<std::optional<TableRows>> rows) {
 void Partner::Receive(const Letter& letter) {
   if (const auto* have = std::get_if<letter::Have>(&letter)) {
     acknowledged_ = have->index;
-    has_all_ = have->is_whole;
+    is_whole_ = have->is_whole;
   } else if (std::holds_alternative<letter::Absorbed>(letter)) {
     --unabsorbed_;
     SendImage();

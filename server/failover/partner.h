@@ -5,6 +5,7 @@
 #include <deque>
 #include <functional>
 #include <memory>
+#include <utility>
 
 #include "server/failover/journal.h"
 
@@ -26,7 +27,13 @@ class Partner : public std::enable_shared_from_this<Partner> {
 
   const Contact& contact() const { return contact_; }
   uint64_t acknowledged() const { return acknowledged_; }
-  bool is_whole() const;
+  // Whether it has the whole state.
+  bool is_whole() const { return is_whole_; }
+  // True once, when it has become whole. NoteHasCheckpoints is to follow.
+  bool WantsCheckpoints() { return is_whole_ && !std::exchange(has_wanted_checkpoints_, true); }
+  void NoteHasCheckpoints() { has_checkpoints_ = true; }
+  // Whether etcd may list it.
+  bool is_ready() const;
   // The replica has changed in a way that entries cannot tell. The standby must start again.
   bool is_outdated() const { return is_outdated_; }
   void Outdate() { is_outdated_ = true; }
@@ -49,7 +56,9 @@ class Partner : public std::enable_shared_from_this<Partner> {
   uint64_t shipped_;
   uint64_t told_confirmed_;
   uint64_t acknowledged_ = 0;
-  bool has_all_ = false;
+  bool is_whole_ = false;
+  bool has_wanted_checkpoints_ = false;
+  bool has_checkpoints_ = false;
   bool is_outdated_ = false;
   OnFiled on_filed_;
 

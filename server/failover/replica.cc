@@ -60,7 +60,8 @@ void Replica::Remove(uint64_t identity, const absl::Status& reason) {
 void Replica::Clear(const absl::Status& reason) {
   while (!objects_.empty()) Remove(objects_.begin()->second.identity, reason);
   lineage = 0;
-  deletions = ReplyCache<absl::Status>(desk_.Now());
+  answers = {};
+  answers.Inherit(desk_.Now());
 }
 
 void Replica::Install(const server::Objects& objects) {
@@ -78,35 +79,38 @@ void Replica::Install(const server::Objects& objects) {
 
 absl::Status Replica::Apply(Pending& pending) {
   absl::Status status;
-  std::visit(Overloaded{[&](Entry::Decided& decided) {
-                          Kept* model = Find(decided.model);
-                          if (model == nullptr) return pending.Fail(ObjectDeleted());
-                          status = Apply(decided, pending, *model);
-                        },
-                        [&](Entry::Affected& affected) {
-                          const Kept* kept = Find(affected.accumulator);
-                          if (kept == nullptr) return;
-                          VisitAccumulator(*kept->accumulator, [&](auto& it) {
-                            it.Repeat(std::move(affected.effect));
-                          });
-                        },
-                        [&](Entry::Created& created) {
-                          status = Add(std::move(created.image), std::move(pending.engine));
-                        },
-                        [&](const Entry::Deleted& deleted) {
-                          Remove(deleted.identity, ObjectDeleted());
-                          deletions.Once(deleted.call, desk_.Now(), absl::OkStatus).IgnoreError();
-                        },
-                        [&](const Entry::Norm& norm) {
-                          Kept* model = Find(norm.model);
-                          if (model == nullptr) return;
-                          --model->norms_owed;
-                          if (model->norms_to_skip > 0) return void(--model->norms_to_skip);
-                          model->norms.push_back(norm.squares);
-                          ResumeIfNormIsKnown(*model);
-                        },
-                        [](Entry::Mark) {}, [](Entry::Cut) {}},
-             pending.entry.what);
+  std::visit(
+      Overloaded{[&](Entry::Decided& decided) {
+                   Kept* model = Find(decided.model);
+                   if (model == nullptr) return pending.Fail(ObjectDeleted());
+                   status = Apply(decided, pending, *model);
+                 },
+                 [&](Entry::Affected& affected) {
+                   const Kept* kept = Find(affected.accumulator);
+                   if (kept == nullptr) return;
+                   VisitAccumulator(*kept->accumulator,
+                                    [&](auto& it) { it.Repeat(std::move(affected.effect)); });
+                 },
+                 [&](Entry::Created& created) {
+                   status = Add(std::move(created.image), std::move(pending.engine));
+                 },
+                 [&](const Entry::Deleted& deleted) {
+                   Remove(deleted.identity, ObjectDeleted());
+                   answers.deletions.Once(deleted.call, desk_.Now(), absl::OkStatus).IgnoreError();
+                 },
+                 [&](const Entry::Sourced& sourced) {
+                   answers.sources.Remember(sourced.call, sourced.checkpoint, desk_.Now());
+                 },
+                 [&](const Entry::Norm& norm) {
+                   Kept* model = Find(norm.model);
+                   if (model == nullptr) return;
+                   --model->norms_owed;
+                   if (model->norms_to_skip > 0) return void(--model->norms_to_skip);
+                   model->norms.push_back(norm.squares);
+                   ResumeIfNormIsKnown(*model);
+                 },
+                 [](Entry::Mark) {}, [](Entry::Cut) {}},
+      pending.entry.what);
   if (pending.done) std::exchange(pending.done, nullptr)(absl::OkStatus());
   return status;
 }

@@ -46,7 +46,7 @@ class Replica {
 
   // Names the cluster's history since it was last restored. 0 while the replica is not whole.
   uint64_t lineage = 0;
-  ReplyCache<absl::Status> deletions;
+  server::Registry::Answers answers;
 
   void Clear(const absl::Status& reason);
   // For what has been read from a checkpoint, and is in no registry.

@@ -16,6 +16,8 @@ constexpr absl::Duration kSilenceThatAbandons = absl::Minutes(1);
 // after a shutdown, from which that daemon is all but sure to return.
 constexpr absl::Duration kWaitForNewerFolder = absl::Seconds(15);
 constexpr absl::Duration kWaitAfterShutdown = absl::Minutes(10);
+// Longer than a takeover takes.
+constexpr absl::Duration kWorthReporting = absl::Seconds(4);
 
 }  // namespace
 
@@ -40,7 +42,15 @@ bool Seat::IsAbandoned(const Seats& seats) const {
 
 void Seat::Hear(View view) {
   const int shard = desk_.daemon.shard.index;
-  const bool is_news = !view_ || seats().revision != view.SeatsOf(shard).revision;
+  const Seats told = view.SeatsOf(shard);
+  const bool is_news = told.revision != seats_.revision;
+  is_forgotten_ = told.term < seats_.term;
+  seats_ = is_forgotten_ ? Seats{seats_.primary, {}, seats_.term, seats_.checkpoint, told.revision}
+                         : told;
+  for (const auto& [index, seats] : view.shards) {
+    if (seats.checkpoint > desk_.daemon.highest_checkpoint)
+      desk_.daemon.highest_checkpoint = seats.checkpoint;
+  }
   view_ = std::move(view);
   Reconsider(/*is_tick=*/false);
   if (!is_news || !is_primary()) return;
@@ -54,7 +64,7 @@ void Seat::Reconsider(bool is_tick) {
     if (is_leaving_) events_.on_over("");
     return;
   }
-  const Seats now = seats();
+  const Seats now = seats_;
   if (!is_primary() && now.primary.id == desk_.self.id) Promote(now);
   if (is_primary()) return AsPrimary(now, is_tick);
   standby_ ? AsStandby(now, is_tick) : AsSpare(now, is_tick);
@@ -63,13 +73,15 @@ void Seat::Reconsider(bool is_tick) {
 void Seat::Promote(const Seats& seats) {
   term_ = seats.term;
   hesitation_.clear();
-  if (has_bid_) {
+  has_taken_over_ = has_bid_;
+  if (has_taken_over_) {
+    inherited_checkpoint_ = seats.checkpoint;
     Log(LogLevel::kWarning, absl::StrFormat("this daemon has taken over shard %d from %s",
                                             desk_.daemon.shard.index, standby_->primary().address));
     desk_.courier.Send(standby_->primary(), letter::Poke());
     journal_.Secure(journal_.last());
   } else {
-    // Its claim may have taken effect only after it had begun to join.
+    // What it has from an earlier primary may lack work that was acknowledged.
     journal_.Clear(FailingOver());
   }
   standby_.reset();
@@ -77,12 +89,16 @@ void Seat::Promote(const Seats& seats) {
 }
 
 void Seat::AsPrimary(const Seats& seats, bool is_tick) {
-  if (seats.revision != 0 && seats.primary.id != desk_.self.id) {
+  if (seats.primary.id != desk_.self.id) {
     return events_.on_over(
         is_leaving_ ? "" : absl::StrFormat("%s has taken over", seats.primary.address));
   }
-  Seats wanted = {desk_.self, {}, term_, desk_.daemon.newest_checkpoint, seats.revision};
-  bool must_write = false;
+  Seats wanted = {desk_.self,
+                  {},
+                  term_,
+                  std::max<int64_t>(desk_.daemon.newest_checkpoint, inherited_checkpoint_),
+                  seats.revision};
+  bool must_write = is_forgotten_;
   if (partner_) {
     const Contact other = partner_->contact();
     const bool is_listed = seats.standby == other;
@@ -100,7 +116,13 @@ void Seat::AsPrimary(const Seats& seats, bool is_tick) {
       offered_at_.reset();
     } else if (is_lost) {
       must_write = true;
-    } else if (partner_->is_whole()) {
+    } else if (partner_->WantsCheckpoints()) {
+      events_.on_partner_whole([post = desk_.post, weak = std::weak_ptr(partner_)] {
+        post([weak] {
+          if (const auto partner = weak.lock()) partner->NoteHasCheckpoints();
+        });
+      });
+    } else if (partner_->is_ready()) {
       wanted.standby = other;
       if (wanted != seats) offered_at_ = seats.revision;
       if (is_listed && is_leaving_ && !is_vacating_) desk_.courier.Send(other, letter::HandOver());
@@ -121,14 +143,12 @@ void Seat::AsStandby(const Seats& seats, bool is_tick) {
     } else if (is_leaving_) {
       desk_.arbiter.Propose({primary, {}, seats.term, seats.checkpoint, seats.revision}, {});
     }
-  } else if (is_leaving_) {
-    events_.on_over("");
-  } else if (seats.revision != 0 && (seats.primary != primary || IsAbandoned(seats))) {
-    events_.on_over(
-        absl::StrFormat("%s is gone, and this daemon was not ready to take over", primary.address));
-  } else if (is_tick) {
-    SendJoin(primary);
+    return;
   }
+  has_bid_ = false;
+  // It keeps its state until a claim has succeeded, since etcd may have listed it meanwhile.
+  if (seats.primary == primary || is_leaving_) return AsSpare(seats, is_tick);
+  events_.on_over(absl::StrFormat("the primary is no longer %s", primary.address));
 }
 
 void Seat::AsSpare(const Seats& seats, bool is_tick) {
@@ -160,15 +180,21 @@ void Seat::AsSpare(const Seats& seats, bool is_tick) {
 }
 
 void Seat::Hesitate(std::string why) {
-  if (why != hesitation_) Log(LogLevel::kError, hesitation_ = std::move(why));
+  if (why != hesitation_) Log(LogLevel::kWarning, hesitation_ = std::move(why));
 }
 
-void Seat::SendJoin(const Contact& primary) const {
+void Seat::SendJoin(const Contact& primary) {
   const Courier::Hearing hearing = desk_.courier.Listen(primary);
+  if (hearing.silence >= kWorthReporting) {
+    Hesitate(absl::StrFormat("this daemon cannot join the primary at %s: %s", primary.address,
+                             hearing.why.empty()
+                                 ? "that is silent, or cannot reach " + desk_.self.address
+                                 : hearing.why));
+  }
   if (hearing.is_gone || hearing.silence >= kLongestSilence) return;
   desk_.courier.Send(primary,
                      letter::Join{standby_ != nullptr, !desk_.daemon.options.data_dir.empty(),
-                                  desk_.daemon.shard.count});
+                                  desk_.daemon.shard.count, desk_.daemon.newest_checkpoint});
 }
 
 void Seat::OnJoin(const Contact& from, const letter::Join& join) {
@@ -181,6 +207,12 @@ void Seat::OnJoin(const Contact& from, const letter::Join& join) {
     return refuse("either both daemons of a shard need a --data-dir, or neither");
   if (join.shard_count != desk_.daemon.shard.count)
     return refuse(absl::StrFormat("its --shard-count is %d", desk_.daemon.shard.count));
+  if (join.checkpoint > 0 && !has_taken_over_ && desk_.daemon.newest_checkpoint == 0) {
+    return refuse(absl::StrFormat(
+        "it began with no checkpoint, and this daemon's folder has number %d. To go on from that, "
+        "stop both and start this one first; otherwise empty its folder",
+        join.checkpoint));
+  }
   if (partner_ || is_leaving_ || replica_.lineage == 0 || !Partner::CanStart(journal_) ||
       IsLost(from))
     return;
@@ -229,19 +261,21 @@ void Seat::Close() {
   standby_.reset();
 }
 
+bool Seat::is_stuck() const {
+  if (!is_primary() || desk_.arbiter.status().ok()) return false;
+  return has_ready_standby() ? IsLost(partner_->contact()) : desk_.Now() >= view_->lease_ends;
+}
+
 std::vector<std::string> Seat::Warnings() const {
   std::vector<std::string> warnings;
   if (!hesitation_.empty()) warnings.push_back(hesitation_);
   const absl::Status etcd = desk_.arbiter.status();
   if (etcd.ok()) return warnings;
-  const bool waits =
-      is_primary() && (partner_ && is_partner_listed_ ? IsLost(partner_->contact())
-                                                      : desk_.Now() >= view_->lease_ends);
   warnings.push_back(absl::StrFormat(
       "%s; %s", etcd.message(),
-      waits ? absl::StrFormat("shard %d has no standby to vouch for it either, and waits",
-                              desk_.daemon.shard.index)
-            : "no daemon can take over until it is back"));
+      is_stuck() ? absl::StrFormat("shard %d has no standby to vouch for it either, and waits",
+                                   desk_.daemon.shard.index)
+                 : "no daemon can take over until it is back"));
   return warnings;
 }
 

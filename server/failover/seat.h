@@ -25,6 +25,8 @@ class Seat {
  public:
   struct Events {
     std::function<void()> on_promoted;
+    // The standby has the whole state, and is to be given the checkpoints.
+    std::function<void(std::function<void()> done)> on_partner_whole;
     // A primary that is leaving has no standby to hand over to.
     std::function<void()> on_left_alone;
     std::function<void(const std::string& why)> on_over;
@@ -42,6 +44,8 @@ class Seat {
   Partner* partner() const { return partner_.get(); }
   const Standby* standby() const { return standby_.get(); }
   bool has_ready_standby() const { return partner_ && is_partner_listed_; }
+  // Whether it is a primary that can secure nothing until etcd is back.
+  bool is_stuck() const;
   // What an operator should know.
   std::vector<std::string> Warnings() const;
 
@@ -60,10 +64,9 @@ class Seat {
   void Close();
 
  private:
-  Seats seats() const { return view_->SeatsOf(desk_.daemon.shard.index); }
   bool IsLost(const Contact& other) const;
   bool IsAbandoned(const Seats& seats) const;
-  void SendJoin(const Contact& primary) const;
+  void SendJoin(const Contact& primary);
   void OnJoin(const Contact& from, const letter::Join& join);
   void Promote(const Seats& seats);
   void AsPrimary(const Seats& seats, bool is_tick);
@@ -77,10 +80,15 @@ class Seat {
   Replica& replica_;
   const Events events_;
   std::optional<View> view_;
+  // The shard's. If etcd has gone back to an earlier term, those of the latest, with no standby.
+  Seats seats_;
+  bool is_forgotten_ = false;  // etcd has.
   bool is_leaving_ = false;
 
   // As a primary.
   int64_t term_ = 0;
+  bool has_taken_over_ = false;
+  int64_t inherited_checkpoint_ = 0;
   bool is_vacating_ = false;
   std::shared_ptr<Partner> partner_;
   bool is_partner_listed_ = false;

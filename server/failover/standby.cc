@@ -12,7 +12,7 @@ Standby::Standby(const Desk& desk, Journal& journal, Replica& replica, Contact p
       primary_(std::move(primary)),
       lineage_(begins.lineage) {
   journal_.StartAt(begins.confirmed);
-  (replica_.deletions = std::move(begins.deletions)).Inherit(desk_.Now());
+  (replica_.answers = std::move(begins.answers)).Inherit(desk_.Now());
 }
 
 void Standby::Receive(Letter letter) {

@@ -6,6 +6,7 @@
 #include "base/version.h"
 #include "server/failover/member.h"
 #include "server/saving/checkpointer.h"
+#include "server/saving/mirror.h"
 #include "wire/messages/messages.h"
 
 namespace gradpool::server {
@@ -50,7 +51,9 @@ ServerInfo DescribeShard(const Daemon& daemon) {
       own.problem = std::string(failover::NotThePrimary().message());
       return server;
     }
-    if (!standing->delay.empty()) server.warnings.push_back(standing->delay);
+    for (const std::string& warning : {standing->delay, daemon.mirror->warning()}) {
+      if (!warning.empty()) server.warnings.push_back(warning);
+    }
     if (daemon.shard.index < std::ssize(standing->shards))
       own.standby = wire::DecodeStandby(standing->shards[daemon.shard.index]);
   }

@@ -65,7 +65,7 @@ class Checkpointer {
   virtual void OnBroken(uint64_t model) = 0;
   // As Member::Hooks. With a member, it does nothing until one of these.
   virtual void OnPromoted(bool has_state) = 0;
-  virtual void OnLoss(uint64_t generation, const std::vector<int>& shards) = 0;
+  virtual void OnLoss(const Loss& loss) = 0;
 
   // Returns what cancels the wait, and says whether that was in time. An errand that has begun goes
   // on, and `done` then runs.

@@ -1,7 +1,9 @@
-// How a server is to stop.
+// How a server is to stop, and how another has.
 #pragma once
 
 #include <atomic>
+#include <cstdint>
+#include <vector>
 
 #include "absl/status/status.h"
 
@@ -16,6 +18,13 @@ struct Departure {
   std::atomic<bool> keeps_trying = false;
   std::atomic<bool> gives_up = false;
   std::atomic<bool> is_superseded = false;  // Its state is another daemon's now, and is not saved.
+};
+
+// Why a cluster that has an etcd must return to a checkpoint.
+struct Loss {
+  uint64_t generation = 0;
+  std::vector<int> shards;  // Those that lack the state.
+  bool was_saved = false;   // One of them has stopped, after the cluster's last checkpoint.
 };
 
 // Whether there is no point in trying a last checkpoint again after this outcome.

@@ -46,7 +46,7 @@ absl::StatusOr<Disk::Result> Disk::Do(const v1::Chore& chore, Freezer* freezer,
       GP_RETURN_IF_ERROR(
           folder_->Prune({commit.keep().begin(), commit.keep().end()}, commit.checkpoint()));
       NoteNewestCheckpoint(*folder_, daemon_);
-      if (daemon_.member != nullptr) CopyToStandby(*folder_, daemon_);
+      if (daemon_.mirror != nullptr) daemon_.mirror->CopyNewest();
     } else if (chore.has_set_aside()) {
       GP_RETURN_IF_ERROR(folder_->SetAside(chore.set_aside()));
       NoteNewestCheckpoint(*folder_, daemon_);

@@ -54,6 +54,7 @@ absl::StatusOr<Listed> Folders::Save(const std::string& tag, bool is_interim,
 absl::Status Folders::AskForNumbers(const KeepWaiting& keep_waiting) {
   if (daemon_.member == nullptr) return absl::OkStatus();
   GP_RETURN_IF_ERROR(keep_waiting());
+  least_number_ = std::max<int64_t>(least_number_, daemon_.highest_checkpoint + 1);
   chores_.Ask({});
   GP_ASSIGN_OR_RETURN(const std::vector<v1::Done> answers, chores_.Await(keep_waiting));
   for (const v1::Done& done : answers)
@@ -156,11 +157,19 @@ absl::Status Folders::Prune(bool is_short_of_room, const KeepWaiting& keep_waiti
   return status;
 }
 
-absl::StatusOr<Listed> Folders::TakeBack(const checkpoint::Wish& wish,
+absl::StatusOr<Listed> Folders::TakeBack(checkpoint::Wish wish, const CallId& call,
                                          const KeepWaiting& keep_waiting,
                                          absl::FunctionRef<absl::Status()> before_replacing) {
   GP_ASSIGN_OR_RETURN(const std::vector<Listed> all, folder_->List());
+  GP_RETURN_IF_ERROR(keep_waiting());
+  // The newest may by now be the one that has what an earlier attempt was about to replace.
+  if (const std::optional<int64_t> chosen = daemon_.registry.SourceOf(call))
+    wish = {.name = wish.name, .number = chosen};
   GP_ASSIGN_OR_RETURN(Listed source, checkpoint::ChooseSource(all, wish));
+  if (daemon_.member != nullptr) {
+    if (daemon_.registry.WasPutBy(wish.name, call)) return source;
+    daemon_.member->NoteSource(call, source.number);
+  }
   const uint64_t identity = RandomId();
   v1::Chore chore;
   v1::Restore& restore = *chore.mutable_take_back();
@@ -187,12 +196,12 @@ absl::StatusOr<Listed> Folders::TakeBack(const checkpoint::Wish& wish,
       return absl::OkStatus();
     }
     GP_RETURN_IF_ERROR(keep_waiting());
-    daemon_.member->NoteCreated(wish.name, {}, own->objects.at(wish.name),
+    daemon_.member->NoteCreated(wish.name, call, own->objects.at(wish.name),
                                 /*is_from_checkpoint=*/true);
     return absl::OkStatus();
   };
   if (status.ok())
-    status = daemon_.registry.Replace(wish.name, own->objects.at(wish.name), announce);
+    status = daemon_.registry.Replace(wish.name, {own->objects.at(wish.name), call}, announce);
   if (status.ok()) return source;
   daemon_.leader->Announce(identity, {Order::Kind::kForget});
   return status;

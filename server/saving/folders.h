@@ -30,7 +30,7 @@ class Folders {
 
   // Has every shard read one model or accumulator, runs `before_replacing`, and unless that fails
   // puts it in the registry. Returns where it is from.
-  absl::StatusOr<checkpoint::Listed> TakeBack(const checkpoint::Wish& wish,
+  absl::StatusOr<checkpoint::Listed> TakeBack(checkpoint::Wish wish, const CallId& call,
                                               const KeepWaiting& keep_waiting,
                                               absl::FunctionRef<absl::Status()> before_replacing);
 

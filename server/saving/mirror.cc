@@ -46,33 +46,6 @@ absl::Status CopyCheckpoint(const std::string& part, const checkpoint::Listed& l
       .outcome;
 }
 
-absl::Status CopyWhatItLacks(const std::string& folder, const Daemon& daemon) {
-  GP_ASSIGN_OR_RETURN(const std::vector<checkpoint::Listed> all,
-                      checkpoint::ListCheckpoints(folder));
-  if (all.empty()) return absl::OkStatus();
-  Filed theirs = AskStandby(daemon, {Filing::Kind::kList});
-  GP_RETURN_IF_ERROR(theirs.outcome);
-  Filing prune = {Filing::Kind::kPrune, all.front().number};
-  // It wrote those as a primary, and the job has gone on from an earlier one.
-  for (const auto& [number, manifest] : theirs.manifests) {
-    if (number > prune.checkpoint)
-      GP_RETURN_IF_ERROR(AskStandby(daemon, {Filing::Kind::kClear, number}).outcome);
-  }
-  bool has_copied_history = false;
-  for (const checkpoint::Listed& one : all) {
-    prune.keep.insert(one.number);
-    const std::string part =
-        checkpoint::PartPath(checkpoint::CheckpointPath(folder, one.number), daemon.shard);
-    if (!one.manifest.ok() || theirs.manifests[one.number] == *one.manifest ||
-        !checkpoint::Exists(part).value_or(false))
-      continue;
-    const bool is_history = one.number != prune.checkpoint && one.tag.empty();
-    if (is_history && std::exchange(has_copied_history, true)) continue;
-    GP_RETURN_IF_ERROR(CopyCheckpoint(part, one, daemon));
-  }
-  return AskStandby(daemon, std::move(prune)).outcome;
-}
-
 }  // namespace
 
 void NoteNewestCheckpoint(const checkpoint::Folder& folder, Daemon& daemon) {
@@ -81,11 +54,63 @@ void NoteNewestCheckpoint(const checkpoint::Folder& folder, Daemon& daemon) {
   if (all.ok()) daemon.newest_checkpoint = all->empty() ? 0 : all->front().number;
 }
 
-void CopyToStandby(const checkpoint::Folder& folder, const Daemon& daemon) {
-  const absl::Status status = CopyWhatItLacks(folder.path(), daemon);
-  if (status.ok() || absl::IsNotFound(status) || absl::IsUnavailable(status)) return;
-  Log(LogLevel::kError,
-      absl::StrFormat("the checkpoint was not copied to the standby: %s", status.message()));
+Mirror::Mirror(Daemon& daemon, std::shared_ptr<checkpoint::Folder> folder)
+    : daemon_(daemon), path_(folder ? folder->path() : ""), folder_(std::move(folder)) {}
+
+bool Mirror::Copy(bool with_history) {
+  if (path_.empty()) return false;
+  MutexLock lock(mu_);
+  const absl::StatusOr<bool> copied = CopyWhatItLacks(with_history);
+  const absl::Status& status = copied.status();
+  // The first two say that there is no standby. An older checkpoint may be pruned at any time.
+  const bool is_fault = !status.ok() && !absl::IsNotFound(status) && !absl::IsUnavailable(status) &&
+                        !(with_history && absl::IsDataLoss(status));
+  MutexLock telling(warning_mu_);
+  warning_ = is_fault
+                 ? absl::StrCat("a checkpoint was not copied to the standby: ", status.message())
+                 : "";
+  if (is_fault) Log(LogLevel::kError, warning_);
+  return copied.value_or(false);
+}
+
+std::string Mirror::warning() const {
+  MutexLock lock(warning_mu_);
+  return warning_;
+}
+
+absl::StatusOr<bool> Mirror::CopyWhatItLacks(bool with_history) {
+  GP_ASSIGN_OR_RETURN(const std::vector<checkpoint::Listed> all,
+                      checkpoint::ListCheckpoints(path_));
+  if (all.empty()) return false;
+  std::set<int64_t> pruned = had_;
+  for (const checkpoint::Listed& one : all) {
+    pruned.erase(one.number);
+    had_.insert(one.number);
+  }
+  Filed theirs = AskStandby(daemon_, {Filing::Kind::kList});
+  GP_RETURN_IF_ERROR(theirs.outcome);
+  Filing prune = {Filing::Kind::kPrune, all.front().number};
+  for (const auto& [number, manifest] : theirs.manifests) {
+    if (!pruned.contains(number)) prune.keep.insert(number);
+    // It wrote that as a primary, and the job has gone on from an earlier one.
+    if (number > prune.checkpoint)
+      GP_RETURN_IF_ERROR(AskStandby(daemon_, {Filing::Kind::kClear, number}).outcome);
+  }
+  bool has_copied_history = false;
+  for (const checkpoint::Listed& one : all) {
+    const std::string part =
+        checkpoint::PartPath(checkpoint::CheckpointPath(path_, one.number), daemon_.shard);
+    if (!one.manifest.ok() || theirs.manifests[one.number] == *one.manifest ||
+        !checkpoint::Exists(part).value_or(false))
+      continue;
+    const bool is_history = one.number != prune.checkpoint && one.tag.empty();
+    if (is_history && (!with_history || std::exchange(has_copied_history, true))) continue;
+    GP_RETURN_IF_ERROR(CopyCheckpoint(part, one, daemon_));
+    prune.keep.insert(one.number);
+  }
+  GP_RETURN_IF_ERROR(AskStandby(daemon_, std::move(prune)).outcome);
+  for (const int64_t number : pruned) had_.erase(number);
+  return has_copied_history;
 }
 
 Filed Mirror::Do(const Filing& filing) {
@@ -124,7 +149,7 @@ absl::Status Mirror::Change(const Filing& filing) {
   return absl::OkStatus();
 }
 
-void Mirror::Close() {
+void Mirror::StopFiling() {
   MutexLock lock(mu_);
   folder_.reset();
 }

@@ -5,6 +5,7 @@ import subprocess
 from collections.abc import Callable, Iterator
 
 import pytest
+from pairs import Etcd
 
 import gradpool
 
@@ -74,3 +75,9 @@ def crew(request, server, tmp_path, monkeypatch):
     crew = Crew(tmp_path, request.module.__name__)
     yield crew
     crew.close()
+
+
+@pytest.fixture(scope="module")
+def etcd(tmp_path_factory):
+    with Etcd(tmp_path_factory.mktemp("etcd")) as etcd:
+        yield etcd

@@ -1,10 +1,13 @@
-"""A real etcd, and real daemons that are each other's standbys."""
+"""A real etcd, real daemons that are each other's standbys, and jobs to run on them."""
 
+import contextlib
 import itertools
 import signal
 import subprocess
 import uuid
+from concurrent.futures import ThreadPoolExecutor
 
+import numpy as np
 from daemons import Daemon
 
 import gradpool
@@ -57,7 +60,8 @@ class Pairs:
     def __init__(self, etcd, folder, *flags, shards=1, saves=False, standbys=True):
         self._folder = folder
         self._numbers = itertools.count()
-        self._flags = [f"--etcd={etcd.address}", f"--cluster={uuid.uuid4()}", *flags]
+        self.name = str(uuid.uuid4())
+        self._flags = [f"--etcd={etcd.address}", *flags]
         self._flags += [f"--shard-count={shards}", "--log-level=info"]
         self._saves = saves
         self.shards = shards
@@ -73,7 +77,15 @@ class Pairs:
         folder = folder or self._folder / f"daemon-{next(self._numbers)}"
         folder.mkdir(exist_ok=True)
         saving = "--data-dir=data" if self._saves else "--in-memory"
-        daemon = Daemon(folder, *self._flags, f"--shard={shard}", saving, *flags, listen=listen)
+        daemon = Daemon(
+            folder,
+            *self._flags,
+            f"--cluster={self.name}",
+            f"--shard={shard}",
+            saving,
+            *flags,
+            listen=listen,
+        )
         daemon.folder = folder
         self.daemons.append(daemon)
         return daemon
@@ -116,3 +128,66 @@ class Pairs:
             print(f"---- {daemon.address}\n{daemon.log()}")
         for client in self._clients:
             client.close()
+
+
+def counter(client, size=8, **settings):
+    """Each of its steps adds up what the workers push."""
+    variables = {"w": np.zeros(size, np.float32)}
+    return client.model(
+        "m", variables=variables, optimizer=gradpool.SGD(lr=1), reduction="sum", **settings
+    )
+
+
+def add(model, now, amount=1):
+    return model.step({"w": np.full_like(now.variables["w"], -amount)}, local_step=now.step)
+
+
+def train(model, steps):
+    now = model.pull()
+    for _ in range(steps):
+        now = add(model, now)
+    return now
+
+
+class Job:
+    """Three workers that step together, and check every result, until the block ends."""
+
+    def __init__(self, pairs, size=8, **options):
+        self.step = 0
+        self._last_step = float("inf")
+        self._pool = ThreadPoolExecutor(3)
+        models = [counter(pairs.connect(**options), size, quorum=3) for _ in range(3)]
+        self._workers = [self._pool.submit(self._work, models[i], i + 1) for i in range(3)]
+
+    def _work(self, model, amount):
+        now = model.pull()
+        while now.step < self._last_step:
+            before, now = now, add(model, now, amount)
+            assert now.accepted and now.step == before.step + 1
+            assert (now.variables["w"] == 6 * now.step).all()
+            self.step = now.step
+
+    def goes_on(self):
+        goal = self.step + 5
+        wait_until(lambda: self.step >= goal or any(one.done() for one in self._workers))
+        for one in self._workers:
+            assert not one.done(), one.result()
+
+    def __enter__(self):
+        self.goes_on()
+        return self
+
+    def __exit__(self, failure, *exception):
+        self._last_step = self.step + 200
+        for one in self._workers if failure is None else ():
+            one.result(PATIENCE)
+        self._pool.shutdown(wait=False)
+
+
+@contextlib.contextmanager
+def frozen(daemon):
+    daemon.process.send_signal(signal.SIGSTOP)
+    try:
+        yield daemon
+    finally:
+        daemon.process.send_signal(signal.SIGCONT)

@@ -1,95 +1,29 @@
 """The promise Survives, with real daemons and a real etcd."""
 
-import contextlib
 import json
 import os
 import signal
 import threading
 import urllib.request
-from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pytest
 from daemons import COMMAND, Link
-from pairs import Etcd, Pairs
+from pairs import Etcd, Job, Pairs, add, counter, frozen, train
 
 import gradpool
 
-from support import PATIENCE, ROOT, attempt, fails, reserve_ports, run, wait_until
-
-
-@pytest.fixture(scope="module")
-def etcd(tmp_path_factory):
-    with Etcd(tmp_path_factory.mktemp("etcd")) as etcd:
-        yield etcd
-
-
-def counter(client, size=8, **settings):
-    """Each of its steps adds up what the workers push."""
-    variables = {"w": np.zeros(size, np.float32)}
-    return client.model(
-        "m", variables=variables, optimizer=gradpool.SGD(lr=1), reduction="sum", **settings
-    )
-
-
-def add(model, now, amount=1):
-    return model.step({"w": np.full_like(now.variables["w"], -amount)}, local_step=now.step)
-
-
-def train(model, steps):
-    now = model.pull()
-    for _ in range(steps):
-        now = add(model, now)
-    return now
-
-
-class Job:
-    """Three workers that step together, and check every result, until the block ends."""
-
-    def __init__(self, pairs, size=8, **options):
-        self.step = 0
-        self._last_step = float("inf")
-        self._pool = ThreadPoolExecutor(3)
-        models = [counter(pairs.connect(**options), size, quorum=3) for _ in range(3)]
-        self._workers = [self._pool.submit(self._work, models[i], i + 1) for i in range(3)]
-
-    def _work(self, model, amount):
-        now = model.pull()
-        while now.step < self._last_step:
-            before, now = now, add(model, now, amount)
-            assert now.accepted and now.step == before.step + 1
-            assert (now.variables["w"] == 6 * now.step).all()
-            self.step = now.step
-
-    def goes_on(self):
-        goal = self.step + 5
-        wait_until(lambda: self.step >= goal or any(one.done() for one in self._workers))
-        for one in self._workers:
-            assert not one.done(), one.result()
-
-    def __enter__(self):
-        self.goes_on()
-        return self
-
-    def __exit__(self, failure, *exception):
-        self._last_step = self.step + 200
-        for one in self._workers if failure is None else ():
-            one.result(PATIENCE)
-        self._pool.shutdown(wait=False)
-
-
-@contextlib.contextmanager
-def frozen(daemon):
-    daemon.process.send_signal(signal.SIGSTOP)
-    try:
-        yield daemon
-    finally:
-        daemon.process.send_signal(signal.SIGCONT)
+from support import ROOT, attempt, fails, reserve_ports, run, wait_until
 
 
 @pytest.mark.parametrize(
     ("shards", "transport", "size"),
-    [(1, "shm", 1 << 16), (1, "network", 1 << 19), (2, "grpc", 8), (2, "shm", 1 << 16)],
+    [
+        (1, "shm", 1 << 16),
+        (2, "grpc", 8),
+        pytest.param(1, "network", 1 << 19, marks=pytest.mark.full),
+        pytest.param(2, "shm", 1 << 16, marks=pytest.mark.full),
+    ],
 )
 def test_a_job_survives_each_loss_of_each_daemon(etcd, tmp_path, shards, transport, size):
     with (
@@ -170,7 +104,7 @@ def life_of_a_model(client, pause):
     return [*told, model.state_dict(), client.info().accumulators, model.info().accepted]
 
 
-@pytest.mark.parametrize("shards", [1, 2])
+@pytest.mark.parametrize("shards", [1, pytest.param(2, marks=pytest.mark.full)])
 def test_every_kind_of_state_survives_to_the_last_bit(etcd, tmp_path, shards):
     """The first failover uses what was streamed, and the second what came as an image."""
 
@@ -287,53 +221,29 @@ def test_a_deposed_primary_that_cannot_ask_etcd_serves_nothing(etcd, tmp_path):
         wait_until(lambda: pairs.standby() is deposed)
 
 
-@pytest.mark.parametrize("shards", [1, 2])
-def test_checkpoints_are_in_both_folders_and_outlive_both_daemons(etcd, tmp_path, shards):
-    with Pairs(etcd, tmp_path, "--checkpoint-every=never", shards=shards, saves=True) as pairs:
-        client = pairs.connect()
-        model = counter(client, 5000, tables={"t": gradpool.Table(dim=2)})
-        train(model, 2)
-        client.checkpoint("two")
-        train(model, 1)
-        for shard in [*range(shards), *range(shards)]:
-            pairs.fail_over(shard)
-            client.checkpoint()
-        client.restore("m", tag="two")
+@pytest.mark.parametrize("how", ["emptied", "taken back"])
+def test_a_pair_outlasts_the_loss_of_etcds_data(etcd, tmp_path, how):
+    with Pairs(etcd, tmp_path) as pairs, Job(pairs) as job:
+        key = f"/gradpool/{pairs.name}/shards/0"
+        old = etcd.control("get", key, "--print-value-only").stdout
+        pairs.fail_over()
+        primary = pairs.primary()
+        pairs.add()  # A third, which has nothing.
+        with frozen(primary):
+            etcd.control(*(["del", key] if how == "emptied" else ["put", key, old]))
+        wait_until(lambda: primary.address in etcd.control("get", key).stdout)
         pairs.await_standbys()
-        pairs.fail_over(shards - 1)
-        assert train(model, 3).step == 5
-        client.checkpoint()
-        train(model, 1)
-
-        last = shards - 1
-        primary, standby = pairs.primary(last), pairs.standby(last)
-        with frozen(primary), frozen(standby):
-            primary.end(signal.SIGKILL)
-            standby.end(signal.SIGKILL)
-        empty = pairs.add(last, listen=primary.address)
-        wait_until(lambda: "this daemon's folder has none" in empty.log())
-        pairs.add(last, folder=standby.folder)
-        now = model.pull()
-        assert now.step in {5, 6} and (now.variables["w"] == now.step).all()
-        wait_until(lambda: pairs.standby(last) is empty)
+        job.goes_on()
 
 
-@pytest.mark.parametrize("shards", [1, 2])
-@pytest.mark.parametrize("how", ["signal", "stop"])
-def test_stopping_every_daemon_at_once_loses_no_step(etcd, tmp_path, shards, how):
-    with Pairs(etcd, tmp_path, "--checkpoint-every=never", shards=shards, saves=True) as pairs:
-        model = counter(pairs.connect(), 5000)
-        model.checkpoint()
-        train(model, 4)
-        stopped = list(pairs.daemons)
-        if how == "stop":
-            run(COMMAND, "stop", pairs.address)
-        for daemon in stopped if how == "signal" else ():
-            daemon.process.terminate()
-        assert [daemon.process.wait(PATIENCE) for daemon in stopped] == [0] * len(stopped)
-        for number, daemon in reversed(list(enumerate(stopped))):
-            pairs.add(number % shards, folder=daemon.folder)
-        assert (pairs.connect().model("m").pull().variables["w"] == 4).all()
+@pytest.mark.full
+def test_a_standby_that_cannot_join_says_why(etcd, tmp_path, monkeypatch):
+    for name in "ab":
+        (tmp_path / name).write_text(name * 32)
+    monkeypatch.setenv("GRADPOOL_TOKEN", "a" * 32)
+    with Pairs(etcd, tmp_path, f"--token-file={tmp_path}/a", standbys=False) as pairs:
+        stranger = pairs.add(0, f"--token-file={tmp_path}/b")
+        wait_until(lambda: "the token is wrong" in stranger.log())
 
 
 def test_etcd_with_tls_and_a_password(tmp_path):

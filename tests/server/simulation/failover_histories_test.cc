@@ -326,7 +326,7 @@ class FailoverWorld {
         history_.Expect(batches.insert(BatchOf(push)).second, "Counted");
     }
     history_.Expect(described_.accepted() == std::popcount(accepted_), "each push is counted once");
-    if (accepted_ == 0) return;
+    if (accepted_ == 0 || history_.failed()) return;
     history_.Expect(described_.epochs().at("data").lacking() == kBatches - std::ssize(batches),
                     "the ledger has just the batches that were trained");
   }

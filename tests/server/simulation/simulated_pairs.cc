@@ -43,8 +43,8 @@ class SimulatedPairs::Node final : public failover::Courier, public failover::Ar
                   history.Reached(daemon.leader ? "a leader was replaced"
                                                 : "a follower was replaced");
                 },
-            .on_loss = [this](uint64_t generation, const auto&) { RestoreAll(generation); },
-            .on_new_standby = [] {},
+            .on_loss = [this](const server::Loss& loss) { RestoreAll(loss.generation); },
+            .on_partner_whole = [](const auto& done) { done(); },
             .on_generation = [](uint64_t) {},
             .on_note =
                 [this](int shard, const v1::Note& note) {
