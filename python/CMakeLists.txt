@@ -23,13 +23,14 @@ set_target_properties(_native PROPERTIES LIBRARY_OUTPUT_DIRECTORY linked)
 
 find_file(GRADPOOL_CLI11_HEADER CLI/CLI.hpp REQUIRED)
 find_file(GRADPOOL_JSON_HEADER nlohmann/json.hpp REQUIRED)
+find_file(GRADPOOL_CEREAL_HEADER cereal/cereal.hpp REQUIRED)
 find_file(GRADPOOL_TOML_HEADER toml++/toml.h REQUIRED)
 
 set(package ${CMAKE_CURRENT_BINARY_DIR}/gradpool)
 add_custom_command(OUTPUT ${package}/bin/gradpool
   COMMAND Python::Interpreter ${CMAKE_CURRENT_SOURCE_DIR}/bundle.py --patchelf ${PATCHELF}
     --module $<TARGET_FILE:_native> --program $<TARGET_FILE:gradpool> ${package}
-    --header ${GRADPOOL_CLI11_HEADER} --header ${GRADPOOL_JSON_HEADER}
+    --header ${GRADPOOL_CEREAL_HEADER} --header ${GRADPOOL_CLI11_HEADER} --header ${GRADPOOL_JSON_HEADER}
     --header ${GRADPOOL_TOML_HEADER} --header ${GRADPOOL_XXHASH_INCLUDE}/xxhash.h
   DEPENDS _native gradpool bundle.py licences.py
   COMMENT "Giving the Python package its own copies of its libraries" VERBATIM)

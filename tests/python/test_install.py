@@ -79,7 +79,7 @@ def test_the_wheels_are_for_old_systems_and_every_python(wheels):
 def test_the_wheels_have_the_whole_licences(wheels):
     for wheel in map(zipfile.ZipFile, wheels):
         texts = {name: wheel.read(name) for name in wheel.namelist() if "/licences/" in name}
-        libraries = "grpc protobuf ssl hwy cli11 json toml xxhash nanobind"
+        libraries = "grpc protobuf ssl hwy cereal cli11 json toml xxhash nanobind"
         for library in libraries.split():
             assert any(library in name and len(text) > 500 for name, text in texts.items()), library
         grpc = b"".join(text for name, text in texts.items() if "grpc" in name)

@@ -198,7 +198,9 @@ class FailoverWorld {
         streams.push_back(stream);
       return;
     }
-    history_.OneOf(streams)->SendPayload();
+    for (const auto& stream : streams) {
+      if (is_finishing_ || history_.Percent(60)) stream->SendPayload();
+    }
     const auto is_ok = [](const auto& stream) {
       return stream->answer() && stream->answer()->ok();
     };
