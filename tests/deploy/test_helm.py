@@ -310,10 +310,12 @@ def start_etcd(namespace, node, image, folder, is_secure):
             "user grant-role job job",
             "auth enable",
         ]
-    control = ["exec", node.run(*options, image, *flags), "etcdctl"]
+    etcd = node.run(*options, image, *flags)
+    control = ["exec", etcd, "etcdctl"]
     poll(lambda: attempt("docker", *control, "endpoint", "health").returncode == 0, "etcd answers")
     for words in commands:
         docker(*control, *words.split())
+    return etcd
 
 
 @pytest.mark.parametrize(
@@ -347,7 +349,7 @@ def test_its_pairs_train_through_a_rolling_update(helm, namespace, image, tmp_pa
     helm(values)
     with contextlib.ExitStack() as cleanup:
         node = Node(namespace, tmp_path, cleanup)
-        start_etcd(namespace, node, image, tmp_path / "etcd", "caSecret" in values["etcd"])
+        etcd = start_etcd(namespace, node, image, tmp_path / "etcd", "caSecret" in values["etcd"])
         pods = {pod["metadata"]["name"]: pod for pod in namespace.wait_for(4, "pods", "shard")}
         first, second = ([f"{NAME}-{shard}-{i}" for shard in range(2)] for i in (1, 0))
         # The workers start while the first of their addresses has no daemon.
@@ -368,6 +370,13 @@ def test_its_pairs_train_through_a_rolling_update(helm, namespace, image, tmp_pa
         daemons |= {name: node.start(pods[name]) for name in second}
         for name in pods:
             wait_until_ready(name)
+        docker("pause", etcd)
+        for name in pods:
+            poll(lambda name=name: not is_ready(pods[name], daemons[name]), f"{name} misses etcd")
+        docker("unpause", etcd)
+        for name in pods:
+            wait_until_ready(name)
+
         helm(values | {"checkpointEvery": "59s"})
         for turn in first, second:
             poll(lambda turn=turn: replaced().keys() >= set(turn), f"{turn} are replaced")

@@ -109,13 +109,14 @@ spec:
           readinessProbe:
             {{- if $paired }}
             # It is the primary, or a standby that could take over. Updates and evictions wait for that.
+            # Without etcd none can take over, and one that calls itself the primary may be deposed.
             exec:
               command:
                 - sh
                 - -c
                 - |
                   own={{ include "gradpool.address" (list . (printf "%d-$POD_INDEX" $shard)) }}
-                  gradpool status --json --timeout=5s "$own" | tr -d ' \n' |
+                  gradpool status --json --timeout=5s "$own" | tr -d ' \n' | grep -vF '"etcdat' |
                     grep -qF -e "\"$own\",\"up\":true" -e "\"$own\",\"ready\":true"
             timeoutSeconds: 10
             failureThreshold: 1
