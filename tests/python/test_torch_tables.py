@@ -132,3 +132,43 @@ def test_misuse_is_explained():
         table(torch.tensor([1.5]))
     with fails("INVALID_ARGUMENT", "max_rows"):
         gradpool.torch.Embedding(2, sparse=True)
+
+
+def test_each_occurrence_of_an_id_is_a_sighting():
+    net = nn.ModuleDict({"e": gradpool.torch.Embedding(2, admit_after=5, init_scale=1)})
+    model = DistributedOptimizer(optim.SGD(net.parameters()), net).model
+    ids = torch.tensor([7] * 500 + [8] * 4 + [9] * 3 + [7])
+    with torch.no_grad():
+        expected = net.e(ids)
+
+    assert torch.equal(net.e(ids), expected)
+    assert model.export_rows("e").ids.tolist() == [7]
+    net.e(torch.tensor([8, 9]))
+    assert model.export_rows("e").ids.tolist() == [7, 8]
+    assert net.e(ids[:0]).shape == (0, 2)
+
+
+@pytest.mark.parametrize("max_age", [0, 1])
+@pytest.mark.parametrize("is_joint", [False, True], ids=["module", "lookup"])
+def test_a_prefetched_id_is_one_sighting_and_is_fetched_again_only_if_too_old(
+    client, is_joint, max_age
+):
+    net = nn.ModuleDict({"e": gradpool.torch.Embedding(256, admit_after=3)})
+    optimizer = DistributedOptimizer(optim.SGD(net.parameters()), net)
+    batches = torch.arange(1000).view(5, 200)
+
+    def epoch():
+        for ids, later in zip(batches, [*batches[1:], None], strict=True):
+            optimizer.zero_grad()
+            rows = gradpool.torch.lookup({net.e: ids})[0] if is_joint else net.e(ids)
+            if later is not None:
+                gradpool.torch.prefetch({net.e: later}, max_age=max_age)
+                net.e._prefetches[0].result.result()
+            rows.sum().backward()
+            optimizer.step()
+        return optimizer.model.info().table_rows["e"]
+
+    before = client.info().shards[0].bytes_sent
+    assert [epoch(), epoch(), epoch()] == [0, 0, 1000]
+    batches_sent = (client.info().shards[0].bytes_sent - before) / (200 * 256 * 4)
+    assert batches_sent == pytest.approx(3 * (5 if max_age else 9), abs=1)

@@ -2,7 +2,7 @@
 
 import dataclasses
 import zlib
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from typing import Any
 
@@ -32,11 +32,20 @@ class Source:
 
 
 @dataclass
+class _Query:
+    """A lookup for one call of a module. The rows of `distinct` come first in its answer."""
+
+    distinct: torch.Tensor
+    positions: torch.Tensor  # Of each id, in `distinct`.
+    sent: torch.Tensor
+    create: bool
+
+
+@dataclass
 class _Prefetch:
     ids: torch.Tensor
-    distinct: torch.Tensor
-    positions: torch.Tensor
-    create: bool
+    is_for_training: bool
+    query: _Query
     max_age: int
     result: Future[LookupResult]
     row_writes: int  # The model's, when the lookup began.
@@ -103,13 +112,15 @@ class TableModule(torch.nn.Module):
     def _fetch(self, ids: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor, int | None]:
         """The distinct rows, where each id's row is among them, and where the padding's is."""
         source = self._bound_source()
-        if (ready := self._take_prefetch(ids)) is not None:
-            distinct, positions, result = ready.distinct, ready.positions, ready.result.result()
+        ready = self._take_prefetch(ids)
+        if ready is not None and ready.is_current(source):
+            query, result = ready.query, ready.result.result()
         else:
-            distinct, positions = _distinct(ids)
-        if ready is None or not ready.is_current(source):
-            result = source.model.lookup({self._name: distinct}, self._creates())
-        rows = to_device(result.rows[self._name], self.anchor.device).to(self.anchor.dtype)
+            query = self._query(ids, is_counted=ready is not None)
+            result = source.model.lookup({self._name: query.sent}, query.create)
+        distinct = query.distinct
+        rows = to_device(result.rows[self._name][: len(distinct)], self.anchor.device)
+        rows = rows.to(self.anchor.dtype)
 
         is_real = None if self.padding_idx is None else distinct != self.padding_idx
         padding = None
@@ -125,11 +136,25 @@ class TableModule(torch.nn.Module):
                 leaf.grad = None
 
             rows.requires_grad_().register_post_accumulate_grad_hook(collect)  # type: ignore[no-untyped-call]
-        return rows, positions.to(rows.device), padding
+        return rows, query.positions.to(rows.device), padding
+
+    def _query(self, ids: torch.Tensor, *, is_counted: bool) -> _Query:
+        """is_counted: Whether an earlier lookup has given the server these sightings."""
+        distinct, positions = _distinct(ids)
+        most = self.table.admit_after
+        if most == 1 or not self._creates():
+            return _Query(distinct, positions, distinct, self._creates())
+        if is_counted:
+            return _Query(distinct, positions, distinct, create=False)
+        # An id is sent once for each occurrence, but more than admit_after would change nothing.
+        repeats = positions.flatten().bincount().cpu().clamp(max=most) - 1
+        sent = torch.cat([distinct, distinct.repeat_interleave(repeats)])
+        return _Query(distinct, positions, sent, create=True)
 
     def _take_prefetch(self, ids: torch.Tensor) -> _Prefetch | None:
+        _check_ids(ids)
         for i, ready in enumerate(self._prefetches):
-            if ready.create == self._creates() and torch.equal(
+            if ready.is_for_training == self._creates() and torch.equal(
                 ready.ids.to(ids.device), ids.long()
             ):
                 return self._prefetches.pop(i)
@@ -195,9 +220,13 @@ class TableModule(torch.nn.Module):
         return f"dim={self.embedding_dim}"
 
 
-def _distinct(ids: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
+def _check_ids(ids: object) -> None:
     if not isinstance(ids, torch.Tensor) or ids.is_floating_point() or ids.is_complex():
         raise _check.wrong_type("the ids", ids, "a tensor of integers")
+
+
+def _distinct(ids: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
+    _check_ids(ids)
     distinct, positions = torch.unique(ids.long(), return_inverse=True)
     return distinct.cpu(), positions
 
@@ -255,6 +284,30 @@ class EmbeddingBag(TableModule):
         )
 
 
+def _check_modules(modules: Iterable[object]) -> None:
+    for module in modules:
+        if not isinstance(module, TableModule):
+            raise _check.wrong_type("a key", module, "a gradpool.torch.Embedding or EmbeddingBag")
+
+
+def _start(
+    ids: Mapping[TableModule, torch.Tensor], queries: Mapping[TableModule, _Query], max_age: int
+) -> dict[TableModule, _Prefetch]:
+    """Sends the queries in as few calls as can be."""
+    calls: dict[tuple[Model, bool], list[TableModule]] = {}
+    for module, query in queries.items():
+        calls.setdefault((module._bound_source().model, query.create), []).append(module)
+    started = {}
+    for (model, create), modules in calls.items():
+        result = model.lookup_async({m._name: queries[m].sent for m in modules}, create)
+        for module in modules:
+            wanted = ids[module].to(torch.int64, copy=True)
+            started[module] = _Prefetch(
+                wanted, module._creates(), queries[module], max_age, result, model._row_writes
+            )
+    return started
+
+
 def prefetch(ids: Mapping[TableModule, torch.Tensor], *, max_age: int = 0) -> None:
     """Starts one lookup for all these modules. Calling one with the same ids then uses its rows.
 
@@ -262,22 +315,11 @@ def prefetch(ids: Mapping[TableModule, torch.Tensor], *, max_age: int = 0) -> No
         again. With 1, the next batch's lookup can overlap this step, and misses its update.
     """
     max_age = _check.integer("max_age", max_age)
-    calls: dict[tuple[Model, bool], list[TableModule]] = {}
-    for module in ids:
-        if not isinstance(module, TableModule):
-            raise _check.wrong_type("a key", module, "a gradpool.torch.Embedding or EmbeddingBag")
-        calls.setdefault((module._bound_source().model, module._creates()), []).append(module)
-    for (model, create), modules in calls.items():
-        found = {module: _distinct(ids[module]) for module in modules}
-        result = model.lookup_async(
-            {m._name: distinct for m, (distinct, _) in found.items()}, create
-        )
-        for module in modules:
-            wanted = ids[module].to(torch.int64, copy=True)
-            module._prefetches.append(
-                _Prefetch(wanted, *found[module], create, max_age, result, model._row_writes)
-            )
-            del module._prefetches[:-_PREFETCHES_KEPT]
+    _check_modules(ids)
+    queries = {module: module._query(given, is_counted=False) for module, given in ids.items()}
+    for module, started in _start(ids, queries, max_age).items():
+        module._prefetches.append(started)
+        del module._prefetches[:-_PREFETCHES_KEPT]
 
 
 def lookup(inputs: Mapping[TableModule, Any]) -> list[torch.Tensor]:
@@ -286,5 +328,15 @@ def lookup(inputs: Mapping[TableModule, Any]) -> list[torch.Tensor]:
     users, items = gradpool.torch.lookup({self.users: user_ids, self.items: (item_ids, offsets)})
     """
     arguments = {m: given if isinstance(given, tuple) else (given,) for m, given in inputs.items()}
-    prefetch({module: given[0] for module, given in arguments.items()})
+    _check_modules(arguments)
+    ids = {module: given[0] for module, given in arguments.items()}
+    current, queries = {}, {}
+    for module in ids:
+        ready = module._take_prefetch(ids[module])
+        if ready is not None and ready.is_current(module._bound_source()):
+            current[module] = ready
+        else:
+            queries[module] = module._query(ids[module], is_counted=ready is not None)
+    for module, ready in (current | _start(ids, queries, max_age=0)).items():
+        module._prefetches.insert(0, ready)  # Ahead of one for a later batch with the same ids.
     return [module(*given) for module, given in arguments.items()]
