@@ -13,6 +13,7 @@ except ModuleNotFoundError as error:
         "gradpool.torch needs PyTorch: pip install torch", name=error.name
     ) from error
 
+from gradpool.torch._collection import EmbeddingBagCollection
 from gradpool.torch._embedding import Embedding, EmbeddingBag, lookup, prefetch
 from gradpool.torch._lion import Lion
 from gradpool.torch._loader import ElasticLoader
@@ -24,6 +25,7 @@ __all__ = [
     "ElasticLoader",
     "Embedding",
     "EmbeddingBag",
+    "EmbeddingBagCollection",
     "Lion",
     "LocalOptimizer",
     "lookup",
