@@ -9,6 +9,7 @@ import contextlib
 import os
 import signal
 import statistics
+import subprocess
 import sys
 import tempfile
 import time
@@ -75,6 +76,13 @@ def longest_step(workers: list[Process], fault: signal.Signals) -> float:
         return float(max(max(one) for one in times))
 
 
+def limit_link(megabits: int) -> None:
+    """Every byte crosses the primary's link, so a limit on loopback stands for one on that link."""
+    shape = f"tc qdisc add dev lo root tbf rate {megabits}mbit burst 128kb latency 1s"
+    if subprocess.run(shape.split()).returncode != 0:
+        raise BenchmarkError(f"`{shape}` failed")
+
+
 def spread(values: list[float]) -> str:
     return f"{statistics.median(values):.3g} ({min(values):.3g}-{max(values):.3g})"
 
@@ -85,10 +93,13 @@ def main() -> None:
     parser.add_argument("--faults", nargs="*", default=list(FAULTS), choices=list(FAULTS))
     parser.add_argument("--runs", type=positive, default=5)
     parser.add_argument("--seconds", type=float, default=2, help="of rounds in each run")
+    parser.add_argument("--megabits", type=positive, help="a second, on the primary's link")
     options = parser.parse_args()
     for size in options.sizes:
         bytes_of(size)
     isolate()
+    if options.megabits:
+        limit_link(options.megabits)
     with contextlib.ExitStack() as stack:
         folder = stack.enter_context(tempfile.TemporaryDirectory())
         log = stack.enter_context(quiet_log())
