@@ -4,10 +4,10 @@ import signal
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
-
-import gradpool
 from daemons import COMMAND
 from pairs import Etcd, Pairs, counter, frozen, train
+
+import gradpool
 
 from support import PATIENCE, run, wait_until
 
