@@ -1,10 +1,12 @@
 """The cluster of deploy/standbys/compose.yaml meets faults, and its workers must not notice."""
 
+import itertools
 import json
 import os
 import random
 import time
-from collections import Counter
+from collections import Counter, defaultdict
+from collections.abc import Iterator
 from dataclasses import dataclass
 
 import pytest
@@ -65,6 +67,14 @@ class Job:
 
         return [seats_of(shard) for shard in self.status().get("shards", [])]
 
+    def seats_in_etcd(self) -> list[dict[str, str]]:
+        options = [f"--endpoints={self._leader}:2379", "--prefix", "--print-value-only"]
+        values = self._ask("etcdctl", "get", *options, "/gradpool/fashion-mnist/shards/").stdout
+        return [
+            {role: shard[role]["address"].removesuffix(":7411") for role in ("primary", "standby")}
+            for shard in map(json.loads, values.splitlines())
+        ]
+
     def etcd_leader(self, members: list[str]) -> str | None:
         """None unless all these answer, and follow the same one among them."""
         endpoints = ",".join(f"{member}:2379" for member in members)
@@ -80,7 +90,9 @@ class Job:
     def wait_until_whole(self) -> None:
         def seats_if_whole():
             seats = self.seats()
-            return [set(shard.values()) for shard in seats] == list(map(set, PAIRS)) and seats
+            is_whole = [set(shard.values()) for shard in seats] == list(map(set, PAIRS))
+            # The status may be that of a deposed primary, which has not yet heard from etcd.
+            return is_whole and seats == self.seats_in_etcd() and seats
 
         self._leader = poll(lambda: self.etcd_leader(MEMBERS), "etcd has all its members")
         self._seats = poll(seats_if_whole, "each shard has a standby that is ready")
@@ -130,9 +142,11 @@ class Job:
             docker("unpause" if harm == "pause" else "start", container)
 
     def _wait_until_noticed(self, fault: Fault, victims: list[str], since: float) -> None:
-        if fault.harm == "stop":
-            ended = docker("wait", *(self.containers[victim] for victim in victims))
-            assert ended.split() == ["0"] * len(victims)
+        if fault.harm == "stop" and fault.shard is not None:
+            assert docker("wait", self.containers[victims[0]]) == "0"
+        elif fault.harm == "stop":
+            # etcd can hang as it ends, and is then killed after a while, as Compose would do.
+            docker("stop", *(self.containers[victim] for victim in victims))
         if fault.shard is not None:
             [partner] = set(PAIRS[fault.shard]) - set(victims)
             if fault.harm == "crash":
@@ -239,27 +253,32 @@ def test_down_and_up_lose_no_step(project, job):
     job.check()
 
 
-def choose_faults(chance: random.Random) -> list[Fault]:
+def rounds_of_faults(chance: random.Random) -> Iterator[list[Fault]]:
     """At most one for each shard and one for etcd. With all of etcd away, none can take over."""
-    if chance.random() < 0.1:
-        return [Fault(chance.choice(HARMS), "all of etcd")]
-    possible = [
-        Fault(chance.choice(HARMS), chance.choice(["primary", "primary", "standby"]), shard)
-        for shard in range(len(PAIRS))
-    ]
-    together = chance.sample(possible, chance.randint(1, len(possible)))
-    if chance.random() < 0.3:
-        role = chance.choice(["etcd's leader", "etcd's follower"])
-        together.append(Fault(chance.choice(HARMS), role))
-    return together
+    decks = defaultdict(list)
+
+    def deal(role: str, shard: int | None = None) -> Fault:
+        """Each role meets every harm before it meets one again."""
+        decks[role] = decks[role] or chance.sample(HARMS, len(HARMS))
+        return Fault(decks[role].pop(), role, shard)
+
+    for number in itertools.count(1):
+        if number % 10 == 0:
+            yield [deal("all of etcd")]
+        shards = chance.sample(range(len(PAIRS)), chance.randint(1, len(PAIRS)))
+        together = [deal(chance.choice(["primary", "primary", "standby"]), i) for i in shards]
+        if number % 3 == 0:
+            together.append(deal("etcd's leader" if number % 2 else "etcd's follower"))
+        yield together
 
 
 @pytest.mark.full
 def test_200_faults_lose_nothing(job):
     chance = random.Random(int(os.environ.get("GRADPOOL_SEED", "0")))
+    rounds = rounds_of_faults(chance)
     mix = Counter()
     while left := 200 - mix.total():
-        together = choose_faults(chance)[:left]
+        together = next(rounds)[:left]
         job.suffer(together, chance)
         mix.update((fault.role, fault.harm) for fault in together)
     print(*sorted(mix.items()), sep="\n")
