@@ -4,6 +4,7 @@ import re
 import pytest
 
 from containers import (
+    DEPLOY,
     LONG,
     Project,
     build_image,
@@ -66,15 +67,20 @@ def test_the_image_builds_from_source(engine):
         assert_serves(image)
 
 
-@pytest.mark.full
-def test_compose_trains_fashion_mnist_and_takes_more_workers(base, context, tmp_path):
+@pytest.fixture
+def build(base, context):
+    """Has a service of Compose use this build's programs."""
     gather(context / "fashion-mnist", "fashion_mnist_worker", "fashion_mnist_evaluator")
-    build = {
+    return {
         "context": str(context),
         "dockerfile": str(ROOT / "deploy" / "Dockerfile"),
         "args": {"BASE": base, "BINARIES": "context"},
         "network": "host",
     }
+
+
+@pytest.mark.full
+def test_compose_trains_fashion_mnist_and_takes_more_workers(build, tmp_path):
     services = ["shard-0", "shard-1", "shard-2", "worker", "evaluator"]
     with Project(tmp_path, {service: {"build": build} for service in services}) as project:
         project.compose("up", "--detach", timeout=LONG)
@@ -87,3 +93,26 @@ def test_compose_trains_fashion_mnist_and_takes_more_workers(base, context, tmp_
         assert ended.split() == ["0"] * 6
         assert ": 5 gradients" in report
         assert float(re.search(r"test accuracy (.*)", report)[1]) >= 0.88
+
+
+@pytest.mark.full
+def test_compose_with_standbys_trains_fashion_mnist_without_a_daemon(base, build, tmp_path):
+    services = ["shard-0-a", "shard-0-b", "shard-1-a", "shard-1-b", "worker", "evaluator"]
+    changes = {service: {"build": build} for service in services}
+    etcd = {"build": {"context": ".", "args": {"BASE": base}, "network": "host"}}
+    changes |= {f"etcd-{member}": etcd for member in range(3)}
+    with Project(tmp_path, changes, DEPLOY / "standbys" / "compose.yaml") as project:
+        project.compose("up", "--detach", timeout=LONG)
+        [evaluator] = project.containers("evaluator")
+        poll(lambda: ": 4 gradients" in output_of(evaluator), "four workers train", LONG)
+        status = ["exec", "-T", "shard-1-a", "gradpool", "status"]
+        poll(lambda: project.compose(*status).count("  ready") == 2, "the standbys are ready")
+        project.compose("kill", "shard-0-a")
+        assert "test accuracy" not in output_of(evaluator)
+        clients = [evaluator, *project.containers("worker")]
+        assert docker("wait", *clients, timeout=LONG).split() == ["0"] * 5
+        assert [inspect(client)["RestartCount"] for client in clients] == [0] * 5
+        assert float(re.search(r"test accuracy (.*)", output_of(evaluator))[1]) >= 0.88
+        for service in "etcd-0", "shard-0-b", "shard-1-a", "shard-1-b":
+            [one] = project.containers(service)
+            poll(lambda one=one: health_of(one)["Status"] == "healthy", f"{service} is healthy")
