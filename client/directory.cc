@@ -25,6 +25,11 @@ constexpr int kRoundsInSilence = 40;
 constexpr absl::Duration kHeartbeatVouchesFor = absl::Seconds(1);
 // After this a lower term is believed, since terms begin anew with a new etcd.
 constexpr absl::Duration kTermIsBelievedFor = absl::Seconds(10);
+constexpr absl::Duration kRedialAliasAfter = absl::Seconds(1);
+
+bool IsAmong(const std::vector<wire::Address>& all, const wire::Address& address) {
+  return std::ranges::count(all, address.ToString(), &wire::Address::ToString) > 0;
+}
 
 }  // namespace
 
@@ -125,13 +130,29 @@ uint64_t Directory::news() const {
 
 void Directory::Hear(const wire::Address& address, const v1::DescribeServerResponse& answer) {
   MutexLock lock(mu_);
-  if (std::ranges::count(given_, address.ToString(), &wire::Address::ToString) > 0) {
-    if (!answer.advertised().empty())
-      advertised_at_given_[address.ToString()] = answer.advertised();
-    if (!first_to_answer_) ++news_;
-    first_to_answer_ = first_to_answer_.value_or(address);
+  if (!answer.advertised().empty()) Relate(address, answer.advertised());
+  if (!first_to_answer_ && IsAmong(given_, address)) {
+    ++news_;
+    first_to_answer_ = address;
   }
   Hear(answer.seats());
+}
+
+void Directory::Relate(const wire::Address& address, const std::string& advertised) {
+  if (!IsAmong(given_, address)) return;
+  std::map<int, std::string> before;
+  for (const auto& [shard, known] : shards_)
+    before[shard] = Reach(known.seats.primary()).ToString();
+  if (advertised.empty()) {
+    advertised_at_given_.erase(address.ToString());
+  } else {
+    advertised_at_given_[address.ToString()] = advertised;
+  }
+  for (auto& [shard, known] : shards_) {
+    if (Reach(known.seats.primary()).ToString() == before[shard]) continue;
+    ++known.moves;
+    ++news_;
+  }
 }
 
 void Directory::Hear(const v1::PresenceResponse& heartbeat) {
@@ -195,10 +216,11 @@ void Directory::Ask() {
   request.set_brief(true);
   for (const auto& [text, address] : addresses) {
     if (questions_.contains(text)) continue;
-    if (!channels_.contains(text)) channels_[text] = wire::Dial(address, credentials_);
+    if (!channels_.contains(text))
+      channels_[text] = {wire::Dial(address, credentials_), MonotonicNow()};
     Question& question = *(questions_[text] = std::make_unique<Question>());
     question.address = address;
-    question.channel = channels_[text];
+    question.channel = channels_[text].channel;
     question.context.set_deadline(wire::DeadlineIn(kLongestQuestion));
     question.call = grpc::GenericStub(question.channel->Prepare(question.context))
                         .PrepareUnaryCall(&question.context,
@@ -215,7 +237,18 @@ void Directory::Collect(Question& question) {
                                   ? wire::ParseMessage(question.answer, answer)
                                   : question.channel->Explain(wire::FromGrpc(question.status));
   if (status.ok() || absl::IsUnauthenticated(status)) Hear(question.address, answer);
-  questions_.erase(question.address.ToString());
+  if (absl::IsUnavailable(status)) {
+    MutexLock lock(mu_);
+    Relate(question.address, "");
+  }
+  // The daemon at the end of an old connection need not be the one that a new connection would
+  // reach, as when containers come back at each other's addresses.
+  const std::string text = question.address.ToString();
+  if (const auto dialled = channels_.find(text);
+      status.ok() && answer.advertised() != text && dialled != channels_.end() &&
+      MonotonicNow() >= dialled->second.when + kRedialAliasAfter)
+    channels_.erase(dialled);
+  questions_.erase(text);
 }
 
 }  // namespace gradpool::client

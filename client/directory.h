@@ -41,6 +41,10 @@ class Directory : public std::enable_shared_from_this<Directory> {
   class ShardChannel;
   struct Question;
 
+  struct Dialled {
+    std::shared_ptr<wire::Channel> channel;
+    absl::Time when;
+  };
   struct Known {
     v1::ShardSeats seats;
     absl::Time attested;
@@ -50,6 +54,9 @@ class Directory : public std::enable_shared_from_this<Directory> {
   void Hear(const google::protobuf::RepeatedPtrField<v1::ShardSeats>& all)
       ABSL_EXCLUSIVE_LOCKS_REQUIRED(mu_);
   wire::Address Reach(const std::string& advertised) const ABSL_EXCLUSIVE_LOCKS_REQUIRED(mu_);
+  // Notes which daemon a given address leads to: none, if `advertised` is empty.
+  void Relate(const wire::Address& address, const std::string& advertised)
+      ABSL_EXCLUSIVE_LOCKS_REQUIRED(mu_);
   uint64_t news() const;
   void Ask();
   void Collect(Question& question);
@@ -60,7 +67,7 @@ class Directory : public std::enable_shared_from_this<Directory> {
   // These belong to the one thread that is looking.
   std::atomic<bool> is_looking_ = false;
   grpc::CompletionQueue queue_;
-  std::map<std::string, std::shared_ptr<wire::Channel>> channels_;  // By address, as is the next.
+  std::map<std::string, Dialled> channels_;  // By address, as is the next.
   std::map<std::string, std::unique_ptr<Question>> questions_;
   absl::Time next_round_ = absl::InfinitePast();
 

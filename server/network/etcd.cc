@@ -45,11 +45,11 @@ constexpr int kCompareModRevision = 2;
 
 class EtcdClient final : public Etcd {
  public:
-  EtcdClient(const ServerOptions& options, const std::shared_ptr<wire::Credentials>& credentials)
-      : options_(options), prefix_("/gradpool/" + options.cluster + "/") {
-    for (const std::string& listed : options.etcd)
-      channels_.push_back(wire::Dial(*ParseEtcdAddress(listed), credentials));
-  }
+  EtcdClient(const ServerOptions& options, std::shared_ptr<wire::Credentials> credentials)
+      : options_(options),
+        prefix_("/gradpool/" + options.cluster + "/"),
+        credentials_(std::move(credentials)),
+        channels_(options.etcd.size()) {}
 
   ~EtcdClient() override {
     Change([this] {
@@ -108,9 +108,17 @@ class EtcdClient final : public Etcd {
 
   void Run() {
     while (std::optional<v1::EtcdTransaction> transaction = Next()) {
+      if (channels_[current_] == nullptr)
+        channels_[current_] = wire::Dial(*ParseEtcdAddress(options_.etcd[current_]), credentials_);
       const absl::Status status = Talk(*std::move(transaction));
       Record(status);
-      if (status.ok()) continue;
+      if (status.ok()) {
+        // etcd takes the pings of an idle connection for abuse.
+        for (size_t other = 0; other < channels_.size(); ++other) {
+          if (other != current_) channels_[other] = nullptr;
+        }
+        continue;
+      }
       token_.clear();
       current_ = (current_ + 1) % channels_.size();
       absl::SleepFor(kAskAgainAfter);
@@ -257,11 +265,12 @@ class EtcdClient final : public Etcd {
 
   const ServerOptions options_;
   const std::string prefix_;
-  std::vector<std::shared_ptr<wire::Channel>> channels_;
+  const std::shared_ptr<wire::Credentials> credentials_;
   failover::Contact self_;
   std::function<void(failover::View)> on_view_;
 
   // These belong to the thread.
+  std::vector<std::shared_ptr<wire::Channel>> channels_;  // By member, and null until it is tried.
   size_t current_ = 0;
   std::string token_;
   int64_t lease_ = 0;

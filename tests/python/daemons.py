@@ -83,7 +83,7 @@ class Link:
         self.rate = rate
         self.uploaded = self.downloaded = 0
         self.is_down = False
-        self._target = endpoint(address)
+        self.target = address  # Of the connections to come.
         self._sockets = set()
         self._listener = socket.create_server(("127.0.0.1", 0))
         self.address = f"127.0.0.1:{self._listener.getsockname()[1]}"
@@ -98,7 +98,7 @@ class Link:
 
     def _join(self, near, _peer):
         with near, socket.socket() as far:
-            if self.is_down or far.connect_ex(self._target) != 0:
+            if self.is_down or far.connect_ex(endpoint(self.target)) != 0:
                 return
             for end in near, far:
                 end.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)

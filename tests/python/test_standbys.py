@@ -137,6 +137,23 @@ def test_a_round_costs_the_standbys_link_one_model(etcd, tmp_path):
         assert 1 << 20 > 0.9 * (link.uploaded - sent) / (job.step - steps) > 0.8 * (1 << 20)
 
 
+@pytest.mark.parametrize("shard", [0, 1], ids=["a dead one", "another shard"])
+def test_a_given_address_may_come_to_lead_to_another_daemon(etcd, tmp_path, shard):
+    """As when containers come back at each other's addresses. Old connections stay as they were."""
+    ports, (nobody,) = reserve_ports(1)
+    with (
+        ports[0],
+        Pairs(etcd, tmp_path, shards=2) as pairs,
+        Link(pairs.standby().address) as link,
+        gradpool.connect(f"{link.address},{nobody}", default_timeout=20) as client,
+    ):
+        model = counter(client)
+        train(model, 1)
+        link.target = pairs.primary(shard).address
+        pairs.primary().end(signal.SIGKILL)
+        assert train(model, 2).variables["w"].tolist() == [3] * 8
+
+
 def test_a_standby_catches_up_on_a_large_table_while_training_goes_on(etcd, tmp_path):
     with Pairs(etcd, tmp_path, "--checkpoint-every=0.3s", standbys=False, saves=True) as pairs:
         table = gradpool.Table(dim=64, init="zeros", max_rows=200_000)
