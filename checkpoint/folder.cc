@@ -130,7 +130,7 @@ absl::StatusOr<Folder> Folder::Open(const std::string& path, Shard shard) {
   if (shard.index == 0 && (*lock)->follows_a_crash()) {
     Log(LogLevel::kWarning, "the last server on " + QuotePath(path) +
                                 " crashed or was killed, so any steps after the newest checkpoint "
-                                "are lost");
+                                "are lost, unless another daemon of its shard has them");
   }
   GP_ASSIGN_OR_RETURN(const std::vector<Found> all, FindCheckpoints(absolute));
   for (const Found& found : all) {

@@ -72,6 +72,7 @@ absl::StatusOr<ServerInfo> DescribeServer(Connection& connection, const CallOpti
   }
   for (int shard = 0; shard < std::min(first.seats_size(), connection.num_shards()); ++shard) {
     info.shards[shard].address = first.seats(shard).primary();
+    if (first.seats(shard).primary().empty()) info.shards[shard].problem = "it has no primary";
     info.shards[shard].standby = wire::DecodeStandby(first.seats(shard));
   }
   return info;

@@ -82,6 +82,8 @@ struct Daemon {
   // With --etcd: the newest in its own folder, and the highest that etcd has known of in any.
   std::atomic<int64_t> newest_checkpoint = 0;
   std::atomic<int64_t> highest_checkpoint = 0;
+  // With --etcd: drawn when a folder is first used, and shared with the folders of its standbys.
+  std::atomic<uint64_t> folder_id = 0;
 };
 
 inline absl::Status ShuttingDown() { return absl::UnavailableError("the server is shutting down"); }

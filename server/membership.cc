@@ -22,8 +22,7 @@ constexpr absl::Duration kLongestAgreement = absl::Seconds(3);
 constexpr absl::Duration kCheckpointWhileLeavingEvery = absl::Seconds(1);
 
 std::string Advertised(const ServerOptions& options, wire::Address bound) {
-  if (!options.advertise.empty())
-    return wire::Address::Parse(options.advertise, bound.port)->ToString();
+  if (!options.advertise.empty()) bound = *wire::Address::Parse(options.advertise, bound.port);
   std::array<char, HOST_NAME_MAX + 1> host = {};
   if ((bound.host == "0.0.0.0" || bound.host == "::") &&
       gethostname(host.data(), HOST_NAME_MAX) == 0)

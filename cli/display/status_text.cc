@@ -150,7 +150,9 @@ std::vector<std::string> StatusLines(const std::string& address, const ServerInf
   if (!server.models.empty()) AddModels(server, lines);
   for (const ModelInfo& model : server.models) AddDetails(model, most_workers, lines);
   if (!server.accumulators.empty()) AddAccumulators(server.accumulators, lines);
-  if (server.models.empty() && server.accumulators.empty()) {
+  const bool is_up =
+      std::ranges::all_of(server.shards, [](const auto& shard) { return shard.problem.empty(); });
+  if (is_up && server.models.empty() && server.accumulators.empty()) {
     lines.insert(lines.end(), {"", "It holds no model and no accumulator."});
   }
   return lines;

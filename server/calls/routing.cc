@@ -33,7 +33,9 @@ absl::Status CheckShard(const Call& call) {
                       mine.count, wanted.index, wanted.count);
   if (wanted.count == mine.count) return absl::OutOfRangeError(fact);
   return FailedPrecondition(
-      "%s. Give every shard the same --shards, and if that has changed, connect again", fact);
+      "%s. Give every shard the same --shards or --shard-count, and if that has changed, connect "
+      "again",
+      fact);
 }
 
 absl::Status FindModel(Call& call) {
@@ -173,7 +175,7 @@ absl::Status Route(const CallPtr& call) {
   GP_RETURN_IF_ERROR(CheckShard(*call));
   const failover::Member* member = call->daemon().member;
   if (member != nullptr && !member->is_primary() && !call->request().has_describe_server())
-    return failover::NotThePrimary();
+    return failover::NotThePrimary(member->standing()->warnings);
   if (method.model != nullptr) call->SetSubject("model", *method.model);
   if (method.stage) return call->daemon().leader ? Lead(call) : Follow(call);
   if (method.model != nullptr) GP_RETURN_IF_ERROR(FindModel(*call));

@@ -38,6 +38,7 @@ struct Join {
   bool saves = false;
   int shard_count = 1;
   int64_t checkpoint = 0;  // The newest in its folder.
+  uint64_t folder_id = 0;
 };
 
 struct Have {
@@ -81,7 +82,7 @@ struct Entries {
 // Work on the standby's data folder.
 struct Filing {
   enum class Kind {
-    kList,
+    kList,    // And take `folder_id` for its own.
     kClear,   // Of `checkpoint`: it is set aside, or removed if it is unfinished.
     kWrite,   // `bytes` at `offset` of the file `name`, which has `size` in the end.
     kFinish,  // `bytes` is the manifest.
@@ -95,6 +96,7 @@ struct Filing {
   uint64_t size = 0;
   std::string bytes;
   std::set<int64_t> keep;
+  uint64_t folder_id = 0;
 };
 
 struct Refused {

@@ -18,8 +18,10 @@
 
 namespace gradpool::failover {
 
-inline absl::Status NotThePrimary() {
-  return Retryable(absl::UnavailableError("this daemon is not its shard's primary"));
+inline absl::Status NotThePrimary(const std::vector<std::string>& reasons = {}) {
+  std::string text = "this daemon is not its shard's primary";
+  for (const std::string& reason : reasons) text += "; " + reason;
+  return Retryable(absl::UnavailableError(text));
 }
 
 // The one way into the failover protocol, which keeps the promise Survives. Its methods are

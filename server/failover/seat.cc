@@ -194,7 +194,8 @@ void Seat::SendJoin(const Contact& primary) {
   if (hearing.is_gone || hearing.silence >= kLongestSilence) return;
   desk_.courier.Send(primary,
                      letter::Join{standby_ != nullptr, !desk_.daemon.options.data_dir.empty(),
-                                  desk_.daemon.shard.count, desk_.daemon.newest_checkpoint});
+                                  desk_.daemon.shard.count, desk_.daemon.newest_checkpoint,
+                                  desk_.daemon.folder_id});
 }
 
 void Seat::OnJoin(const Contact& from, const letter::Join& join) {
@@ -212,6 +213,16 @@ void Seat::OnJoin(const Contact& from, const letter::Join& join) {
         "it began with no checkpoint, and this daemon's folder has number %d. To go on from that, "
         "stop both and start this one first; otherwise empty its folder",
         join.checkpoint));
+  }
+  // Its checkpoints would be replaced and pruned.
+  if (join.checkpoint > 0 && join.folder_id != desk_.daemon.folder_id) {
+    return refuse(
+        "this daemon's folder has checkpoints that are not copies of the primary's, and may be "
+        "another job's. Give it an empty --data-dir");
+  }
+  if (has_ready_standby() && !IsLost(partner_->contact())) {
+    return refuse(absl::StrFormat("it has one at %s, so this daemon waits as a spare",
+                                  partner_->contact().address));
   }
   if (partner_ || is_leaving_ || replica_.lineage == 0 || !Partner::CanStart(journal_) ||
       IsLost(from))

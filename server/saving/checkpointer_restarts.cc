@@ -1,4 +1,5 @@
 // How the checkpointer has its cluster recover, and stop.
+#include <algorithm>
 #include <utility>
 
 #include "absl/time/clock.h"
@@ -111,7 +112,10 @@ void CheckpointThread::StopIfSaved(Stopped done) {
 void CheckpointThread::FindLast() {
   const auto all = checkpoint::ListCheckpoints(path_);
   MutexLock lock(mu_);
-  if (all.ok() && !all->empty() && all->front().manifest.ok()) last_ = all->front();
+  if (!all.ok() || all->empty() || !all->front().manifest.ok()) return;
+  last_ = all->front();
+  // The period runs from the last primary's checkpoint, or each failover would put the next off.
+  schedule_.Start(MonotonicNow() - std::max(absl::Now() - last_->written, absl::ZeroDuration()));
 }
 
 void CheckpointThread::RecoverOrTryAgain() {

@@ -28,6 +28,7 @@ absl::StatusOr<Disk> Disk::Open(Daemon& daemon) {
                       checkpoint::Folder::Open(daemon.options.data_dir, daemon.shard));
   disk.folder_ = std::make_shared<checkpoint::Folder>(std::move(folder));
   NoteNewestCheckpoint(*disk.folder_, daemon);
+  GP_RETURN_IF_ERROR(NoteFolderId(*disk.folder_, daemon));
   return disk;
 }
 

@@ -4,6 +4,9 @@
 #include <utility>
 
 #include "absl/strings/match.h"
+#include "absl/strings/numbers.h"
+#include "base/random.h"
+#include "base/system/text_file.h"
 #include "base/text/log.h"
 #include "base/text/text.h"
 #include "checkpoint/file.h"
@@ -46,7 +49,28 @@ absl::Status CopyCheckpoint(const std::string& part, const checkpoint::Listed& l
       .outcome;
 }
 
+std::string FolderIdPath(const checkpoint::Folder& folder, const Daemon& daemon) {
+  return absl::StrFormat("%s/shard-%d.id", folder.path(), daemon.shard.index);
+}
+
+absl::Status SetFolderId(const checkpoint::Folder& folder, Daemon& daemon, uint64_t id) {
+  if (id == daemon.folder_id) return absl::OkStatus();
+  GP_RETURN_IF_ERROR(checkpoint::WriteText(FolderIdPath(folder, daemon), absl::StrCat(id, "\n")));
+  GP_RETURN_IF_ERROR(checkpoint::SyncFolder(folder.path()));
+  daemon.folder_id = id;
+  return absl::OkStatus();
+}
+
 }  // namespace
+
+absl::Status NoteFolderId(const checkpoint::Folder& folder, Daemon& daemon) {
+  if (daemon.options.etcd.empty()) return absl::OkStatus();
+  uint64_t id = 0;
+  if (!absl::SimpleAtoi(ReadTextFile(FolderIdPath(folder, daemon)).value_or(""), &id))
+    return SetFolderId(folder, daemon, RandomId());
+  daemon.folder_id = id;
+  return absl::OkStatus();
+}
 
 void NoteNewestCheckpoint(const checkpoint::Folder& folder, Daemon& daemon) {
   if (daemon.options.etcd.empty()) return;
@@ -81,14 +105,14 @@ std::string Mirror::warning() const {
 absl::StatusOr<bool> Mirror::CopyWhatItLacks(bool with_history) {
   GP_ASSIGN_OR_RETURN(const std::vector<checkpoint::Listed> all,
                       checkpoint::ListCheckpoints(path_));
+  Filed theirs = AskStandby(daemon_, {.kind = Filing::Kind::kList, .folder_id = daemon_.folder_id});
+  GP_RETURN_IF_ERROR(theirs.outcome);
   if (all.empty()) return false;
   std::set<int64_t> pruned = had_;
   for (const checkpoint::Listed& one : all) {
     pruned.erase(one.number);
     had_.insert(one.number);
   }
-  Filed theirs = AskStandby(daemon_, {Filing::Kind::kList});
-  GP_RETURN_IF_ERROR(theirs.outcome);
   Filing prune = {Filing::Kind::kPrune, all.front().number};
   for (const auto& [number, manifest] : theirs.manifests) {
     if (!pruned.contains(number)) prune.keep.insert(number);
@@ -119,6 +143,7 @@ Filed Mirror::Do(const Filing& filing) {
   if (filing.kind != Filing::Kind::kList) return {Change(filing)};
   const auto all = checkpoint::ListCheckpoints(folder_->path());
   Filed filed = {all.status()};
+  filed.outcome.Update(SetFolderId(*folder_, daemon_, filing.folder_id));
   for (const checkpoint::Listed& one : all.value_or(std::vector<checkpoint::Listed>()))
     filed.manifests[one.number] = one.manifest.value_or("");
   return filed;

@@ -14,6 +14,8 @@ namespace gradpool::server {
 
 // Sets Daemon::newest_checkpoint, if the daemon has an etcd.
 void NoteNewestCheckpoint(const checkpoint::Folder& folder, Daemon& daemon);
+// The same for Daemon::folder_id. A folder that has no id is given one.
+absl::Status NoteFolderId(const checkpoint::Folder& folder, Daemon& daemon);
 
 // Thread-safe, and its methods block.
 class Mirror {

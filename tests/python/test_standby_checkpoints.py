@@ -9,7 +9,7 @@ from pairs import Etcd, Pairs, counter, frozen, train
 
 import gradpool
 
-from support import PATIENCE, run, wait_until
+from support import PATIENCE, fails, run, wait_until
 
 ONLY_WHEN_ASKED = "--checkpoint-every=never"
 
@@ -122,6 +122,50 @@ def test_workers_follow_a_job_to_another_name_in_etcd(etcd, tmp_path):
         for daemon in daemons:
             pairs.add(folder=daemon.folder, listen=daemon.address)
         assert model.pull().step == 3
+
+
+def test_a_standby_leaves_another_jobs_checkpoints_alone(etcd, tmp_path):
+    with Pairs(etcd, tmp_path, ONLY_WHEN_ASKED, saves=True, standbys=False) as other:
+        counter(other.connect()).checkpoint("best")
+        theirs = other.primary()
+    kept = {path: path.read_bytes() for path in theirs.folder.glob("data/*/manifest.json")}
+    (tmp_path / "ours").mkdir()
+    with Pairs(etcd, tmp_path / "ours", ONLY_WHEN_ASKED, saves=True, standbys=False) as pairs:
+        counter(pairs.connect()).checkpoint()
+        mistaken = pairs.add(folder=theirs.folder)
+        wait_until(lambda: "may be another job's" in mistaken.log())
+        assert pairs.standby() is None
+    assert kept and all(path.read_bytes() == text for path, text in kept.items())
+
+
+@pytest.mark.full
+def test_failovers_do_not_put_checkpoints_off(etcd, tmp_path):
+    with Pairs(etcd, tmp_path, "--checkpoint-every=10s", saves=True) as pairs:
+        model = counter(pairs.connect())
+        model.checkpoint()
+
+        def fail_over_and_look():
+            train(model, 1)
+            pairs.fail_over()
+            last = pairs.watcher.info().last_checkpoint
+            return last and last.steps["m"] > 0
+
+        wait_until(fail_over_and_look)
+
+
+def test_a_daemon_that_cannot_be_the_primary_tells_workers_and_status_why(etcd, tmp_path):
+    with Pairs(etcd, tmp_path, saves=True, standbys=False) as pairs:
+        counter(pairs.connect()).checkpoint()
+        assert pairs.primary().end(signal.SIGTERM) == 0
+        empty = pairs.add()
+        wait_until(lambda: "this daemon's folder has none" in empty.log())
+        status = run(COMMAND, "status", empty.address)
+        assert "shard 0 is down: it has no primary" in status and "holds no model" not in status
+        with (
+            gradpool.connect(empty.address, default_timeout=1) as client,
+            fails("UNAVAILABLE", "this daemon's folder has none"),
+        ):
+            counter(client)
 
 
 def interrupt_twice(daemon):
