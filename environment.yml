@@ -15,6 +15,7 @@ dependencies:
   - cereal
   - cli11
   - eigen
+  - etcd
   - gmock
   - gtest
   - libabseil

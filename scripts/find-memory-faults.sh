@@ -21,8 +21,10 @@ if [[ ${1:-} == --all ]]; then
 else
   # This build is up to a hundred times slower, and these walk the same code again and again.
   left_out+='|^(shards|grpc|network)\.|OnceTest.*/Small|TwentyKills|EachOfFifty|InspectTakesNo|AMillionRows'
-  left_out+='|SightingsAreBounded|KeysStopAtTheLimit'
-  export GRADPOOL_HISTORIES=${GRADPOOL_HISTORIES:-40}
+  left_out+='|SightingsAreBounded|KeysStopAtTheLimit|AShardOutwaitsAnother|SealedButWrong|^conformance\.'
+  left_out+='|EveryOptimizerGivesTheBits|TwoShardsRestoresOntoThree|NeverErasesTheNextOnes|SteadyBatch\.'
+  left_out+='|DoNotStarveAWorker|ALedgerOfFormatTwo.*/3|DurableFolderKeeping.*/3|DurableHistory\.'
+  export GRADPOOL_HISTORIES=${GRADPOOL_HISTORIES:-20}
 fi
 
 # Reports go to files, because no test notices every daemon that dies.

@@ -78,7 +78,19 @@ TEST_F(MetricsTest, HaveTheValuesOfTheJob) {
 }
 
 TEST_F(MetricsTest, AreAllThatTheAlertsUseAndAllInTheManual) {
-  const std::set<std::string> served = MetricsIn(Scrape(metrics_));
+  const Ports ports(2);
+  const std::string url = "http://" + ports.addresses()[0];
+  const Process etcd = Start({"sh", "-c", R"(exec "$@" 2>"$0")", scratch_ / "etcd.log", "etcd",
+                              "--data-dir=" + scratch_ / "etcd", "--listen-client-urls=" + url,
+                              "--advertise-client-urls=" + url,
+                              "--listen-peer-urls=http://" + ports.addresses()[1]});
+  const Served primary(
+      {"--metrics", ":0", "--in-memory", "--etcd", ports.addresses()[0], "--cluster", "job"});
+  const std::string of_primary = After(primary.log(), "metrics are at http://", "/");
+  WaitUntil("it is the primary",
+            [&] { return absl::StrContains(Scrape(of_primary), "gradpool_standby_ready"); });
+
+  const std::set<std::string> served = MetricsIn(Scrape(metrics_) + Scrape(of_primary));
   const std::set<std::string> used = MetricsIn(ReadFile(kRules));
   EXPECT_THAT(used, testing::Contains("gradpool_model_step"));
   EXPECT_THAT(served, testing::IsSupersetOf(used));

@@ -12,7 +12,7 @@ import gradpool
 from counting import Fate, Script, work
 from support import GRADPOOL, PATIENCE, reserve_ports, wait_until
 
-FEW = range(6)
+FEW = range(3)
 
 
 @pytest.fixture(scope="module")

@@ -35,6 +35,7 @@ def figures(label, output):
     return [float(figure) for figure in re.findall(rf"{label} ([\d.]+)", output)]
 
 
+@pytest.mark.full
 def test_four_workers_under_torchrun_match_distributed_data_parallel(server):
     output = torchrun(4, ROOT / "tests" / "python" / "ddp_parity.py")
     assert output.count("matched after 100 steps of 4 workers") == 4
@@ -109,6 +110,7 @@ def assert_lora_ends_as_the_plain_trainer(spawn, folder, *options):
     assert trained and all(value.any() for value in trained)
 
 
+@pytest.mark.full
 def test_lora_on_a_tiny_model_ends_as_the_plain_trainer(spawn, tmp_path):
     import transformers
 

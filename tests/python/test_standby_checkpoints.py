@@ -50,7 +50,12 @@ def test_checkpoints_are_in_both_folders_and_outlive_both_daemons(etcd, tmp_path
 
 
 @pytest.mark.parametrize(
-    ("shards", "how"), [(1, "signal"), (2, "stop"), (2, "signal"), (2, "in turn")]
+    ("shards", "how"),
+    [
+        (1, "signal"),
+        (2, "stop"),
+        *(pytest.param(2, how, marks=pytest.mark.full) for how in ("signal", "in turn")),
+    ],
 )
 def test_stopping_every_daemon_loses_no_step(etcd, tmp_path, shards, how):
     with Pairs(etcd, tmp_path, ONLY_WHEN_ASKED, shards=shards, saves=True) as pairs:

@@ -60,8 +60,8 @@ def synchronous(wrapper, **settings):
     [
         ("ddp", [2, 2], {}),
         ("fsdp", [2, 2], {"transport": "grpc"}),
-        ("fsdp", [3, 1], {"start_quorum": 2}),
-        ("hsdp", [4], {}),
+        pytest.param("fsdp", [3, 1], {"start_quorum": 2}, marks=pytest.mark.full),
+        pytest.param("hsdp", [4], {}, marks=pytest.mark.full),
         ("none", [2, 1], {"start_quorum": 2}),
     ],
 )
@@ -168,10 +168,14 @@ def count_until_lost(**options):
     [
         {"wrapper": "ddp", "dies": 0},
         {"wrapper": "fsdp", "dies": 3, "loading": {"num_workers": 1}},
-        {"wrapper": "fsdp", "dies": 2, "is_stream": True, "backups": 1},
-        {"wrapper": "ddp", "dies": 1, "per_step": 2},
-        {"wrapper": "fsdp", "dies": 1, "per_step": 2, "backups": 1},
-        {"wrapper": "fsdp", "dies": 0, "target_weight": 8},
+        pytest.param(
+            {"wrapper": "fsdp", "dies": 2, "is_stream": True, "backups": 1}, marks=pytest.mark.full
+        ),
+        pytest.param({"wrapper": "ddp", "dies": 1, "per_step": 2}, marks=pytest.mark.full),
+        pytest.param(
+            {"wrapper": "fsdp", "dies": 1, "per_step": 2, "backups": 1}, marks=pytest.mark.full
+        ),
+        pytest.param({"wrapper": "fsdp", "dies": 0, "target_weight": 8}, marks=pytest.mark.full),
     ],
     ids=str,
 )

@@ -76,24 +76,25 @@ class EmbeddingBagCollection(torch.nn.Module):
         """The bags of each feature and table. Features that share a table are pooled together."""
         inputs: dict[Any, Any] = {}
         for table, names in self._features.items():
+            bag: Any = self.embedding_bags[table]
             parts = [by_name[name] for name in names]
             lengths = torch.cat([part.lengths() for part in parts])
             weights = None
             if self._is_weighted:
-                weights = torch.cat([part.weights() for part in parts])
-                weights = weights.to(self.embedding_bags[table].anchor.dtype)
+                weights = torch.cat([part.weights() for part in parts]).to(bag.anchor.dtype)
             ids = torch.cat([part.values() for part in parts])
-            inputs[self.embedding_bags[table]] = ids, lengths.cumsum(0) - lengths, weights
+            inputs[bag] = ids, lengths.cumsum(0) - lengths, weights
         for (table, names), bags in zip(self._features.items(), lookup(inputs), strict=True):
             counts = [len(by_name[name].lengths()) for name in names]
-            yield from zip(((name, table) for name in names), bags.split(counts), strict=True)
+            keys = [(name, table) for name in names]
+            yield from zip(keys, torch.split(bags, counts), strict=True)
 
 
 def _bag(config: Any, is_weighted: bool, options: dict[str, Any]) -> EmbeddingBag:
     mode, kind = config.pooling.name.lower(), config.data_type.name
     if mode not in (("sum",) if is_weighted else ("sum", "mean")):
         raise InvalidArgumentError(
-            f"the table {config.name!r} pools by {mode}; it must be by sum, or by mean if unweighted"
+            f"the table {config.name!r} pools by {mode}, but must by sum, or by mean if unweighted"
         )
     if "dtype" not in options:
         if kind not in _DTYPES:
