@@ -39,9 +39,12 @@ class Directory::ShardChannel final : public wire::Channel {
       : directory_(std::move(directory)), shard_(shard) {}
 
   std::shared_ptr<grpc::Channel> Prepare(grpc::ClientContext& stream) override {
+    // Also when a new primary has its forerunner's name, since that may now lead elsewhere.
+    const uint64_t moves_now = moves();
     const wire::Address address = directory_->AddressOf(shard_);
     MutexLock lock(mu_);
-    if (std::exchange(address_, address.ToString()) != address.ToString())
+    if (const std::pair target(address.ToString(), moves_now);
+        std::exchange(dialled_, target) != target)
       channel_ = wire::Dial(address, directory_->credentials_);
     return channel_->Prepare(stream);
   }
@@ -77,7 +80,7 @@ class Directory::ShardChannel final : public wire::Channel {
   const std::shared_ptr<Directory> directory_;
   const int shard_;
   Mutex mu_;
-  std::string address_ ABSL_GUARDED_BY(mu_);
+  std::pair<std::string, uint64_t> dialled_ ABSL_GUARDED_BY(mu_);  // The address, and the moves.
   std::shared_ptr<wire::Channel> channel_ ABSL_GUARDED_BY(mu_);
 };
 
@@ -236,18 +239,22 @@ void Directory::Collect(Question& question) {
   const absl::Status status = question.status.ok()
                                   ? wire::ParseMessage(question.answer, answer)
                                   : question.channel->Explain(wire::FromGrpc(question.status));
+  const std::string text = question.address.ToString();
+  // An old channel stays with, or reconnects to, where its name once led. That may now be another
+  // daemon, as when containers come back at each other's addresses. So only a new channel tells
+  // that an address is another name for a daemon, and an old one that suggests so is replaced.
+  if (const auto dialled = channels_.find(text); dialled != channels_.end()) {
+    const bool is_new = std::exchange(dialled->second.is_new, false);
+    if (!is_new && status.ok() && answer.advertised() != text) {
+      answer.clear_advertised();
+      if (MonotonicNow() >= dialled->second.when + kRedialAliasAfter) channels_.erase(dialled);
+    }
+  }
   if (status.ok() || absl::IsUnauthenticated(status)) Hear(question.address, answer);
   if (absl::IsUnavailable(status)) {
     MutexLock lock(mu_);
     Relate(question.address, "");
   }
-  // The daemon at the end of an old connection need not be the one that a new connection would
-  // reach, as when containers come back at each other's addresses.
-  const std::string text = question.address.ToString();
-  if (const auto dialled = channels_.find(text);
-      status.ok() && answer.advertised() != text && dialled != channels_.end() &&
-      MonotonicNow() >= dialled->second.when + kRedialAliasAfter)
-    channels_.erase(dialled);
   questions_.erase(text);
 }
 

@@ -44,6 +44,7 @@ class Directory : public std::enable_shared_from_this<Directory> {
   struct Dialled {
     std::shared_ptr<wire::Channel> channel;
     absl::Time when;
+    bool is_new = true;  // No question on it has ended yet.
   };
   struct Known {
     v1::ShardSeats seats;

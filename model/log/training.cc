@@ -5,6 +5,7 @@
 
 #include "base/text/text.h"
 #include "model/log/coordinator.h"
+#include "spec/hyperparameters.h"
 
 namespace gradpool::input {
 namespace {

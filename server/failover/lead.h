@@ -9,6 +9,7 @@
 #include <string>
 #include <vector>
 
+#include "gradpool/v1/cluster.pb.h"
 #include "server/failover/journal.h"
 #include "server/saving/departure.h"
 

@@ -244,13 +244,12 @@ void Member::NoteRestored(uint64_t generation) {
   Post([this, generation] { lead_->Restored(generation); });
 }
 
-void Member::File(letter::Filing filing, OnFiled done) {
+void Member::File(letter::Filing filing, const OnFiled& done) {
   const auto has_none = [done] { done({absl::NotFoundError("there is no standby")}); };
   Post(
       [this, filing = std::move(filing), done, has_none] {
-        seat_.partner() != nullptr&& seat_.partner()->is_whole()
-            ? seat_.partner()->File(filing, done)
-            : has_none();
+        if (seat_.partner() == nullptr || !seat_.partner()->is_whole()) return has_none();
+        seat_.partner()->File(filing, done);
       },
       has_none);
 }

@@ -96,7 +96,7 @@ class Member final : public server::Peers, public std::enable_shared_from_this<M
   // On shard 0, once every shard has installed the same checkpoint.
   void NoteRestored(uint64_t generation);
   // The outcome is NotFound if there is no standby.
-  void File(letter::Filing filing, OnFiled done);
+  void File(letter::Filing filing, const OnFiled& done);
 
   // ---- Ending ----
 

@@ -38,7 +38,7 @@ absl::StatusOr<Listed> Folders::Save(const std::string& tag, bool is_interim,
     least_number_ = number + 1;
   }
   const bool is_short_of_room = absl::IsResourceExhausted(saved.status());
-  const absl::Status pruned =
+  absl::Status pruned =
       saved.ok() || is_short_of_room ? Prune(is_short_of_room, keep_waiting) : absl::OkStatus();
   // The standbys may not have it yet.
   if (saved.ok() && daemon_.member != nullptr && IsRetryable(pruned)) return pruned;

@@ -232,7 +232,7 @@ def job(project, tmp_path):
         job.wait_until_whole()
         yield job
     finally:
-        for service, container in job.containers.items():
+        for service, container in [*job.containers.items(), *enumerate(job.workers)]:
             log = attempt("docker", "logs", "--timestamps", "--tail=40", container).stderr
             print(f"---- {service}\n{log}")  # Shown on a failure.
 
