@@ -20,6 +20,7 @@ from concurrent.futures import ThreadPoolExecutor
 from rounds.contenders import PROGRAMS
 from rounds.job import Job, bytes_of, job_of, positive, spelled
 from rounds.processes import BenchmarkError, Server, isolate, quiet_log, serving, started
+from rounds.report import figure
 from rounds.team import Process, Team, working
 
 import gradpool
@@ -84,7 +85,7 @@ def limit_link(megabits: int) -> None:
 
 
 def spread(values: list[float]) -> str:
-    return f"{statistics.median(values):.3g} ({min(values):.3g}-{max(values):.3g})"
+    return f"{figure(statistics.median(values))} ({figure(min(values))}-{figure(max(values))})"
 
 
 def main() -> None:
@@ -113,7 +114,8 @@ def main() -> None:
             without, paired = map(list, zip(*runs, strict=True))
             ratios = [second / first for first, second in runs]
             print(f"{spelled(size):<8} {spread(without):<22} {spread(paired):<22} {spread(ratios)}")
-        print("\nSeconds of the longest step, when the primary gets")
+        if options.faults:
+            print("\nSeconds of the longest step, when the primary gets")
         for name in options.faults:
             steps = [longest_step(workers, FAULTS[name]) / 1e3 for _ in range(options.runs)]
             print(f"{name:<8} {spread(steps)}")
