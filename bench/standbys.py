@@ -8,7 +8,6 @@ import argparse
 import contextlib
 import os
 import signal
-import statistics
 import subprocess
 import sys
 import tempfile
@@ -20,7 +19,7 @@ from concurrent.futures import ThreadPoolExecutor
 from rounds.contenders import PROGRAMS
 from rounds.job import Job, bytes_of, job_of, positive, spelled
 from rounds.processes import BenchmarkError, Server, isolate, quiet_log, serving, started
-from rounds.report import figure
+from rounds.report import spread
 from rounds.team import Process, Team, working
 
 import gradpool
@@ -82,10 +81,6 @@ def limit_link(megabits: int) -> None:
     shape = f"tc qdisc add dev lo root tbf rate {megabits}mbit burst 128kb latency 1s"
     if subprocess.run(shape.split()).returncode != 0:
         raise BenchmarkError(f"`{shape}` failed")
-
-
-def spread(values: list[float]) -> str:
-    return f"{figure(statistics.median(values))} ({figure(min(values))}-{figure(max(values))})"
 
 
 def main() -> None:
