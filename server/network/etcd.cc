@@ -108,8 +108,6 @@ class EtcdClient final : public Etcd {
 
   void Run() {
     while (std::optional<v1::EtcdTransaction> transaction = Next()) {
-      if (channels_[current_] == nullptr)
-        channels_[current_] = wire::Dial(*ParseEtcdAddress(options_.etcd[current_]), credentials_);
       const absl::Status status = Talk(*std::move(transaction));
       Record(status);
       if (status.ok()) {
@@ -227,6 +225,8 @@ class EtcdClient final : public Etcd {
     if (!token_.empty()) context.AddMetadata("token", token_);
     // A member that is cut off from the others then fails at once, and the next is tried.
     context.AddMetadata("hasleader", "true");
+    if (channels_[current_] == nullptr)
+      channels_[current_] = wire::Dial(*ParseEtcdAddress(options_.etcd[current_]), credentials_);
     wire::Channel& channel = *channels_[current_];
     grpc::CompletionQueue queue;
     const auto call = grpc::GenericStub(channel.Prepare(context))

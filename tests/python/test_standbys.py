@@ -8,7 +8,7 @@ import urllib.request
 
 import numpy as np
 import pytest
-from daemons import COMMAND, Link
+from daemons import COMMAND, Daemon, Link
 from pairs import Etcd, Job, Pairs, add, counter, frozen, train
 
 import gradpool
@@ -207,6 +207,17 @@ def test_without_etcd_a_pair_trains_on_and_a_lone_daemon_waits(tmp_path):
         waiting = model.step_async({"w": -np.ones(8)}, local_step=now.step)
         etcd.start()
         assert waiting.result().variables["w"].tolist() == [4] * 8
+
+
+def test_a_spare_ends_well_while_a_member_of_etcd_is_silent(tmp_path):
+    with Etcd(tmp_path) as etcd, Link(etcd.address) as link, Pairs(etcd, tmp_path) as pairs:
+        flags = f"--etcd={link.address},{etcd.address}", f"--cluster={pairs.name}", "--in-memory"
+        pairs.daemons.append(spare := Daemon(tmp_path, *flags, listen="127.0.0.1:0"))
+        wait_until(lambda: "waits as a spare" in spare.log())
+        with frozen(etcd):
+            uploaded = link.uploaded
+            wait_until(lambda: link.uploaded > uploaded)
+            assert spare.end(signal.SIGTERM) == 0
 
 
 def test_a_deposed_primary_that_cannot_ask_etcd_serves_nothing(etcd, tmp_path):
