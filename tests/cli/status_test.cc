@@ -78,9 +78,11 @@ TEST(StatusTest, TheJsonKeepsItsShape) {
     "last_checkpoint": {"number": 4, "tag": "best", "age_seconds": 38, "steps": {"net": 30}},
     "shards": [
       {"address": "a:1", "up": true, "problem": null, "memory_limit": 8388608,
-       "memory_stored": 3145728, "memory_in_flight": 512, "bytes_received": 1024, "bytes_sent": 2048},
+       "memory_stored": 3145728, "memory_in_flight": 512, "bytes_received": 1024, "bytes_sent": 2048,
+       "standby": null},
       {"address": "b:1", "up": false, "problem": "it is out of reach", "memory_limit": 0,
-       "memory_stored": 0, "memory_in_flight": 0, "bytes_received": 0, "bytes_sent": 0}],
+       "memory_stored": 0, "memory_in_flight": 0, "bytes_received": 0, "bytes_sent": 0,
+       "standby": null}],
     "models": [
       {"name": "net", "optimizer": "SGD", "step": 41, "steps_per_second": 12.5,
        "waiting_for": "step 41 has 1 of 2 gradients", "num_accumulated": 1, "num_waiting": 2,

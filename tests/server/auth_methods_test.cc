@@ -37,7 +37,8 @@ const std::map<std::string, bool> kMayRead = {
     {"Task", false},           {"TakeBatches", false},  {"Edit", false},
     {"Reconfigure", false},    {"TakeGradient", false}, {"SetHyperparameters", false},
     {"Assign", false},         {"LoadState", false},    {"Delete", false},
-    {"Checkpoint", false},     {"Restore", false},      {"Stop", false}};
+    {"Checkpoint", false},     {"Restore", false},      {"Stop", false},
+    {"Letters", false}};
 
 // The name and the path of every method of every service.
 std::map<std::string, std::string> AllMethods() {
