@@ -211,12 +211,13 @@ def test_without_etcd_a_pair_trains_on_and_a_lone_daemon_waits(tmp_path):
 
 def test_a_spare_ends_well_while_a_member_of_etcd_is_silent(tmp_path):
     with Etcd(tmp_path) as etcd, Link(etcd.address) as link, Pairs(etcd, tmp_path) as pairs:
-        flags = f"--etcd={link.address},{etcd.address}", f"--cluster={pairs.name}", "--in-memory"
+        members = ",".join([link.address, *[etcd.address] * 3])
+        flags = f"--etcd={members}", f"--cluster={pairs.name}", "--in-memory"
         pairs.daemons.append(spare := Daemon(tmp_path, *flags, listen="127.0.0.1:0"))
         wait_until(lambda: "waits as a spare" in spare.log())
         with frozen(etcd):
             uploaded = link.uploaded
-            wait_until(lambda: link.uploaded > uploaded)
+            wait_until(lambda: link.uploaded > uploaded + 80)  # A request, and no mere ping.
             assert spare.end(signal.SIGTERM) == 0
 
 
