@@ -146,7 +146,9 @@ absl::StatusOr<Receipt> ParseReceipt(std::string_view text) {
 absl::StatusOr<Part> ParsePart(std::string_view text, const std::string& path) {
   return Parsed<Part>(text, path, [](const Json& document) {
     Part part;
-    json::Read(document.contains("version") ? document : PartFromFormat1(document), part);
+    Json current = document.contains("version") ? document : PartFromFormat1(document);
+    if (current["version"] != kFormatVersion) current = PartFromFormat2(std::move(current));
+    json::Read(current, part);
     for (const auto& [name, model] : part.models) CheckModel(name, model);
     for (const auto& [name, accumulator] : part.accumulators) {
       RequireOk(ValidateName(name, "an accumulator's name"), name);

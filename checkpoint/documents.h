@@ -19,7 +19,7 @@
 
 namespace gradpool::checkpoint {
 
-inline constexpr int64_t kFormatVersion = 2;
+inline constexpr int64_t kFormatVersion = 3;
 
 using Steps = std::map<std::string, int64_t>;
 // By model. One that is created anew under its name has another origin.
@@ -71,13 +71,20 @@ struct Range {
   bool operator==(const Range&) const = default;
 };
 
+// What one checkpoint wrote of a table. An id's record is its row, its count of sightings or its
+// removal, in the last layer that has any of those.
+struct Layer {
+  std::vector<FileEntry> files;
+  bool has_all_sightings = false;  // So that those of earlier layers no longer count.
+};
+
 struct ModelEntry {
   int64_t step = 0;
   ModelSpec spec;
   // The variables of which this part has some. No value if it has the whole.
   std::map<std::string, std::optional<Range>> pieces;
   std::vector<FileEntry> files;  // Of those, and of their optimizer's state.
-  std::map<std::string, std::vector<FileEntry>> tables;
+  std::map<std::string, std::vector<Layer>> tables;
 
   bool has_stepped = false;
   int64_t accepted = 0;

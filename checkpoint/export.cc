@@ -169,7 +169,7 @@ class Exporter {
   }
 
   absl::Status WriteTable(const File& file, const std::string& name, const Table& table) {
-    const RowBatches batches = reader_.RowsOf(name_, name, Shard());
+    const RowBatches batches = ReadTable(reader_.FilesOf(name_, name), Shard());
     while (true) {
       GP_ASSIGN_OR_RETURN(const std::optional<TableRows> rows, batches());
       if (!rows) return absl::OkStatus();
@@ -216,6 +216,28 @@ absl::StatusOr<Exported> Export(const ExportRequest& request) {
   return Failure(absl::StatusCode::kAborted,
                  "%s was pruned while it was read. Try again, or export one that has a tag",
                  QuotePath(checkpoint.path));
+}
+
+absl::StatusOr<std::optional<Weights>> ReadWeights(const ExportRequest& request,
+                                                   const std::string& known) {
+  GP_ASSIGN_OR_RETURN(const Surveyed checkpoint, ChooseCheckpoint(request));
+  Weights weights = {checkpoint.path + absl::FormatTime(checkpoint.manifest->written)};
+  if (weights.checkpoint == known) return std::nullopt;
+  GP_ASSIGN_OR_RETURN(const std::string name, ChooseModel(checkpoint, request.model));
+  Reader reader(checkpoint.path, *checkpoint.manifest);
+  GP_RETURN_IF_ERROR(reader.LoadAll());
+  const ModelEntry& entry = reader.EntryOf(name);
+  SavedModel& model =
+      weights.model = {.spec = entry.spec, .step = entry.step, .job = {.extras = entry.extras}};
+  GP_ASSIGN_OR_RETURN(auto saved, reader.VariablesOf(name));
+  for (const auto& [variable, outline] : entry.spec.variables) {
+    GP_ASSIGN_OR_RETURN(const NamedTensors whole, ReadPiece(variable, outline, saved[variable],
+                                                            std::nullopt, /*with_state=*/false));
+    model.variables[variable] = whole.at(kValueRole);
+  }
+  for (const auto& [table, options] : entry.spec.tables)
+    model.tables[table] = ReadTable(reader.FilesOf(name, table), Shard());
+  return weights;
 }
 
 }  // namespace gradpool::checkpoint

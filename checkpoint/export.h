@@ -1,4 +1,4 @@
-// A model's weights from a checkpoint, as one safetensors file.
+// A model's weights from a checkpoint: as one safetensors file, or into memory.
 #pragma once
 
 #include <cstdint>
@@ -6,6 +6,7 @@
 #include <string>
 
 #include "absl/status/statusor.h"
+#include "model/saved.h"
 
 namespace gradpool::checkpoint {
 
@@ -31,5 +32,14 @@ struct Exported {
 // table as "NAME.ids" and "NAME.values". It needs the memory of the largest variable. `out` is
 // replaced at once, or on a failure not at all.
 absl::StatusOr<Exported> Export(const ExportRequest& request);
+
+struct Weights {
+  std::string checkpoint;  // Differs between any two.
+  SavedModel model;  // Whole, and with no state but its tables'. Of the job it has the extras.
+};
+
+// As Export, with no `out`. No value if the checkpoint is the one that is `known`.
+absl::StatusOr<std::optional<Weights>> ReadWeights(const ExportRequest& request,
+                                                   const std::string& known);
 
 }  // namespace gradpool::checkpoint

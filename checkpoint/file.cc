@@ -181,16 +181,27 @@ absl::StatusOr<std::vector<std::string>> ListFolder(const std::string& path) {
   return names;
 }
 
-uint64_t BytesUnder(const std::string& path) {
-  uint64_t bytes = 0;
+FileSizes FilesUnder(const std::string& path) {
+  FileSizes files;
   std::error_code error;
   for (fs::recursive_directory_iterator entry(path, error);
        !error && entry != fs::recursive_directory_iterator(); entry.increment(error)) {
-    std::error_code is_no_file;
-    const uint64_t size = entry->file_size(is_no_file);
-    if (!is_no_file) bytes += size;
+    struct stat facts = {};
+    if (stat(entry->path().c_str(), &facts) == 0 && S_ISREG(facts.st_mode))
+      files[facts.st_ino] = facts.st_size;
   }
-  return bytes;
+  return files;
+}
+
+uint64_t TotalOf(const FileSizes& files) {
+  uint64_t total = 0;
+  for (const auto& [inode, bytes] : files) total += bytes;
+  return total;
+}
+
+std::optional<uint64_t> InodeOf(const std::string& path) {
+  struct stat facts = {};
+  return stat(path.c_str(), &facts) == 0 ? std::optional<uint64_t>(facts.st_ino) : std::nullopt;
 }
 
 std::optional<uint64_t> FreeBytesAt(const std::string& path) {
@@ -220,6 +231,11 @@ absl::Status MakeFolders(const std::string& path) {
 absl::Status Rename(const std::string& from, const std::string& to) {
   if (rename(from.c_str(), to.c_str()) != 0) return Cannot("rename a file to", to, errno);
   return SyncFolder(ParentOf(to));
+}
+
+absl::Status Link(const std::string& existing, const std::string& path) {
+  if (link(existing.c_str(), path.c_str()) != 0) return Cannot("make the link", path, errno);
+  return absl::OkStatus();
 }
 
 absl::Status Remove(const std::string& path) {

@@ -6,6 +6,7 @@
 
 #include <cstddef>
 #include <cstdint>
+#include <map>
 #include <optional>
 #include <span>
 #include <string>
@@ -66,8 +67,13 @@ absl::Status CheckWritable(const std::string& folder);
 // The names in a folder, sorted.
 absl::StatusOr<std::vector<std::string>> ListFolder(const std::string& path);
 
+// Sizes by inode, so that a file with several names counts once.
+using FileSizes = std::map<uint64_t, uint64_t>;
 // Of the files in a folder and below, leaving out what cannot be seen.
-uint64_t BytesUnder(const std::string& path);
+FileSizes FilesUnder(const std::string& path);
+uint64_t TotalOf(const FileSizes& files);
+// No value if it cannot be seen.
+std::optional<uint64_t> InodeOf(const std::string& path);
 // What may still be written to the disk that has `path`. No value if that is not known.
 std::optional<uint64_t> FreeBytesAt(const std::string& path);
 
@@ -77,6 +83,8 @@ absl::Status Rename(const std::string& from, const std::string& to);
 // A file, or a folder with all that it holds. Others may be removing it too, or have done so.
 absl::Status Remove(const std::string& path);
 
+// Gives a file a second name, and leaves the folder of that to the caller to sync.
+absl::Status Link(const std::string& existing, const std::string& path);
 // Syncs the file, and leaves its folder to the caller.
 absl::Status WriteText(const std::string& path, std::string_view text);
 absl::Status SyncFolder(const std::string& path);

@@ -8,6 +8,7 @@
 
 #include "absl/strings/str_cat.h"
 #include "absl/time/clock.h"
+#include "base/random.h"
 #include "base/status.h"
 #include "base/text/log.h"
 #include "checkpoint/layout.h"
@@ -88,20 +89,23 @@ absl::Status NoCheckpointIn(const std::string& folder) {
 }
 
 uint64_t BytesWithNoTag(const std::vector<Listed>& all) {
-  uint64_t bytes = 0;
-  for (const Listed& one : all) bytes += one.tag.empty() ? one.bytes : 0;
-  return bytes;
+  FileSizes files;
+  for (const Listed& one : all) {
+    if (one.tag.empty()) files.insert(one.files.begin(), one.files.end());
+  }
+  return TotalOf(files);
 }
 
 absl::StatusOr<std::vector<Listed>> ListCheckpoints(const std::string& folder,
-                                                    const std::map<int64_t, uint64_t>& sizes) {
+                                                    const std::map<int64_t, FileSizes>& sizes) {
   GP_ASSIGN_OR_RETURN(const std::vector<Found> all, FindCheckpoints(folder));
   std::vector<Listed> list;
   for (const Found& found : all) {
     std::optional<Listed> listed = found.set_aside ? std::nullopt : Look(folder, found.number);
     if (!listed) continue;
     const auto size = sizes.find(found.number);
-    listed->bytes = size != sizes.end() ? size->second : BytesUnder(found.path);
+    listed->files = size != sizes.end() ? size->second : FilesUnder(found.path);
+    listed->bytes = TotalOf(listed->files);
     list.push_back(*std::move(listed));
   }
   return list;
@@ -161,7 +165,7 @@ absl::StatusOr<std::string> Folder::WritePart(int64_t number, Contents contents)
     GP_RETURN_IF_ERROR(MakeFolders(part));
     // Another shard may have made the checkpoint's folder, and not have synced this one yet.
     GP_RETURN_IF_ERROR(SyncFolder(path_));
-    GP_ASSIGN_OR_RETURN(Receipt receipt, WriteContents(part, shard_, std::move(contents)));
+    GP_ASSIGN_OR_RETURN(Receipt receipt, WriteContents(part, shard_, std::move(contents), tables_));
     receipt.number = number;
     return ToText(receipt);
   };
@@ -203,7 +207,8 @@ absl::StatusOr<Listed> Folder::Commit(int64_t number, const std::vector<std::str
   }
   if (!Exists(MarkPath(path_)).value_or(false)) WriteText(MarkPath(path_), "").IgnoreError();
   Listed listed = ListedFrom(number, manifest, std::move(text));
-  listed.bytes = sizes_[number] = BytesUnder(checkpoint);
+  listed.files = sizes_[number] = FilesUnder(checkpoint);
+  listed.bytes = TotalOf(listed.files);
   return listed;
 }
 
@@ -227,7 +232,7 @@ void Folder::Discard(int64_t number) {
 absl::StatusOr<std::vector<Listed>> Folder::List() {
   GP_ASSIGN_OR_RETURN(std::vector<Listed> list, ListCheckpoints(path_, sizes_));
   sizes_.clear();
-  for (const Listed& listed : list) sizes_[listed.number] = listed.bytes;
+  for (const Listed& listed : list) sizes_[listed.number] = listed.files;
   return list;
 }
 
@@ -250,12 +255,23 @@ absl::StatusOr<bool> Folder::HasAnyOwnPart() const {
   });
 }
 
+void Folder::NoteTables(const Reader& reader, Contents& contents) {
+  for (auto& [name, model] : contents.models) {
+    for (const auto& [table, batches] : model.tables) {
+      std::vector<TableFiles> files = reader.FilesOf(name, table);
+      if (files.size() == 1)
+        tables_[model.increments[table].snapshot = RandomId()] = std::move(files[0]);
+    }
+  }
+}
+
 absl::StatusOr<Contents> Folder::Read(int64_t number, const std::string& manifest,
                                       const std::string& only) {
   const std::string checkpoint = CheckpointPath(path_, number);
   GP_ASSIGN_OR_RETURN(Manifest parsed, ParseManifest(manifest, ManifestPath(checkpoint)));
   Reader reader(checkpoint, std::move(parsed));
   absl::StatusOr<Contents> contents = reader.ReadShare(shard_, only);
+  if (contents.ok() && reader.shards() == shard_.count) NoteTables(reader, *contents);
   if (!absl::IsNotFound(contents.status())) return contents;
 
   if (!Exists(checkpoint).value_or(true) && Exists(SetAsidePath(checkpoint, 0)).value_or(false)) {

@@ -13,10 +13,14 @@
 #include "absl/time/time.h"
 #include "checkpoint/contents.h"
 #include "checkpoint/documents.h"
+#include "checkpoint/file.h"
+#include "checkpoint/layers.h"
 #include "checkpoint/lock.h"
 #include "spec/placement.h"
 
 namespace gradpool::checkpoint {
+
+class Reader;
 
 struct Listed {
   bool IsDiverging(const std::string& model) const {
@@ -35,6 +39,7 @@ struct Listed {
   std::vector<std::string> diverging;
   Origins origins;
   uint64_t bytes = 0;  // In this folder.
+  FileSizes files;     // Those bytes. Other checkpoints may have some of the same files.
 };
 
 CheckpointInfo InfoOf(const Listed& listed);
@@ -49,7 +54,7 @@ uint64_t BytesWithNoTag(const std::vector<Listed>& all);
 // As Folder::List, with no lock, so a server may be using the folder. Checkpoints that are in
 // `sizes`, by their numbers, are not measured again.
 absl::StatusOr<std::vector<Listed>> ListCheckpoints(const std::string& folder,
-                                                    const std::map<int64_t, uint64_t>& sizes = {});
+                                                    const std::map<int64_t, FileSizes>& sizes = {});
 
 // Each shard writes a part of a checkpoint, which counts once shard 0 has committed it. The shards
 // of one cluster may share a folder, or each have their own.
@@ -110,13 +115,16 @@ class Folder {
   Folder(std::string path, Shard shard, std::unique_ptr<FolderLock> lock);
 
   absl::Status PutManifest(const std::string& checkpoint, const std::string& text) const;
+  // So that the next checkpoint can build on the tables that have been read.
+  void NoteTables(const Reader& reader, Contents& contents);
   absl::Status PruneOne(int64_t number);
   absl::StatusOr<bool> HasAnyOwnPart() const;
 
   std::string path_;
   Shard shard_;
   std::unique_ptr<FolderLock> lock_;
-  std::map<int64_t, uint64_t> sizes_;  // Of those that were listed last, by number.
+  std::map<int64_t, FileSizes> sizes_;  // Of those that were listed last, by number.
+  TablesOnDisk tables_;                 // Those that were last written or read.
 };
 
 }  // namespace gradpool::checkpoint

@@ -66,6 +66,20 @@ List Endings(const List& all) {
   return endings;
 }
 
+// The bytes of `one` that are in `files` too.
+uint64_t SharedBytes(const Listed& one, const FileSizes& files) {
+  uint64_t shared = 0;
+  for (const auto& [inode, bytes] : one.files) shared += files.contains(inode) ? bytes : 0;
+  return shared;
+}
+
+// If the newest shares files with others, the last that damage to those would leave sound.
+List Independent(const List& all) {
+  const auto shares = [&](const Listed* one) { return SharedBytes(*one, all.front()->files) > 0; };
+  const auto first = std::find_if_not(all.begin() + 1, all.end(), shares);
+  return first == all.begin() + 1 || first == all.end() ? List() : List{*first};
+}
+
 // Appends the first of each list, then the second of each, and so on up to `count`.
 void Interleave(const std::vector<List>& lists, size_t count, List& out) {
   for (size_t place = 0, added = 1; place < count && added > 0; ++place) {
@@ -107,6 +121,7 @@ List ByValue(const List& all, int64_t newest) {
   Interleave({endings}, 1, by_value);
   Interleave(histories, newest, by_value);
   Interleave({untagged}, newest, by_value);
+  Interleave({Independent(all)}, 1, by_value);
   Interleave(periods, kPeriods, by_value);
   Interleave({endings}, kMostEndings, by_value);
   return by_value;
@@ -126,10 +141,13 @@ std::set<int64_t> ChooseKept(const std::vector<Listed>& all, const Retention& re
   by_value.insert(by_value.begin(), readable.front());
   int64_t owed = retention.at_least - (readable.front()->tag.empty() ? 0 : 1);
   uint64_t bytes = 0;
+  FileSizes files;
   for (const Listed* one : by_value) {
-    const bool fits = owed > 0 || bytes + one->bytes <= retention.bytes;
+    const uint64_t more = one->bytes - SharedBytes(*one, files);
+    const bool fits = owed > 0 || bytes + more <= retention.bytes;
     if (!fits || !kept.insert(one->number).second) continue;
-    bytes += one->bytes;
+    bytes += more;
+    files.insert(one->files.begin(), one->files.end());
     --owed;
   }
   return kept;

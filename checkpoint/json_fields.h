@@ -160,6 +160,7 @@ GP_FIELDS(checkpoint::Manifest, tag, written, models, accumulators, parts, since
 GP_FIELDS(checkpoint::Receipt, number, shard, shards, models, accumulators, part, diverging,
           origins);
 GP_FIELDS(checkpoint::FileEntry, number, bytes, checksum);
+GP_FIELDS(checkpoint::Layer, files, has_all_sightings);
 GP_FIELDS(checkpoint::Range, grid, begin, end);
 GP_FIELDS(NormLevel, usual, first_steps, far_steps);
 GP_FIELDS(checkpoint::ModelEntry, step, spec, pieces, files, tables, has_stepped, accepted, stale,

@@ -41,6 +41,10 @@ std::string LockPath(const std::string& folder, Shard shard) {
   return absl::StrFormat("%s/shard-%d.lock", folder, shard.index);
 }
 
+std::string IdPath(const std::string& folder, Shard shard) {
+  return absl::StrFormat("%s/shard-%d.id", folder, shard.index);
+}
+
 std::string CheckpointPath(const std::string& folder, int64_t number) {
   return absl::StrFormat("%s/%s%08d", folder, kPrefix, number);
 }

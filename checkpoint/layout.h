@@ -21,6 +21,7 @@ struct Found {
 absl::StatusOr<std::vector<Found>> FindCheckpoints(const std::string& folder);
 
 std::string LockPath(const std::string& folder, Shard shard);
+std::string IdPath(const std::string& folder, Shard shard);
 std::string CheckpointPath(const std::string& folder, int64_t number);
 // Where a checkpoint goes when it is set aside, if the `taken` names before this one are taken.
 std::string SetAsidePath(const std::string& checkpoint, int taken);
@@ -35,9 +36,10 @@ inline std::string KeyOf(const std::string& role, const std::string& variable) {
   return role + "/" + variable;
 }
 
-// Those of a table's batch are these two, and the names of its state.
+// Those of a table's batch are these, and the names of its state. Only some have the third.
 inline constexpr char kIdsKey[] = "ids";
 inline constexpr char kValuesKey[] = "values";
+inline constexpr char kRemovedKey[] = "removed";
 
 // An accumulator's. A dense one has only the first.
 inline constexpr char kSumKey[] = "sum";

@@ -61,4 +61,16 @@ Json PartFromFormat1(Json part) {
   return part;
 }
 
+Json PartFromFormat2(Json part) {
+  for (Json& model : ObjectIn(part, "models")) {
+    for (Json& table : ObjectIn(ObjectIn(model, "spec"), "tables")) {
+      json::Require(table.is_object(), "the options of a table");
+      table["expire_after"] = nullptr;
+    }
+    for (Json& files : ObjectIn(model, "tables"))
+      files = Json::array({{{"files", files}, {"has_all_sightings", true}}});
+  }
+  return part;
+}
+
 }  // namespace gradpool::checkpoint

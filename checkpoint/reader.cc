@@ -1,7 +1,6 @@
 #include "checkpoint/reader.h"
 
 #include <algorithm>
-#include <deque>
 #include <memory>
 #include <utility>
 
@@ -10,7 +9,6 @@
 #include "checkpoint/checksum.h"
 #include "checkpoint/file.h"
 #include "checkpoint/layout.h"
-#include "model/tables/bulk.h"
 
 namespace gradpool::checkpoint {
 namespace {
@@ -29,20 +27,6 @@ bool HaveSameForms(const ModelSpec& a, const ModelSpec& b) {
            return same_name(x, y) && x.second.dtype() == y.second.dtype() &&
                   x.second.shape() == y.second.shape();
          });
-}
-
-absl::StatusOr<TableRows> ReadBatch(const std::string& part, const FileEntry& entry, Shard shard) {
-  GP_ASSIGN_OR_RETURN(const TensorFile file, TensorFile::Open(part, entry));
-  TableRows rows;
-  GP_ASSIGN_OR_RETURN(rows.state, file.ReadAll());
-  const auto ids = rows.state.extract(kIdsKey);
-  const auto values = rows.state.extract(kValuesKey);
-  if (!ids || !values) return Damaged(file.path(), "it has no ids or no values");
-  rows.ids = ids.mapped();
-  rows.values = values.mapped();
-  absl::StatusOr<TableRows> share = ShareOfRows(rows, shard);
-  if (!share.ok()) return Damaged(file.path(), std::string(share.status().message()));
-  return share;
 }
 
 }  // namespace
@@ -86,8 +70,9 @@ absl::StatusOr<uint64_t> Reader::Verify(int shard) const {
     std::vector<FileEntry> files;
     for (const auto& [name, model] : part.models) {
       files.insert(files.end(), model.files.begin(), model.files.end());
-      for (const auto& [table, batches] : model.tables) {
-        files.insert(files.end(), batches.begin(), batches.end());
+      for (const auto& [table, layers] : model.tables) {
+        for (const Layer& layer : layers)
+          files.insert(files.end(), layer.files.begin(), layer.files.end());
       }
     }
     for (const auto& [name, accumulator] : part.accumulators) {
@@ -148,36 +133,22 @@ absl::StatusOr<std::map<std::string, std::vector<SavedPiece>>> Reader::Variables
   return variables;
 }
 
-absl::StatusOr<int64_t> Reader::CountRows(const std::string& model,
-                                          const std::string& table) const {
-  int64_t rows = 0;
-  for (const auto& [shard, part] : parts_) {
-    for (const FileEntry& entry : part.models.at(model).tables.at(table)) {
-      GP_ASSIGN_OR_RETURN(const TensorFile file, TensorFile::Open(PathOf(shard), entry));
-      const auto ids = file.header().tensors.find(kIdsKey);
-      if (ids == file.header().tensors.end()) return Damaged(file.path(), "it has no ids");
-      rows += ids->second.outline.size();
-    }
-  }
-  return rows;
+std::vector<TableFiles> Reader::FilesOf(const std::string& model, const std::string& table) const {
+  std::vector<TableFiles> files;
+  files.reserve(parts_.size());
+  for (const auto& [shard, part] : parts_)
+    files.push_back({PathOf(shard), part.models.at(model).tables.at(table)});
+  return files;
 }
 
-RowBatches Reader::RowsOf(const std::string& model, const std::string& table, Shard shard) const {
-  auto unread = std::make_shared<std::deque<std::pair<std::string, FileEntry>>>();
-  for (const auto& [index, part] : parts_) {
-    for (const FileEntry& entry : part.models.at(model).tables.at(table)) {
-      unread->emplace_back(PathOf(index), entry);
-    }
+absl::StatusOr<int64_t> Reader::CountRows(const std::string& model,
+                                          const std::string& table) const {
+  const RowBatches batches = ReadTable(FilesOf(model, table), Shard());
+  for (int64_t count = 0;;) {
+    GP_ASSIGN_OR_RETURN(const std::optional<TableRows> rows, batches());
+    if (!rows) return count;
+    count += rows->ids.size();
   }
-  return [unread, shard]() -> absl::StatusOr<std::optional<TableRows>> {
-    if (unread->empty()) return std::nullopt;
-    const auto& next = unread->front();
-    GP_ASSIGN_OR_RETURN(TableRows rows, WithinMemory(next.first, [&] {
-                          return ReadBatch(next.first, next.second, shard);
-                        }));
-    unread->pop_front();
-    return rows;
-  };
 }
 
 absl::StatusOr<SavedModel> Reader::ReadModel(const std::string& name, Shard shard) const {
@@ -192,7 +163,7 @@ absl::StatusOr<SavedModel> Reader::ReadModel(const std::string& name, Shard shar
     if (!tensors.empty()) model.optimizer_state[variable] = std::move(tensors);
   }
   for (const auto& [table, options] : model.spec.tables) {
-    model.tables[table] = RowsOf(name, table, shard);
+    model.tables[table] = ReadTable(FilesOf(name, table), shard);
   }
   if (shard.index != 0) return model;
 

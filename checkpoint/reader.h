@@ -15,6 +15,7 @@
 #include "checkpoint/contents.h"
 #include "checkpoint/documents.h"
 #include "checkpoint/file.h"
+#include "checkpoint/layers.h"
 #include "checkpoint/pieces.h"
 
 namespace gradpool::checkpoint {
@@ -54,8 +55,8 @@ class Reader {
   absl::StatusOr<std::map<std::string, std::vector<SavedPiece>>> VariablesOf(
       const std::string& model) const;
   absl::StatusOr<int64_t> CountRows(const std::string& model, const std::string& table) const;
-  // It may outlive this.
-  RowBatches RowsOf(const std::string& model, const std::string& table, Shard shard) const;
+  // In each of the parts that are drawn on.
+  std::vector<TableFiles> FilesOf(const std::string& model, const std::string& table) const;
 
  private:
   std::string PathOf(int shard) const;

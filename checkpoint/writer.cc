@@ -58,18 +58,18 @@ class Writer {
     return entry;
   }
 
-  absl::Status WriteTables(SavedModel& model, ModelEntry& entry) {
+  absl::Status WriteTables(SavedModel& model, ModelEntry& entry, const TablesOnDisk& earlier,
+                           TablesOnDisk& written) {
     for (const auto& [name, table] : entry.spec.tables) {
-      const RowBatches batches = std::exchange(model.tables[name], nullptr);
-      if (!batches) return InvalidArgument("the rows of table %s are missing", Quote(name));
-      std::vector<FileEntry>& files = entry.tables[name];
-      while (true) {
-        GP_ASSIGN_OR_RETURN(std::optional<TableRows> rows, batches());
-        if (!rows) break;
-        rows->state[kIdsKey] = std::move(rows->ids);
-        rows->state[kValuesKey] = std::move(rows->values);
-        GP_ASSIGN_OR_RETURN(files.emplace_back(), Write(std::move(rows->state)));
-      }
+      const RowBatches whole = std::exchange(model.tables[name], nullptr);
+      if (!whole) return InvalidArgument("the rows of table %s are missing", Quote(name));
+      const TableIncrement increment = std::exchange(model.increments[name], {});
+      const auto base = increment.base != 0 ? earlier.find(increment.base) : earlier.end();
+      GP_ASSIGN_OR_RETURN(TableFiles files,
+                          WriteTable(part_, files_, whole, increment,
+                                     base != earlier.end() ? &base->second : nullptr));
+      entry.tables[name] = files.layers;
+      written[increment.snapshot] = std::move(files);
     }
     return absl::OkStatus();
   }
@@ -99,7 +99,9 @@ class Writer {
 
 }  // namespace
 
-absl::StatusOr<Receipt> WriteContents(const std::string& part, Shard shard, Contents contents) {
+absl::StatusOr<Receipt> WriteContents(const std::string& part, Shard shard, Contents contents,
+                                      TablesOnDisk& on_disk) {
+  TablesOnDisk written;
   Writer writer(part);
   Part document;
   Receipt receipt = {.shard = shard.index, .shards = shard.count};
@@ -115,7 +117,7 @@ absl::StatusOr<Receipt> WriteContents(const std::string& part, Shard shard, Cont
     GP_ASSIGN_OR_RETURN(document.accumulators[name], writer.WriteAccumulator(std::move(saved)));
   }
   for (auto& [name, model] : contents.models) {
-    GP_RETURN_IF_ERROR(writer.WriteTables(model, document.models[name]));
+    GP_RETURN_IF_ERROR(writer.WriteTables(model, document.models[name], on_disk, written));
   }
   GP_ASSIGN_OR_RETURN(const std::string text, ToText(document));
   // What could not be read back must not be acknowledged.
@@ -125,6 +127,7 @@ absl::StatusOr<Receipt> WriteContents(const std::string& part, Shard shard, Cont
   GP_RETURN_IF_ERROR(WriteText(PartDocumentPath(part), text));
   GP_RETURN_IF_ERROR(SyncFolder(part));
   receipt.part = {text.size(), Checksum::Of(text)};
+  on_disk = std::move(written);
   return receipt;
 }
 

@@ -12,7 +12,7 @@
 #include "base/status.h"
 #include "base/text/text.h"
 #include "client/description.h"
-#include "client/split_call.h"
+#include "client/opening.h"
 #include "spec/validation.h"
 #include "wire/messages/messages.h"
 #include "wire/network/channel.h"
@@ -52,48 +52,6 @@ absl::StatusOr<std::shared_ptr<Handle>> OpenEitherAccumulator(
   GP_ASSIGN_OR_RETURN(const Answer answer, connection->Call(std::move(request), options.call));
   const v1::OpenAccumulatorResponse& opened = answer.message.open_accumulator();
   return std::make_shared<Handle>(connection, name, opened.created(), opened.incarnation());
-}
-
-// With no spec, it only joins.
-absl::StatusOr<std::shared_ptr<Handle>> OpenOrJoinModel(
-    const std::shared_ptr<Connection>& connection, const std::string& name, const ModelSpec* spec,
-    const OpenOptions& options) {
-  GP_RETURN_IF_ERROR(ValidateName(name, "a model's name"));
-  const std::string subject = "model " + Quote(name);
-  const int shards = connection->num_shards();
-  client::Splitter::Shares<NamedTensors> shares;
-  if (spec != nullptr) {
-    GP_RETURN_IF_ERROR(WithContext(Validate(*spec), subject));
-    if (shards > 1) shares = client::Splitter(*spec, shards).Split(spec->variables);
-  }
-  const auto fill = [&](const NamedTensors& pieces, Request& request) {
-    v1::OpenModelRequest& open = *request.message.mutable_open_model();
-    open.set_name(name);
-    open.set_must_create(options.if_exists == IfExists::kError);
-    open.set_update(options.if_exists == IfExists::kUpdate);
-    open.set_worker(connection->options().worker);
-    if (spec != nullptr)
-      wire::Encode(*spec, shares ? nullptr : &request.payload, *open.mutable_spec());
-    request.payload.Put(pieces, *open.mutable_pieces());
-  };
-  GP_ASSIGN_OR_RETURN(const auto answers,
-                      client::SendShares(*connection, NamedTensors(), shares, options.call, fill));
-  const v1::OpenModelResponse& opened = answers.front().message.open_model();
-  GP_ASSIGN_OR_RETURN(ModelSpec stored, wire::Decode(opened.spec(), nullptr));
-  for (const std::string& warning : opened.warnings()) {
-    connection->options().on_warning(absl::StrFormat("%s: %s", subject, warning));
-  }
-  if (spec != nullptr && opened.step() > 0) {
-    connection->options().on_notice(
-        absl::StrFormat("%s exists, so this worker resumes it at step %d", subject, opened.step()));
-  }
-  auto splitter = shards > 1 ? std::make_shared<const client::Splitter>(stored, shards) : nullptr;
-  auto handle = std::make_shared<Handle>(connection, name, opened.created(), opened.incarnation(),
-                                         std::move(stored), std::move(splitter), opened.origin(),
-                                         opened.step(), connection->Attend(name));
-  handle->sum.has_target = handle->spec.settings.target_weight.has_value();
-  connection->Register(handle);
-  return handle;
 }
 
 absl::Status Stop(Connection& connection, bool force, const CallOptions& options) {
@@ -153,12 +111,13 @@ absl::StatusOr<SparseAccumulator> Client::OpenSparseAccumulator(const std::strin
 
 absl::StatusOr<Model> Client::OpenModel(const std::string& name, const ModelSpec& spec,
                                         const OpenOptions& options) const {
-  GP_ASSIGN_OR_RETURN(auto handle, OpenOrJoinModel(connection_, name, &spec, options));
+  GP_ASSIGN_OR_RETURN(auto handle, client::OpenModel(connection_, name, &spec, options));
   return Model(std::move(handle));
 }
 
 absl::StatusOr<Model> Client::JoinModel(const std::string& name, const CallOptions& options) const {
-  GP_ASSIGN_OR_RETURN(auto handle, OpenOrJoinModel(connection_, name, nullptr, {.call = options}));
+  GP_ASSIGN_OR_RETURN(auto handle,
+                      client::OpenModel(connection_, name, nullptr, {.call = options}));
   return Model(std::move(handle));
 }
 

@@ -8,6 +8,7 @@
 #include "base/text/text.h"
 #include "client/pushes.h"
 #include "client/split_call.h"
+#include "client/table_reads.h"
 #include "wire/messages/messages.h"
 
 namespace gradpool {
@@ -58,6 +59,7 @@ Model::Model(std::shared_ptr<Handle> handle) : handle_(std::move(handle)) {}
 const std::string& Model::name() const { return handle_->name; }
 bool Model::created() const { return handle_->created; }
 const ModelSpec& Model::spec() const { return handle_->spec; }
+const std::optional<WarmStart>& Model::warm_start() const { return handle_->warm_start; }
 
 absl::StatusOr<Snapshot> Model::Pull(const PullOptions& options) const {
   Request request;
@@ -68,8 +70,18 @@ absl::StatusOr<Snapshot> Model::Pull(const PullOptions& options) const {
   if (options.is_rounded) pull.set_round_to(client::RoundTo(*handle_));
   client::EncodeNames(options.names, pull);
   wire::Encode(options.since.value_or(handle_->last_result()), *pull.mutable_since());
-  GP_ASSIGN_OR_RETURN(auto answers, client::SendToAll(*handle_, std::move(request), options.call));
-  return DecodeSnapshot(*handle_, answers);
+  if (options.changes.empty()) {
+    GP_ASSIGN_OR_RETURN(auto answers,
+                        client::SendToAll(*handle_, std::move(request), options.call));
+    return DecodeSnapshot(*handle_, answers);
+  }
+  std::map<std::string, client::TableRequest> tables;
+  for (const auto& [table, cursor] : options.changes) tables[table].cursor = cursor;
+  GP_ASSIGN_OR_RETURN(client::TablesRead read,
+                      client::ReadTables(*handle_, pull, tables, options.call));
+  GP_ASSIGN_OR_RETURN(Snapshot snapshot, DecodeSnapshot(*handle_, read.answers));
+  for (auto& [table, result] : read.tables) snapshot.changes[table] = std::move(result.changes);
+  return snapshot;
 }
 
 absl::StatusOr<Verdict> Model::Push(const NamedGradients& gradients, int64_t local_step,
@@ -111,39 +123,6 @@ absl::StatusOr<uint64_t> Model::Deposit(const NamedGradients& gradients,
 
 absl::StatusOr<Verdict> Model::Skip(int64_t local_step, const CallOptions& options) const {
   return Push({}, local_step, {.weight = 0, .call = options});
-}
-
-absl::StatusOr<LookupResult> Model::Lookup(const NamedTensors& ids,
-                                           const LookupOptions& options) const {
-  const auto fill = [&](const NamedTensors& share, Request& request) {
-    v1::LookupRequest& lookup = *request.message.mutable_lookup();
-    lookup.set_name(name());
-    lookup.set_worker(handle_->connection->options().worker);
-    lookup.set_read_only(!options.create);
-    if (options.create) lookup.set_round_to(client::RoundTo(*handle_));
-    request.payload.Put(share, *lookup.mutable_ids());
-  };
-  const auto split = handle_->splitter ? handle_->splitter->SplitLookup(ids) : std::nullopt;
-  GP_ASSIGN_OR_RETURN(
-      auto answers,
-      client::SendShares(*handle_, ids, split ? std::optional(split->ids) : std::nullopt,
-                         options.call, fill));
-  const auto decode = [&](Answer& answer) {
-    auto rows = answer.payload.Get(answer.message.lookup().rows());
-    if (rows.ok()) client::Widen(spec(), *rows);
-    return rows;
-  };
-  const auto join = [&](const auto& rows) { return client::Splitter::JoinLookup(*split, rows); };
-  GP_ASSIGN_OR_RETURN(NamedTensors rows,
-                      client::Gather<NamedTensors>(*handle_, answers, decode, join));
-  const v1::LookupResponse& first = answers.front().message.lookup();
-  handle_->reached_step = first.step();
-  if (spec().variables.empty()) {
-    // With nothing to pull, these are the weights that the worker holds.
-    MutexLock lock(handle_->mu);
-    handle_->seen = {handle_->incarnation, first.step(), handle_->seen.revision};
-  }
-  return LookupResult{first.step(), std::move(rows), first.incarnation()};
 }
 
 absl::StatusOr<StepGradient> Model::Take(const CallOptions& options) const {
@@ -192,11 +171,6 @@ std::future<absl::StatusOr<StepResult>> Model::StepAsync(const NamedGradients& g
   if (!with_hand.hand) with_hand.hand = TakeHand();
   return std::async(std::launch::async, &Model::Step, *this, gradients, local_step,
                     std::move(with_hand));
-}
-
-std::future<absl::StatusOr<LookupResult>> Model::LookupAsync(const NamedTensors& ids,
-                                                             const LookupOptions& options) const {
-  return std::async(std::launch::async, &Model::Lookup, *this, ids, options);
 }
 
 std::future<absl::StatusOr<StepGradient>> Model::TakeAsync(const CallOptions& options) const {

@@ -90,34 +90,6 @@ absl::Status Model::Leave(const CallOptions& options) const {
   return handle_->Call(std::move(request), options).status();
 }
 
-absl::Status Model::ImportRows(const std::string& table, const TableRows& rows,
-                               const CallOptions& options) const {
-  const auto fill = [&](const TableRows& share, Request& request) {
-    v1::ImportRowsRequest& message = *request.message.mutable_import_rows();
-    message.set_name(name());
-    message.set_table(table);
-    wire::Encode(share, request.payload, *message.mutable_rows());
-  };
-  const auto shares = handle_->splitter ? handle_->splitter->Split(table, rows) : std::nullopt;
-  return client::SendShares(*handle_, rows, shares, options, fill).status();
-}
-
-absl::StatusOr<TableRows> Model::ExportRows(const std::string& table,
-                                            const ExportOptions& options) const {
-  Request request;
-  v1::ExportRowsRequest& message = *request.message.mutable_export_rows();
-  message.set_name(name());
-  message.set_table(table);
-  message.set_with_state(options.with_state);
-  message.set_part(options.part);
-  message.set_parts(options.parts);
-  GP_ASSIGN_OR_RETURN(auto answers, client::SendToAll(*handle_, std::move(request), options.call));
-  const auto decode = [](Answer& answer) {
-    return wire::Decode(answer.message.export_rows().rows(), answer.payload);
-  };
-  return client::Gather<TableRows>(*handle_, answers, decode, client::JoinRows);
-}
-
 absl::StatusOr<bool> Model::Claim(const std::string& key, const CallOptions& options) const {
   Request request;
   request.message.mutable_claim()->set_name(name());

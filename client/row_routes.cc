@@ -4,15 +4,11 @@
 #include <cstring>
 #include <utility>
 
-#include "spec/optimizer_kinds.h"
 #include "spec/placement.h"
+#include "spec/tables.h"
 
 namespace gradpool::client {
 namespace {
-
-// The state that has a row for each id that is yet to be admitted, which begins with that id.
-constexpr char kSightings[] = "sightings";
-constexpr int64_t kSightingsWidth = 3;
 
 size_t RowBytes(const Tensor& rows) {
   return rows.shape().front() == 0 ? 0 : rows.byte_size() / rows.shape().front();
@@ -97,7 +93,7 @@ std::optional<std::vector<TableRows>> SplitRows(const TableRows& rows, int shard
   }
   for (const auto& [name, state] : rows.state) {
     Routes own_routes;
-    if (name == kSightings) {
+    if (name == kSightingsName) {
       if (!AreIds(state, {state.size() / kSightingsWidth, kSightingsWidth})) return std::nullopt;
       own_routes = RouteIds(state, shards, kSightingsWidth);
     } else if (!IsTallyName(name) && !HasRows(state, count)) {
@@ -105,8 +101,9 @@ std::optional<std::vector<TableRows>> SplitRows(const TableRows& rows, int shard
     }
     for (int shard = 0; shard < shards; ++shard) {
       shares[shard].state[name] =
-          IsTallyName(name) ? state
-                            : PickRows(state, (name == kSightings ? own_routes : routes)[shard]);
+          IsTallyName(name)
+              ? state
+              : PickRows(state, (name == kSightingsName ? own_routes : routes)[shard]);
     }
   }
   return shares;
@@ -130,7 +127,7 @@ std::optional<TableRows> JoinRows(const std::vector<TableRows>& shares) {
     const std::string& name = entry.first;
     const auto is_there = [&](const TableRows& share) {
       return share.state.contains(name) &&
-             (name != kSightings || share.state.at(name).dtype() == DType::kInt64);
+             (name != kSightingsName || share.state.at(name).dtype() == DType::kInt64);
     };
     if (!std::ranges::all_of(shares, is_there)) return std::nullopt;
     const std::vector<Tensor> states =
@@ -138,7 +135,8 @@ std::optional<TableRows> JoinRows(const std::vector<TableRows>& shares) {
     const std::optional<Tensor> state =
         IsTallyName(name)
             ? entry.second
-            : PlaceRows(states, name == kSightings ? MergeIds(states, kSightingsWidth) : routes);
+            : PlaceRows(states,
+                        name == kSightingsName ? MergeIds(states, kSightingsWidth) : routes);
     if (!state) return std::nullopt;
     rows.state[name] = *state;
   }

@@ -5,6 +5,7 @@
 #include <cstring>
 #include <utility>
 
+#include "base/status.h"
 #include "base/text/text.h"
 #include "client/pushes.h"
 #include "spec/forms.h"

@@ -82,6 +82,10 @@ absl::StatusOr<uint64_t> ModelChecks::CheckLookup(const NamedTensors& ids) const
   return total;
 }
 
+absl::Status ModelChecks::CheckDelete(const std::string& table, const Tensor& ids) const {
+  return CheckLookup({{table, ids}}).status();
+}
+
 absl::Status ModelChecks::CheckImport(const std::string& table, const TableRows& rows) const {
   GP_ASSIGN_OR_RETURN(const Layout::Entry* entry, layout_.FindTable(table));
   return entry->Blame(CheckRows(*entry, FirstRuleOf(*entry), rows));

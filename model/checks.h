@@ -32,6 +32,7 @@ class ModelChecks {
   // Returns the bytes of the rows that a lookup would give.
   absl::StatusOr<uint64_t> CheckLookup(const NamedTensors& ids) const;
   absl::Status CheckImport(const std::string& table, const TableRows& rows) const;
+  absl::Status CheckDelete(const std::string& table, const Tensor& ids) const;
   absl::Status CheckExport(const std::string& table, int64_t part, int64_t parts) const;
   absl::Status CheckState(const ModelState& state) const;
 

@@ -78,6 +78,8 @@ HostedModel::HostedModel(std::shared_ptr<Engine> engine, Coordinator coordinator
       alarm_(clock) {
   coordinator_.set_observer(ties_.observer);
   coordinator_.job.copies_pushes = ties_.defer != nullptr;
+  // Shard 0's orders expire the rows of all.
+  if (ties_.sharding.shard.index != 0) coordinator_.job.tend_at = absl::InfiniteFuture();
 }
 
 std::shared_ptr<HostedModel> HostedModel::Start(std::shared_ptr<Engine> engine,
@@ -107,6 +109,7 @@ WaitId HostedModel::Append(Record record, OpenCall call) {
     GP_CHECK(is_new || record.number == last_record_ + 1);
     record.number = ++last_record_;
     if (is_new) record.time = Now();
+    if (is_new) record.date = clock_.Date();
     if (is_new && call.part) record.found = call.part->found;
     if (IsCall(record.input)) calls_[record.number] = std::move(call);
 

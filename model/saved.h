@@ -19,6 +19,21 @@ namespace gradpool {
 // No value ends them. Ask from one thread at a time; it may block.
 using RowBatches = std::function<absl::StatusOr<std::optional<TableRows>>()>;
 
+// How a table differs from its snapshot for the checkpoint before, whose files can then be kept.
+struct TableIncrement {
+  uint64_t snapshot = 0;  // A random id of the table as it is in this checkpoint.
+  uint64_t rows = 0;      // These two are of the whole table.
+  uint64_t whole_bytes = 0;
+
+  uint64_t base = 0;  // The earlier snapshot, or 0 if there is none. The rest is relative to it.
+  uint64_t bytes = 0;
+  bool is_empty = false;
+  bool has_all_sightings = false;  // And not only those that have changed.
+  std::vector<int64_t> removed;
+  std::vector<int64_t> deleted;  // These are to leave no trace.
+  RowBatches batches;            // Of what has changed. Ask for these or for the whole, not both.
+};
+
 // What shard 0 alone knows of a model.
 struct SavedJob {
   bool has_stepped = false;  // So start_quorum no longer applies.
@@ -45,6 +60,8 @@ struct SavedModel {
   std::map<std::string, NamedTensors> optimizer_state;
   std::map<std::string, RowBatches> tables;
   SavedJob job;
+  // For any of the tables. Of a model that is read, they have only the `snapshot`.
+  std::map<std::string, TableIncrement> increments;
 };
 
 // What has passed its checksums and is still not valid was written wrongly, and is damaged too.

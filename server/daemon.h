@@ -9,7 +9,8 @@
 
 #include "base/runtime.h"
 #include "gradpool/server.h"
-#include "server/calls/deposits.h"
+#include "server/calls/deposit.h"
+#include "server/calls/shelf.h"
 #include "server/pipes/tickets.h"
 #include "server/registry.h"
 #include "server/saving/pending_stop.h"
@@ -33,7 +34,7 @@ namespace gradpool::server {
 class Checkpointer;
 class FixedPeers;
 class GrpcCourier;
-class Mirror;
+class Filer;
 class Peers;
 class Segments;
 class Timeline;
@@ -54,14 +55,16 @@ struct Daemon {
   const Shard shard = {options.shard, std::max<int>(options.shard_count, options.shards.size())};
 
   Registry registry{runtime.clock, options.max_objects};
-  const std::shared_ptr<Deposits> deposits = std::make_shared<Deposits>(runtime.clock);
+  const std::shared_ptr<Shelf<Deposit>> deposits = std::make_shared<Shelf<Deposit>>(runtime.clock);
+  const std::shared_ptr<Shelf<Inheritance>> inheritances =
+      std::make_shared<Shelf<Inheritance>>(runtime.clock);
   Tickets tickets;
   Poller* poller = nullptr;
   Peers* peers = nullptr;  // The same as one of the next two.
   FixedPeers* fixed_peers = nullptr;
   failover::Member* member = nullptr;  // With --etcd, as are the next two.
   GrpcCourier* courier = nullptr;
-  Mirror* mirror = nullptr;
+  Filer* filer = nullptr;
   Segments* segments = nullptr;        // Null if it shares no memory.
   const Timeline* timeline = nullptr;  // Null if it writes none.
 

@@ -55,16 +55,16 @@ absl::StatusOr<std::unique_ptr<Membership>> Membership::Open(Daemon& daemon, con
 failover::Member::Hooks Membership::Hooks() {
   return {.on_promoted =
               [this](bool has_state) {
-                filing_thread_->Post([this] { mirror_->StopFiling(); });
+                filing_thread_->Post([this] { filer_->StopFiling(); });
                 if (chores_ == nullptr) daemon_.checkpointer->OnPromoted(has_state);
               },
           .on_loss = [this](const Loss& loss) { daemon_.checkpointer->OnLoss(loss); },
           .on_partner_whole =
               [this](std::function<void()> done) {
                 filing_thread_->Post([this, done = std::move(done)] {
-                  mirror_->CopyNewest();
+                  filer_->CopyNewest();
                   done();
-                  while (mirror_->CopyHistory()) continue;
+                  while (filer_->CopyHistory()) continue;
                 });
               },
           .on_generation = [this](uint64_t generation) { chores_->OnGeneration(generation); },
@@ -76,7 +76,7 @@ failover::Member::Hooks Membership::Hooks() {
           .on_filing =
               [this](failover::letter::Filing filing, failover::OnFiled done) {
                 filing_thread_->Post([this, filing = std::move(filing), done = std::move(done)] {
-                  done(mirror_->Do(filing));
+                  done(filer_->Do(filing));
                 });
               },
           .on_stop = [this] { daemon_.request_stop([](const absl::Status&) {}); },
@@ -89,8 +89,8 @@ failover::Member::Hooks Membership::Hooks() {
 }
 
 void Membership::Tie(std::shared_ptr<checkpoint::Folder> folder, ChoreQueue* chores) {
-  mirror_ = std::make_unique<Mirror>(daemon_, std::move(folder));
-  daemon_.mirror = mirror_.get();
+  filer_ = std::make_unique<Filer>(daemon_, std::move(folder));
+  daemon_.filer = filer_.get();
   chores_ = chores;
 }
 
@@ -164,7 +164,7 @@ void Membership::Close() {
   End();
   thread_.reset();
   filing_thread_.reset();
-  if (mirror_) mirror_->StopFiling();
+  if (filer_) filer_->StopFiling();
   courier_->Stop();
   etcd_.reset();
 }

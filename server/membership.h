@@ -10,7 +10,7 @@
 #include "server/network/courier.h"
 #include "server/network/etcd.h"
 #include "server/saving/departure.h"
-#include "server/saving/mirror.h"
+#include "server/saving/filer.h"
 
 namespace gradpool::server {
 
@@ -52,7 +52,7 @@ class Membership {
   Daemon& daemon_;
   Departure& departure_;
   ChoreQueue* chores_ = nullptr;
-  std::unique_ptr<Mirror> mirror_;
+  std::unique_ptr<Filer> filer_;
   absl::Status failure_;  // Set before `over_`.
   Event over_;
   Event alone_;
@@ -60,7 +60,7 @@ class Membership {
   std::unique_ptr<GrpcCourier> courier_;
   std::shared_ptr<failover::Member> member_;
   std::unique_ptr<ThreadPool> thread_ = std::make_unique<ThreadPool>(1);
-  // For the mirror, so that a slow disk holds up neither the member nor a step.
+  // For the filer, so that a slow disk holds up neither the member nor a step.
   std::unique_ptr<ThreadPool> filing_thread_ = std::make_unique<ThreadPool>(1);
 };
 

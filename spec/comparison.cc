@@ -72,16 +72,19 @@ Facts Structure(const ModelSpec& spec) {
   return facts;
 }
 
-void AddTableOptions(const std::string& subject, const Table& table, Facts& facts) {
+// A table that is given no seed takes any.
+void AddTableOptions(const std::string& subject, const Table& table, const Table& other,
+                     Facts& facts) {
   using enum Table::Init;
   facts["init of " + subject] = table.init == kNormal    ? "normal"
                                 : table.init == kUniform ? "uniform"
                                                          : "zeros";
   facts["init_scale of " + subject] = Show(table.init_scale);
-  facts["seed of " + subject] = absl::StrCat(table.seed);
+  if (table.seed && other.seed) facts["seed of " + subject] = absl::StrCat(*table.seed);
   facts["admit_after of " + subject] = Show(table.admit_after);
   facts["evict_after of " + subject] = Show(table.evict_after);
   facts["max_rows of " + subject] = Show(table.max_rows);
+  facts["expire_after of " + subject] = Show(table.expire_after);
   if (table.optimizer) facts["the schedule of " + subject] = Show(table.optimizer->schedule);
 }
 
@@ -111,7 +114,7 @@ Facts Options(const ModelSpec& spec, const ModelSpec& other) {
   });
   if (spec.optimizer) facts["the schedule"] = Show(spec.optimizer->schedule);
   for (const auto& [name, table] : spec.tables) {
-    AddTableOptions(Subject("table", name), table, facts);
+    AddTableOptions(Subject("table", name), table, other.tables.at(name), facts);
   }
   facts.merge(HyperparameterFacts(spec, HyperparametersOf(spec), HyperparametersOf(other)));
   return facts;

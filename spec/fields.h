@@ -29,7 +29,8 @@ concept HasFields = requires { sizeof(Fields<T>); };
 // Checkpoints hold these names: a change to any of them needs a new checkpoint::kFormatVersion.
 GP_FIELDS(Schedule, warmup_steps, decay, decay_steps, factor);
 GP_FIELDS(Optimizer, kind, hyperparameters, schedule);
-GP_FIELDS(Table, dim, dtype, optimizer, init, init_scale, seed, admit_after, evict_after, max_rows);
+GP_FIELDS(Table, dim, dtype, optimizer, init, init_scale, seed, admit_after, evict_after, max_rows,
+          expire_after);
 GP_FIELDS(Group, variables, hyperparameters);
 GP_FIELDS(ExportedKey, variable, form);
 GP_FIELDS(ModelSpec, variables, tables, optimizer, groups, buffers, reduction, deterministic,

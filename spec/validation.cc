@@ -18,6 +18,7 @@ namespace {
 constexpr int64_t kMaxTableDim = int64_t{1} << 20;
 // Rows remember their last use in 32 bits.
 constexpr int64_t kMaxEvictAfter = 1'000'000'000;
+constexpr absl::Duration kMaxExpireAfter = absl::Seconds(1'000'000'000);
 // Keeps the far tail of a normal distribution finite in float16.
 constexpr double kMaxInitScale = 1000;
 
@@ -42,23 +43,6 @@ absl::Status RequireFloat(DType dtype) {
 absl::Status ValidateReduction(Reduction reduction) {
   if (reduction == Reduction::kMean || reduction == Reduction::kSum) return absl::OkStatus();
   return InvalidArgument("reduction is %d, and must be mean or sum", static_cast<int>(reduction));
-}
-
-absl::Status ValidateTable(const Table& table) {
-  using enum Table::Init;
-  GP_RETURN_IF_ERROR(OneTo("dim", table.dim, kMaxTableDim));
-  GP_RETURN_IF_ERROR(RequireFloat(table.dtype));
-  if (table.init != kNormal && table.init != kUniform && table.init != kZeros) {
-    return InvalidArgument("init is %d, and must be normal, uniform or zeros",
-                           static_cast<int>(table.init));
-  }
-  if (!(table.init_scale >= 0 && table.init_scale <= kMaxInitScale)) {
-    return InvalidArgument("init_scale is %g, and must be 0 to %g", table.init_scale,
-                           kMaxInitScale);
-  }
-  GP_RETURN_IF_ERROR(AtLeast("admit_after", table.admit_after, 1));
-  GP_RETURN_IF_ERROR(OneTo("evict_after", table.evict_after, kMaxEvictAfter));
-  return AtLeast("max_rows", table.max_rows, 1);
 }
 
 absl::Status ValidateVariable(const Tensor& value, std::optional<BufferRule> rule) {
@@ -104,7 +88,7 @@ absl::Status ValidateTables(const ModelSpec& spec) {
       return InvalidArgument("%s names both a table and a %s; rename one of them", Quote(name),
                              spec.groups.contains(name) ? "group" : "variable");
     }
-    const absl::Status status = ValidateTable(table);
+    const absl::Status status = Validate(table);
     if (!status.ok()) return WithContext(status, "table " + Quote(name));
   }
   return absl::OkStatus();
@@ -211,6 +195,29 @@ absl::Status Validate(const ModelSpec& spec) {
   GP_RETURN_IF_ERROR(ValidateOptimizers(spec));
   GP_RETURN_IF_ERROR(ValidateReduction(spec.reduction));
   return Validate(spec.settings);
+}
+
+absl::Status Validate(const Table& table) {
+  using enum Table::Init;
+  GP_RETURN_IF_ERROR(OneTo("dim", table.dim, kMaxTableDim));
+  GP_RETURN_IF_ERROR(RequireFloat(table.dtype));
+  if (table.init != kNormal && table.init != kUniform && table.init != kZeros) {
+    return InvalidArgument("init is %d, and must be normal, uniform or zeros",
+                           static_cast<int>(table.init));
+  }
+  if (!(table.init_scale >= 0 && table.init_scale <= kMaxInitScale)) {
+    return InvalidArgument("init_scale is %g, and must be 0 to %g", table.init_scale,
+                           kMaxInitScale);
+  }
+  GP_RETURN_IF_ERROR(AtLeast("admit_after", table.admit_after, 1));
+  GP_RETURN_IF_ERROR(OneTo("evict_after", table.evict_after, kMaxEvictAfter));
+  if (table.expire_after &&
+      (*table.expire_after < absl::Seconds(1) || *table.expire_after > kMaxExpireAfter)) {
+    return InvalidArgument("expire_after is %g seconds, and must be 1 to %d",
+                           absl::ToDoubleSeconds(*table.expire_after),
+                           absl::ToInt64Seconds(kMaxExpireAfter));
+  }
+  return AtLeast("max_rows", table.max_rows, 1);
 }
 
 absl::Status ValidateWeighted(double weight, const Metrics& metrics) {

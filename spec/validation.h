@@ -18,6 +18,7 @@ absl::Status ValidateName(std::string_view name, std::string_view what);
 
 absl::Status Validate(const AccumulatorSpec& spec);
 absl::Status Validate(const Settings& settings);
+absl::Status Validate(const Table& table);
 // The variables may be outlines. Those that are not must be finite, unless they are buffers.
 absl::Status Validate(const ModelSpec& spec);
 

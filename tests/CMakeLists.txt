@@ -44,7 +44,7 @@ target_sources(client_test PRIVATE support/proxy.cc)
 add_dependencies(client_test gradpool scripted_worker)
 # The tests of models again, on a cluster. Those left out count one server's bytes or memory.
 set(on_shards
-  ModelTest.* JoiningTest.* QuorumTest.* RecipeTest.* JobTest.* DeterministicTest.* FreshTest.*
+  ModelTest.* ServingTest.* JoiningTest.* QuorumTest.* RecipeTest.* JobTest.* DeterministicTest.* FreshTest.*
   WorkerProcessTest.* LargeMessageTest.* OnceWhileWaitingTest.* OnceTest.A*Push* OnceTest.AStep*
   OnceTest.AnAssign* SmallOnceTest.ALookup* WholeTest.APushWith* UntornTest.*Race*
   PipesTest.GoOn* BadPushTest.* DepositTest.* CountedTest.* AgreedTest.* UnblockedTest.AWorker* CompressionTest.* SharedMemoryTest.Results* WholeTest.AStepThat*)

@@ -20,7 +20,6 @@ namespace gradpool {
 namespace {
 
 constexpr size_t kSmallestPooled = size_t{64} << 10;
-constexpr size_t kHugePage = size_t{2} << 20;
 // How far the pool may grow past the most memory that was ever in use at once.
 constexpr size_t kSlack = size_t{64} << 20;
 constexpr absl::Duration kTrimEvery = absl::Seconds(10);
@@ -55,7 +54,7 @@ class Pool {
       peak_bytes_ = used_bytes_ -= size;
       throw std::bad_alloc();
     }
-    if (size >= kHugePage) madvise(data, size, MADV_HUGEPAGE);
+    if (size >= kHugePageBytes) madvise(data, size, MADV_HUGEPAGE);
     return static_cast<std::byte*>(data);
   }
 
@@ -87,7 +86,15 @@ class Pool {
   };
 
   static void* Map(size_t size) {
-    return mmap(nullptr, size, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
+    const size_t slack = size >= kHugePageBytes ? kHugePageBytes : 0;
+    void* const mapped =
+        mmap(nullptr, size + slack, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
+    if (mapped == MAP_FAILED || slack == 0) return mapped;
+    const size_t before = -reinterpret_cast<uintptr_t>(mapped) % kHugePageBytes;
+    std::byte* const data = static_cast<std::byte*>(mapped) + before;
+    if (before > 0) munmap(mapped, before);
+    munmap(data + size, slack - before);
+    return data;
   }
 
   void ReleaseIdle() {

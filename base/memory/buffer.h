@@ -7,6 +7,8 @@ namespace gradpool {
 
 inline constexpr size_t kBufferAlignment = 64;
 inline constexpr size_t kSystemPageBytes = 4096;
+// Buffers of this size and more begin on a huge page, and ask the system for such pages.
+inline constexpr size_t kHugePageBytes = size_t{2} << 20;
 
 // Rounds up to whole pages and to one of sixteen sizes an octave, so that buffers of nearly one
 // size can stand in for each other.

@@ -17,6 +17,9 @@ class Clock {
   // Never goes back, and has no meaning as a date.
   virtual absl::Time Now() const = 0;
 
+  // Seconds of Unix time. It may jump either way.
+  virtual int64_t Date() const = 0;
+
   // Runs `task` at `when` or soon after, and never inside this call. Tasks must be short.
   virtual TimerId At(absl::Time when, std::function<void()> task) = 0;
 

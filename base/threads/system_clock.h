@@ -1,5 +1,6 @@
 #pragma once
 
+#include <ctime>
 #include <map>
 #include <thread>
 #include <utility>
@@ -17,6 +18,7 @@ class SystemClock final : public Clock {
   ~SystemClock() override;
 
   absl::Time Now() const override { return MonotonicNow(); }
+  int64_t Date() const override { return std::time(nullptr); }
   TimerId At(absl::Time when, std::function<void()> task) override;
   void Cancel(TimerId timer) override;
 

@@ -16,6 +16,7 @@
 #include "absl/time/time.h"
 #include "gradpool/accumulator.h"
 #include "gradpool/call_options.h"
+#include "gradpool/mirror.h"
 #include "gradpool/model.h"
 #include "gradpool/results.h"
 #include "gradpool/spec.h"
@@ -66,6 +67,10 @@ enum class IfExists {
 struct OpenOptions {
   IfExists if_exists = IfExists::kJoin;
   CallOptions call;
+  // A model on the same server. If this call creates a model, the server gives that a copy of each
+  // variable and table that has the same name and shape there, as of one step, with the
+  // optimizer's state and the rows' counts and ages. Model::warm_start says what was left out.
+  std::string warm_start;
 };
 
 // Of the checkpoints that have these, the newest is taken. With neither, one in which the model was

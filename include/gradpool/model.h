@@ -4,6 +4,7 @@
 #include <cstdint>
 #include <functional>
 #include <future>
+#include <map>
 #include <memory>
 #include <optional>
 #include <string>
@@ -45,6 +46,8 @@ struct PullOptions {
   CallOptions call;
   std::optional<Bookmark> since;  // What the news is relative to. By default the last result.
   bool is_rounded = false;        // As the client's compression rounds what a Step returns.
+  // Cursors by table, as for Model::Changes. The snapshot then has their changes up to its step.
+  std::map<std::string, std::string> changes;
 };
 
 struct EditOptions {
@@ -67,13 +70,16 @@ struct TaskOptions {
 };
 
 struct LookupOptions {
-  // If false, an unknown id reads as its initial values, and nothing is created or counted.
+  // If false, nothing is created or counted. An id with no row then reads as its initial values,
+  // as in training, or as zeros for a client with the read-only token.
   bool create = true;
   CallOptions call;
+  // By table, without `create`: a scalar or a row, as which an id with no row reads instead.
+  NamedTensors defaults;
 };
 
 struct ExportOptions {
-  bool with_state = false;  // The optimizer's.
+  bool with_state = false;  // The optimizer's, and the rows' ages if the table evicts.
   // Exports one of `parts` disjoint shares of the ids, for a table too large to hold twice.
   int64_t part = 0;
   int64_t parts = 1;
@@ -91,6 +97,8 @@ class Model {
   bool created() const;
   // As it was when this handle was opened, with outlines for variables.
   const ModelSpec& spec() const;
+  // If opening it created it from another model.
+  const std::optional<WarmStart>& warm_start() const;
 
   // The variables of exactly one step.
   absl::StatusOr<Snapshot> Pull(const PullOptions& options = {}) const;
@@ -158,9 +166,25 @@ class Model {
   // Creates or overwrites rows.
   absl::Status ImportRows(const std::string& table, const TableRows& rows,
                           const CallOptions& options = {}) const;
-  // The rows of one step, in the order of their ids.
+  // The rows of one step, in the order of their ids. Training goes on while they are read.
   absl::StatusOr<TableRows> ExportRows(const std::string& table,
                                        const ExportOptions& options = {}) const;
+
+  // What has changed since the result that had this cursor, or with "" the whole table. The cost
+  // follows the rows that are returned, and training goes on meanwhile.
+  absl::StatusOr<TableChanges> Changes(const std::string& table, const std::string& since = "",
+                                       const CallOptions& options = {}) const;
+
+  // Removes the rows and the sightings of these int64 ids, if they have any. Gradients that are
+  // under way do not bring them back, but a lookup that may create does. No checkpoint that begins
+  // after this call has any trace of them.
+  absl::Status DeleteRows(const std::string& table, const Tensor& ids,
+                          const CallOptions& options = {}) const;
+
+  // ReconfigureTable("user", [](Table& t) { t.evict_after = 1000; }). Only admit_after,
+  // evict_after, expire_after and max_rows can be changed.
+  absl::Status ReconfigureTable(const std::string& table, const std::function<void(Table&)>& edit,
+                                const CallOptions& options = {}) const;
 
   // True for the first caller with this key, and for no other until a rollback undoes that.
   absl::StatusOr<bool> Claim(const std::string& key, const CallOptions& options = {}) const;

@@ -69,12 +69,26 @@ struct News {
   std::map<std::string, EpochCount> epochs;  // Always, by the name of a dataset.
 };
 
+// What has happened to a table since a cursor. Whoever drops `removed` and stores `values` under
+// `ids` has the table as it is at `step`.
+struct TableChanges {
+  Tensor ids;      // int64[n], sorted: the rows that were created or written.
+  Tensor values;   // [n, dim]
+  Tensor removed;  // int64, sorted, and none of `ids`. Some may have come and gone in between.
+  // There was no cursor, or it is too old or of another history. So `ids` are all that have a row,
+  // and the caller is to drop any others.
+  bool is_full = false;
+  std::string cursor;  // For the next call. It is plain text, and any process may use it.
+  int64_t step = 0;
+};
+
 // The variables at one step, and the summary of the step that led there.
 struct Snapshot : StepSummary {
   int64_t step = 0;
   NamedTensors variables;
   uint64_t incarnation = 0;  // New with each creation, load and restore.
   News news;
+  std::map<std::string, TableChanges> changes;  // Those that PullOptions asked for.
 
   Bookmark bookmark() const { return {incarnation, step, news.revision}; }
 };
@@ -89,6 +103,18 @@ struct LookupResult {
   int64_t step = 0;
   NamedTensors rows;  // For each table, the shape of its ids and then its dim.
   uint64_t incarnation = 0;
+  NamedTensors found;  // For each table, bools in the shape of its ids: which had a row already.
+  std::map<std::string, int64_t> admit_after;  // Today's, of the tables where it is above 1.
+};
+
+// What a new model has taken from another.
+struct WarmStart {
+  std::string source;
+  int64_t step = 0;                 // The source's.
+  std::vector<std::string> copied;  // The variables and tables that have the source's values.
+  // Why, by the name of a variable or a table of either model. One whose values were copied is here
+  // too if its optimizer's state was not.
+  std::map<std::string, std::string> not_copied;
 };
 
 // A step's gradient, reduced and clipped, for a caller that is the optimizer.

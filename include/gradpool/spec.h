@@ -75,10 +75,10 @@ struct Table {
   std::optional<Optimizer> optimizer;  // By default the model's.
 
   // A new row depends only on these and its id. `init_scale` is the standard deviation of kNormal
-  // and the bound of kUniform.
+  // and the bound of kUniform. By default the seed comes from the table's name.
   Init init = Init::kNormal;
   double init_scale = 0.01;
-  uint64_t seed = 0;
+  std::optional<uint64_t> seed;
 
   // An id gets a row at its `admit_after`-th sighting. Until then it reads as its initial values,
   // and its gradients are dropped.
@@ -87,6 +87,8 @@ struct Table {
   std::optional<int64_t> evict_after;
   // Above this many rows, those unused for longest are dropped.
   std::optional<int64_t> max_rows;
+  // A row is dropped once it has gone unused for this long, whether or not the model trains.
+  std::optional<absl::Duration> expire_after;
 
   bool operator==(const Table&) const = default;
 };

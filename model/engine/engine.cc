@@ -8,20 +8,17 @@
 #include "base/text/text.h"
 #include "model/restoring.h"
 #include "model/sizes.h"
+#include "spec/tables.h"
 #include "spec/validation.h"
 
 namespace gradpool {
 namespace {
 
-std::shared_ptr<const ModelSpec> OutlineOf(ModelSpec spec) {
+// With outlines for variables, and a seed for every table.
+std::shared_ptr<const ModelSpec> AsStored(ModelSpec spec) {
   for (auto& [name, value] : spec.variables) value = Tensor::Outline(value.dtype(), value.shape());
+  for (auto& [name, table] : spec.tables) table.seed = table.seed.value_or(HashOfName(name));
   return std::make_shared<const ModelSpec>(std::move(spec));
-}
-
-// For a lone server that is `spec` itself, which must then outlive the result.
-std::shared_ptr<const ModelSpec> ShareOf(const ModelSpec& spec, Shard shard) {
-  if (shard.count == 1) return {std::shared_ptr<void>(), &spec};
-  return std::make_shared<const ModelSpec>(Placement(spec, shard.count).ShareOf(spec, shard.index));
 }
 
 Charge ChargeFor(const ModelSpec& share, MemoryBudget& budget) {
@@ -39,9 +36,15 @@ auto Reserved(T value, Charge reservation) {
 
 }  // namespace
 
-absl::Status Engine::CheckRoom(const ModelSpec& spec, Shard shard, const MemoryBudget& budget) {
+std::shared_ptr<const ModelSpec> Engine::ShareOf(const ModelSpec& spec, Shard shard) {
+  if (shard.count == 1) return {std::shared_ptr<void>(), &spec};
+  return std::make_shared<const ModelSpec>(Placement(spec, shard.count).ShareOf(spec, shard.index));
+}
+
+absl::Status Engine::CheckRoom(const ModelSpec& spec, Shard shard, const MemoryBudget& budget,
+                               uint64_t table_bytes) {
   const Parameters::Footprint footprint = Parameters::FootprintOf(*ShareOf(spec, shard));
-  return budget.CheckRoom(footprint.stored,
+  return budget.CheckRoom(SaturatingAdd(footprint.stored, table_bytes),
                           shard.count == 1
                               ? "this model"
                               : absl::StrFormat("shard %d's share of this model", shard.index),
@@ -66,8 +69,9 @@ absl::Status Engine::CheckPieces(const ModelSpec& spec, Shard shard, const Named
 
 Engine::Engine(const ModelSpec& spec, NamedTensors pieces, const Sharding& sharding,
                uint64_t incarnation, const Runtime& runtime)
-    : spec_(OutlineOf(spec)),
+    : spec_(AsStored(spec)),
       share_spec_(sharding.shard.count == 1 ? spec_ : ShareOf(*spec_, sharding.shard)),
+      shard_(sharding.shard),
       variable_bytes_(DensePushBytes(*share_spec_)),
       sum_squares_(sharding.sum_squares),
       budget_(runtime.budget),
@@ -84,7 +88,9 @@ Engine::Engine(const ModelSpec& spec, NamedTensors pieces, const Sharding& shard
         if (!broken->ok()) return;
         *broken = WithContext(OutOfMemory(), "a change to it was left half done");
         if (tell) tell(incarnation);
-      }) {
+      }),
+      tables_(spec_->tables),
+      share_tables_(share_spec_->tables) {
   strand_->OnOutOfMemory(break_);
   KeepRoomForSlices(0);
 }
@@ -121,16 +127,28 @@ Part Engine::StagePush(Bundle bundle, Charge reservation, const ModelChecks& che
   return part;
 }
 
+template <typename GrowthOf>
+uint64_t Engine::EstimateGrowth(GrowthOf growth_of) const {
+  // Looking the ids up takes time, so they are all taken to be new while memory is so ample that
+  // this cannot crowd another call out.
+  const uint64_t most = growth_of(/*exact=*/false);
+  const bool is_ample =
+      most == 0 || budget_.CheckRoom(SaturatingMultiply(most_growth_ + most, 16), "").ok();
+  return is_ample ? most : growth_of(/*exact=*/true);
+}
+
+absl::StatusOr<Charge> Engine::ReserveGrowth(const NamedTensors& ids) const {
+  const uint64_t bytes = EstimateGrowth([&](bool exact) { return checks().GrowthOf(ids, exact); });
+  if (bytes == 0) return Charge();
+  return budget_.Store(bytes, 0, "the growth of table " + QuoteKeys(ids));
+}
+
 void Engine::ReserveGrowth(Part& push) const {
   if (!push.found.refusal.ok()) return;
   Bundle& bundle = push.push->gradient;
   constexpr char kWhat[] = "a step that creates rows";
-  // Looking the ids up takes time, so they are all taken to be new while memory is so ample that
-  // this cannot crowd another call out.
-  bundle.growth = checks().GrowthOf(bundle.gradients, /*exact=*/false);
-  if (bundle.growth > 0 &&
-      !budget_.CheckRoom(SaturatingMultiply(most_growth_ + bundle.growth, 16), kWhat).ok())
-    bundle.growth = checks().GrowthOf(bundle.gradients, /*exact=*/true);
+  bundle.growth =
+      EstimateGrowth([&](bool exact) { return checks().GrowthOf(bundle.gradients, exact); });
   if (bundle.growth == 0) return;
   push.growth = budget_.StoreNothing();
   push.found.refusal = budget_.CheckRoom(most_growth_ + bundle.growth, kWhat);
@@ -184,6 +202,8 @@ Part Engine::StageLoad(ModelState state) const {
 }
 
 void Engine::Apply(const Order& order, Part* part) {
+  if (order.date > date_ && !spec_->tables.empty())
+    strand_->Queue([share = share_, date = date_ = order.date] { share->SetDate(date); });
   switch (order.kind) {
     case Order::Kind::kAdd:
       GP_CHECK(part->push);
@@ -200,9 +220,25 @@ void Engine::Apply(const Order& order, Part* part) {
     case Order::Kind::kServe:
     case Order::Kind::kSave:
       return WithShare(std::exchange(part->serve, nullptr), part->serve_bytes);
+    case Order::Kind::kTend:
+      return Tend(order.tables);
     case Order::Kind::kForget:
       return;
   }
+}
+
+void Engine::Tend(const std::map<std::string, Table>& tables) {
+  WithShare(
+      [this, tables](const absl::StatusOr<Share*>& share) {
+        if (!share.ok()) return;
+        if (tables != tables_) {
+          tables_ = tables;
+          const ModelSpec whole = {.tables = tables};
+          share_tables_ = ShareOf(whole, shard_)->tables;
+        }
+        (*share)->Tend(share_tables_);
+      },
+      kMuchWork);
 }
 
 void Engine::Add(const Order& order, Core::Offer& offer, Core& sum) {
@@ -297,12 +333,17 @@ Part Engine::StageFreeze(OnFrozen done, SnapshotFor whom) {
   return {.serve = [this, whom, done = std::move(done)](const absl::StatusOr<Share*>& share) {
     if (!share.ok()) return done(share.status());
     FrozenModel frozen = {.saved = {.spec = *spec_}};
+    frozen.saved.spec.tables = tables_;
     const auto charge = std::make_shared<Charge>();
     const Parameters::Tables tables = (*share)->Freeze(frozen.saved, *charge, whom);
-    ++freezes_[whom];
-    for (const auto& [name, table] : tables) frozen.tables[name] = BatchesOf(table, whom);
-    const auto thaw = [self = shared_from_this(), tables, whom, freeze = freezes_[whom]] {
-      if (freeze != self->freezes_[whom]) return;
+    freezes_[whom] = ++last_freeze_;
+    for (const auto& [name, table] : tables) {
+      frozen.tables[name] = BatchesOf(table, whom, /*only_increment=*/false);
+      frozen.increments[name] = BatchesOf(table, whom, /*only_increment=*/true);
+    }
+    const auto thaw = [self = shared_from_this(), tables, whom, freeze = last_freeze_] {
+      if (!self->IsFrozen(whom, freeze)) return;
+      self->freezes_.erase(whom);
       for (const auto& [name, table] : tables) table->EndSnapshot(whom);
     };
     frozen.hold = {this, [charge, thaw, strand = strand_](const void*) { strand->Run(thaw); }};
@@ -310,16 +351,20 @@ Part Engine::StageFreeze(OnFrozen done, SnapshotFor whom) {
   }};
 }
 
+bool Engine::IsFrozen(SnapshotFor whom, uint64_t freeze) const {
+  return freezes_.contains(whom) && freezes_.at(whom) == freeze;
+}
+
 std::function<void(FrozenModel::OnRows)> Engine::BatchesOf(std::shared_ptr<EmbeddingTable> table,
-                                                           SnapshotFor whom) {
-  return [self = shared_from_this(), table = std::move(table), whom,
-          freeze = freezes_[whom]](const FrozenModel::OnRows& done) {
+                                                           SnapshotFor whom, bool only_increment) {
+  return [self = shared_from_this(), table = std::move(table), whom, only_increment,
+          freeze = last_freeze_](const FrozenModel::OnRows& done) {
     self->strand_->Run([=] {
       if (!self->broken_->ok()) return done(*self->broken_);
-      if (freeze != self->freezes_[whom])
+      if (!self->IsFrozen(whom, freeze))
         return done(absl::AbortedError("a later checkpoint has begun"));
       using Batch = absl::StatusOr<std::optional<TableRows>>;
-      done(UnlessOutOfMemory([&] { return Batch(table->NextOfSnapshot(whom)); }));
+      done(UnlessOutOfMemory([&] { return Batch(table->NextOfSnapshot(whom, only_increment)); }));
     });
   };
 }

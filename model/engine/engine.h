@@ -25,6 +25,7 @@ struct FrozenModel {
   SavedModel saved;  // Without the tables.
   // Each call asks for a table's next batch. They fail once the model has been frozen again.
   std::map<std::string, std::function<void(OnRows)>> tables;
+  std::map<std::string, std::function<void(OnRows)>> increments;  // As TableIncrement::batches.
   std::shared_ptr<const void> hold;  // Counts the memory, and keeps the tables' snapshots going.
 };
 
@@ -36,6 +37,16 @@ struct EngineImage {
   std::map<std::string, NamedTensors> optimizer_state;
   Share::Unsaved unsaved;
   std::optional<CopiedSum> sum;  // Of the step in progress.
+};
+
+// What a new model's share takes from another model. model/engine/warm_start.h makes it.
+struct Inheritance {
+  ModelSpec target;  // The new model's.
+  // Pieces that stay on this shard, and their state, in the forms that the new model has them in.
+  NamedTensors variables;
+  std::map<std::string, NamedTensors> optimizer_state;
+  FrozenModel tables;        // Only those to be copied, whose batches are in those forms too.
+  uint64_t table_bytes = 0;  // About what they will take.
 };
 
 // Which share of a model this is. `sum_squares` hands in the share's sum of a gradient's squares,
@@ -59,7 +70,8 @@ class Engine : public std::enable_shared_from_this<Engine> {
   static constexpr size_t kMuchWork = SIZE_MAX;
 
   // Whether the budget has room for one shard's share of a valid spec.
-  static absl::Status CheckRoom(const ModelSpec& spec, Shard shard, const MemoryBudget& budget);
+  static absl::Status CheckRoom(const ModelSpec& spec, Shard shard, const MemoryBudget& budget,
+                                uint64_t table_bytes = 0);
   // Whether `pieces`, which may be outlines, are that share of its variables.
   static absl::Status CheckPieces(const ModelSpec& spec, Shard shard, const NamedTensors& pieces);
 
@@ -71,6 +83,17 @@ class Engine : public std::enable_shared_from_this<Engine> {
                                                          const Sharding& sharding,
                                                          uint64_t incarnation,
                                                          const Runtime& runtime);
+
+  // ---- A warm start: warm_start.cc ----
+
+  // Whether `state` fits that share.
+  static absl::Status CheckState(const ModelSpec& spec, Shard shard, const ModelState& state);
+  // For a new engine whose pieces, with the inherited state, have passed CheckState.
+  void Inherit(Inheritance inheritance);
+  // Whether it was given tables to copy. Any thread.
+  bool inherits_rows() const { return inherits_rows_; }
+  // Begins to copy them, if there are any. Later tasks wait for that. Call it with no lock held.
+  void CopyInheritedRows();
 
   // Of the whole model as it was created, with outlines for variables.
   const std::shared_ptr<const ModelSpec>& spec() const { return spec_; }
@@ -86,6 +109,8 @@ class Engine : public std::enable_shared_from_this<Engine> {
                         Executor& executor);
   // Sets memory aside for the rows that a push may create. Once it counts, they cannot be refused.
   void ReserveGrowth(Part& push) const;
+  // The same for the ids of a lookup that may create rows, which have passed CheckLookup.
+  absl::StatusOr<Charge> ReserveGrowth(const NamedTensors& ids) const;
   // For values that have passed CheckAssign.
   static Part StageAssign(NamedTensors values, Charge reservation);
   // For an edit that has passed CheckEdit. It overrides what the step's pushes have for a buffer.
@@ -139,10 +164,19 @@ class Engine : public std::enable_shared_from_this<Engine> {
   // With no value, the norm will never be known.
   void ResumeStep(std::optional<double> squares);
   std::function<void(FrozenModel::OnRows)> BatchesOf(std::shared_ptr<EmbeddingTable> table,
-                                                     SnapshotFor whom);
+                                                     SnapshotFor whom, bool only_increment);
+  bool IsFrozen(SnapshotFor whom, uint64_t freeze) const;
+  void Tend(const std::map<std::string, Table>& tables);
+  void CopyNextBatch(const std::shared_ptr<FrozenModel>& source);
+  // About the most memory that a call can add, from `growth_of(bool exact)`.
+  template <typename GrowthOf>
+  uint64_t EstimateGrowth(GrowthOf growth_of) const;
+  // For a lone server that is `spec` itself, which must then outlive the result.
+  static std::shared_ptr<const ModelSpec> ShareOf(const ModelSpec& spec, Shard shard);
 
   const std::shared_ptr<const ModelSpec> spec_;
   const std::shared_ptr<const ModelSpec> share_spec_;
+  const Shard shard_;
   const size_t variable_bytes_;
   const decltype(Sharding::sum_squares) sum_squares_;
   MemoryBudget& budget_;
@@ -151,15 +185,21 @@ class Engine : public std::enable_shared_from_this<Engine> {
   Core core_;
   // On a strand of its own, since the other may be waiting for a norm that waits for the draft.
   Core draft_;
-  std::atomic<uint64_t> most_growth_ = 0;  // Of the tables in this step, in bytes.
-  std::atomic<uint64_t> slice_bytes_ = 0;  // Of this step's pushes for tables.
+  std::atomic<uint64_t> most_growth_ = 0;   // Of the tables in this step, in bytes.
+  std::atomic<uint64_t> slice_bytes_ = 0;   // Of this step's pushes for tables.
+  int64_t date_ = 0;                        // Of the latest order.
+  std::shared_ptr<FrozenModel> inherited_;  // Until the copy begins.
+  std::atomic<bool> inherits_rows_ = false;
 
   // These belong to the strand.
   const std::shared_ptr<absl::Status> broken_ = std::make_shared<absl::Status>();
   const std::function<void()> break_;  // For a change that ran out of memory. It may outlive this.
   uint64_t room_bytes_ = 0;
   Charge room_;
-  std::map<SnapshotFor, uint64_t> freezes_;
+  std::map<std::string, Table> tables_;        // Of the whole model, with today's options.
+  std::map<std::string, Table> share_tables_;  // The same of the share.
+  uint64_t last_freeze_ = 0;
+  std::map<SnapshotFor, uint64_t> freezes_;  // The number of each one that is going on.
 
   Mutex mu_;  // Innermost.
   absl::Status abandoned_ ABSL_GUARDED_BY(mu_);

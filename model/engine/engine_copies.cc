@@ -59,12 +59,17 @@ Part Engine::StageCargo(const Order& order, Cargo cargo,
           [&](ModelState& state) { return StageLoad(std::move(state)); },
           [&](Cargo::Sighted& sighted) {
             return serve([call = order.call, ids = std::move(sighted.ids)](Share& share) {
-              return share.Lookup(call, ids, /*create=*/true).status();
+              return share.Lookup(call, ids, {.has_room = true}).status();
             });
           },
           [&](Cargo::Imported& imported) {
             return serve([call = order.call, imported = std::move(imported)](Share& share) {
               return share.Import(call, imported.table, imported.rows);
+            });
+          },
+          [&](Cargo::Deleted& deleted) {
+            return serve([call = order.call, deleted = std::move(deleted)](Share& share) {
+              return share.Delete(call, deleted.table, deleted.ids);
             });
           }},
       cargo.what);

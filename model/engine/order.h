@@ -3,6 +3,7 @@
 
 #include <cstdint>
 #include <functional>
+#include <map>
 #include <optional>
 #include <string>
 #include <variant>
@@ -27,7 +28,11 @@ struct Order {
     kSave,    // The share, as it is now, goes into the next checkpoint.
     kForget,  // The model is gone, and no order follows.
     kCopy,    // The pushes that were added since the last such order go to the standby, summed.
+    kTend,    // The tables take their options, and drop the rows that those no longer allow.
   };
+
+  // Whether it is carried out with no Part.
+  bool stands_alone() const { return kind == Kind::kFlush || kind == Kind::kTend; }
 
   Kind kind;
   // The call, as the other shards know it, and the number of the record that it began with.
@@ -46,6 +51,9 @@ struct Order {
 
   // For kCopy: the flush follows, and the step has no other pushes.
   bool is_whole_step = false;
+
+  int64_t date = 0;                     // The job's, or 0.
+  std::map<std::string, Table> tables;  // For kTend: those of the whole model.
 };
 
 // What the shards found when they staged their parts of a call.
@@ -74,8 +82,13 @@ struct Cargo {
     std::string table;
     TableRows rows;
   };
+  struct Deleted {
+    std::string table;
+    Tensor ids;
+  };
 
-  std::variant<std::monostate, CopiedSum, Assigned, VariableEdit, ModelState, Sighted, Imported>
+  std::variant<std::monostate, CopiedSum, Assigned, VariableEdit, ModelState, Sighted, Imported,
+               Deleted>
       what;
 };
 

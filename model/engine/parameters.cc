@@ -102,7 +102,7 @@ Parameters::Parameters(std::shared_ptr<const ModelSpec> spec, NamedTensors value
   for (size_t number = 0; number < layout_.size(); ++number) {
     const Layout::Entry& entry = layout_[number];
     if (entry.role == Role::kTable) {
-      tables_.push_back(NewTable(entry));
+      tables_.push_back(NewTable(entry, layout_.spec().tables.at(entry.name)));
     } else {
       variables_.emplace_back(entry, values_.at(entry.name));
     }

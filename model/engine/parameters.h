@@ -42,14 +42,6 @@ class Parameters : public ModelChecks {
     ChangesWanted changes = ChangesWanted::kNone;
   };
 
-  // Rows to export, which have passed CheckExport.
-  struct Export {
-    std::string table;
-    uint64_t part = 0;
-    uint64_t parts = 1;
-    bool with_state = false;
-  };
-
   // A step's finished sum, on its way to Apply or Reduce. No other method may come between.
   struct Ending;
   // A state that has been checked and built, and has its memory.
@@ -97,19 +89,28 @@ class Parameters : public ModelChecks {
   // for the ids that have none now, and otherwise as if none had.
   uint64_t GrowthOf(const NamedGradients& gradients, bool exact) const;
 
-  // ResourceExhausted if new rows do not fit.
-  absl::StatusOr<NamedTensors> Lookup(
-      const NamedTensors& ids, bool create, int64_t step,
+  // Any thread. The same for a lookup that may create rows.
+  uint64_t GrowthOf(const NamedTensors& ids, bool exact) const;
+
+  // ResourceExhausted if new rows do not fit. The result lacks the incarnation, and has `found`
+  // only for the tables in which some id had no row.
+  absl::StatusOr<LookupResult> Lookup(
+      const NamedTensors& ids, LookupRules rules, int64_t step,
       absl::FunctionRef<void()> before_changing = [] {});
   // Any thread. Room for rows that have passed CheckImport, as if their ids were all new. Release
   // it just before the Import.
   absl::StatusOr<Charge> ReserveForImport(const std::string& table, const TableRows& rows) const;
   absl::Status Import(const std::string& table, const TableRows& rows, int64_t step);
 
-  // Copies, and the memory that the caller should count for them. State leaves out the step and
-  // the hyperparameters.
-  uint64_t ExportBytes(const Export& what) const;
-  TableRows Rows(const Export& what) const;
+  // Requires that the table is known.
+  EmbeddingTable& TableNamed(const std::string& name) const;
+  // As EmbeddingTable's, for every table. `options` are this share's.
+  void SetStep(int64_t step);
+  void SetDate(int64_t date);
+  void Tend(const std::map<std::string, Table>& options);
+
+  // A copy, and the memory that the caller should count for it. It leaves out the step and the
+  // hyperparameters.
   uint64_t StateBytes() const;
   ModelState State() const;
 
@@ -122,9 +123,9 @@ class Parameters : public ModelChecks {
   Tables Freeze(SavedModel& saved, Charge& charge, SnapshotFor whom);
   // For new parameters that were made from the saved variables. On failure they are of no use.
   absl::Status Restore(SavedModel& saved);
-  // After Restore, for tables whose batches come later. FinishRestore follows the last of them.
-  absl::Status RestoreBatch(const std::string& table, const TableRows& rows, int64_t step);
-  void FinishRestore();
+  // After Restore, for tables whose batches come later. `has_room` is as in LookupRules.
+  absl::Status RestoreBatch(const std::string& table, const TableRows& rows, int64_t step,
+                            bool has_room);
 
   // What Assign needs of the Reduce before it, which no checkpoint keeps.
   struct Reduced {
@@ -161,8 +162,10 @@ class Parameters : public ModelChecks {
   void Overwrite(NamedTensors values);
   void ChargeForLateMomentum();
 
-  std::unique_ptr<EmbeddingTable> NewTable(const Layout::Entry& entry) const;
-  EmbeddingTable& TableNamed(const std::string& name) const;
+  std::unique_ptr<EmbeddingTable> NewTable(const Layout::Entry& entry, const Table& options) const;
+  // These two may run on any thread, and are for the table of this number.
+  bool GradientsCreateRows(size_t number) const;
+  uint64_t GrowthOf(size_t number, const Tensor& ids, bool exact) const;
 
   Executor& executor_;
   MemoryBudget& budget_;
@@ -170,7 +173,9 @@ class Parameters : public ModelChecks {
   NamedTensors values_;
   std::vector<Variable> variables_;                      // They point into `values_`.
   std::vector<std::shared_ptr<EmbeddingTable>> tables_;  // Shared with a checkpoint.
-  mutable Mutex replacing_tables_;                       // Other threads hold it to read `tables_`.
+  // Other threads hold it to read `tables_` and their options.
+  mutable Mutex replacing_tables_;
+  int64_t date_ = 0;
   Charge late_momentum_;  // Buffers that the footprint did not foresee.
 
   HyperparametersByGroup hyperparameters_;

@@ -28,10 +28,10 @@ class Parameters::Loadable {
   Charge charge;                                        // For `values` and `states`.
 };
 
-std::unique_ptr<EmbeddingTable> Parameters::NewTable(const Layout::Entry& entry) const {
-  const ModelSpec& spec = layout_.spec();
-  return std::make_unique<EmbeddingTable>(entry.name, spec.tables.at(entry.name),
-                                          FirstRuleOf(entry), spec.deterministic, budget_);
+std::unique_ptr<EmbeddingTable> Parameters::NewTable(const Layout::Entry& entry,
+                                                     const Table& options) const {
+  return std::make_unique<EmbeddingTable>(entry.name, options, FirstRuleOf(entry),
+                                          layout_.spec().deterministic, budget_);
 }
 
 EmbeddingTable& Parameters::TableNamed(const std::string& name) const {
@@ -64,66 +64,94 @@ uint64_t Parameters::TableBytes() const {
   return bytes;
 }
 
+void Parameters::SetStep(int64_t step) {
+  for (const auto& table : tables_) table->SetStep(step);
+}
+
+void Parameters::SetDate(int64_t date) {
+  date_ = date;
+  for (const auto& table : tables_) table->SetDate(date);
+}
+
+void Parameters::Tend(const std::map<std::string, Table>& options) {
+  for (const auto& [name, own] : options) {
+    EmbeddingTable& table = TableNamed(name);
+    {
+      MutexLock lock(replacing_tables_);
+      table.set_options(own);
+    }
+    table.Tend();
+  }
+}
+
+uint64_t Parameters::GrowthOf(size_t number, const Tensor& ids, bool exact) const {
+  if (exact && ids.is_outline()) return 0;
+  uint64_t rows = ids.size();
+  if (exact) {
+    MutexLock lock(replacing_tables_);
+    rows = tables_[number - layout_.num_variables()]->CountAbsent(ids.values<int64_t>());
+  }
+  const Layout::Entry& entry = layout_[number];
+  return EmbeddingTable::BytesOfRows(layout_.spec().tables.at(entry.name), FirstRuleOf(entry),
+                                     rows);
+}
+
 uint64_t Parameters::GrowthOf(const NamedGradients& gradients, bool exact) const {
   uint64_t bytes = 0;
   for (size_t number = layout_.num_variables(); number < layout_.size(); ++number) {
-    const Layout::Entry& entry = layout_[number];
-    const auto gradient = gradients.find(entry.name);
-    if (gradient == gradients.end()) continue;
-    const Tensor& ids = std::get<IndexedSlices>(gradient->second).indices;
-    uint64_t rows = ids.size();
-    if (exact && ids.is_outline()) continue;
-    if (exact) {
-      MutexLock lock(replacing_tables_);
-      rows = tables_[number - layout_.num_variables()]->CountAbsent(ids.values<int64_t>());
-    }
-    bytes +=
-        EmbeddingTable::MostGrowth(layout_.spec().tables.at(entry.name), FirstRuleOf(entry), rows);
+    const auto gradient = gradients.find(layout_[number].name);
+    if (gradient == gradients.end() || !GradientsCreateRows(number)) continue;
+    bytes += GrowthOf(number, std::get<IndexedSlices>(gradient->second).indices, exact);
   }
   return bytes;
 }
 
-absl::StatusOr<NamedTensors> Parameters::Lookup(const NamedTensors& ids, bool create, int64_t step,
+uint64_t Parameters::GrowthOf(const NamedTensors& ids, bool exact) const {
+  uint64_t bytes = 0;
+  for (const auto& [name, wanted] : ids) bytes += GrowthOf(layout_.NumberOf(name), wanted, exact);
+  return bytes;
+}
+
+bool Parameters::GradientsCreateRows(size_t number) const {
+  MutexLock lock(replacing_tables_);
+  return tables_[number - layout_.num_variables()]->options().admit_after == 1;
+}
+
+absl::StatusOr<LookupResult> Parameters::Lookup(const NamedTensors& ids, LookupRules rules,
+                                                int64_t step,
                                                 absl::FunctionRef<void()> before_changing) {
   GP_RETURN_IF_ERROR(CheckLookup(ids).status());
   // No table changes until all of them have their memory.
   std::vector<EmbeddingTable::Plan> plans;
   plans.reserve(ids.size());
+  LookupResult result = {step};
   for (const auto& [name, wanted] : ids) {
+    const Layout::Entry& entry = layout_[layout_.NumberOf(name)];
+    const EmbeddingTable& table = TableNamed(name);
     GP_ASSIGN_OR_RETURN(plans.emplace_back(),
-                        TableNamed(name).PlanLookup(wanted.values<int64_t>(), create, executor_));
+                        table.PlanLookup(wanted.values<int64_t>(), rules, executor_));
+    result.rows[name] = Tensor::Uninitialized(entry.dtype, RowsShape(wanted, entry));
+    if (table.options().admit_after > 1) result.admit_after[name] = table.options().admit_after;
+    if (plans.back().absent_positions().empty()) continue;
+    Tensor& found = result.found[name] = Tensor::Full(DType::kBool, wanted.shape(), 1);
+    for (const size_t i : plans.back().absent_positions()) found.mutable_data()[i] = std::byte{0};
   }
-  NamedTensors rows;
-  for (const auto& [name, wanted] : ids) {
-    const Layout::Entry& table = layout_[layout_.NumberOf(name)];
-    rows[name] = Tensor::Uninitialized(table.dtype, RowsShape(wanted, table));
-  }
-  if (create) before_changing();
+  if (rules.create) before_changing();
   auto plan = plans.begin();
-  for (auto& [name, out] : rows) TableNamed(name).Lookup(std::move(*plan++), step, out, executor_);
-  return rows;
+  for (auto& [name, out] : result.rows)
+    TableNamed(name).Lookup(std::move(*plan++), step, out, executor_);
+  return result;
 }
 
 absl::StatusOr<Charge> Parameters::ReserveForImport(const std::string& table,
                                                     const TableRows& rows) const {
-  Table options = layout_.spec().tables.at(table);
-  options.admit_after = 1;  // An import admits at once.
-  const Rule* rule = FirstRuleOf(layout_[layout_.NumberOf(table)]);
-  return budget_.Store(EmbeddingTable::MostGrowth(options, rule, rows.ids.size()), 0,
+  return budget_.Store(GrowthOf(layout_.NumberOf(table), rows.ids, /*exact=*/false), 0,
                        "an import whose ids may all be new");
 }
 
 absl::Status Parameters::Import(const std::string& table, const TableRows& rows, int64_t step) {
   GP_RETURN_IF_ERROR(CheckImport(table, rows));
   return TableNamed(table).Import(rows, step);
-}
-
-uint64_t Parameters::ExportBytes(const Export& what) const {
-  return TableNamed(what.table).ExportBytes({what.part, what.parts}, what.with_state);
-}
-
-TableRows Parameters::Rows(const Export& what) const {
-  return TableNamed(what.table).Export({what.part, what.parts}, what.with_state);
 }
 
 std::map<std::string, NamedTensors> Parameters::OptimizerState() const {
@@ -164,8 +192,9 @@ Parameters::Tables Parameters::Freeze(SavedModel& saved, Charge& charge, Snapsho
   saved.optimizer_state = OptimizerState();
   Tables frozen;
   for (size_t i = 0; i < tables_.size(); ++i) {
-    tables_[i]->BeginSnapshot(whom);
-    frozen[layout_[variables_.size() + i].name] = tables_[i];
+    const std::string& name = layout_[variables_.size() + i].name;
+    saved.increments[name] = tables_[i]->BeginSnapshot(whom);
+    frozen[name] = tables_[i];
   }
   return frozen;
 }
@@ -190,21 +219,18 @@ absl::Status Parameters::Restore(SavedModel& saved) {
     while (true) {
       GP_ASSIGN_OR_RETURN(const std::optional<TableRows> rows, next_batch());
       if (!rows) break;
-      GP_RETURN_IF_ERROR(RestoreBatch(name, *rows, saved.step));
+      GP_RETURN_IF_ERROR(RestoreBatch(name, *rows, saved.step, /*has_room=*/false));
     }
-    TableNamed(name).FinishRestore();
+    if (saved.increments.contains(name))
+      TableNamed(name).MarkSaved(saved.increments.at(name).snapshot);
   }
   return absl::OkStatus();
 }
 
-absl::Status Parameters::RestoreBatch(const std::string& table, const TableRows& rows,
-                                      int64_t step) {
+absl::Status Parameters::RestoreBatch(const std::string& table, const TableRows& rows, int64_t step,
+                                      bool has_room) {
   GP_ASSIGN_OR_RETURN(const Layout::Entry* entry, layout_.FindTable(table));
-  return entry->Blame(TableNamed(table).RestoreBatch(rows, step));
-}
-
-void Parameters::FinishRestore() {
-  for (const auto& table : tables_) table->FinishRestore();
+  return entry->Blame(TableNamed(table).RestoreBatch(rows, step, has_room));
 }
 
 std::optional<Parameters::Reduced> Parameters::reduced() const {
@@ -248,7 +274,10 @@ absl::StatusOr<std::shared_ptr<Parameters::Loadable>> Parameters::Prepare(ModelS
     std::unique_ptr<EmbeddingTable>& table = loadable->tables.emplace_back();
     const auto rows = state.tables.find(entry.name);
     if (rows == state.tables.end()) continue;
-    table = NewTable(entry);
+    {
+      MutexLock lock(replacing_tables_);
+      table = NewTable(entry, TableNamed(entry.name).options());
+    }
     GP_RETURN_IF_ERROR(table->Restore(rows->second, state.step));
     other_bytes += rows->second.values.byte_size() + BytesOf(rows->second.state);
   }
@@ -265,6 +294,9 @@ void Parameters::Load(Loadable& state) {
   for (size_t i = 0; i < tables_.size(); ++i) {
     if (state.tables[i]) {
       std::shared_ptr<EmbeddingTable> other = std::move(state.tables[i]);
+      other->set_options(tables_[i]->options());
+      other->SetDate(date_);
+      other->IndexForOptions();
       MutexLock lock(replacing_tables_);  // Released before the old table is destroyed.
       tables_[i].swap(other);
     } else {

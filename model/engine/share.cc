@@ -59,28 +59,46 @@ void Share::Load(Parameters::Loadable& state, int64_t step, uint64_t incarnation
 }
 
 absl::StatusOr<LookupResult> Share::Lookup(const CallId& call, const NamedTensors& ids,
-                                           bool create) {
+                                           LookupRules rules) {
   const absl::Time now = runtime_.clock.Now();
   // Reading again does no harm, but a retry must not count as another sighting.
   const auto earlier = table_calls_.Find(call, now);
-  create = create && earlier.ok() && *earlier == nullptr;
-  GP_ASSIGN_OR_RETURN(NamedTensors rows,
-                      parameters_.Lookup(ids, create, step_, [this] { is_changing_ = true; }));
+  rules.create &= earlier.ok() && *earlier == nullptr;
+  GP_ASSIGN_OR_RETURN(LookupResult result,
+                      parameters_.Lookup(ids, rules, step_, [this] { is_changing_ = true; }));
   is_changing_ = false;
-  if (create) {
+  if (rules.create) {
     table_calls_.Remember(call, absl::OkStatus(), now);
     NoteUsage();
   }
-  return LookupResult{step_, std::move(rows), incarnation_};
+  result.incarnation = incarnation_;
+  return result;
 }
 
-absl::Status Share::Import(const CallId& call, const std::string& table, const TableRows& rows) {
+absl::Status Share::ChangeRowsOnce(const CallId& call, absl::FunctionRef<absl::Status()> change) {
   is_changing_ = true;
-  const absl::Status status = table_calls_.Once(
-      call, runtime_.clock.Now(), [&] { return parameters_.Import(table, rows, step_); });
+  const absl::Status status = table_calls_.Once(call, runtime_.clock.Now(), change);
   is_changing_ = false;
   NoteUsage();
   return status;
+}
+
+absl::Status Share::Import(const CallId& call, const std::string& table, const TableRows& rows) {
+  return ChangeRowsOnce(call, [&] { return parameters_.Import(table, rows, step_); });
+}
+
+absl::Status Share::Delete(const CallId& call, const std::string& table, const Tensor& ids) {
+  return ChangeRowsOnce(call, [&] {
+    parameters_.TableNamed(table).Delete(ids.values<int64_t>());
+    return absl::OkStatus();
+  });
+}
+
+void Share::Tend(const std::map<std::string, Table>& options) {
+  is_changing_ = true;
+  parameters_.Tend(options);
+  is_changing_ = false;
+  NoteUsage();
 }
 
 ModelState Share::State() const {
@@ -102,13 +120,17 @@ absl::Status Share::Restore(SavedModel& saved) {
   return absl::OkStatus();
 }
 
-void Share::FinishRestore() {
-  parameters_.FinishRestore();
+absl::Status Share::RestoreBatch(const std::string& table, const TableRows& rows, bool has_room) {
+  GP_RETURN_IF_ERROR(parameters_.RestoreBatch(table, rows, step_, has_room));
   NoteUsage();
+  return absl::OkStatus();
 }
 
 Share::Unsaved Share::unsaved() const {
-  return {incarnation_, summary_, gradient_, parameters_.reduced(), table_calls_};
+  Unsaved unsaved = {incarnation_, summary_, gradient_, parameters_.reduced(), table_calls_};
+  for (const auto& [name, table] : parameters_.layout().spec().tables)
+    unsaved.tables[name] = parameters_.TableNamed(name).unsaved();
+  return unsaved;
 }
 
 void Share::RestoreUnsaved(Unsaved unsaved) {
@@ -117,6 +139,7 @@ void Share::RestoreUnsaved(Unsaved unsaved) {
   if (unsaved.reduced) parameters_.RestoreReduced(*std::move(unsaved.reduced));
   table_calls_ = std::move(unsaved.table_calls);
   table_calls_.Inherit(runtime_.clock.Now());
+  for (const auto& [name, own] : unsaved.tables) parameters_.TableNamed(name).RestoreUnsaved(own);
   BeginChange();
   Publish(std::move(unsaved.summary));
 }
@@ -135,6 +158,7 @@ void Share::BeginChange() {
 void Share::Publish(StepSummary summary, std::optional<Changes> changes) {
   changes_.ForceResize(changes ? changes->bytes : 0);
   summary_ = std::move(summary);
+  parameters_.SetStep(step_);
   versions_->Publish({summary_, step_, {}, incarnation_, std::move(changes)},
                      parameters_.variables());
   is_changing_ = false;

@@ -34,6 +34,7 @@ class Share {
     StepGradient gradient;
     std::optional<Parameters::Reduced> reduced;
     ReplyCache<absl::Status> table_calls;
+    std::map<std::string, EmbeddingTable::Unsaved> tables;
   };
 
   Share(std::shared_ptr<const ModelSpec> spec, NamedTensors values, Charge footprint,
@@ -59,18 +60,19 @@ class Share {
 
   void Load(Parameters::Loadable& state, int64_t step, uint64_t incarnation);
 
-  absl::StatusOr<LookupResult> Lookup(const CallId& call, const NamedTensors& ids, bool create);
+  absl::StatusOr<LookupResult> Lookup(const CallId& call, const NamedTensors& ids,
+                                      LookupRules rules);
   absl::Status Import(const CallId& call, const std::string& table, const TableRows& rows);
+  absl::Status Delete(const CallId& call, const std::string& table, const Tensor& ids);
 
   ModelState State() const;  // A copy of the step and the tensors.
 
   // As those of Parameters.
   Parameters::Tables Freeze(SavedModel& saved, Charge& charge, SnapshotFor whom);
   absl::Status Restore(SavedModel& saved);
-  absl::Status RestoreBatch(const std::string& table, const TableRows& rows) {
-    return parameters_.RestoreBatch(table, rows, step_);
-  }
-  void FinishRestore();
+  absl::Status RestoreBatch(const std::string& table, const TableRows& rows, bool has_room = false);
+  void SetDate(int64_t date) { parameters_.SetDate(date); }
+  void Tend(const std::map<std::string, Table>& options);
 
   Unsaved unsaved() const;
   void RestoreUnsaved(Unsaved unsaved);  // After Restore.
@@ -80,6 +82,8 @@ class Share {
   void BeginChange();
   void Publish(StepSummary summary, std::optional<Changes> changes = std::nullopt);
   void NoteUsage();
+  // A retry gets the first answer, and changes nothing.
+  absl::Status ChangeRowsOnce(const CallId& call, absl::FunctionRef<absl::Status()> change);
 
   const Runtime runtime_;
   const Charge footprint_;

@@ -11,6 +11,7 @@ Coordinator::Coordinator(Job job, std::shared_ptr<ModelObserver> observer)
 std::vector<Coordinator::Answer> Coordinator::Decide(Record& record) {
   record_ = &record;
   job.now = record.time;
+  job.date = std::max(job.date, record.date);
   const auto decide = [&](const auto& input) -> absl::Status {
     using Result = decltype(input.Decide(*this));
     if constexpr (std::is_void_v<Result>) {
@@ -27,6 +28,7 @@ std::vector<Coordinator::Answer> Coordinator::Decide(Record& record) {
   };
   if (absl::Status status = std::visit(decide, record.input); !status.ok())
     answers_.push_back({record.number, std::move(status)});
+  ExpireRowsIfDue();
   record_ = nullptr;
   return std::exchange(answers_, {});
 }
@@ -35,7 +37,25 @@ void Coordinator::Issue(Order order) {
   order.call = record_->call;
   order.record = record_->number;
   order.incarnation = job.incarnation;
+  order.date = job.date;
   record_->orders.push_back(std::move(order));
+}
+
+void Coordinator::ExpireRowsIfDue() {
+  if (!job.closed.ok()) return;
+  if (job.tend_at <= job.now) {
+    // Often enough that no row outstays its time by much, and no more.
+    absl::Duration period = absl::InfiniteDuration();
+    for (const auto& [name, table] : job.tables) {
+      if (table.expire_after)
+        period = std::min(
+            period, std::clamp(*table.expire_after / 100, absl::Seconds(1), absl::Minutes(1)));
+    }
+    job.tend_at = job.now + period;
+    if (period != absl::InfiniteDuration())
+      Issue({.kind = Order::Kind::kTend, .tables = job.tables});
+  }
+  job.WakeBy(job.tend_at);
 }
 
 void Coordinator::AnswerNow(std::any value) {

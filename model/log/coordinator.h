@@ -130,6 +130,7 @@ class Coordinator {
   };
 
   bool TryToAnswer(uint64_t record, const Idler& idler);
+  void ExpireRowsIfDue();
   void Flush();
   bool IsReady(const Read& read) const;
   void ServeRead(uint64_t record, Read read);

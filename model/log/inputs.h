@@ -236,6 +236,15 @@ struct Reconfigure {
   std::vector<std::string> names;  // Of those to take.
 };
 
+struct ReconfigureTable {
+  using Answer = Done;
+  absl::StatusOr<Answer> Decide(Coordinator& model) const;
+
+  std::string table;
+  Table values;
+  std::vector<std::string> names;  // Of the options to take.
+};
+
 struct Edit {
   using Answer = bool;  // Whether `only_at` allowed it.
   absl::StatusOr<Answer> Decide(Coordinator& model) const;
@@ -304,12 +313,12 @@ struct Wake {
 
 }  // namespace input
 
-using Input =
-    std::variant<input::Push, input::Report, input::Step, input::Pull, input::Serve,
-                 input::TakeGradient, input::Assign, input::Join, input::Heartbeat,
-                 input::Disconnect, input::Leave, input::Claim, input::ClaimPart,
-                 input::TakeBatches, input::BeginTask, input::EndTask, input::SetHyperparameters,
-                 input::Reconfigure, input::Edit, input::GetState, input::Load, input::Save,
-                 input::Close, input::Reopen, input::TakeOver, input::Cancel, input::Wake>;
+using Input = std::variant<input::Push, input::Report, input::Step, input::Pull, input::Serve,
+                           input::TakeGradient, input::Assign, input::Join, input::Heartbeat,
+                           input::Disconnect, input::Leave, input::Claim, input::ClaimPart,
+                           input::TakeBatches, input::BeginTask, input::EndTask,
+                           input::SetHyperparameters, input::Reconfigure, input::Edit,
+                           input::GetState, input::Load, input::Save, input::Close, input::Reopen,
+                           input::TakeOver, input::Cancel, input::Wake, input::ReconfigureTable>;
 
 }  // namespace gradpool

@@ -19,7 +19,8 @@ Job::Job(std::shared_ptr<const ModelSpec> spec, uint64_t incarnation, int64_t ma
       settings(this->spec->settings),
       starting_hyperparameters(HyperparametersOf(*this->spec)),
       bulletin(*this->spec),
-      round{.is_first = true, .began = now, .start_quorum = settings.start_quorum} {}
+      round{.is_first = true, .began = now, .start_quorum = settings.start_quorum},
+      tables(this->spec->tables) {}
 
 SavedModel Job::Save() const {
   return {.spec = CurrentSpec(),
@@ -53,6 +54,7 @@ void Job::Restore(SavedJob saved, int64_t step) {
 ModelSpec Job::CurrentSpec() const {
   ModelSpec current = *spec;
   current.settings = settings;
+  current.tables = tables;
   PutHyperparameters(bulletin.hyperparameters(), current);
   return current;
 }

@@ -2,6 +2,7 @@
 #pragma once
 
 #include <cstdint>
+#include <map>
 #include <memory>
 #include <set>
 #include <string>
@@ -44,7 +45,7 @@ struct Job {
   SavedModel Save() const;
   void Restore(SavedJob saved, int64_t step);
 
-  // With today's settings and hyperparameters.
+  // With today's settings, hyperparameters and tables.
   ModelSpec CurrentSpec() const;
   // Without what only the shares know.
   ModelInfo Describe(absl::Time at) const;
@@ -117,6 +118,10 @@ struct Job {
   Claims claims;
   Ledger ledger;
   std::set<std::string> awaited;  // Their passes have ended on batches that they have yet to push.
+
+  std::map<std::string, Table> tables;        // With today's options.
+  int64_t date = 0;                           // The latest of any record.
+  absl::Time tend_at = absl::InfinitePast();  // When rows are next to be expired.
 };
 
 }  // namespace gradpool

@@ -2,10 +2,12 @@
 #include <algorithm>
 #include <utility>
 
+#include "base/text/text.h"
 #include "model/log/coordinator.h"
 #include "spec/comparison.h"
 #include "spec/forms.h"
 #include "spec/hyperparameters.h"
+#include "spec/tables.h"
 
 namespace gradpool::input {
 
@@ -17,6 +19,21 @@ absl::StatusOr<Done> SetHyperparameters::Decide(Coordinator& model) const {
 absl::StatusOr<Done> Reconfigure::Decide(Coordinator& model) const {
   GP_ASSIGN_OR_RETURN(model.job.settings, MergeSettings(model.job.settings, values, names));
   model.Advance();
+  return Done();
+}
+
+absl::StatusOr<Done> ReconfigureTable::Decide(Coordinator& model) const {
+  Job& job = model.job;
+  const auto found = job.tables.find(table);
+  if (found == job.tables.end()) {
+    return InvalidArgument("there is no table %s; the tables are %s", Quote(table),
+                           QuoteKeys(job.tables));
+  }
+  absl::StatusOr<Table> merged = MergeOptions(found->second, values, names);
+  GP_RETURN_IF_ERROR(WithContext(merged.status(), "table " + Quote(table)));
+  found->second = *std::move(merged);
+  model.Issue({.kind = Order::Kind::kTend, .tables = job.tables});
+  job.tend_at = job.now;
   return Done();
 }
 

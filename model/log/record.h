@@ -20,6 +20,7 @@ struct Record {
   Findings found;
   Input input;
   std::vector<Order> orders;  // These follow from the rest.
+  int64_t date = 0;           // As Clock::Date.
 };
 
 }  // namespace gradpool

@@ -132,12 +132,20 @@ struct Sweep {
 
   HWY_INLINE T MeanSquaredGradient() const {
     const hn::CappedTag<T, 16 / sizeof(T)> d;
-    auto squares = hn::Zero(d);
+    const size_t lanes = hn::Lanes(d);
+    const auto add = [&](size_t at, auto squares)
+                         HWY_ATTR { return hn::MulAdd(Gradient(d, at), Gradient(d, at), squares); };
+    // Several sums, so that each addition need not wait for the last.
+    auto a = hn::Zero(d), b = a, c = a, e = a;
     size_t i = 0;
-    for (; i + hn::Lanes(d) <= count; i += hn::Lanes(d)) {
-      squares = hn::MulAdd(Gradient(d, i), Gradient(d, i), squares);
+    for (; i + 4 * lanes <= count; i += 4 * lanes) {
+      a = add(i, a);
+      b = add(i + lanes, b);
+      c = add(i + 2 * lanes, c);
+      e = add(i + 3 * lanes, e);
     }
-    T sum = hn::GetLane(hn::SumOfLanes(d, squares));
+    for (; i + lanes <= count; i += lanes) a = add(i, a);
+    T sum = hn::GetLane(hn::SumOfLanes(d, hn::Add(hn::Add(a, b), hn::Add(c, e))));
     for (; i < count; ++i) {
       const T g = hn::GetLane(Gradient(hn::CappedTag<T, 1>(), i));
       sum += g * g;

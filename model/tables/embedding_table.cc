@@ -4,6 +4,7 @@
 #include <cstring>
 #include <utility>
 
+#include "base/random.h"
 #include "base/status.h"
 #include "base/text/text.h"
 #include "model/optimizers/update.h"
@@ -16,6 +17,9 @@ namespace {
 
 // How far ahead a loop over scattered rows fetches, if it uses so many bytes of each.
 size_t RowsAhead(size_t bytes) { return std::clamp<size_t>(3 * kPrefetchBytes / 2 / bytes, 1, 16); }
+
+// A deleted id is barred for one to two times this many steps.
+constexpr int64_t kBarredSteps = 100;
 
 }  // namespace
 
@@ -32,13 +36,28 @@ EmbeddingTable::Format::Format(const Table& options, const Rule* rule)
 EmbeddingTable::EmbeddingTable(const std::string& name, const Table& options, const Rule* rule,
                                bool deterministic, MemoryBudget& budget)
     : description_("table " + Quote(name)),
-      options_(options),
       first_rule_(rule),
       deterministic_(deterministic),
       format_(options, rule),
+      numbering_(RandomId()),
       budget_(budget),
-      rows_(format_.bytes, SizeOf(format_.dtype), options.evict_after || options.max_rows),
-      charge_(budget.StoreNothing()) {}
+      options_(options),
+      rows_(format_.bytes, SizeOf(format_.dtype), budget),
+      charge_(budget.StoreNothing()) {
+  IndexForOptions();
+}
+
+void EmbeddingTable::set_options(const Table& options) {
+  // The last checkpoint has counts or dates that may not hold from now on.
+  if (options.admit_after != options_.admit_after || options.expire_after != options_.expire_after)
+    baseline_ = {};
+  options_ = options;
+}
+
+void EmbeddingTable::IndexForOptions() {
+  if (options_.admit_after == 1) sightings_ = Sightings();
+  rows_.IndexAges(options_.evict_after || options_.max_rows, options_.expire_after.has_value());
+}
 
 absl::StatusOr<Charge> EmbeddingTable::Reserve(size_t rows, size_t counters) const {
   if (rows == 0 && counters == 0) return Charge();
@@ -52,49 +71,56 @@ absl::StatusOr<Charge> EmbeddingTable::Reserve(size_t rows, size_t counters) con
   return budget_.Store(bytes - charge_.bytes(), 0, "the growth of " + description_);
 }
 
-uint64_t EmbeddingTable::MostGrowth(const Table& options, const Rule* rule, uint64_t ids) {
-  constexpr uint64_t kBookkeeping = 32;  // A row's id, and its share of the index and the lists.
-  return options.admit_after > 1 ? 0 : ids * (Format(options, rule).bytes + kBookkeeping);
+uint64_t EmbeddingTable::BytesOfRows(const Table& options, const Rule* rule, uint64_t rows) {
+  constexpr uint64_t kBookkeeping = 36;  // A row's id and marks, and its share of the indexes.
+  return rows * (Format(options, rule).bytes + kBookkeeping);
 }
 
 void EmbeddingTable::SettleCharge() {
-  charge_.ForceResize((size() == 0 ? 0 : rows_.BytesAt(size())) + sightings_.byte_size());
-  for (auto& [whom, snapshot] : snapshots_) snapshot.rows.SettleCharge();
+  constexpr size_t kBytesPerBarredId = 16;
+  charge_.ForceResize(rows_.BytesAt(size()) + sightings_.byte_size() +
+                      (barred_[0].size() + barred_[1].size()) * kBytesPerBarredId +
+                      baseline_.deleted.size() * sizeof(int64_t));
+  rows_.SettleSnapshots();
 }
 
-void EmbeddingTable::Touch(std::span<const RowNumber> rows) {
-  if (snapshots_.empty()) return rows_.Touch(rows, step_);
-  for (const RowNumber& row : rows) {
-    for (auto& [whom, snapshot] : snapshots_) snapshot.rows.CopyIfDue(row);
-    rows_.Touch({&row, 1}, step_);
-  }
+void EmbeddingTable::SetStep(int64_t step) {
+  const TrackedRows::Moment now = rows_.now();
+  rows_.set_now({static_cast<uint32_t>(now.step + (step - step_)), now.date});
+  step_ = step;
 }
 
-void EmbeddingTable::EraseOldest() {
-  const RowNumber row = rows_.oldest();
-  for (auto& [whom, snapshot] : snapshots_) snapshot.rows.CopyIfDue(row);
-  rows_.EraseOldest();
-  for (auto& [whom, snapshot] : snapshots_) snapshot.rows.NoteMove(size(), row);
+void EmbeddingTable::SetDate(int64_t date) {
+  rows_.set_now({rows_.now().step, static_cast<uint32_t>(date)});
 }
 
-RowNumber EmbeddingTable::Admit(int64_t id) {
-  if (options_.admit_after > 1) sightings_.Forget(id);
-  return rows_.Insert(id, step_);
+void EmbeddingTable::JumpTo(int64_t step) {
+  // The checkpoints have each row's last use as a step of the model's.
+  if (std::exchange(step_, step) != step) baseline_ = {};
 }
 
-RowNumber EmbeddingTable::AdmitWithInitialValues(int64_t id) {
-  const RowNumber row = Admit(id);
-  WriteInitialValues(options_, id, format_.dtype, rows_.payload(row));
-  ResetSlots(row);
-  return row;
+void EmbeddingTable::Admit(std::span<const int64_t> ids, std::span<const size_t> positions,
+                           std::span<RowNumber> rows, Executor& executor) {
+  const size_t first = size();
+  rows_.InsertAll(ids, positions, rows);
+  const size_t rows_in_task = std::max<size_t>(Blocks::kTaskElements / options_.dim, 1);
+  executor.ParallelFor(size() - first, rows_in_task, [&](size_t begin, size_t end) {
+    std::vector<int64_t> new_ids(end - begin);
+    for (size_t i = begin; i < end; ++i) {
+      new_ids[i - begin] = store().id(first + i);
+      ResetSlots(first + i);
+    }
+    WriteInitialValues(options_, new_ids, format_.dtype,
+                       [&](size_t i) { return store().payload(first + begin + i); });
+  });
 }
 
-void EmbeddingTable::ResetSlots(RowNumber row) {
+void EmbeddingTable::ResetSlots(RowNumber row) const {
   VisitWideType(format_.dtype, [&]<typename T>(T) {
     for (size_t i = 0; i < kMaxSlots; ++i) {
       const Field& slot = format_.slots[i];
       if (slot.count == 0) continue;
-      std::fill_n(reinterpret_cast<T*>(rows_.payload(row) + slot.offset), slot.count,
+      std::fill_n(reinterpret_cast<T*>(store().payload(row) + slot.offset), slot.count,
                   static_cast<T>(first_rule_->slots[i].initial));
     }
   });
@@ -109,65 +135,87 @@ void EmbeddingTable::ReadWeights(const std::byte* payload, std::byte* out) const
   }
 }
 
+void EmbeddingTable::CountSightings(Plan& plan) const {
+  std::vector<size_t> by_id = plan.absent;
+  std::ranges::stable_sort(by_id, {}, [&](size_t i) { return plan.ids[i]; });
+  for (auto first = by_id.begin(), end = first; first != by_id.end(); first = end) {
+    const int64_t id = plan.ids[*first];
+    end = std::find_if(first, by_id.end(), [&](size_t i) { return plan.ids[i] != id; });
+    const int64_t earlier = sightings_.CountOf(id);
+    if (end - first >= options_.admit_after - earlier) {
+      plan.admitted.insert(plan.admitted.end(), first, end);
+    } else {
+      plan.waiting.push_back({id, earlier + (end - first)});
+    }
+  }
+}
+
 absl::StatusOr<EmbeddingTable::Plan> EmbeddingTable::PlanLookup(std::span<const int64_t> ids,
-                                                                bool create,
+                                                                LookupRules rules,
                                                                 Executor& executor) const {
   Plan plan;
   plan.ids.assign(ids.begin(), ids.end());
-  plan.create = create;
-  plan.rows = rows_.FindAll(plan.ids, executor);
-  if (!create) return plan;
-
-  std::vector<int64_t> missing;
+  plan.rules = rules;
+  plan.rows = store().FindAll(plan.ids, executor);
   for (size_t i = 0; i < ids.size(); ++i) {
-    if (plan.rows[i] == kNoRow) missing.push_back(plan.ids[i]);
+    if (plan.rows[i] == kNoRow) plan.absent.push_back(i);
   }
-  std::ranges::sort(missing);
-  size_t admitted = 0;
-  for (const int64_t id : missing) {
-    if (plan.unknown.empty() || plan.unknown.back().id != id) {
-      plan.unknown.push_back({id, std::min(sightings_.CountOf(id), options_.admit_after - 1)});
-    }
-    int64_t& sightings = plan.unknown.back().sightings;
-    if (sightings == options_.admit_after) continue;
-    if (++sightings == options_.admit_after) ++admitted;
+  if (!rules.create) return plan;
+  options_.admit_after == 1 ? void(plan.admitted = plan.absent) : CountSightings(plan);
+  if (rules.has_room) return plan;
+
+  // Repeated ids are worth finding only if the rows would not fit otherwise.
+  absl::StatusOr<Charge> growth = Reserve(plan.admitted.size(), plan.waiting.size());
+  if (!growth.ok()) {
+    absl::flat_hash_set<int64_t, IdHash> distinct;
+    for (const size_t i : plan.admitted) distinct.insert(plan.ids[i]);
+    growth = Reserve(distinct.size(), plan.waiting.size());
   }
-  GP_ASSIGN_OR_RETURN(plan.growth, Reserve(admitted, plan.unknown.size() - admitted));
+  GP_ASSIGN_OR_RETURN(plan.growth, std::move(growth));
   return plan;
 }
 
-void EmbeddingTable::Lookup(Plan plan, int64_t step, Tensor& out, Executor& executor) {
-  if (plan.create) {
-    step_ = step;
-    for (const auto& [id, sightings] : plan.unknown) {
-      if (sightings == options_.admit_after) {
-        AdmitWithInitialValues(id);
-      } else {
-        sightings_.Set(id, sightings);
-      }
-    }
-    for (size_t i = 0; !plan.unknown.empty() && i < plan.ids.size(); ++i) {
-      if (plan.rows[i] == kNoRow) plan.rows[i] = rows_.Find(plan.ids[i]);
-    }
-    if (rows_.ordered()) Touch(plan.rows);
-  }
-
+void EmbeddingTable::ReadRows(const Plan& plan, Tensor& out, Executor& executor) const {
   const size_t dim = options_.dim;
+  const size_t out_bytes = dim * SizeOf(options_.dtype);
   Blocks blocks;
   blocks.Add(0, out.size(), dim);
   blocks.Run(executor, [&](const Blocks::Block& block) {
     const size_t bytes = dim * SizeOf(format_.dtype);
     const size_t rows_ahead = RowsAhead(bytes);
+    std::vector<int64_t> unknown;
+    std::vector<std::byte*> unknown_rows;
     for (size_t i = block.begin / dim, end = block.end / dim; i < end; ++i) {
-      if (i + rows_ahead < end) rows_.Prefetch(plan.rows[i + rows_ahead], bytes);
-      std::byte* row = out.mutable_data() + i * dim * SizeOf(options_.dtype);
-      if (plan.rows[i] == kNoRow) {
-        WriteInitialValues(options_, plan.ids[i], options_.dtype, row);
+      if (i + rows_ahead < end) store().Prefetch(plan.rows[i + rows_ahead], bytes);
+      std::byte* row = out.mutable_data() + i * out_bytes;
+      if (plan.rows[i] != kNoRow) {
+        ReadWeights(store().payload(plan.rows[i]), row);
+      } else if (plan.rules.is_serving) {
+        std::memset(row, 0, out_bytes);
       } else {
-        ReadWeights(rows_.payload(plan.rows[i]), row);
+        unknown.push_back(plan.ids[i]);
+        unknown_rows.push_back(row);
       }
     }
+    WriteInitialValues(options_, unknown, options_.dtype,
+                       [&](size_t i) { return unknown_rows[i]; });
   });
+}
+
+void EmbeddingTable::Lookup(Plan plan, int64_t step, Tensor& out, Executor& executor) {
+  if (plan.rules.create) {
+    SetStep(step);
+    rows_.log().BeginEdition();
+    for (const auto& [id, sightings] : plan.waiting) sightings_.Set(id, sightings);
+    if (sightings_.size() > 0) {
+      for (const size_t i : plan.admitted) sightings_.Forget(plan.ids[i]);
+    }
+    Admit(plan.ids, plan.admitted, plan.rows, executor);
+    // In any other table, reading a row leaves nothing for a checkpoint to write.
+    if (evicts()) rows_.Use(plan.rows);
+  }
+  ReadRows(plan, out, executor);
+  if (!plan.rules.create) return;
   if (!deterministic_) EvictAboveMaxRows();
   plan.growth.Release();
   SettleCharge();
@@ -177,14 +225,16 @@ void EmbeddingTable::BeginUpdate(const RuleAtStep& rule, const Tensor* indices,
                                  Executor& executor) {
   rule_ = &rule;
   tally_ = rule.tally;
-  step_ = rule.global_step;
+  SetStep(rule.global_step);
+  rows_.log().BeginEdition();
   const auto ids = indices->values<int64_t>();
-  updating_ = rows_.FindAll(ids, executor);
+  updating_ = store().FindAll(ids, executor);
+  std::vector<size_t> absent;
   for (size_t i = 0; options_.admit_after == 1 && i < ids.size(); ++i) {
-    if (updating_[i] != kNoRow || size() == RowStore::kMaxRows) continue;
-    updating_[i] = AdmitWithInitialValues(ids[i]);
+    if (updating_[i] == kNoRow && !IsBarred(ids[i])) absent.push_back(i);
   }
-  Touch(updating_);
+  Admit(ids, absent, updating_, executor);
+  first_marks_ = rows_.BeginWrite(updating_);
 }
 
 void EmbeddingTable::Update(size_t begin, size_t count, const std::byte* gradient) {
@@ -197,9 +247,10 @@ void EmbeddingTable::Update(size_t begin, size_t count, const std::byte* gradien
   size_t batched = 0;
   for (size_t i = first; i < end; ++i) {
     if (updating_[i] == kNoRow) continue;
-    std::byte* row = rows_.payload(updating_[i]);
+    store().marks(updating_[i]) = TrackedRows::MarksOf(first_marks_, i);
+    std::byte* row = store().payload(updating_[i]);
     const RowNumber coming = updating_[std::min(i + rows_ahead, updating_.size() - 1)];
-    const std::byte* coming_row = coming == kNoRow ? row : rows_.payload(coming);
+    const std::byte* coming_row = coming == kNoRow ? row : store().payload(coming);
     Elements& elements = batch[batched++] = {
         .dtype = options_.dtype,
         .count = dim,
@@ -217,22 +268,53 @@ void EmbeddingTable::Update(size_t begin, size_t count, const std::byte* gradien
 }
 
 void EmbeddingTable::EvictAboveMaxRows() {
-  while (options_.max_rows && std::cmp_greater(size(), *options_.max_rows)) EraseOldest();
+  if (options_.max_rows) rows_.EraseOldestAbove(*options_.max_rows);
 }
 
 void EmbeddingTable::EndStep(int64_t step) {
-  step_ = step;
+  SetStep(step);
+  rows_.log().BeginEdition();
+  if (options_.evict_after) rows_.EraseUnusedAfterStep(rows_.now().step - *options_.evict_after);
   EvictAboveMaxRows();
-  while (options_.evict_after && size() > 0 && IdleSteps(rows_.oldest()) >= *options_.evict_after) {
-    EraseOldest();
-  }
+  SetStep(step + 1);
+  if (step_ % kBarredSteps == 0) barred_[1] = std::exchange(barred_[0], {});
   SettleCharge();
 }
 
-void EmbeddingTable::JumpTo(int64_t step) {
-  step_ = step;
-  for (auto& [whom, snapshot] : snapshots_) snapshot.rows.KeepLastUses();
-  for (RowNumber row = 0; rows_.ordered() && row < size(); ++row) rows_.set_last_used(row, step);
+void EmbeddingTable::Tend() {
+  IndexForOptions();
+  rows_.log().BeginEdition();
+  if (options_.expire_after) {
+    // Dates are rounded down, so a row is dropped only once a whole second more has passed.
+    const int64_t seconds =
+        absl::ToInt64Seconds(absl::Ceil(*options_.expire_after, absl::Seconds(1)));
+    rows_.EraseUnusedAfterDate(std::max<int64_t>(rows_.now().date - seconds - 1, 0));
+  }
+  if (!deterministic_) EvictAboveMaxRows();
+  SettleCharge();
+}
+
+void EmbeddingTable::Delete(std::span<const int64_t> ids) {
+  rows_.log().BeginEdition();
+  rows_.Erase(ids);
+  for (const int64_t id : ids) sightings_.Forget(id);
+  barred_[0].insert(ids.begin(), ids.end());
+  // An id with no row now may have one in a checkpoint's older files.
+  if (baseline_.snapshot != 0)
+    baseline_.deleted.insert(baseline_.deleted.end(), ids.begin(), ids.end());
+  if (baseline_.deleted.size() > size()) baseline_ = {};
+  SettleCharge();
+}
+
+EmbeddingTable::Unsaved EmbeddingTable::unsaved() const {
+  return {rows_.log().edition(),
+          {{{barred_[0].begin(), barred_[0].end()}, {barred_[1].begin(), barred_[1].end()}}}};
+}
+
+void EmbeddingTable::RestoreUnsaved(const Unsaved& unsaved) {
+  rows_.log().StartAt(unsaved.edition);
+  for (const size_t age : {0, 1})
+    barred_[age].insert(unsaved.barred[age].begin(), unsaved.barred[age].end());
 }
 
 }  // namespace gradpool

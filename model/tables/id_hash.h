@@ -8,6 +8,10 @@
 
 namespace gradpool {
 
+// The same in every process, and unrelated to an id's shard. The parts of an export are ranges of
+// it.
+constexpr uint64_t FixedHash(int64_t id) { return Scramble(id ^ 0x506172744F664964); }
+
 // For hash tables. Its keys are drawn once for each process, so nobody can choose ids that collide.
 // They decide where entries lie, and never a result.
 class IdHash {

@@ -10,23 +10,28 @@ namespace {
 
 // A page is this, or up to twice as much.
 constexpr size_t kPageBytes = size_t{64} << 10;
-// Once there are many pages, they are allocated in runs that fill whole huge pages of the system's.
-// Random access to a large table would otherwise miss the TLB at every row.
-constexpr size_t kRunUnit = size_t{8} << 20;
-constexpr size_t kFewestPagesInRun = 16;
-// Runs begin when one is a small part of the table.
-constexpr size_t kRunsOfSinglePages = 8;
+// Pages lie in runs that fill whole huge pages of the system's, or random access would miss the TLB
+// at every row. A small table allocates single pages, and moves them into a run once they fill one.
+// A larger one allocates whole runs.
+// So that a whole run is a small part of the table.
+constexpr size_t kRunsOfSinglePages = 16;
 
 size_t RoundUp(size_t value, size_t unit) { return (value + unit - 1) / unit * unit; }
 
+// The fewest huge pages of which little is left over.
+size_t RunBytesFor(size_t page_bytes) {
+  size_t bytes = RoundUp(page_bytes, kHugePageBytes);
+  while (bytes % page_bytes > bytes / 64) bytes += kHugePageBytes;
+  return bytes;
+}
+
 }  // namespace
 
-RowStore::RowStore(size_t payload_bytes, size_t alignment, bool ordered)
-    : ordered_(ordered),
-      header_bytes_(RoundUp(sizeof(int64_t) + (ordered ? sizeof(Use) : 0), alignment)),
-      row_bytes_(RoundUp(header_bytes_ + payload_bytes, std::max(alignment, alignof(Use)))),
+RowStore::RowStore(size_t payload_bytes, size_t alignment)
+    : header_bytes_(RoundUp(sizeof(int64_t) + sizeof(RowMarks), alignment)),
+      row_bytes_(RoundUp(header_bytes_ + payload_bytes, std::max(alignment, alignof(RowMarks)))),
       page_shift_(std::bit_width((kPageBytes - 1) / row_bytes_)),
-      run_bytes_(RoundUp(kFewestPagesInRun * page_bytes(), kRunUnit)),
+      run_bytes_(RunBytesFor(page_bytes())),
       pages_in_run_(run_bytes_ / page_bytes()) {}
 
 size_t RowStore::PagesFor(size_t rows) const {
@@ -36,13 +41,12 @@ size_t RowStore::PagesFor(size_t rows) const {
 
 uint64_t RowStore::BytesAt(size_t rows) const {
   const size_t pages = PagesFor(rows);
-  const size_t single = std::min(pages, kRunsOfSinglePages * pages_in_run_);
-  return sizeof *this + single * page_bytes() + (pages - single) / pages_in_run_ * run_bytes_ +
-         rows * RowIndex::kBytesPerRow;
+  return sizeof *this + pages % pages_in_run_ * page_bytes() + pages / pages_in_run_ * run_bytes_ +
+         RowIndex::BytesAt(rows) + (dates_.empty() ? 0 : rows * sizeof(uint32_t));
 }
 
-RowNumber RowStore::Find(int64_t id) const {
-  return index_.Find(hash_(id), [&](RowNumber row) { return this->id(row) == id; });
+RowNumber RowStore::Find(int64_t id, uint64_t hash) const {
+  return index_.Find(hash, [&](RowNumber row) { return this->id(row) == id; });
 }
 
 std::vector<RowNumber> RowStore::FindAll(std::span<const int64_t> ids, Executor& executor) const {
@@ -63,7 +67,7 @@ void RowStore::FindInBatches(std::span<const int64_t> ids, std::span<RowNumber> 
     const size_t count = std::min(kBatch, ids.size() - first);
     const std::span<const int64_t> wanted = ids.subspan(first, count);
     const std::span<RowNumber> found = rows.subspan(first, count);
-    for (size_t i = 0; i < count; ++i) hashes[i] = hash_(wanted[i]);
+    for (size_t i = 0; i < count; ++i) hashes[i] = HashOf(wanted[i]);
     for (size_t i = 0; i < count; ++i) index_.Prefetch(hashes[i]);
     for (size_t i = 0; i < count; ++i) {
       found[i] = index_.Find(hashes[i], [](RowNumber) { return true; });
@@ -84,66 +88,51 @@ size_t RowStore::CountAbsent(std::vector<int64_t> ids) const {
   return std::ranges::count(FindAll(ids), kNoRow);
 }
 
-RowNumber RowStore::Insert(int64_t id, uint32_t now) {
-  MutexLock lock(mu_);
-  if (size_ == pages_.size() << page_shift_) {
-    const size_t count = PagesFor(size_ + 1) - pages_.size();
-    const std::shared_ptr<std::byte> run = AllocateBuffer(count == 1 ? page_bytes() : run_bytes_);
-    for (size_t i = 0; i < count; ++i) pages_.emplace_back(run, run.get() + i * page_bytes());
+void RowStore::AddPages() {
+  const size_t pages = PagesFor(size_ + 1);
+  if (pages % pages_in_run_ != 0) return pages_.push_back(AllocateBuffer(page_bytes()));
+  const std::shared_ptr<std::byte> run = AllocateBuffer(run_bytes_);
+  pages_.resize(pages);
+  for (size_t i = 0; i < pages_in_run_; ++i) {
+    std::shared_ptr<std::byte>& page = pages_[pages - pages_in_run_ + i];
+    if (page) std::memcpy(run.get() + i * page_bytes(), page.get(), page_bytes());
+    page = {run, run.get() + i * page_bytes()};
   }
+}
+
+RowNumber RowStore::Append(int64_t id, uint64_t hash) {
+  if (size_ == pages_.size() << page_shift_) AddPages();
   const auto row = static_cast<RowNumber>(size_++);
   std::memcpy(Address(row), &id, sizeof id);
-  index_.Insert(hash_(id), row);
-  if (ordered_) LinkAsNewest(row, now);
+  index_.Insert(hash, row);
   return row;
 }
 
-RowNumber& RowStore::LinkFromOlder(const Use& use) {
-  return use.older == kNoRow ? oldest_ : UseOf(use.older).newer;
-}
-
-RowNumber& RowStore::LinkFromNewer(const Use& use) {
-  return use.newer == kNoRow ? newest_ : UseOf(use.newer).older;
-}
-
-void RowStore::Unlink(RowNumber row) {
-  const Use use = UseOf(row);
-  LinkFromOlder(use) = use.newer;
-  LinkFromNewer(use) = use.older;
-}
-
-void RowStore::LinkAsNewest(RowNumber row, uint32_t now) {
-  const Use use = UseOf(row) = {.older = newest_, .newer = kNoRow, .last_used = now};
-  LinkFromOlder(use) = row;
-  newest_ = row;
-}
-
-void RowStore::Touch(std::span<const RowNumber> rows, uint32_t now) {
-  constexpr size_t kAhead = 8;
-  if (!ordered_) return;
-  for (size_t i = 0; i < rows.size(); ++i) {
-    if (i + kAhead < rows.size() && rows[i + kAhead] != kNoRow) {
-      const Use& coming = UseOf(rows[i + kAhead]);
-      if (coming.older != kNoRow) PrefetchLine(&UseOf(coming.older));
-      if (coming.newer != kNoRow) PrefetchLine(&UseOf(coming.newer));
+void RowStore::InsertAll(std::span<const int64_t> ids, std::span<const size_t> positions,
+                         std::span<RowNumber> rows) {
+  if (positions.empty()) return;
+  constexpr size_t kBatch = 64;
+  std::array<uint64_t, kBatch> hashes;
+  MutexLock lock(mu_);
+  for (size_t first = 0; first < positions.size(); first += kBatch) {
+    const auto batch = positions.subspan(first, std::min(kBatch, positions.size() - first));
+    for (size_t i = 0; i < batch.size(); ++i) index_.Prefetch(hashes[i] = HashOf(ids[batch[i]]));
+    for (size_t i = 0; i < batch.size(); ++i) {
+      RowNumber& row = rows[batch[i]] = Find(ids[batch[i]], hashes[i]);
+      if (row == kNoRow && size_ < kMaxRows) row = Append(ids[batch[i]], hashes[i]);
     }
-    if (rows[i] == kNoRow) continue;
-    Unlink(rows[i]);
-    LinkAsNewest(rows[i], now);
   }
 }
 
-void RowStore::EraseOldest() {
+void RowStore::Erase(RowNumber row) {
   MutexLock lock(mu_);
-  const RowNumber row = oldest_;
-  Unlink(row);
-  index_.Erase(hash_(id(row)), row);
+  index_.Erase(HashOf(id(row)), row);
   if (const auto last = static_cast<RowNumber>(--size_); last != row) {
     std::memcpy(Address(row), Address(last), row_bytes_);
-    index_.Renumber(hash_(id(row)), last, row);
-    LinkFromOlder(UseOf(row)) = row;
-    LinkFromNewer(UseOf(row)) = row;
+    index_.Renumber(HashOf(id(row)), last, row);
+    if (row < dates_.size()) dates_[row] = date(last);
   }
+  if (dates_.size() > size_) dates_.pop_back();
   pages_.resize(PagesFor(size_));
 }
 

@@ -17,9 +17,15 @@
 
 namespace gradpool {
 
-// The rows are numbered 0 to size() - 1 and lie in pages, so growth copies none of them. Erasing
-// one moves the last into its place. A row is its id, then if the store is ordered its place in the
-// order of use, and then its payload.
+// When a row was last used and last written.
+struct RowMarks {
+  uint32_t step = 0;     // The low bits of the step of its last use.
+  uint32_t place = 0;    // Among the uses of that step.
+  uint32_t edition = 0;  // As ChangeLog counts them.
+};
+
+// The rows are numbered 0 to size() - 1 and lie in pages, so growth has no long pause. Erasing
+// one moves the last into its place. A row is its id, its marks and its payload.
 //
 // Const methods may run on several threads at once.
 class RowStore {
@@ -27,29 +33,46 @@ class RowStore {
   static constexpr size_t kMaxRows = kNoRow;
 
   // The payload is aligned to `alignment`, which is 2, 4 or 8.
-  RowStore(size_t payload_bytes, size_t alignment, bool ordered);
+  RowStore(size_t payload_bytes, size_t alignment);
 
   size_t size() const { return size_; }
   // The memory that it has at this many rows.
   uint64_t BytesAt(size_t rows) const;
 
   // kNoRow for an id that has none. FindAll overlaps the cache misses of many ids.
-  RowNumber Find(int64_t id) const;
+  RowNumber Find(int64_t id) const { return Find(id, HashOf(id)); }
   std::vector<RowNumber> FindAll(std::span<const int64_t> ids,
                                  Executor& executor = InlineExecutor()) const;
 
   // How many different ones of these have no row. Any thread, even while the store changes.
   size_t CountAbsent(std::vector<int64_t> ids) const;
 
-  // Adds a row for a new id, as the newest. Its payload is not initialised.
-  RowNumber Insert(int64_t id, uint32_t now);
+  // Those whose id's FixedHash has this RowIndex::BucketNumber.
+  std::vector<RowNumber> RowsInBucket(size_t number) const { return index_.RowsInBucket(number); }
+
+  // Sets rows[i] to the row of ids[i], for each i of `positions`. Ids that have none get one at the
+  // end, whose marks and payload are not initialised.
+  void InsertAll(std::span<const int64_t> ids, std::span<const size_t> positions,
+                 std::span<RowNumber> rows);
+  void Erase(RowNumber row);
 
   int64_t id(RowNumber row) const {
     int64_t id = 0;
     std::memcpy(&id, Address(row), sizeof id);
     return id;
   }
+  RowMarks& marks(RowNumber row) const {
+    return *reinterpret_cast<RowMarks*>(Address(row) + sizeof(int64_t));
+  }
   std::byte* payload(RowNumber row) const { return Address(row) + header_bytes_; }
+
+  // The Unix time of a row's last use, or 0. Dates take memory only once they are set.
+  uint32_t date(RowNumber row) const { return row < dates_.size() ? dates_[row] : 0; }
+  void set_date(RowNumber row, uint32_t date) {
+    if (row >= dates_.size()) dates_.resize(row + 1);
+    dates_[row] = date;
+  }
+  void ForgetDates() { dates_ = std::vector<uint32_t>(); }
 
   // Starts to load a row, up to the first `bytes` of its payload. Ignores kNoRow.
   void Prefetch(RowNumber row, size_t bytes) const {
@@ -66,52 +89,34 @@ class RowStore {
     for (size_t at = i == 0 ? 0 : i + kBurst; at < end; ++at) Prefetch(rows[at], bytes);
   }
 
-  bool ordered() const { return ordered_; }
-  // Makes these rows the newest, in turn. Ignores kNoRow, and does nothing unless ordered.
-  void Touch(std::span<const RowNumber> rows, uint32_t now);
-
-  // The rest require that the store is ordered. The list ends with kNoRow.
-  RowNumber oldest() const { return oldest_; }
-  RowNumber OlderThan(RowNumber row) const { return UseOf(row).older; }
-  RowNumber NewerThan(RowNumber row) const { return UseOf(row).newer; }
-  uint32_t last_used(RowNumber row) const { return UseOf(row).last_used; }
-  void set_last_used(RowNumber row, uint32_t now) { UseOf(row).last_used = now; }
-  void EraseOldest();
-
  private:
-  struct Use {
-    RowNumber older, newer;
-    uint32_t last_used;
-  };
-
   std::byte* Address(RowNumber row) const {
     return pages_[row >> page_shift_].get() + (row & ((1U << page_shift_) - 1)) * row_bytes_;
   }
-  Use& UseOf(RowNumber row) const {
-    return *reinterpret_cast<Use*>(Address(row) + sizeof(int64_t));
+  // The fixed hash chooses the bucket, so that an export finds its part without a scan. Ids that
+  // are chosen to share a bucket still do not collide in it.
+  uint64_t HashOf(int64_t id) const {
+    return (FixedHash(id) & ~uint64_t{UINT32_MAX}) | (keyed_hash_(id) & UINT32_MAX);
   }
+  RowNumber Find(int64_t id, uint64_t hash) const;
   void FindInBatches(std::span<const int64_t> ids, std::span<RowNumber> rows) const;
-  RowNumber& LinkFromOlder(const Use& use);
-  RowNumber& LinkFromNewer(const Use& use);
-  void Unlink(RowNumber row);
-  void LinkAsNewest(RowNumber row, uint32_t now);
+  void AddPages();
+  RowNumber Append(int64_t id, uint64_t hash);
   size_t page_bytes() const { return row_bytes_ << page_shift_; }
   size_t PagesFor(size_t rows) const;
 
-  const bool ordered_;
   const size_t header_bytes_;
   const size_t row_bytes_;
   const int page_shift_;  // A page has 2 ^ page_shift_ rows.
   const size_t run_bytes_;
   const size_t pages_in_run_;
-  const IdHash hash_;
+  const IdHash keyed_hash_;
 
   mutable Mutex mu_;  // Innermost. Held while rows come or go, for the sake of CountAbsent.
   std::vector<std::shared_ptr<std::byte>> pages_;
   size_t size_ = 0;
   RowIndex index_;
-  RowNumber oldest_ = kNoRow;
-  RowNumber newest_ = kNoRow;
+  std::vector<uint32_t> dates_;
 };
 
 }  // namespace gradpool

@@ -4,6 +4,7 @@
 #include <array>
 #include <cstddef>
 #include <cstdint>
+#include <optional>
 
 #include "absl/container/flat_hash_map.h"
 #include "gradpool/tensor.h"
@@ -28,14 +29,24 @@ class Sightings {
   uint64_t BytesAfter(size_t more) const;
 
   // int64[size(), 3] in the order of the ids: the id, its count, and 1 in the old generation.
-  Tensor Save() const;
+  Tensor Save() const { return SaveIf(/*only_unsaved=*/false); }
+  // As Save, for the counts that have been set since the last call. No value if a generation has
+  // been forgotten since, which changes them all.
+  std::optional<Tensor> TakeUnsaved();
   // Takes any int64[n, 3], and keeps what fits.
   void Restore(const Tensor& saved);
 
  private:
-  using Counts = absl::flat_hash_map<int64_t, int64_t, IdHash>;
+  struct Count {
+    uint64_t sightings : 63;
+    bool is_unsaved : 1;
+  };
+  using Counts = absl::flat_hash_map<int64_t, Count, IdHash>;
+
+  Tensor SaveIf(bool only_unsaved) const;
 
   std::array<Counts, 2> generations_;  // The young one first. An id is in at most one.
+  bool has_aged_ = false;              // Since TakeUnsaved.
 };
 
 }  // namespace gradpool

@@ -84,6 +84,7 @@ class Call : public std::enable_shared_from_this<Call> {
   const v1::AnyRequest& request() const { return arrival_.request; }
   const Method& method() const { return method_; }
   const CallId& id() const { return id_; }
+  bool is_reader() const { return arrival_.access != Access::kFull; }
   // `name`, or "" for a reader: a call in a worker's name would renew its lease.
   std::string Worker(const std::string& name) const { return is_reader() ? "" : name; }
   // The one that the method names, once it has been found.
@@ -132,7 +133,6 @@ class Call : public std::enable_shared_from_this<Call> {
   void Run(std::function<absl::Status()> handler, size_t bytes = 0);
 
  private:
-  bool is_reader() const { return arrival_.access != Access::kFull; }
   absl::Status CheckAccess() const;
   absl::Status CountAsWaiter();
   void RunHandler();

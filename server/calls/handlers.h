@@ -1,6 +1,7 @@
 // What the handlers of methods are made of.
 #pragma once
 
+#include <functional>
 #include <memory>
 #include <string>
 #include <utility>
@@ -17,6 +18,13 @@ inline absl::Status CheckCreated(const Registry::Opened& opened, bool must_creat
   return Failure(absl::StatusCode::kAlreadyExists,
                  "%s of this name exists already, and joining it was ruled out",
                  KindOf(opened.hosted));
+}
+
+inline absl::StatusOr<wire::Rounding> DecodeRounding(v1::DataType round_to) {
+  if (round_to == v1::DATA_TYPE_UNSPECIFIED) return std::nullopt;
+  if (round_to == v1::DATA_TYPE_BFLOAT16) return DType::kBFloat16;
+  if (round_to == v1::DATA_TYPE_FLOAT16) return DType::kFloat16;
+  return InvalidArgument("round_to is %d; it must be bfloat16 or float16, or left out", round_to);
 }
 
 // For a handler that has written its reply.
@@ -100,6 +108,32 @@ inline Staged::Decide WithRoomFor(const CallPtr& call, uint64_t bytes, Staged::D
     });
     return absl::OkStatus();
   };
+}
+
+// A read that copies `size_of(const Parameters&)` bytes, by `copy(Share&, Reply&)`.
+template <typename SizeOf, typename Copy>
+Staged StageCopy(const CallPtr& call, const SizeOf& size_of, const Copy& copy,
+                 const Staged::Decide& decide) {
+  const auto serve = ServeWith(call, [&call = *call, size_of, copy](Share& share, Reply& reply) {
+    const uint64_t bytes = size_of(share.parameters());
+    GP_RETURN_IF_ERROR(call.CheckCouldReserve(bytes));
+    call.CountReply(bytes);
+    copy(share, reply);
+    return absl::OkStatus();
+  });
+  const auto measure_first = [call, size_of, decide](const std::shared_ptr<Part>& part) {
+    Engine& engine = call->model()->engine();
+    engine.WithShare(
+        [=](const absl::StatusOr<Share*>& share) {
+          if (!share.ok()) return call->Answer(share.status());
+          call->Run(
+              std::bind_front(WithRoomFor(call, size_of((*share)->parameters()), decide), part));
+        },
+        Engine::kMuchWork);
+    engine.strand().Drain();
+    return absl::OkStatus();
+  };
+  return {{.serve = serve, .serve_bytes = Engine::kMuchWork}, measure_first};
 }
 
 }  // namespace gradpool::server

@@ -18,10 +18,18 @@ absl::Status Handle(const v1::DepositRequest& request, const CallPtr& call);
 OrStaged Stage(const v1::PushRequest& request, const CallPtr& call, const ModelChecks& checks);
 OrStaged Stage(const v1::StepRequest& request, const CallPtr& call, const ModelChecks& checks);
 OrStaged Stage(const v1::PullRequest& request, const CallPtr& call, const ModelChecks& checks);
-OrStaged Stage(const v1::LookupRequest& request, const CallPtr& call, const ModelChecks& checks);
 OrStaged Stage(const v1::TakeGradientRequest&, const CallPtr& call, const ModelChecks& checks);
 OrStaged Stage(const v1::AssignRequest& request, const CallPtr& call, const ModelChecks& checks);
 OrStaged Stage(const v1::EditRequest& request, const CallPtr& call, const ModelChecks& checks);
+
+// table_handlers.cc
+OrStaged Stage(const v1::LookupRequest& request, const CallPtr& call, const ModelChecks& checks);
+OrStaged Stage(const v1::ImportRowsRequest& request, const CallPtr& call,
+               const ModelChecks& checks);
+OrStaged Stage(const v1::DeleteRowsRequest& request, const CallPtr& call,
+               const ModelChecks& checks);
+OrStaged Stage(const v1::ExportRowsRequest& request, const CallPtr& call,
+               const ModelChecks& checks);
 
 // sharing_handlers.cc
 absl::Status Handle(const v1::LeaveRequest& request, const CallPtr& call);
@@ -36,9 +44,7 @@ absl::Status Handle(const v1::OpenModelRequest& request, const CallPtr& call);
 absl::Status Handle(const v1::SetHyperparametersRequest& request, const CallPtr& call);
 absl::Status Handle(const v1::ReconfigureRequest& request, const CallPtr& call);
 absl::Status Handle(const v1::DescribeModelRequest& request, const CallPtr& call);
-OrStaged Stage(const v1::ImportRowsRequest& request, const CallPtr& call,
-               const ModelChecks& checks);
-OrStaged Stage(const v1::ExportRowsRequest& request, const CallPtr& call,
+OrStaged Stage(const v1::PrepareWarmStartRequest& request, const CallPtr& call,
                const ModelChecks& checks);
 OrStaged Stage(const v1::GetStateRequest& request, const CallPtr& call, const ModelChecks& checks);
 OrStaged Stage(const v1::LoadStateRequest& request, const CallPtr& call, const ModelChecks& checks);
@@ -92,6 +98,8 @@ inline Method MethodOf(const v1::AnyRequest& any) {
           .model = &any.open_model().name(),
           .stage = [](const CallPtr& call, const ModelChecks*) { return StageDefinition(call); },
           .denial = "defining a model; join it by its name alone"};
+    case Any::kPrepareWarmStart:
+      return split(any.prepare_warm_start(), any.prepare_warm_start().name(), kChangesNothing);
     case Any::kPush:
       return split(any.push(), any.push().name(), kRemembered);
     case Any::kStep:
@@ -111,6 +119,8 @@ inline Method MethodOf(const v1::AnyRequest& any) {
       return split(any.edit(), any.edit().name(), kRemembered);
     case Any::kImportRows:
       return split(any.import_rows(), any.import_rows().name(), kRemembered);
+    case Any::kDeleteRows:
+      return split(any.delete_rows(), any.delete_rows().name(), kRemembered);
     case Any::kExportRows:
       return split(any.export_rows(), any.export_rows().name(), kForReaders);
     case Any::kGetState:

@@ -3,9 +3,11 @@
 
 #include "base/random.h"
 #include "base/retry.h"
+#include "model/engine/warm_start.h"
 #include "server/calls/methods.h"
 #include "server/cluster/leader.h"
 #include "server/saving/checkpointer.h"
+#include "spec/comparison.h"
 #include "spec/validation.h"
 #include "wire/messages/messages.h"
 
@@ -25,14 +27,14 @@ absl::Status AnswerOpened(Call& call, const HostedModel& model) {
 }
 
 // Joins the model of this name, and if there is none has every shard create its share first.
-absl::Status Define(Call& call, const ModelSpec& spec, const Findings& found,
+absl::Status Define(Call& call, const ModelSpec& spec, const Findings& found, uint64_t table_bytes,
                     const decltype(Staged::create)& create) {
   Daemon& daemon = call.daemon();
   const v1::OpenModelRequest& request = call.request().open_model();
   const auto create_everywhere = [&]() -> absl::StatusOr<std::optional<Hosted>> {
     GP_RETURN_IF_ERROR(found.refusal);
     // Another model may have taken the room since the part was staged.
-    GP_RETURN_IF_ERROR(Engine::CheckRoom(spec, daemon.shard, daemon.runtime.budget));
+    GP_RETURN_IF_ERROR(Engine::CheckRoom(spec, daemon.shard, daemon.runtime.budget, table_bytes));
     if (call.is_preview()) return std::nullopt;
     if (!daemon.leader->Missing(call.id()).empty())
       return Retryable(absl::UnavailableError("the cluster has recovered since the call began"));
@@ -54,30 +56,22 @@ absl::Status Define(Call& call, const ModelSpec& spec, const Findings& found,
   return AnswerOpened(call, *model);
 }
 
-// A read that copies `size_of(const Parameters&)` bytes, by `copy(const Share&, Reply&)`.
-template <typename SizeOf, typename Copy>
-Staged StageCopy(const CallPtr& call, const SizeOf& size_of, const Copy& copy,
-                 const Staged::Decide& decide) {
-  const auto serve = ServeWith(call, [&call = *call, size_of, copy](Share& share, Reply& reply) {
-    const uint64_t bytes = size_of(share.parameters());
-    GP_RETURN_IF_ERROR(call.CheckCouldReserve(bytes));
-    call.CountReply(bytes);
-    copy(share, reply);
-    return absl::OkStatus();
-  });
-  const auto measure_first = [call, size_of, decide](const std::shared_ptr<Part>& part) {
-    Engine& engine = call->model()->engine();
-    engine.WithShare(
-        [=](const absl::StatusOr<Share*>& share) {
-          if (!share.ok()) return call->Answer(share.status());
-          call->Run(
-              std::bind_front(WithRoomFor(call, size_of((*share)->parameters()), decide), part));
-        },
-        Engine::kMuchWork);
-    engine.strand().Drain();
-    return absl::OkStatus();
-  };
-  return {{.serve = serve, .serve_bytes = Engine::kMuchWork}, measure_first};
+// Puts what PrepareWarmStart has set aside among the pieces, and the rest into `inheritance`.
+absl::Status TakeInheritance(Call& call, const ModelSpec& spec, NamedTensors& pieces,
+                             Inheritance& inheritance) {
+  const v1::OpenModelRequest& request = call.request().open_model();
+  std::optional<Inheritance> taken = call.daemon().inheritances->Take(request.warm_start());
+  if (!taken) return absl::AbortedError("what was set aside for its warm start is gone");
+  inheritance = *std::move(taken);
+  const auto differences = CheckJoin(inheritance.target, spec);
+  if (!differences.ok() || !differences->empty())
+    return InvalidArgument("its warm start was prepared for another definition");
+  GP_ASSIGN_OR_RETURN(wire::OptimizerStates moved,
+                      wire::Decode(request.optimizer_state(), call.payload()));
+  inheritance.optimizer_state.merge(moved);
+  for (auto& [name, value] : inheritance.variables) pieces[name] = std::move(value);
+  const ModelState state = {.variables = pieces, .optimizer_state = inheritance.optimizer_state};
+  return WithContext(Engine::CheckState(spec, call.daemon().shard, state), "its warm start");
 }
 
 }  // namespace
@@ -89,9 +83,10 @@ OrStaged StageDefinition(const CallPtr& call) {
     ModelSpec spec;
     NamedTensors pieces;
     Charge reservation;
+    Inheritance inheritance;
   };
   const auto definition = std::make_shared<Definition>();
-  auto& [spec, pieces, reservation] = *definition;
+  auto& [spec, pieces, reservation, inheritance] = *definition;
   GP_ASSIGN_OR_RETURN(spec,
                       wire::Decode(request.spec(), call->is_split() ? nullptr : &call->payload()));
   GP_RETURN_IF_ERROR(Validate(spec));
@@ -100,18 +95,28 @@ OrStaged StageDefinition(const CallPtr& call) {
   for (auto& [name, value] : spec.variables) value = Tensor::Outline(value.dtype(), value.shape());
   reservation = call->TakeReservation();
 
-  Staged staged = {.decides_previews = true};
-  // Neither matters to a worker that joins.
-  staged.part.found.refusal = Engine::CheckPieces(spec, daemon.shard, pieces);
-  staged.part.found.refusal.Update(Engine::CheckRoom(spec, daemon.shard, daemon.runtime.budget));
-  staged.create = [&daemon, definition, name = request.name()](uint64_t identity) {
+  // A worker that loses the race to create the model must still take its inheritance off the shelf.
+  Staged staged = {.decides_previews = request.warm_start() == 0};
+  // None of these matters to a worker that joins.
+  absl::Status& refusal = staged.part.found.refusal;
+  refusal = Engine::CheckPieces(spec, daemon.shard, pieces);
+  if (request.warm_start() != 0 && !call->is_only_checked())
+    refusal.Update(TakeInheritance(*call, spec, pieces, inheritance));
+  refusal.Update(
+      Engine::CheckRoom(spec, daemon.shard, daemon.runtime.budget, inheritance.table_bytes));
+  staged.create = [&daemon, definition, name = request.name(),
+                   is_warm = request.warm_start() != 0](uint64_t identity) {
     auto model = HostedModel::Create(definition->spec, std::move(definition->pieces), identity,
                                      daemon.runtime, daemon.TiesOf(name, identity));
+    if (is_warm) model->engine().Inherit(std::move(definition->inheritance));
+    // A member begins it once the creation is confirmed.
+    if (daemon.member == nullptr) model->engine().CopyInheritedRows();
     definition->reservation.Release();
     return model;
   };
   staged.decide = [call, definition, create = staged.create](const std::shared_ptr<Part>& part) {
-    return Define(*call, definition->spec, part->found, create);
+    return Define(*call, definition->spec, part->found, definition->inheritance.table_bytes,
+                  create);
   };
   return staged;
 }
@@ -120,13 +125,37 @@ absl::Status Handle(const v1::OpenModelRequest& /*request*/, const CallPtr& call
   return AnswerOpened(*call, *call->model());
 }
 
+OrStaged Stage(const v1::PrepareWarmStartRequest& request, const CallPtr& call,
+               const ModelChecks& /*checks*/) {
+  GP_ASSIGN_OR_RETURN(ModelSpec target, wire::Decode(request.spec(), nullptr));
+  GP_RETURN_IF_ERROR(Validate(target));
+  const auto set_aside = [call, id = request.id(), target](absl::StatusOr<FrozenModel> frozen) {
+    if (!frozen.ok()) return call->Answer(frozen.status());
+    WarmStartShare share = PlanWarmStart(*std::move(frozen), target, call->daemon().shard);
+    call->daemon().inheritances->Put(id, std::move(share.staying));
+    v1::PrepareWarmStartResponse& response = *call->reply().message.mutable_prepare_warm_start();
+    wire::Encode(share.moving, call->reply().payload, *response.mutable_moving());
+    response.mutable_copied()->Assign(share.report.copied.begin(), share.report.copied.end());
+    wire::Encode(share.report.not_copied, *response.mutable_not_copied());
+    call->AnswerConfirmed(absl::OkStatus());
+  };
+  Part part = call->model()->engine().StageFreeze(set_aside, SnapshotFor{RandomId() | 2});
+  part.serve_bytes = Engine::kMuchWork;
+  return Staged{std::move(part), Submitter(call, input::Serve())};
+}
+
 absl::Status Handle(const v1::SetHyperparametersRequest& request, const CallPtr& call) {
   return Submit(call, input::SetHyperparameters{wire::Decode(request.hyperparameters())});
 }
 
 absl::Status Handle(const v1::ReconfigureRequest& request, const CallPtr& call) {
+  const std::vector<std::string> names(request.names().begin(), request.names().end());
+  if (!request.table().empty()) {
+    GP_ASSIGN_OR_RETURN(const Table values, wire::Decode(request.options()));
+    return Submit(call, input::ReconfigureTable{request.table(), values, names});
+  }
   GP_ASSIGN_OR_RETURN(const Settings values, wire::Decode(request.settings()));
-  return Submit(call, input::Reconfigure{values, {request.names().begin(), request.names().end()}});
+  return Submit(call, input::Reconfigure{values, names});
 }
 
 absl::Status Handle(const v1::DescribeModelRequest& request, const CallPtr& call) {
@@ -134,43 +163,6 @@ absl::Status Handle(const v1::DescribeModelRequest& request, const CallPtr& call
   info.name = request.name();
   wire::Encode(info, *call->reply().message.mutable_describe_model()->mutable_info());
   return Answered(*call);
-}
-
-OrStaged Stage(const v1::ImportRowsRequest& request, const CallPtr& call,
-               const ModelChecks& checks) {
-  const auto held = std::make_shared<std::tuple<TableRows, Charge, Charge>>();
-  auto& [rows, reservation, room] = *held;
-  GP_ASSIGN_OR_RETURN(rows, wire::Decode(request.rows(), call->payload()));
-  GP_RETURN_IF_ERROR(checks.CheckImport(request.table(), rows));
-  reservation = call->TakeReservation();
-  // One daemon must not run out of room once others have made their parts of the import.
-  if ((call->is_split() || call->daemon().member != nullptr) && !call->is_only_checked()) {
-    GP_ASSIGN_OR_RETURN(room,
-                        call->model()->engine().checks().ReserveForImport(request.table(), rows));
-  }
-  const auto import = [held, id = call->id(), &table = request.table()](Share& share, Reply&) {
-    std::get<2>(*held).Release();
-    return share.Import(id, table, std::get<TableRows>(*held));
-  };
-  return Staged{{.serve = ServeWith(call, import),
-                 .serve_bytes = rows.values.byte_size(),
-                 .cargo = CargoOf(*call, Cargo::Imported{request.table(), rows})},
-                Submitter(call, input::Serve())};
-}
-
-OrStaged Stage(const v1::ExportRowsRequest& request, const CallPtr& call,
-               const ModelChecks& checks) {
-  const int64_t parts = request.has_parts() ? request.parts() : 1;
-  GP_RETURN_IF_ERROR(checks.CheckExport(request.table(), request.part(), parts));
-  const Parameters::Export what = {request.table(), static_cast<uint64_t>(request.part()),
-                                   static_cast<uint64_t>(parts), request.with_state()};
-  return StageCopy(
-      call, [what](const Parameters& parameters) { return parameters.ExportBytes(what); },
-      [what](const Share& share, Reply& reply) {
-        wire::Encode(share.parameters().Rows(what), reply.payload,
-                     *reply.message.mutable_export_rows()->mutable_rows());
-      },
-      Submitter(call, input::Serve()));
 }
 
 OrStaged Stage(const v1::GetStateRequest& request, const CallPtr& call,

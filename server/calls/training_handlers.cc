@@ -6,19 +6,13 @@
 #include "base/text/text.h"
 #include "model/sizes.h"
 #include "server/calls/methods.h"
+#include "server/calls/table_handlers.h"
 #include "spec/hyperparameters.h"
 #include "wire/frames/gradients.h"
 #include "wire/messages/messages.h"
 
 namespace gradpool::server {
 namespace {
-
-absl::StatusOr<wire::Rounding> DecodeRounding(v1::DataType round_to) {
-  if (round_to == v1::DATA_TYPE_UNSPECIFIED) return std::nullopt;
-  if (round_to == v1::DATA_TYPE_BFLOAT16) return DType::kBFloat16;
-  if (round_to == v1::DATA_TYPE_FLOAT16) return DType::kFloat16;
-  return InvalidArgument("round_to is %d; it must be bfloat16 or float16, or left out", round_to);
-}
 
 input::Push DecodePush(const v1::PushRequest& request, const Call& call) {
   return {.worker = request.worker(),
@@ -102,9 +96,11 @@ void EncodeAdded(const Version& version, wire::PayloadWriter& payload, v1::PullR
   }
 }
 
-// Serves the variables that a PullRequest or a StepRequest wants, in the form that it wants.
+// Returns what writes the variables that a PullRequest or a StepRequest wants, in the form that it
+// wants.
 template <typename Request>
-absl::StatusOr<Engine::Task> ServeVariables(const Request& request, const CallPtr& call) {
+absl::StatusOr<std::function<absl::Status(Share&, Reply&)>> VariablesFor(const Request& request,
+                                                                         const CallPtr& call) {
   const std::shared_ptr<const ModelSpec>& spec = call->model()->engine().spec();
   for (const std::string& name : request.names()) {
     if (spec->variables.contains(name)) continue;
@@ -112,7 +108,7 @@ absl::StatusOr<Engine::Task> ServeVariables(const Request& request, const CallPt
                            QuoteKeys(spec->variables));
   }
   GP_ASSIGN_OR_RETURN(const wire::Rounding round_to, DecodeRounding(request.round_to()));
-  return ServeWith(call, [&request, &call = *call, spec, round_to](Share& share, Reply& reply) {
+  return [&request, &call = *call, spec, round_to](Share& share, Reply& reply) {
     std::set<std::string_view> names(request.names().begin(), request.names().end());
     wire::PayloadWriter& payload = reply.payload;
     const bool as_list = request.as_list() && payload.mode() == wire::PayloadWriter::Mode::kPayload;
@@ -121,7 +117,8 @@ absl::StatusOr<Engine::Task> ServeVariables(const Request& request, const CallPt
     response.set_step(version->step);
     response.set_incarnation(version->incarnation);
     wire::Encode(*version, *response.mutable_summary());
-    payload.Borrow(std::move(loan));
+    // A payload either borrows all its tensors or holds them all, and pages must be held.
+    if (call.request().pull().tables().empty()) payload.Borrow(std::move(loan));
     if (version->changes && call.request().step().push().changes() != v1::CHANGES_UNSPECIFIED) {
       names.insert(version->changes->replaced.begin(), version->changes->replaced.end());
       EncodeAdded(*version, payload, response);
@@ -134,7 +131,7 @@ absl::StatusOr<Engine::Task> ServeVariables(const Request& request, const CallPt
               : payload.Put(tensor, (*response.mutable_variables())[name], rounding);
     }
     return absl::OkStatus();
-  });
+  };
 }
 
 }  // namespace
@@ -177,11 +174,11 @@ absl::Status Handle(const v1::ReportRequest& request, const CallPtr& call) {
 }
 
 OrStaged Stage(const v1::StepRequest& request, const CallPtr& call, const ModelChecks& checks) {
-  GP_ASSIGN_OR_RETURN(Engine::Task serve, ServeVariables(request, call));
+  GP_ASSIGN_OR_RETURN(auto variables, VariablesFor(request, call));
   // The other shards have no part to read into yet, so all that can be given is the verdict.
   if (call->is_split() && call->is_preview()) return Stage(request.push(), call, checks);
   GP_ASSIGN_OR_RETURN(Part part, StageGradients(request.push(), *call, checks));
-  part.serve = std::move(serve);
+  part.serve = ServeWith(call, std::move(variables));
   const auto fill = [](const Tidings& tidings, Reply& reply) {
     v1::StepResponse& response = *reply.message.mutable_step();
     EncodeVerdict(tidings.verdict, *response.mutable_push());
@@ -195,49 +192,32 @@ OrStaged Stage(const v1::StepRequest& request, const CallPtr& call, const ModelC
       /*decides_previews=*/true};
 }
 
-OrStaged Stage(const v1::PullRequest& request, const CallPtr& call, const ModelChecks& /*checks*/) {
-  GP_ASSIGN_OR_RETURN(Engine::Task serve, ServeVariables(request, call));
+OrStaged Stage(const v1::PullRequest& request, const CallPtr& call, const ModelChecks& checks) {
+  GP_ASSIGN_OR_RETURN(auto variables, VariablesFor(request, call));
   const auto fill = [](const Tidings& tidings, Reply& reply) {
     wire::Encode(tidings.news, *reply.message.mutable_pull()->mutable_news());
   };
   input::Pull pull = {call->Worker(request.worker()), request.min_step(),
                       wire::Decode(request.since())};
-  return Staged{{.serve = std::move(serve)},
-                Submitter(call, std::move(pull), fill,
-                          absl::StrFormat("step %d is wanted, but ", request.min_step()))};
-}
+  Staged::Decide decide = Submitter(call, std::move(pull), fill,
+                                    absl::StrFormat("step %d is wanted, but ", request.min_step()));
+  if (request.tables().empty())
+    return Staged{{.serve = ServeWith(call, std::move(variables))}, std::move(decide)};
 
-OrStaged Stage(const v1::LookupRequest& request, const CallPtr& call, const ModelChecks& checks) {
-  GP_ASSIGN_OR_RETURN(NamedTensors ids, call->payload().Get(request.ids()));
-  GP_ASSIGN_OR_RETURN(const uint64_t rows_bytes, checks.CheckLookup(ids));
-  GP_ASSIGN_OR_RETURN(const wire::Rounding rounding, DecodeRounding(request.round_to()));
-  const auto reservation = std::make_shared<Charge>(call->TakeReservation());
-  const uint64_t bytes = SaturatingAdd(rows_bytes, reservation->bytes());
-  if (!call->is_only_checked()) GP_RETURN_IF_ERROR(call->CheckCouldReserve(bytes));
-  Cargo cargo = request.read_only() ? Cargo() : CargoOf(*call, Cargo::Sighted{ids});
-  const auto fill = [&call = *call, ids = std::move(ids), rounding, bytes,
-                     create = !request.read_only()](Share& share, Reply& reply) -> absl::Status {
-    call.CountReply(bytes);
-    GP_ASSIGN_OR_RETURN(const LookupResult result, share.Lookup(call.id(), ids, create));
-    v1::LookupResponse& response = *reply.message.mutable_lookup();
-    response.set_step(result.step);
-    response.set_incarnation(result.incarnation);
-    for (const auto& [name, rows] : result.rows)
-      reply.payload.Put(rows, (*response.mutable_rows())[name], rounding);
-    return absl::OkStatus();
+  GP_ASSIGN_OR_RETURN(const Pages pages, Pages::Of(request, checks, call->daemon().runtime.budget));
+  const auto write = [variables, pages](Share& share, Reply& reply) {
+    variables(share, reply).IgnoreError();
+    pages.Write(share.parameters(), reply);
   };
-  // The ids wait with the rows for their room, or two lookups could each hold what the other needs.
-  const auto decide =
-      [reservation,
-       read =
-           WithRoomFor(call, bytes, Submitter(call, input::Serve{call->Worker(request.worker())}))](
-          std::shared_ptr<Part> part) {
-        reservation->Release();
-        return read(std::move(part));
-      };
-  return Staged{
-      {.serve = ServeWith(call, fill), .serve_bytes = rows_bytes, .cargo = std::move(cargo)},
-      decide};
+  const auto size_of = [pages, call](const Parameters& parameters) {
+    const v1::PullRequest& request = call->request().pull();
+    uint64_t bytes = pages.Bytes(parameters);
+    const std::set<std::string_view> names(request.names().begin(), request.names().end());
+    for (const auto& [name, tensor] : parameters.variables())
+      bytes += !request.only_named() || names.contains(name) ? tensor.byte_size() : 0;
+    return bytes;
+  };
+  return StageCopy(call, size_of, write, decide);
 }
 
 OrStaged Stage(const v1::TakeGradientRequest& /*request*/, const CallPtr& call,

@@ -176,7 +176,7 @@ std::shared_ptr<HostedModel> Follower::Find(uint64_t model) const {
 
 std::shared_ptr<Part> Follower::PartFor(uint64_t model, const Order& order) {
   using enum Order::Kind;
-  if (order.kind == kFlush || order.kind == kCopy || order.kind == kForget) return nullptr;
+  if (order.stands_alone() || order.kind == kCopy || order.kind == kForget) return nullptr;
   if (order.kind == kSave) {
     const auto [name, saved] = FindNamed(model);
     return std::make_shared<Part>(saved->engine().StageFreeze(on_save_(name)));
@@ -194,7 +194,7 @@ void Follower::Apply(uint64_t model, const Order& order) {
   const std::shared_ptr<HostedModel> hosted = Find(model);
   if (hosted == nullptr) return;
   std::shared_ptr<Part> part = PartFor(model, order);
-  if (part || order.kind == Order::Kind::kFlush) hosted->engine().Apply(order, part.get());
+  if (part || order.stands_alone()) hosted->engine().Apply(order, part.get());
   if (part) std::exchange(part, nullptr)->growth.Release();
   hosted->engine().strand().Drain();
 }

@@ -50,9 +50,16 @@ void Encode(const Order& order, v1::Order& message) {
   wire::Encode(order.update.hyperparameters, *message.mutable_hyperparameters());
   message.set_changes(static_cast<int>(order.update.changes));
   if (order.update.max_norm) message.set_max_norm(*order.update.max_norm);
+  message.set_date(order.date);
+  wire::EncodeEach(order.tables, *message.mutable_tables());
 }
 
 Order Decode(const v1::Order& message) {
+  std::map<std::string, Table> tables;
+  for (const auto& [name, encoded] : message.tables()) {
+    if (const absl::StatusOr<Table> table = wire::Decode(encoded); table.ok())
+      tables[name] = *table;
+  }
   return {.kind = static_cast<Order::Kind>(message.kind()),
           .incarnation = message.incarnation(),
           .discount = message.discount(),
@@ -60,7 +67,9 @@ Order Decode(const v1::Order& message) {
           .count = message.count(),
           .update = {message.step(), wire::Decode(message.hyperparameters()),
                      message.has_max_norm() ? std::optional(message.max_norm()) : std::nullopt,
-                     static_cast<ChangesWanted>(message.changes())}};
+                     static_cast<ChangesWanted>(message.changes())},
+          .date = message.date(),
+          .tables = std::move(tables)};
 }
 
 }  // namespace gradpool::cluster

@@ -15,7 +15,7 @@ namespace gradpool::failover {
 
 // Raise it with any change to what a letter holds, or to what a record leads to. Daemons of
 // different releases work together only if it is the same.
-inline constexpr uint32_t kLetterFormat = 1;
+inline constexpr uint32_t kLetterFormat = 2;
 
 // One life of a daemon. A restart gives it another id.
 struct Contact {
@@ -85,6 +85,7 @@ struct Filing {
     kList,    // And take `folder_id` for its own.
     kClear,   // Of `checkpoint`: it is set aside, or removed if it is unfinished.
     kWrite,   // `bytes` at `offset` of the file `name`, which has `size` in the end.
+    kLink,    // The file `name` is the file `bytes` of the checkpoint `origin`.
     kFinish,  // `bytes` is the manifest.
     kPrune,   // Those before `checkpoint` that are not in `keep`.
   };
@@ -97,6 +98,7 @@ struct Filing {
   std::string bytes;
   std::set<int64_t> keep;
   uint64_t folder_id = 0;
+  int64_t origin = 0;
 };
 
 struct Refused {

@@ -138,7 +138,8 @@ void serialize(Archive& /*archive*/, Empty& /*whole*/) {}
 // The public types
 GP_STRUCT(Schedule, warmup_steps, decay, decay_steps, factor)
 GP_STRUCT(Optimizer, kind, hyperparameters, schedule)
-GP_STRUCT(Table, dim, dtype, optimizer, init, init_scale, seed, admit_after, evict_after, max_rows)
+GP_STRUCT(Table, dim, dtype, optimizer, init, init_scale, seed, admit_after, evict_after, max_rows,
+          expire_after)
 GP_STRUCT(Group, variables, hyperparameters)
 GP_STRUCT(Form, dtype, shape)
 GP_STRUCT(ExportedKey, variable, form)
@@ -193,7 +194,7 @@ GP_STRUCT(UncopiedPush, call, worker, weight, batches, was_awaited)
 GP_STRUCT(Job, spec, max_workers, incarnation, origin, now, wake_at, closed, is_gone, settings,
           starting_hyperparameters, bulletin, round, copies_pushes, uncopied, published, accepted,
           stale, pace, health, roster, restored_holders, restored_leases_end, claims, ledger,
-          awaited)
+          awaited, tables, date, tend_at)
 GP_STRUCT(PushVerdict, accepted, step, next_step, incarnation, stale_streak, warning,
           has_target_weight, batches)
 GP_STRUCT(Coordinator::Read, what, min_step, worker, since, verdict, batches, call)
@@ -218,6 +219,7 @@ GP_STRUCT(input::BeginTask, worker, key, since, wait)
 GP_STRUCT(input::EndTask, worker, key, since, is_finished)
 GP_STRUCT(input::SetHyperparameters, changes)
 GP_STRUCT(input::Reconfigure, values, names)
+GP_STRUCT(input::ReconfigureTable, table, values, names)
 GP_STRUCT(input::Edit, names, extras, only_at, worker)
 GP_STRUCT(input::GetState, worker)
 GP_STRUCT(input::Load, state, incarnation)
@@ -227,8 +229,8 @@ GP_STRUCT(PushSize, squares, overflow, overflow_unless_clipped)
 GP_STRUCT(Findings, refusal, type, size)
 GP_STRUCT(Parameters::Update, step, hyperparameters, max_norm, changes)
 GP_STRUCT(Order, kind, call, record, incarnation, discount, outdated, is_awaited, count, update,
-          is_whole_step)
-GP_STRUCT(Record, number, time, call, found, input, orders)
+          is_whole_step, date, tables)
+GP_STRUCT(Record, number, time, call, found, input, orders, date)
 
 // The share
 GP_STRUCT(Bundle, worker, gradients, weight, discount, metrics, is_rounded, is_lent, size, growth)
@@ -239,9 +241,11 @@ GP_STRUCT(VariableEdit, values, masks)
 GP_STRUCT(Cargo::Assigned, values)
 GP_STRUCT(Cargo::Sighted, ids)
 GP_STRUCT(Cargo::Imported, table, rows)
+GP_STRUCT(Cargo::Deleted, table, ids)
 GP_STRUCT(Cargo, what)
 GP_STRUCT(Parameters::Reduced, step, buffers, rows)
-GP_STRUCT(Share::Unsaved, incarnation, summary, gradient, reduced, table_calls)
+GP_STRUCT(EmbeddingTable::Unsaved, edition, barred)
+GP_STRUCT(Share::Unsaved, incarnation, summary, gradient, reduced, table_calls, tables)
 GP_STRUCT(EngineImage, spec, step, variables, optimizer_state, unsaved, sum)
 
 // Entries and letters
@@ -263,7 +267,7 @@ GP_STRUCT(letter::ImageBegins, lineage, confirmed, answers)
 GP_STRUCT(letter::ImageOfObject, image)
 GP_STRUCT(letter::ImageOfRows, model, table, rows)
 GP_STRUCT(letter::Entries, entries, confirmed)
-GP_STRUCT(letter::Filing, kind, checkpoint, name, offset, size, bytes, keep, folder_id)
+GP_STRUCT(letter::Filing, kind, checkpoint, name, offset, size, bytes, keep, folder_id, origin)
 GP_STRUCT(letter::Refused, why)
 GP_STRUCT(letter::Survey, generation, shard_count)
 GP_STRUCT(letter::Shared, generation, entry)

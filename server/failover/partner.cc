@@ -10,11 +10,12 @@ namespace {
 constexpr absl::Duration kTimeToBeKnown = absl::Milliseconds(600);
 constexpr int kImageLettersAhead = 2;
 
-// The rows of a model that was taken back from a checkpoint are in no entry.
+// The rows of a model that was taken back from a checkpoint, or warm-started, are in no entry.
 bool LacksRows(const Pending& pending) {
   const auto* created = std::get_if<Entry::Created>(&pending.entry.what);
-  return created != nullptr && created->is_from_checkpoint && pending.engine &&
-         !pending.engine->spec()->tables.empty();
+  if (created == nullptr || pending.engine == nullptr) return false;
+  return pending.engine->inherits_rows() ||
+         (created->is_from_checkpoint && !pending.engine->spec()->tables.empty());
 }
 
 bool IsWaitedFor(const Pending& pending) {

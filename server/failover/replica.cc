@@ -116,7 +116,6 @@ absl::Status Replica::Apply(Pending& pending) {
 }
 
 absl::Status Replica::Apply(Entry::Decided& decided, Pending& pending, Kept& model) {
-  using enum Order::Kind;
   const std::vector<Order> orders = std::exchange(decided.record.orders, {});
   const std::vector<std::shared_ptr<Part>> parts = std::exchange(pending.parts, {});
   if (model.coordinator) {
@@ -129,7 +128,7 @@ absl::Status Replica::Apply(Entry::Decided& decided, Pending& pending, Kept& mod
   for (size_t i = 0; i < orders.size(); ++i) {
     const Order& order = orders[i];
     Cargo cargo = std::move(decided.cargo[i]);
-    if (order.kind == kFlush) {
+    if (order.stands_alone()) {
       if (order.update.max_norm && desk_.daemon.shard.count > 1) ++model.norms_owed;
       engine.Apply(order, nullptr);
     } else if (!parts.empty() && parts[i]) {
@@ -249,6 +248,8 @@ absl::Status Replica::Add(ObjectImage image, std::shared_ptr<Engine> engine) {
     engine = *std::move(made);
   }
   kept.engine = std::move(engine);
+  // Not before now, or the entry's image would wait for the copy, and the journal with it.
+  kept.engine->CopyInheritedRows();
   kept.norms_owed = kept.norms_to_skip = model->norms_owed;
   if (desk_.daemon.shard.index != 0) return absl::OkStatus();
   kept.coordinator.emplace(Job(kept.engine->spec(), image.identity, model->max_workers, {}),
@@ -267,18 +268,6 @@ void Replica::AddRows(letter::ImageOfRows rows, std::function<void()> done) {
       },
       Engine::kMuchWork);
   engine.strand().Drain();
-}
-
-void Replica::FinishRows() {
-  for (const auto& [name, kept] : objects_) {
-    if (!kept.engine) continue;
-    kept.engine->WithShare(
-        [fail = desk_.fail](const absl::StatusOr<Share*>& share) {
-          share.ok() ? (*share)->FinishRestore() : fail(share.status());
-        },
-        Engine::kMuchWork);
-    kept.engine->strand().Drain();
-  }
 }
 
 void Replica::Revive(std::function<void(server::Registry::Entries)> done) {

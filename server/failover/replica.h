@@ -75,7 +75,6 @@ class Replica {
   // The engine may be given, by the primary that has made it.
   absl::Status Add(ObjectImage image, std::shared_ptr<Engine> engine = nullptr);
   void AddRows(letter::ImageOfRows rows, std::function<void()> done);
-  void FinishRows();
 
   // Makes what a registry is to hold. `done` runs on the member's thread, perhaps at once.
   void Revive(std::function<void(server::Registry::Entries)> done);

@@ -31,7 +31,6 @@ void Standby::Receive(Letter letter) {
   } else if (auto* rows = std::get_if<letter::ImageOfRows>(&letter)) {
     replica_.AddRows(std::move(*rows), absorbed);
   } else if (std::holds_alternative<letter::ImageEnds>(letter)) {
-    replica_.FinishRows();
     replica_.lineage = lineage_;
     journal_.Confirm(0);
   }

@@ -6,7 +6,7 @@
 #include "base/version.h"
 #include "server/failover/member.h"
 #include "server/saving/checkpointer.h"
-#include "server/saving/mirror.h"
+#include "server/saving/filer.h"
 #include "wire/messages/messages.h"
 
 namespace gradpool::server {
@@ -51,7 +51,7 @@ ServerInfo DescribeShard(const Daemon& daemon) {
       own.problem = std::string(failover::NotThePrimary().message());
       return server;
     }
-    for (const std::string& warning : {standing->delay, daemon.mirror->warning()}) {
+    for (const std::string& warning : {standing->delay, daemon.filer->warning()}) {
       if (!warning.empty()) server.warnings.push_back(warning);
     }
     if (daemon.shard.index < std::ssize(standing->shards))

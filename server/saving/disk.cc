@@ -7,7 +7,7 @@
 #include "base/random.h"
 #include "base/text/text.h"
 #include "server/failover/member.h"
-#include "server/saving/mirror.h"
+#include "server/saving/filer.h"
 
 namespace gradpool::server {
 namespace {
@@ -47,7 +47,7 @@ absl::StatusOr<Disk::Result> Disk::Do(const v1::Chore& chore, Freezer* freezer,
       GP_RETURN_IF_ERROR(
           folder_->Prune({commit.keep().begin(), commit.keep().end()}, commit.checkpoint()));
       NoteNewestCheckpoint(*folder_, daemon_);
-      if (daemon_.mirror != nullptr) daemon_.mirror->CopyNewest();
+      if (daemon_.filer != nullptr) daemon_.filer->CopyNewest();
     } else if (chore.has_set_aside()) {
       GP_RETURN_IF_ERROR(folder_->SetAside(chore.set_aside()));
       NoteNewestCheckpoint(*folder_, daemon_);

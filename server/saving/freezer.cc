@@ -23,13 +23,15 @@ absl::StatusOr<std::string> Freezer::Write(checkpoint::Folder& folder, int64_t n
     if (!frozen.ok()) return WithContext(frozen.status(), "model " + Quote(name));
     holds.push_back(std::move(frozen->hold));
     SavedModel& saved = contents.models[name] = std::move(frozen->saved);
-    for (auto& [table, ask] : frozen->tables) {
-      saved.tables[table] = [ask = std::move(ask), &keep_waiting] {
+    const auto blocking = [&](std::function<void(FrozenModel::OnRows)>& ask) {
+      return [ask = std::move(ask), &keep_waiting] {
         std::future<absl::StatusOr<std::optional<TableRows>>> batch;
         ask(SetterOf(batch));
         return AwaitFuture(batch, keep_waiting);
       };
-    }
+    };
+    for (auto& [table, ask] : frozen->tables) saved.tables[table] = blocking(ask);
+    for (auto& [table, ask] : frozen->increments) saved.increments[table].batches = blocking(ask);
   }
   for (auto& [name, future] : std::exchange(accumulators_, {})) {
     GP_ASSIGN_OR_RETURN(contents.accumulators[name], AwaitFuture(future, keep_waiting));

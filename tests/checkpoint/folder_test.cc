@@ -85,11 +85,11 @@ struct Sample {
     model.tables["t"] = [shard, from = 0]() mutable -> absl::StatusOr<std::optional<TableRows>> {
       from += 10;
       if (from > 20) return std::nullopt;
-      return ShareOfRows({Counting({10}, from, DType::kInt64),
-                          Counting({10, 2}, 2 * from),
-                          {{"step", Tensor::Scalar<int64_t>(4)},
-                           {"sightings", Ids({-from, 1, 0}).Reshape({1, 3})}}},
-                         shard);
+      return FilterRows({Counting({10}, from, DType::kInt64),
+                         Counting({10, 2}, 2 * from),
+                         {{"step", Tensor::Scalar<int64_t>(4)},
+                          {"sightings", Ids({-from, 1, 0}).Reshape({1, 3})}}},
+                        [&](int64_t id) { return ShardOfId(id, shard.count) == shard.index; });
     };
     if (shard.index != 0) return contents;
     model.job = {
@@ -298,9 +298,9 @@ TEST_F(DurableFolder, APartThatIsSealedButWrongIsRefusedOrHarmless) {
 
 TEST_F(DurableFolder, ANewerFormatIsNeitherReadNorPruned) {
   Save();
-  Edit(scratch_ / kFirst + "/manifest.json", "\"version\": 2", "\"version\": 3");
+  Edit(scratch_ / kFirst + "/manifest.json", "\"version\": 3", "\"version\": 4");
   Folder folder = Open();
-  EXPECT_TRUE(Fails(ReadNewest(folder), kFailedPrecondition, {"version 3", "newer"}));
+  EXPECT_TRUE(Fails(ReadNewest(folder), kFailedPrecondition, {"version 4", "newer"}));
   Must(folder.Prune({}, 9));
   EXPECT_THAT(FoldersIn(scratch_.path()), ElementsAre(kFirst));
 }

@@ -170,12 +170,12 @@ TEST_P(DurableFolderKeeping, ANewerFormatIsRefusedAndLeftAsItIs) {
   StepAndSave(daemons);
   const int64_t newest = StepAndSave(daemons);
   daemons.KillAll();
-  Edit(PathOf(newest) + "/manifest.json", "\"version\": 2", "\"version\": 3");
+  Edit(PathOf(newest) + "/manifest.json", "\"version\": 3", "\"version\": 4");
   const std::vector<std::string> before = FilesUnder(folder_.path());
 
   daemons.Start();
   EXPECT_EQ(daemons.Wait(0), 1);
-  EXPECT_THAT(daemons.log(), HasSubstr("format version 3"));
+  EXPECT_THAT(daemons.log(), HasSubstr("format version 4"));
   EXPECT_EQ(FilesUnder(folder_.path()), before);
 }
 

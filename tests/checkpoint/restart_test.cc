@@ -245,8 +245,8 @@ TEST(DurableLayout, ACheckpointOfTwoShardsRestoresOntoThreeAndThenOntoOne) {
 
 // tests/checkpoint/data/README.md says what they hold. They are never to be made anew.
 TEST_P(DurableRestart, CheckpointsOfEveryFormatStillOpen) {
-  for (const char* name :
-       {"format-1-from-1-shard", "format-1-from-2-shards", "format-2-from-2-shards"}) {
+  for (const char* name : {"format-1-from-1-shard", "format-1-from-2-shards",
+                           "format-2-from-2-shards", "format-3-from-2-shards"}) {
     SCOPED_TRACE(name);
     CopyInto(std::string(GRADPOOL_CHECKPOINT_SAMPLES "/") + name, folder_ / name);
     const Daemons daemons(folder_ / name, GetParam());
@@ -310,6 +310,19 @@ TEST_P(DurableRestart, ALedgerOfFormatTwoGoesOnWhereItWas) {
     now = Must(model.Step({}, now.step));
   }
   EXPECT_THAT(counts, testing::Each(2));
+}
+
+TEST_P(DurableRestart, ATableOfFormatThreeIsItsLayersTogether) {
+  CopyInto(GRADPOOL_CHECKPOINT_SAMPLES "/format-3-from-2-shards", folder_ / "sample");
+  const Daemons daemons(folder_ / "sample", GetParam());
+  const Model model = Must(daemons.Connect().JoinModel("layers"));
+  TableRows rows = Must(model.StateDict()).tables["t"];
+  ASSERT_EQ(rows.ids.size(), 1998);
+  EXPECT_THAT(rows.ids.Rows(0, 3).ToDoubles(), ElementsAre(0, 3, 4));
+  EXPECT_THAT(rows.values.Rows(0, 1).ToDoubles(), testing::Each(-1));
+  EXPECT_THAT(rows.values.Rows(1, 1998).ToDoubles(), testing::Each(0));
+  EXPECT_THAT(rows.state["sightings"].ToDoubles(), ElementsAre(-1, 1, 0));
+  EXPECT_EQ(model.spec().tables.at("t").expire_after, absl::Seconds(1e9));
 }
 
 TEST(FullDurable, AVariableOfMoreThanTwoGibibytesComesBack) {

@@ -144,7 +144,7 @@ TEST(OptimizersTest, SavingAndLoadingChangesNoBit) {
         while (learner.update.step < until) {
           const int64_t step = learner.update.step;
           const Tensor ids = Ids({step % 3, step * 5 % 7, -(step % 4), step * 3 % 11});
-          Must(learner.parameters.Lookup({{"t", ids}}, true, step));
+          Must(learner.parameters.Lookup({{"t", ids}}, {}, step));
           const Tensor gradient = Noise({4, 5}, step, dtype);
           learner.Step({{"w", gradient}, {"t", IndexedSlices{ids, gradient}}});
         }

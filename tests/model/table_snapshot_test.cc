@@ -1,107 +1,16 @@
 // A table's snapshots, and new tables made from them.
 #include <algorithm>
 #include <cmath>
-#include <cstring>
-#include <numeric>
 #include <random>
 
-#include "model/optimizers/update.h"
 #include "model/tables/bulk.h"
-#include "model/tables/embedding_table.h"
-#include "spec/optimizers.h"
-#include "tests/model/learner.h"
+#include "tests/model/driven_table.h"
 
 namespace gradpool::test {
 namespace {
 
 // Rows so wide that a few dozen fill a batch.
 constexpr int64_t kWide = 1 << 14;
-
-Rule RuleOf(Optimizer optimizer) {
-  optimizer.hyperparameters = WithDefaults(optimizer);
-  return Rule(optimizer);
-}
-
-// A table that is used as a model uses one.
-struct Driven {
-  explicit Driven(Table table_options, const Optimizer& optimizer = Adam{})
-      : options(std::move(table_options)),
-        rule(RuleOf(optimizer)),
-        table("t", options, &rule, /*deterministic=*/false, *budget) {}
-
-  void Look(const std::vector<int64_t>& ids) {
-    Tensor out = Tensor::Uninitialized(options.dtype, {std::ssize(ids), options.dim});
-    table.Lookup(Must(table.PlanLookup(ids, /*create=*/true)), step, out, InlineExecutor());
-  }
-
-  void Step(const std::vector<int64_t>& sorted_ids, const Tensor& gradient) {
-    const RuleAtStep at_step = PrepareUpdate(rule, step, table.tally());
-    const Tensor indices = Ids(sorted_ids);
-    table.BeginUpdate(at_step, &indices, InlineExecutor());
-    table.Update(0, gradient.size(), gradient.data());
-    table.EndUpdate();
-    table.EndStep(++step);
-  }
-
-  // Does one thing to a few of the ids below `range`.
-  void Stir(std::mt19937_64& random, int64_t range) {
-    std::vector<int64_t> ids(1 + random() % 6);
-    for (int64_t& id : ids) id = static_cast<int64_t>(random() % range);
-    const auto noise = [&](DType dtype) {
-      return Tensor::Full(dtype, {std::ssize(ids), options.dim},
-                          static_cast<double>(random() % 999) / 100);
-    };
-    const uint64_t choice = random() % 40;
-    if (choice == 0) {
-      table.JumpTo(step = static_cast<int64_t>(random() % 1000));
-    } else if (choice < 4) {
-      Must(table.Import({Ids(ids), noise(options.dtype)}, step));
-    } else if (choice < 25) {
-      Look(ids);
-    } else {
-      std::ranges::sort(ids);
-      ids.erase(std::ranges::unique(ids).begin(), ids.end());
-      Step(ids, noise(WideType(options.dtype)));
-    }
-  }
-
-  std::vector<TableRows> Batches() {
-    table.BeginSnapshot();
-    std::vector<TableRows> batches;
-    while (auto batch = table.NextOfSnapshot()) batches.push_back(*std::move(batch));
-    return batches;
-  }
-
-  void RestoreFrom(const std::vector<TableRows>& batches, int64_t saved_step) {
-    step = saved_step;
-    for (const TableRows& batch : batches) Must(table.RestoreBatch(batch, step));
-    table.FinishRestore();
-  }
-
-  std::shared_ptr<MemoryBudget> budget = std::make_shared<MemoryBudget>(uint64_t{1} << 32);
-  Table options;
-  Rule rule;
-  EmbeddingTable table;
-  int64_t step = 0;
-};
-
-void ExpectSameBits(TableRows got, TableRows wanted) {
-  for (TableRows* rows : {&got, &wanted}) {
-    rows->state["ids"] = rows->ids;
-    rows->state["values"] = rows->values;
-  }
-  ASSERT_EQ(got.state.size(), wanted.state.size());
-  for (const auto& [name, value] : wanted.state) {
-    ASSERT_EQ(Describe(got.state[name]), Describe(value)) << name;
-    EXPECT_EQ(std::memcmp(got.state[name].data(), value.data(), value.byte_size()), 0) << name;
-  }
-}
-
-std::vector<int64_t> Upto(int64_t end) {
-  std::vector<int64_t> ids(end);
-  std::iota(ids.begin(), ids.end(), 0);
-  return ids;
-}
 
 TEST(UntornTable, ASnapshotIsTheTableAsItWasWhateverHappensBetweenItsBatches) {
   const Table kTables[] = {
@@ -141,6 +50,7 @@ TEST(DurableTable, ARestoredTableGoesOnBitForBit) {
   for (int i = 0; i < 300; ++i) original.Stir(random, 150);
   Driven restored(options);
   restored.RestoreFrom(original.Batches(), original.step);
+  restored.table.RestoreUnsaved(original.table.unsaved());
 
   std::mt19937_64 same = random;
   for (int i = 0; i < 30; ++i) {
@@ -159,7 +69,8 @@ TEST(DurableTable, SharesOfItsBatchesAddUpToTheTable) {
 
   std::vector<TableRows> shares;
   for (int shard = 0; shard < 3; ++shard) {
-    const TableRows& share = shares.emplace_back(Must(ShareOfRows(whole, {shard, 3})));
+    const TableRows& share = shares.emplace_back(
+        Must(FilterRows(whole, [&](int64_t id) { return ShardOfId(id, 3) == shard; })));
     EXPECT_EQ(ShardOfId(share.state.at("sightings").values<int64_t>()[0], 3), shard);
     for (const int64_t id : share.ids.values<int64_t>()) EXPECT_EQ(ShardOfId(id, 3), shard);
   }
@@ -196,7 +107,6 @@ TEST(DurableTable, ARestoreTakesAnyValuesButNoOtherForms) {
     EXPECT_TRUE(
         Fails(driven.table.RestoreBatch(rows, 0), absl::StatusCode::kInvalidArgument, {"\"t\""}));
   }
-  driven.table.FinishRestore();
   EXPECT_EQ(driven.table.Save().values.ToDoubles().at(1), INFINITY);
 }
 

@@ -27,12 +27,15 @@ std::vector<int64_t> Range(int64_t begin, int64_t end) {
 }
 
 std::vector<double> Look(Learner& learner, const std::vector<int64_t>& ids, bool create = true) {
-  return Must(learner.parameters.Lookup({{"t", Ids(ids)}}, create, learner.update.step))["t"]
+  return Must(learner.parameters.Lookup({{"t", Ids(ids)}}, {create}, learner.update.step))
+      .rows["t"]
       .ToDoubles();
 }
 
 TableRows Export(const Learner& learner, uint64_t part = 0, uint64_t parts = 1) {
-  return learner.parameters.Rows({"t", part, parts, /*with_state=*/true});
+  return learner.parameters.TableNamed("t")
+      .Export({.part = part, .parts = parts, .with_state = true, .is_sorted = true})
+      .rows;
 }
 
 std::vector<int64_t> IdsOf(const TableRows& rows) {
@@ -43,7 +46,7 @@ TEST(TableTest, AnyInt64IsAnIdInALookupOfAnyShape) {
   Learner learner(With({.dim = 1, .init = kZeros}));
   learner.Step({{"t", Column({INT64_MAX, -1, 0, INT64_MIN, -1}, {1, 2, 3, 4, 5})}});
   const Tensor ids = Ids({INT64_MIN, -1, 0, INT64_MAX}).Reshape({2, 2});
-  const Tensor rows = Must(learner.parameters.Lookup({{"t", ids}}, true, 1))["t"];
+  const Tensor rows = Must(learner.parameters.Lookup({{"t", ids}}, {}, 1)).rows["t"];
 
   EXPECT_EQ(rows.shape(), (Shape{2, 2, 1}));
   EXPECT_THAT(rows.ToDoubles(), ElementsAre(-4, -7, -3, -1));
@@ -67,6 +70,38 @@ TEST(TableTest, InitialValuesDependOnlyOnTheSeedAndTheId) {
     EXPECT_EQ(Look(second, {5}), unborn);
     EXPECT_NE(Look(first, {6}), unborn);
     EXPECT_NE(Look(reseeded, {5}), unborn);
+  }
+}
+
+// Stored tables go on drawing their new rows, so this must never change.
+std::vector<double> NormalRow(uint64_t seed, int64_t id, size_t dim, double scale) {
+  constexpr uint64_t kStride = 0x9E3779B97F4A7C15;
+  std::vector<double> row;
+  for (uint64_t state = Scramble(Scramble(seed + kStride) ^ id); row.size() < dim;) {
+    const uint64_t bits = Scramble(state += kStride);
+    const double x = (static_cast<int32_t>(bits) + 0.5) * 0x1p-31;
+    const double y = (static_cast<int32_t>(bits >> 32) + 0.5) * 0x1p-31;
+    const double square = x * x + y * y;
+    if (square >= 1) continue;
+    for (const double value : {x, y})
+      row.push_back(value * std::sqrt(-2 * std::log(square) / square) * scale);
+  }
+  row.resize(dim);
+  return row;
+}
+
+TEST(TableTest, NormalValuesAreThoseOfThePolarMethodToTheLastBit) {
+  for (const DType dtype : {DType::kBFloat16, DType::kFloat32, DType::kFloat64}) {
+    for (const int64_t dim : {1, 7, 600}) {
+      Learner learner(With({.dim = dim, .dtype = dtype, .seed = 5}));
+      std::vector<double> wanted;
+      const std::vector<int64_t> ids = Range(-50, 60'000 / dim);
+      for (const int64_t id : ids)
+        std::ranges::copy(NormalRow(5, id, dim, 0.01), std::back_inserter(wanted));
+      EXPECT_TRUE(Look(learner, ids) ==
+                  Tensor::Vector(wanted).Cast(WideType(dtype)).Cast(dtype).ToDoubles())
+          << dim;
+    }
   }
 }
 
@@ -144,6 +179,20 @@ TEST(TableTest, ATableThatALoadLeavesOutAgesFromTheLoadedStep) {
   }
 }
 
+TEST(TableTest, ALoadMakesNoRowYoungAgain) {
+  Learner learner(With({.dim = 1, .evict_after = 3}));
+  Look(learner, {1});
+  for (int i = 0; i < 3; ++i) learner.Step({});
+  Look(learner, {2});
+  ModelState state = learner.State();
+  for (const ModelState& load : {ModelState{.step = 500}, ModelState{.tables = state.tables}}) {
+    learner.Load(state);
+    learner.Load(load);
+    learner.Step({});
+    EXPECT_THAT(IdsOf(Export(learner)), ElementsAre(2));
+  }
+}
+
 TEST(TableTest, ADeterministicTableEvictsOnlyAtTheEndOfAStep) {
   ModelSpec spec = With({.dim = 1, .max_rows = 1});
   spec.deterministic = true;
@@ -209,7 +258,7 @@ TEST(TableTest, MemoryStaysWithinItsBoundAtEverySize) {
     Learner learner(With({.dim = dim, .init = kZeros, .max_rows = 1'000'000}, Adam{}));
     for (int64_t rows = 0; rows < 100'000;) {
       const int64_t more = 1 + rows / 10;
-      Must(learner.parameters.Lookup({{"t", Ids(Range(rows, rows + more))}}, true, 0));
+      Must(learner.parameters.Lookup({{"t", Ids(Range(rows, rows + more))}}, {}, 0));
       rows += more;
       const uint64_t values = rows * dim * 3 * sizeof(float);
       ASSERT_GT(learner.budget->usage().stored, values);
@@ -238,7 +287,7 @@ TEST(TableTest, ALookupThatDoesNotFitChangesNoTable) {
   Learner learner({.tables = {{"a", {.dim = 1}}, {"b", {.dim = 256}}}, .optimizer = Sgd{}},
                   InlineExecutor(), /*memory=*/1 << 20);
   const Tensor ids = Ids(Range(0, 2000));
-  EXPECT_TRUE(Fails(learner.parameters.Lookup({{"a", ids}, {"b", ids}}, true, 0), kExhausted,
+  EXPECT_TRUE(Fails(learner.parameters.Lookup({{"a", ids}, {"b", ids}}, {}, 0), kExhausted,
                     {"table \"b\"", "--max-memory"}));
   EXPECT_TRUE(Fails(learner.parameters.Import("b", {ids, Noise({2000, 256}, 0)}, 0), kExhausted));
   EXPECT_EQ(learner.parameters.TableSizes()["a"], 0);
@@ -266,7 +315,7 @@ TEST(TableTest, PartsOfAnExportRebuildTheTable) {
   EXPECT_EQ(rows.state["master"].ToDoubles(), Export(source).state["master"].ToDoubles());
   EXPECT_TRUE(Fails(copy.parameters.CheckExport("t", 3, 3), absl::StatusCode::kInvalidArgument,
                     {"part is 3 of 3"}));
-  EXPECT_EQ(copy.parameters.ExportBytes({"t"}), 900 * (8 + 3 * 2));
+  EXPECT_EQ(copy.parameters.TableNamed("t").BytesOf({}), 900 * (8 + 3 * 2));
 }
 
 TEST(TableTest, ImportOverwritesRowsAndTheirState) {

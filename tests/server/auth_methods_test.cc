@@ -38,7 +38,7 @@ const std::map<std::string, bool> kMayRead = {
     {"Reconfigure", false},    {"TakeGradient", false}, {"SetHyperparameters", false},
     {"Assign", false},         {"LoadState", false},    {"Delete", false},
     {"Checkpoint", false},     {"Restore", false},      {"Stop", false},
-    {"Letters", false}};
+    {"Letters", false},        {"DeleteRows", false},   {"PrepareWarmStart", false}};
 
 // The name and the path of every method of every service.
 std::map<std::string, std::string> AllMethods() {

@@ -17,6 +17,8 @@ class FakeClock final : public Clock {
  public:
   absl::Time Now() const override { return now_; }
 
+  int64_t Date() const override { return absl::ToUnixSeconds(now_); }
+
   TimerId At(absl::Time when, std::function<void()> task) override {
     timers_.emplace(std::pair(when, ++last_id_), std::move(task));
     return last_id_;

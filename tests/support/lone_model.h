@@ -112,7 +112,7 @@ class LoneModel {
   void Lookup(const CallId& call, const std::string& worker, const NamedTensors& ids, bool create,
               const Callback<LookupResult>& done) {
     Read(call, input::Serve{worker}, done,
-         [=](Share& share, Done&) { return share.Lookup(call, ids, create); });
+         [=](Share& share, Done&) { return share.Lookup(call, ids, {create}); });
   }
 
   // This is work for the executor.

@@ -33,6 +33,9 @@ absl::StatusOr<AccumulatorSpec> Decode(const v1::AccumulatorSpec& message);
 void Encode(const Settings& settings, v1::Settings& message);
 absl::StatusOr<Settings> Decode(const v1::Settings& message);
 
+void Encode(const Table& table, v1::Table& message);
+absl::StatusOr<Table> Decode(const v1::Table& message);
+
 // With no payload, the variables are outlines.
 void Encode(const ModelSpec& spec, PayloadWriter* payload, v1::ModelSpec& message);
 absl::StatusOr<ModelSpec> Decode(const v1::ModelSpec& message, PayloadReader* payload);
@@ -79,6 +82,12 @@ StepSummary Decode(const v1::StepSummary& message);
 
 void Encode(const TableRows& rows, PayloadWriter& payload, v1::TableRows& message);
 absl::StatusOr<TableRows> Decode(const v1::TableRows& message, PayloadReader& payload);
+
+using OptimizerStates = std::map<std::string, NamedTensors>;  // By variable.
+void Encode(const OptimizerStates& states, PayloadWriter& payload,
+            MessageMap<v1::OptimizerState>& message);
+absl::StatusOr<OptimizerStates> Decode(const MessageMap<v1::OptimizerState>& message,
+                                       PayloadReader& payload);
 
 void Encode(const ModelState& state, PayloadWriter& payload, v1::ModelState& message);
 absl::StatusOr<ModelState> Decode(const v1::ModelState& message, PayloadReader& payload);

@@ -64,12 +64,24 @@ absl::StatusOr<TableRows> Decode(const v1::TableRows& message, PayloadReader& pa
   return rows;
 }
 
+void Encode(const OptimizerStates& states, PayloadWriter& payload,
+            MessageMap<v1::OptimizerState>& message) {
+  for (const auto& [name, tensors] : states) payload.Put(tensors, *message[name].mutable_tensors());
+}
+
+absl::StatusOr<OptimizerStates> Decode(const MessageMap<v1::OptimizerState>& message,
+                                       PayloadReader& payload) {
+  OptimizerStates states;
+  for (const auto& [name, own] : message) {
+    GP_ASSIGN_OR_RETURN(states[name], payload.Get(own.tensors()));
+  }
+  return states;
+}
+
 void Encode(const ModelState& state, PayloadWriter& payload, v1::ModelState& message) {
   message.set_step(state.step);
   payload.Put(state.variables, *message.mutable_variables());
-  for (const auto& [name, tensors] : state.optimizer_state) {
-    payload.Put(tensors, *(*message.mutable_optimizer_state())[name].mutable_tensors());
-  }
+  Encode(state.optimizer_state, payload, *message.mutable_optimizer_state());
   for (const auto& [name, rows] : state.tables) {
     Encode(rows, payload, (*message.mutable_tables())[name]);
   }
@@ -86,9 +98,7 @@ absl::StatusOr<ModelState> Decode(const v1::ModelState& message, PayloadReader& 
                       .claims = Decode(message.claims()),
                       .extras = DecodeEach(message.extras())};
   GP_ASSIGN_OR_RETURN(state.variables, payload.Get(message.variables()));
-  for (const auto& [name, own] : message.optimizer_state()) {
-    GP_ASSIGN_OR_RETURN(state.optimizer_state[name], payload.Get(own.tensors()));
-  }
+  GP_ASSIGN_OR_RETURN(state.optimizer_state, Decode(message.optimizer_state(), payload));
   for (const auto& [name, rows] : message.tables()) {
     GP_ASSIGN_OR_RETURN(state.tables[name], Decode(rows, payload));
   }

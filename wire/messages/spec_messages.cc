@@ -45,37 +45,6 @@ absl::StatusOr<Optimizer> DecodeOptimizer(const v1::Optimizer& message) {
                     schedule.decay_steps(), schedule.factor()}};
 }
 
-void EncodeTable(const Table& table, v1::Table& message) {
-  message.set_dim(table.dim);
-  message.set_dtype(Encode(table.dtype));
-  if (table.optimizer) EncodeOptimizer(*table.optimizer, *message.mutable_optimizer());
-  message.set_init(static_cast<v1::TableInit>(static_cast<int>(table.init) + 1));
-  message.set_init_scale(table.init_scale);
-  message.set_seed(table.seed);
-  message.set_admit_after(table.admit_after);
-  if (table.evict_after) message.set_evict_after(*table.evict_after);
-  if (table.max_rows) message.set_max_rows(*table.max_rows);
-}
-
-absl::StatusOr<Table> DecodeTable(const v1::Table& message) {
-  Table table = {.dim = message.dim(), .seed = message.seed()};
-  if (message.dtype() != v1::DATA_TYPE_UNSPECIFIED) {
-    GP_ASSIGN_OR_RETURN(table.dtype, Decode(message.dtype()));
-  }
-  if (message.has_optimizer()) {
-    GP_ASSIGN_OR_RETURN(table.optimizer, DecodeOptimizer(message.optimizer()));
-  }
-  if (!v1::TableInit_IsValid(message.init())) return UnknownEnum("init", message.init());
-  if (message.init() != v1::TABLE_INIT_UNSPECIFIED) {
-    table.init = static_cast<Table::Init>(message.init() - 1);
-  }
-  if (message.has_init_scale()) table.init_scale = message.init_scale();
-  if (message.has_admit_after()) table.admit_after = message.admit_after();
-  if (message.has_evict_after()) table.evict_after = message.evict_after();
-  if (message.has_max_rows()) table.max_rows = message.max_rows();
-  return table;
-}
-
 template <typename T>
 const google::protobuf::FieldDescriptor* FieldOf(const Setting<T>& setting) {
   const char* unit = std::is_same_v<ValueTypeOf<T>, absl::Duration> ? "_seconds" : "";
@@ -159,6 +128,45 @@ absl::StatusOr<Settings> Decode(const v1::Settings& message) {
   return settings;
 }
 
+void Encode(const Table& table, v1::Table& message) {
+  message.set_dim(table.dim);
+  message.set_dtype(Encode(table.dtype));
+  if (table.optimizer) EncodeOptimizer(*table.optimizer, *message.mutable_optimizer());
+  message.set_init(static_cast<v1::TableInit>(static_cast<int>(table.init) + 1));
+  message.set_init_scale(table.init_scale);
+  message.set_seed(table.seed.value_or(0));
+  message.set_is_seeded(table.seed.has_value());
+  message.set_admit_after(table.admit_after);
+  if (table.evict_after) message.set_evict_after(*table.evict_after);
+  if (table.max_rows) message.set_max_rows(*table.max_rows);
+  if (table.expire_after)
+    message.set_expire_after_seconds(absl::ToDoubleSeconds(*table.expire_after));
+}
+
+absl::StatusOr<Table> Decode(const v1::Table& message) {
+  Table table = {.dim = message.dim()};
+  if (message.seed() != 0 || message.is_seeded()) table.seed = message.seed();
+  if (message.dtype() != v1::DATA_TYPE_UNSPECIFIED) {
+    GP_ASSIGN_OR_RETURN(table.dtype, Decode(message.dtype()));
+  }
+  if (message.has_optimizer()) {
+    GP_ASSIGN_OR_RETURN(table.optimizer, DecodeOptimizer(message.optimizer()));
+  }
+  if (!v1::TableInit_IsValid(message.init())) return UnknownEnum("init", message.init());
+  if (message.init() != v1::TABLE_INIT_UNSPECIFIED) {
+    table.init = static_cast<Table::Init>(message.init() - 1);
+  }
+  if (message.has_init_scale()) table.init_scale = message.init_scale();
+  if (message.has_admit_after()) table.admit_after = message.admit_after();
+  if (message.has_evict_after()) table.evict_after = message.evict_after();
+  if (message.has_max_rows()) table.max_rows = message.max_rows();
+  if (std::isnan(message.expire_after_seconds()))
+    return InvalidArgument("expire_after is NaN; it must be in seconds");
+  if (message.has_expire_after_seconds())
+    table.expire_after = absl::Seconds(message.expire_after_seconds());
+  return table;
+}
+
 void Encode(const Form& form, v1::Form& message) {
   message.set_dtype(form.dtype);
   message.mutable_shape()->Assign(form.shape.begin(), form.shape.end());
@@ -173,8 +181,7 @@ void Encode(const ModelSpec& spec, PayloadWriter* payload, v1::ModelSpec& messag
     v1::Tensor& variable = (*message.mutable_variables())[name];
     payload != nullptr ? payload->Put(tensor, variable) : EncodeOutline(tensor, variable);
   }
-  for (const auto& [name, table] : spec.tables)
-    EncodeTable(table, (*message.mutable_tables())[name]);
+  EncodeEach(spec.tables, *message.mutable_tables());
   if (spec.optimizer) EncodeOptimizer(*spec.optimizer, *message.mutable_optimizer());
   for (const auto& [name, group] : spec.groups) {
     v1::Group& encoded = (*message.mutable_groups())[name];
@@ -203,7 +210,7 @@ absl::StatusOr<ModelSpec> Decode(const v1::ModelSpec& message, PayloadReader* pa
     spec.variables.emplace(name, *std::move(tensor));
   }
   for (const auto& [name, encoded] : message.tables()) {
-    auto table = DecodeTable(encoded);
+    auto table = Decode(encoded);
     if (!table.ok()) return WithContext(table.status(), "table " + Quote(name));
     spec.tables.emplace(name, *std::move(table));
   }

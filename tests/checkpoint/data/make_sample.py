@@ -32,6 +32,18 @@ def add_ledger(client: gradpool.Client) -> None:
     model._edit({}, {}, {"_extra_state": extra}, None)
 
 
+def add_layers(client: gradpool.Client) -> None:
+    """Formats 1 and 2 have each table whole. Id 1 is evicted, 2 deleted, and 0 trained."""
+    table = gradpool.Table(16, init="zeros", admit_after=2, evict_after=1, expire_after=1e9)
+    model = client.model("layers", tables={"t": table}, optimizer=gradpool.SGD(lr=1))
+    model.import_rows("t", range(2, 2000), np.zeros((1998, 16)))
+    model.import_rows("t", [0, 1], np.zeros((2, 16)), {"idle": [0, 1]})
+    client.checkpoint()
+    model.delete_rows("t", [2])
+    model.lookup({"t": [-1]})
+    model.step({"t": IndexedSlices([0], np.ones((1, 16)))}, 0)
+
+
 def train(client: gradpool.Client) -> None:
     table = gradpool.Table(
         1,
@@ -68,6 +80,7 @@ def train(client: gradpool.Client) -> None:
     sparse = client.sparse_accumulator("sparse")
     sparse.apply(IndexedSlices([0, 1], [[2], [2]]), 0)
     sparse.apply(IndexedSlices([0, 2], [[4], [6]]), 0)
+    add_layers(client)
 
 
 def free_address() -> str:

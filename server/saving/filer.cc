@@ -1,4 +1,4 @@
-#include "server/saving/mirror.h"
+#include "server/saving/filer.h"
 
 #include <algorithm>
 #include <utility>
@@ -29,12 +29,37 @@ Filed AskStandby(const Daemon& daemon, Filing filing) {
   return filed.get();
 }
 
+// The files that the standby has already, by their inodes here: a checkpoint, and the name in it.
+using Known = std::map<uint64_t, std::pair<int64_t, std::string>>;
+
+void AddFiles(const std::string& part, int64_t number, Known& known) {
+  for (const std::string& name :
+       checkpoint::ListFolder(part).value_or(std::vector<std::string>())) {
+    if (const auto inode = checkpoint::InodeOf(absl::StrCat(part, "/", name)))
+      known.try_emplace(*inode, number, name);
+  }
+}
+
+bool LinkIfKnown(const std::string& part, int64_t number, const std::string& name,
+                 const Known& known, const Daemon& daemon) {
+  const auto inode = checkpoint::InodeOf(absl::StrCat(part, "/", name));
+  if (!inode || !known.contains(*inode)) return false;
+  const auto& [origin, its_name] = known.at(*inode);
+  return AskStandby(daemon, {.kind = Filing::Kind::kLink,
+                             .checkpoint = number,
+                             .name = name,
+                             .bytes = its_name,
+                             .origin = origin})
+      .outcome.ok();
+}
+
 absl::Status CopyCheckpoint(const std::string& part, const checkpoint::Listed& listed,
-                            const Daemon& daemon) {
+                            const Known& known, const Daemon& daemon) {
   using enum Filing::Kind;
   GP_RETURN_IF_ERROR(AskStandby(daemon, {kClear, listed.number}).outcome);
   GP_ASSIGN_OR_RETURN(const std::vector<std::string> names, checkpoint::ListFolder(part));
   for (const std::string& name : names) {
+    if (LinkIfKnown(part, listed.number, name, known, daemon)) continue;
     GP_ASSIGN_OR_RETURN(const checkpoint::File file,
                         checkpoint::File::Open(absl::StrCat(part, "/", name)));
     for (uint64_t offset = 0; offset < file.size(); offset += kPieceBytes) {
@@ -49,13 +74,10 @@ absl::Status CopyCheckpoint(const std::string& part, const checkpoint::Listed& l
       .outcome;
 }
 
-std::string FolderIdPath(const checkpoint::Folder& folder, const Daemon& daemon) {
-  return absl::StrFormat("%s/shard-%d.id", folder.path(), daemon.shard.index);
-}
-
 absl::Status SetFolderId(const checkpoint::Folder& folder, Daemon& daemon, uint64_t id) {
   if (id == daemon.folder_id) return absl::OkStatus();
-  GP_RETURN_IF_ERROR(checkpoint::WriteText(FolderIdPath(folder, daemon), absl::StrCat(id, "\n")));
+  GP_RETURN_IF_ERROR(checkpoint::WriteText(checkpoint::IdPath(folder.path(), daemon.shard),
+                                           absl::StrCat(id, "\n")));
   GP_RETURN_IF_ERROR(checkpoint::SyncFolder(folder.path()));
   daemon.folder_id = id;
   return absl::OkStatus();
@@ -66,7 +88,8 @@ absl::Status SetFolderId(const checkpoint::Folder& folder, Daemon& daemon, uint6
 absl::Status NoteFolderId(const checkpoint::Folder& folder, Daemon& daemon) {
   if (daemon.options.etcd.empty()) return absl::OkStatus();
   uint64_t id = 0;
-  if (!absl::SimpleAtoi(ReadTextFile(FolderIdPath(folder, daemon)).value_or(""), &id))
+  if (!absl::SimpleAtoi(ReadTextFile(checkpoint::IdPath(folder.path(), daemon.shard)).value_or(""),
+                        &id))
     return SetFolderId(folder, daemon, RandomId());
   daemon.folder_id = id;
   return absl::OkStatus();
@@ -78,10 +101,10 @@ void NoteNewestCheckpoint(const checkpoint::Folder& folder, Daemon& daemon) {
   if (all.ok()) daemon.newest_checkpoint = all->empty() ? 0 : all->front().number;
 }
 
-Mirror::Mirror(Daemon& daemon, std::shared_ptr<checkpoint::Folder> folder)
+Filer::Filer(Daemon& daemon, std::shared_ptr<checkpoint::Folder> folder)
     : daemon_(daemon), path_(folder ? folder->path() : ""), folder_(std::move(folder)) {}
 
-bool Mirror::Copy(bool with_history) {
+bool Filer::Copy(bool with_history) {
   if (path_.empty()) return false;
   MutexLock lock(mu_);
   const absl::StatusOr<bool> copied = CopyWhatItLacks(with_history);
@@ -97,12 +120,12 @@ bool Mirror::Copy(bool with_history) {
   return copied.value_or(false);
 }
 
-std::string Mirror::warning() const {
+std::string Filer::warning() const {
   MutexLock lock(warning_mu_);
   return warning_;
 }
 
-absl::StatusOr<bool> Mirror::CopyWhatItLacks(bool with_history) {
+absl::StatusOr<bool> Filer::CopyWhatItLacks(bool with_history) {
   GP_ASSIGN_OR_RETURN(const std::vector<checkpoint::Listed> all,
                       checkpoint::ListCheckpoints(path_));
   Filed theirs = AskStandby(daemon_, {.kind = Filing::Kind::kList, .folder_id = daemon_.folder_id});
@@ -120,16 +143,24 @@ absl::StatusOr<bool> Mirror::CopyWhatItLacks(bool with_history) {
     if (number > prune.checkpoint)
       GP_RETURN_IF_ERROR(AskStandby(daemon_, {Filing::Kind::kClear, number}).outcome);
   }
+  const auto part_of = [&](const checkpoint::Listed& one) {
+    return checkpoint::PartPath(checkpoint::CheckpointPath(path_, one.number), daemon_.shard);
+  };
+  Known known;
+  for (const checkpoint::Listed& one : all) {
+    if (one.manifest.ok() && theirs.manifests[one.number] == *one.manifest)
+      AddFiles(part_of(one), one.number, known);
+  }
   bool has_copied_history = false;
   for (const checkpoint::Listed& one : all) {
-    const std::string part =
-        checkpoint::PartPath(checkpoint::CheckpointPath(path_, one.number), daemon_.shard);
+    const std::string part = part_of(one);
     if (!one.manifest.ok() || theirs.manifests[one.number] == *one.manifest ||
         !checkpoint::Exists(part).value_or(false))
       continue;
     const bool is_history = one.number != prune.checkpoint && one.tag.empty();
     if (is_history && (!with_history || std::exchange(has_copied_history, true))) continue;
-    GP_RETURN_IF_ERROR(CopyCheckpoint(part, one, daemon_));
+    GP_RETURN_IF_ERROR(CopyCheckpoint(part, one, known, daemon_));
+    AddFiles(part, one.number, known);
     prune.keep.insert(one.number);
   }
   GP_RETURN_IF_ERROR(AskStandby(daemon_, std::move(prune)).outcome);
@@ -137,7 +168,7 @@ absl::StatusOr<bool> Mirror::CopyWhatItLacks(bool with_history) {
   return has_copied_history;
 }
 
-Filed Mirror::Do(const Filing& filing) {
+Filed Filer::Do(const Filing& filing) {
   MutexLock lock(mu_);
   if (folder_ == nullptr) return {absl::UnavailableError("it is no longer the standby")};
   if (filing.kind != Filing::Kind::kList) return {Change(filing)};
@@ -149,13 +180,22 @@ Filed Mirror::Do(const Filing& filing) {
   return filed;
 }
 
-absl::Status Mirror::Change(const Filing& filing) {
+absl::Status Filer::Change(const Filing& filing) {
   const std::string path = checkpoint::CheckpointPath(folder_->path(), filing.checkpoint);
   const std::string part = checkpoint::PartPath(path, daemon_.shard);
   if (filing.kind == Filing::Kind::kPrune) return folder_->Prune(filing.keep, filing.checkpoint);
+  if (absl::StrContains(filing.name, '/'))
+    return InvalidArgument("%s is not the name of a file", Quote(filing.name));
+  if (filing.kind == Filing::Kind::kLink) {
+    if (absl::StrContains(filing.bytes, '/'))
+      return InvalidArgument("%s is not the name of a file", Quote(filing.bytes));
+    GP_RETURN_IF_ERROR(checkpoint::MakeFolders(part));
+    const std::string origin = checkpoint::CheckpointPath(folder_->path(), filing.origin);
+    return checkpoint::Link(
+        absl::StrCat(checkpoint::PartPath(origin, daemon_.shard), "/", filing.bytes),
+        absl::StrCat(part, "/", filing.name));
+  }
   if (filing.kind == Filing::Kind::kWrite) {
-    if (absl::StrContains(filing.name, '/'))
-      return InvalidArgument("%s is not the name of a file", Quote(filing.name));
     if (filing.offset == 0) GP_RETURN_IF_ERROR(checkpoint::MakeFolders(part));
     GP_ASSIGN_OR_RETURN(const checkpoint::File file,
                         checkpoint::File::OpenToChange(absl::StrCat(part, "/", filing.name)));
@@ -174,7 +214,7 @@ absl::Status Mirror::Change(const Filing& filing) {
   return absl::OkStatus();
 }
 
-void Mirror::StopFiling() {
+void Filer::StopFiling() {
   MutexLock lock(mu_);
   folder_.reset();
 }

@@ -18,10 +18,10 @@ void NoteNewestCheckpoint(const checkpoint::Folder& folder, Daemon& daemon);
 absl::Status NoteFolderId(const checkpoint::Folder& folder, Daemon& daemon);
 
 // Thread-safe, and its methods block.
-class Mirror {
+class Filer {
  public:
   // With a null folder it does nothing.
-  Mirror(Daemon& daemon, std::shared_ptr<checkpoint::Folder> folder);
+  Filer(Daemon& daemon, std::shared_ptr<checkpoint::Folder> folder);
 
   // ---- On a primary. A failure is only reported: the checkpoint stands. ----
 
