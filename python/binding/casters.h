@@ -27,7 +27,10 @@ GP_FIELDS(ModelState, step, variables, optimizer_state, tables, hyperparameters,
 GP_FIELDS(Verdict, accepted, reason, step);
 GP_FIELDS(Snapshot, step, count, weight, grad_norm, metrics, incarnation);
 GP_FIELDS(StepGradient, step, count, weight, grad_norm, metrics, gradients);
-GP_FIELDS(LookupResult, step, rows, incarnation);
+GP_FIELDS(LookupResult, step, rows, incarnation, found, admit_after);
+GP_FIELDS(TableChanges, ids, values, removed, is_full, cursor, step);
+GP_FIELDS(Mirror::Rows, rows, found, step);
+GP_FIELDS(WarmStart, source, step, copied, not_copied);
 GP_FIELDS(PartClaim, part, unfinished);
 GP_FIELDS(AccumulatorInfo, name, sparse, global_step, num_accumulated, num_waiting, accepted,
           stale);

@@ -7,6 +7,7 @@
 #include "python/binding/casters.h"
 #include "python/binding/module.h"
 #include "python/binding/results.h"
+#include "spec/tables.h"
 
 namespace gradpool::python {
 namespace {
@@ -33,13 +34,14 @@ void ReadRiders(const nb::dict& fields, PushOptions& options) {
 }
 
 void BindTraining(nb::class_<OwnedModel>& model) {
-  model.def(
-      "pull", [](OwnedModel& self, const Nesting& nesting, Names names,
-                 std::optional<int64_t> min_step, Timeout timeout, Since since, bool is_rounded) {
-        return ToPython(CallWith(PullOptions{std::move(names), min_step, {}, since, is_rounded},
-                                 timeout, self, &Model::Pull),
-                        nesting);
-      });
+  model.def("pull", [](OwnedModel& self, const Nesting& nesting, Names names,
+                       std::optional<int64_t> min_step, Timeout timeout, Since since,
+                       bool is_rounded, std::map<std::string, std::string> changes) {
+    return ToPython(
+        CallWith(PullOptions{std::move(names), min_step, {}, since, is_rounded, std::move(changes)},
+                 timeout, self, &Model::Pull),
+        nesting);
+  });
   model.def("push", [](OwnedModel& self, nb::handle gradients, int64_t local_step, double weight,
                        Metrics metrics, HyperparametersByGroup values, Timeout timeout) {
     return ToPython(CallWith(PushOptions{weight, std::move(metrics), std::move(values)}, timeout,
@@ -85,9 +87,10 @@ void BindTraining(nb::class_<OwnedModel>& model) {
 }
 
 void BindTables(nb::class_<OwnedModel>& model) {
-  model.def("lookup", [](OwnedModel& self, nb::handle ids, bool create, Timeout timeout) {
-    return ToPython(CallWith(LookupOptions{create}, timeout, self, &Model::Lookup,
-                             FromPython<NamedTensors>(ids)));
+  model.def("lookup", [](OwnedModel& self, nb::handle ids, bool create, nb::handle defaults,
+                         Timeout timeout) {
+    return ToPython(CallWith(LookupOptions{create, {}, FromPython<NamedTensors>(defaults)}, timeout,
+                             self, &Model::Lookup, FromPython<NamedTensors>(ids)));
   });
   model.def("import_rows",
             [](OwnedModel& self, const std::string& table, nb::handle rows, Timeout timeout) {
@@ -97,6 +100,22 @@ void BindTables(nb::class_<OwnedModel>& model) {
                               int64_t part, int64_t parts, Timeout timeout) {
     return ToPython(
         CallWith(ExportOptions{with_state, part, parts}, timeout, self, &Model::ExportRows, table));
+  });
+  model.def("changes", [](OwnedModel& self, const std::string& table, const std::string& since,
+                          Timeout timeout) {
+    return ToPython(Call(timeout, self, &Model::Changes, table, since));
+  });
+  model.def("delete_rows",
+            [](OwnedModel& self, const std::string& table, nb::handle ids, Timeout timeout) {
+              Call(timeout, self, &Model::DeleteRows, table, FromPython<Tensor>(ids));
+            });
+  model.def("reconfigure_table", [](OwnedModel& self, const std::string& table, nb::handle fields,
+                                    const std::vector<std::string>& names, Timeout timeout) {
+    const auto values = FromPython<Table>(fields);
+    const std::function<void(Table&)> edit = [&](Table& options) {
+      CopyOptions(values, names, options);
+    };
+    Call(timeout, self, &Model::ReconfigureTable, table, edit);
   });
 }
 
@@ -157,6 +176,7 @@ void BindModel(nb::module_& module) {
   nb::class_<OwnedModel> model(module, "Model");
   model.def_prop_ro("name", [](OwnedModel& self) { return self->name(); });
   model.def_prop_ro("created", [](OwnedModel& self) { return self->created(); });
+  model.def("warm_start", [](OwnedModel& self) { return ToPython(self->warm_start()); });
   model.def("layout", [](OwnedModel& self) { return LayoutOf(self->spec()); });
   BindTraining(model);
   BindTables(model);

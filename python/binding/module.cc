@@ -46,8 +46,8 @@ void BindAccumulator(nb::module_& module, const char* name) {
 
 template <typename Method, typename Spec>
 auto Open(Owned<Client>& client, Method method, const std::string& name, const Spec& spec,
-          int if_exists, Timeout timeout) {
-  const OpenOptions options = {static_cast<IfExists>(if_exists)};
+          int if_exists, Timeout timeout, const std::string& warm_start = "") {
+  const OpenOptions options = {static_cast<IfExists>(if_exists), {}, warm_start};
   return Owned(CallWith(options, timeout, client, method, name, spec));
 }
 
@@ -84,8 +84,9 @@ void BindClient(nb::module_& module) {
                 if_exists, timeout);
   });
   client.def("model", [](Self& self, const std::string& name, nb::handle fields, int if_exists,
-                         Timeout timeout) {
-    return Open(self, &Client::OpenModel, name, FromPython<ModelSpec>(fields), if_exists, timeout);
+                         const std::string& warm_start, Timeout timeout) {
+    return Open(self, &Client::OpenModel, name, FromPython<ModelSpec>(fields), if_exists, timeout,
+                warm_start);
   });
   client.def("join_model", JoinModel);
   client.def("delete", [](Self& self, const std::string& name, Timeout timeout) {
@@ -168,6 +169,8 @@ NB_MODULE(_native, module) {
   python::BindLoader(module);
   python::BindModel(module);
   python::BindLocalSteps(module);
+  python::BindServing(module);
+  python::BindGrouping(module);
   python::BindClient(module);
   python::BindServer(module);
   module.def("rounding_of", python::RoundingOf);

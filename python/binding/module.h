@@ -6,8 +6,10 @@
 namespace gradpool::python {
 
 void BindDescriptions(nanobind::module_& module);
+void BindGrouping(nanobind::module_& module);
 void BindLoader(nanobind::module_& module);
 void BindLocalSteps(nanobind::module_& module);
 void BindModel(nanobind::module_& module);
+void BindServing(nanobind::module_& module);
 
 }  // namespace gradpool::python

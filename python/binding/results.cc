@@ -30,6 +30,7 @@ nb::dict ToPython(Snapshot snapshot, const Nesting& nesting) {
   if (!news.edited.empty()) fields["edited"] = news.edited;
   if (!news.extras.empty()) fields["_extras"] = ToPython(news.extras);
   if (!news.epochs.empty()) fields["_epochs"] = ToPython(news.epochs);
+  if (!snapshot.changes.empty()) fields["changes"] = ToPython(snapshot.changes);
   return fields;
 }
 
@@ -64,6 +65,16 @@ nb::dict ToPython(const ModelInfo& info) {
   nb::dict fields = ToPython<ModelInfo>(info);
   fields["settings"] = settings;
   fields["hyperparameters"] = HyperparametersOf(info.spec);
+  nb::dict tables;
+  for (const auto& [name, table] : info.spec.tables) {
+    nb::dict options;
+    options["admit_after"] = table.admit_after;
+    options["evict_after"] = table.evict_after;
+    options["expire_after"] = table.expire_after;
+    options["max_rows"] = table.max_rows;
+    tables[nb::cast(name)] = options;
+  }
+  fields["table_options"] = tables;
   return fields;
 }
 

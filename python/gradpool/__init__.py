@@ -30,6 +30,7 @@ from gradpool._errors import (
 from gradpool._future import Future
 from gradpool._loader import Batch, Loader, Stream
 from gradpool._local import LocalSteps
+from gradpool._mirror import Mirror, MirroredRows
 from gradpool._model import Model
 from gradpool._optimizers import Optimizer, Schedule
 from gradpool._results import (
@@ -45,8 +46,10 @@ from gradpool._results import (
     StandbyInfo,
     StepGradient,
     StepResult,
+    TableChanges,
     TableRows,
     Verdict,
+    WarmStart,
     WorkerInfo,
 )
 from gradpool._spec import Group, Table
@@ -70,6 +73,8 @@ __all__ = [
     "Loader",
     "LocalSteps",
     "LookupResult",
+    "Mirror",
+    "MirroredRows",
     "Model",
     "ModelInfo",
     "NotFoundError",
@@ -86,9 +91,11 @@ __all__ = [
     "StepResult",
     "Stream",
     "Table",
+    "TableChanges",
     "TableRows",
     "UnavailableError",
     "Verdict",
+    "WarmStart",
     "WorkerInfo",
     "connect",
 ]

@@ -241,6 +241,7 @@ class Client(_Endpoint):
         reduction: Reduction | None = None,
         deterministic: bool | None = None,
         if_exists: IfExists = "join",
+        warm_start: str | None = None,
         timeout: float | None = None,
         _exports: Mapping[str, Any] | None = None,
         **settings: Unpack[Settings],
@@ -256,6 +257,9 @@ class Client(_Endpoint):
         deterministic: Sums in the order of the workers' names, so that a job repeats bit for bit.
         if_exists: "error" forbids joining. "update" joins, and gives the model the hyperparameters
             that differ from those it started with.
+        warm_start: A model on this server. If this call creates one, that gets a copy of each
+            variable and table of the same name and shape, with the optimizer's state and the rows'
+            counts and ages. Its `warm_start` says what was left out.
         settings: The quorum rule and its like: see gradpool.Settings.
         """
         spec: dict[str, Any] = {"settings": encode_settings(settings), "exports": _exports or {}}
@@ -282,9 +286,16 @@ class Client(_Endpoint):
                     f'model {name!r}: if_exists="{if_exists}" needs the variables or tables; '
                     "with none there is nothing to create, and it can only join"
                 )
+            if warm_start is not None:
+                raise InvalidArgumentError(
+                    f"model {name!r}: warm_start needs the new model's variables or tables"
+                )
             native = self._native.join_model(name, spec, _check.timeout(timeout))
         else:
-            native = self._native.model(name, spec, policy, _check.timeout(timeout))
+            if warm_start == "":
+                raise InvalidArgumentError("warm_start is empty; give a model's name, or None")
+            source = "" if warm_start is None else _check.text("warm_start", warm_start)
+            native = self._native.model(name, spec, policy, source, _check.timeout(timeout))
         return Model(native, self, variables)
 
     def delete(self, name: str, *, timeout: float | None = None) -> None:

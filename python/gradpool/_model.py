@@ -11,50 +11,56 @@ from gradpool import _check
 from gradpool._arrays import as_array, to_slices
 from gradpool._described import Settings
 from gradpool._future import Future
-from gradpool._handle import Handle, Native
-from gradpool._layout import Layout, Name, Tree, flatten
+from gradpool._layout import Name, Tree, flatten
 from gradpool._loader import Loader, Stream, describe_dataset
 from gradpool._local import DEFAULT_EVERY, LocalSteps
 from gradpool._native import are_ready
 from gradpool._optimizers import encode_by_group, encode_hyperparameters
 from gradpool._results import (
     Bookmark,
-    LookupResult,
     ModelInfo,
     PartClaim,
     Snapshot,
     StepGradient,
     StepResult,
-    TableRows,
+    TableChanges,
     Verdict,
+    WarmStart,
     from_fields,
     model_info,
 )
 from gradpool._spec import encode_settings
 from gradpool._state import encode_state
+from gradpool._tables import Tables, encode_cursor
 from gradpool._task import Task
 
 
-class Model(Handle):
+class Model(Tables):
     """Variables and tables, an optimizer and a quorum rule, under one step. See Client.model.
 
     Every `timeout` is in seconds, and is by default the client's.
     """
 
-    def __init__(self, native: Any, client: Native, given: Mapping[Any, Any] | None) -> None:
-        super().__init__(native, client)
-        self._layout = Layout(native.layout(), given)
-        self._row_writes = 0  # Rises when this handle replaces rows other than by a step.
+    @property
+    def warm_start(self) -> WarmStart | None:
+        """What it took from another model, if opening it created it from that."""
+        fields = self._native.warm_start()
+        return None if fields is None else WarmStart(**fields)
 
     def pull(
         self,
         names: Iterable[Name] | None = None,
         *,
         min_step: int | None = None,
+        changes: Mapping[str, str | None] | None = None,
         timeout: float | None = None,
     ) -> Snapshot:
-        """The variables of exactly one step: all, or those in `names`. Waits for `min_step`."""
-        return self._pull(names, None, min_step, timeout)
+        """The variables of exactly one step: all, or those in `names`. Waits for `min_step`.
+
+        changes: Cursors by table, as for the method of that name. The result then has the tables'
+            changes up to the same step.
+        """
+        return self._pull(names, None, min_step, timeout, changes=changes)
 
     def _pull(
         self,
@@ -63,6 +69,7 @@ class Model(Handle):
         min_step: int | None = None,
         timeout: float | None = None,
         is_rounded: bool = False,
+        changes: Mapping[str, str | None] | None = None,
     ) -> Snapshot:
         fields = self._native.pull(
             self._layout.nesting,
@@ -71,7 +78,11 @@ class Model(Handle):
             _check.timeout(timeout),
             since,
             is_rounded,
+            {} if changes is None else _check.by_name("changes", changes, encode_cursor),
         )
+        if changes is not None:
+            by_table = fields.get("changes", {}).items()
+            fields["changes"] = {table: TableChanges(**own) for table, own in by_table}
         return from_fields(Snapshot, fields)
 
     def pull_async(
@@ -280,61 +291,6 @@ class Model(Handle):
     def leave(self, *, timeout: float | None = None) -> None:
         """Gives up the lease, so that no step waits for this worker until it pushes again."""
         self._native.leave(_check.timeout(timeout))
-
-    def _lookup(self, *arguments: object) -> LookupResult:
-        return from_fields(LookupResult, self._native.lookup(*arguments))
-
-    def lookup(
-        self, ids: Mapping[str, Any], create: bool = True, *, timeout: float | None = None
-    ) -> LookupResult:
-        """A row for each id, in order and all from one step. `ids` has integers for each table.
-
-        With create=False an unknown id reads as its initial values, and nothing is stored.
-        """
-        ids = self._layout.ids(ids, False)
-        return self._lookup(ids, _check.flag("create", create), _check.timeout(timeout))
-
-    def lookup_async(
-        self, ids: Mapping[str, Any], create: bool = True, *, timeout: float | None = None
-    ) -> Future[LookupResult]:
-        """`lookup` in the background, to prefetch rows."""
-        ids = self._layout.ids(ids, True)
-        return Future(
-            partial(self._lookup, ids, _check.flag("create", create), _check.timeout(timeout))
-        )
-
-    def import_rows(
-        self,
-        table: str,
-        ids: Any,
-        values: Any,
-        state: Mapping[str, Any] | None = None,
-        *,
-        timeout: float | None = None,
-    ) -> None:
-        """Creates or overwrites rows, with the optimizer's `state` as `export_rows` gives it."""
-        rows = self._layout.rows(_check.text("table", table), ids, values, state)
-        self._row_writes += 1
-        self._native.import_rows(table, rows, _check.timeout(timeout))
-
-    def export_rows(
-        self,
-        table: str,
-        *,
-        with_state: bool = False,
-        part: int = 0,
-        parts: int = 1,
-        timeout: float | None = None,
-    ) -> TableRows:
-        """The rows of one step, or one of `parts` disjoint shares of them."""
-        fields = self._native.export_rows(
-            _check.text("table", table),
-            _check.flag("with_state", with_state),
-            _check.integer("part", part),
-            _check.integer("parts", parts),
-            _check.timeout(timeout),
-        )
-        return TableRows(**fields)
 
     def claim(self, key: str, *, timeout: float | None = None) -> bool:
         """True for the first caller with this key, and for no other until a rollback undoes it."""

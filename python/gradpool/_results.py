@@ -46,6 +46,18 @@ class _StepSummary:
 
 
 @dataclass(frozen=True, eq=False)
+class TableChanges:
+    """Whoever drops `removed` and stores `values` under `ids` has the table as it is at `step`."""
+
+    ids: Array  # Sorted: the rows that were created or written.
+    values: Array
+    removed: Array  # Sorted, and none of `ids`. Some may have come and gone in between.
+    is_full: bool  # `ids` are all that have a row, so any others are to be dropped.
+    cursor: str  # For the next call, in any process.
+    step: int
+
+
+@dataclass(frozen=True, eq=False)
 class Snapshot(_StepSummary):
     """The variables at `step`, and a summary of the step that led there."""
 
@@ -55,6 +67,7 @@ class Snapshot(_StepSummary):
     # These two are relative to the handle's result before this one.
     hyperparameters: ByGroup | None = None  # All of them, if any has changed.
     edited: Sequence[str] = ()  # The variables that `edit` has changed.
+    changes: dict[str, TableChanges] | None = None  # Those that `pull` was asked for.
     _revision: int = field(default=0, repr=False)
     _set_at: ByGroup | None = field(default=None, repr=False)
     _extras: dict[str, Any] | None = field(default=None, repr=False)
@@ -83,6 +96,19 @@ class LookupResult:
     step: int
     rows: dict[str, Array]  # For each table, the shape of its ids and then its dim.
     incarnation: int = 0
+    # For each table, bools in the shape of its ids: which had a row already.
+    found: dict[str, Array] = field(default_factory=dict)
+    admit_after: dict[str, int] = field(default_factory=dict, repr=False)  # Where it is above 1.
+
+
+@dataclass(frozen=True)
+class WarmStart:
+    """What a new model has taken from another."""
+
+    source: str
+    step: int  # The source's.
+    copied: list[str]  # The variables and tables that have the source's values.
+    not_copied: dict[str, str]  # Why, by name. It also has those that lost their optimizer's state.
 
 
 @dataclass(frozen=True, eq=False)
@@ -91,7 +117,7 @@ class TableRows:
 
     ids: Array
     values: Array
-    state: dict[str, Array]  # The optimizer's, if asked for.
+    state: dict[str, Array]  # If asked for: the optimizer's, and the rows' ages.
 
 
 @dataclass(frozen=True)
@@ -150,6 +176,7 @@ class ModelInfo:
     memory: int  # Bytes of stored state, on all shards.
     epochs: dict[str, EpochCount]  # By the name of a dataset.
     diverging: bool  # Its gradients have grown far beyond what they were.
+    table_options: dict[str, dict[str, Any]]  # Those that `reconfigure_table` can change.
 
 
 @dataclass(frozen=True)

@@ -1,8 +1,8 @@
 """What a model is made of, besides its variables and its optimizer."""
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import KW_ONLY, dataclass
-from typing import Any, Literal
+from typing import Any, Literal, TypedDict
 
 from gradpool import _check
 from gradpool._arrays import dtype_number
@@ -21,16 +21,40 @@ def encode_reduction(reduction: object) -> int:
     return _check.choice("reduction", reduction, ("mean", "sum"))
 
 
+class TableOptions(TypedDict, total=False):
+    """Those of a gradpool.Table that can be changed while it trains."""
+
+    admit_after: int
+    evict_after: int | None
+    max_rows: int | None
+    expire_after: float | None
+
+
+_TABLE_OPTION_CHECKS: dict[str, Callable[[str, Any], object]] = {
+    "admit_after": _check.integer,
+    "evict_after": _check.optional(_check.integer),
+    "max_rows": _check.optional(_check.integer),
+    "expire_after": _check.optional(_check.seconds),
+}
+
+
+def encode_table_options(options: Mapping[str, object]) -> dict[str, object]:
+    _check.keywords("an option of a table that can be changed", options, _TABLE_OPTION_CHECKS)
+    return {name: _TABLE_OPTION_CHECKS[name](name, value) for name, value in options.items()}
+
+
 @dataclass(frozen=True)
 class Table:
     """An embedding table: a row of `dim` values for any int64 id, created at its first use.
 
     optimizer: By default the model's.
     init, init_scale, seed: A new row depends only on these and its id. `init_scale` is the
-        standard deviation of "normal" and the bound of "uniform".
+        standard deviation of "normal" and the bound of "uniform". By default the seed comes from
+        the table's name.
     admit_after: An id gets a row at this sighting. Until then it reads as its initial values.
     evict_after: A row is dropped once it has gone unused for this many steps.
     max_rows: Above this many rows, those unused for longest are dropped.
+    expire_after: A row is dropped once it has gone unused for this many seconds.
     """
 
     dim: int
@@ -39,13 +63,15 @@ class Table:
     optimizer: Optimizer | None = None
     init: Literal["normal", "uniform", "zeros"] = "normal"
     init_scale: float = 0.01
-    seed: int = 0
+    seed: int | None = None
     admit_after: int = 1
     evict_after: int | None = None
     max_rows: int | None = None
+    expire_after: float | None = None
 
     def _encode(self) -> dict[str, Any]:
-        if not hasattr(self.seed, "__index__") or not 0 <= self.seed < 2**64:
+        seed = self.seed
+        if seed is not None and not (hasattr(seed, "__index__") and 0 <= seed < 2**64):
             raise InvalidArgumentError(f"seed is {self.seed!r}; it must be from 0 to 2**64 - 1")
         return {
             "dim": _check.integer("dim", self.dim),
@@ -53,10 +79,8 @@ class Table:
             "optimizer": encode_optimizer("a table's optimizer", self.optimizer),
             "init": _check.choice("init", self.init, ("normal", "uniform", "zeros")),
             "init_scale": _check.number("init_scale", self.init_scale),
-            "seed": int(self.seed),
-            "admit_after": _check.integer("admit_after", self.admit_after),
-            "evict_after": _check.optional(_check.integer)("evict_after", self.evict_after),
-            "max_rows": _check.optional(_check.integer)("max_rows", self.max_rows),
+            "seed": None if seed is None else int(seed),
+            **encode_table_options({name: getattr(self, name) for name in _TABLE_OPTION_CHECKS}),
         }
 
 

@@ -118,6 +118,43 @@ def test_every_kind_of_state_survives_to_the_last_bit(etcd, tmp_path, shards):
         np.testing.assert_equal(failed_over, life_of_a_model(pairs.connect(), lambda: None))
 
 
+@pytest.mark.parametrize("shards", [1, 2])
+def test_a_cursor_a_deletion_and_a_warm_start_survive_failovers(etcd, tmp_path, shards):
+    """The first failover uses what was streamed, and the second what came as an image."""
+    tables = {"t": gradpool.Table(1, init="zeros")}
+    with Pairs(etcd, tmp_path, shards=shards) as pairs:
+        client = pairs.connect()
+        today = client.model("today", tables=tables, optimizer=gradpool.SGD(lr=1))
+        today.lookup({"t": np.arange(50_000)})
+        model = client.model("m", tables=tables, optimizer=gradpool.SGD(lr=1), warm_start="today")
+        pairs.await_standbys()
+        model.reconfigure_table("t", max_rows=50_000 + 1000, expire_after=3600)
+        for step in range(2):
+            cursor = model.changes("t").cursor
+            model.delete_rows("t", [step])
+            pairs.fail_over(shards - 1)
+            model.step({"t": gradpool.IndexedSlices([0, step, 9], np.ones((3, 1)))}, step)
+            changes = model.changes("t", since=cursor)
+            assert not changes.is_full
+            assert (changes.ids.tolist(), changes.removed.tolist()) == ([9], [step])
+        assert model.info().table_rows == {"t": 49_998}
+        model.reconfigure_table("t", expire_after=1)
+        wait_until(lambda: model.info().table_rows == {"t": 0})
+
+
+def test_a_lookup_that_the_primary_has_no_room_for_creates_no_row_on_the_standby(etcd, tmp_path):
+    with Pairs(etcd, tmp_path, standbys=False) as pairs:
+        pairs.add(0, "--max-memory=32MiB")
+        pairs.await_standbys()
+        pairs.fail_over(how=signal.SIGTERM)
+        tables = {"t": gradpool.Table(4)}
+        model = pairs.connect().model("m", tables=tables, optimizer=gradpool.Adam())
+        with fails("RESOURCE_EXHAUSTED", "--max-memory"):
+            model.lookup({"t": np.arange(500_000)})
+        pairs.fail_over()
+        assert len(model.export_rows("t").ids) == 0
+
+
 def test_a_step_that_timed_out_has_its_push_counted_after_a_failover(etcd, tmp_path):
     with Pairs(etcd, tmp_path) as pairs:
         first, second = (counter(pairs.connect(), quorum=2) for _ in range(2))
@@ -329,7 +366,7 @@ def test_flags_that_cannot_work_are_named(flags, message):
 @pytest.mark.full
 @pytest.mark.parametrize("shards", [1, 3])
 def test_the_tests_of_models_pass_with_standbys(etcd, shards):
-    suites = "ModelTest JoiningTest RecipeTest JobTest DeterministicTest FreshTest BadPushTest"
+    suites = "ModelTest ServingTest JoiningTest RecipeTest JobTest DeterministicTest FreshTest BadPushTest"
     suites += " DepositTest CountedTest AgreedTest CompressionTest AccumulatorTest QuorumTest"
     chosen = ":".join(f"{suite}.*" for suite in suites.split())
     variables = {"GRADPOOL_TEST_ETCD": etcd.address, "GRADPOOL_TEST_SHARDS": str(shards)}

@@ -1,5 +1,7 @@
 """Embedding and EmbeddingBag against PyTorch's own."""
 
+from unittest import mock
+
 import pytest
 import torch
 from torch import nn, optim
@@ -110,9 +112,13 @@ def test_one_lookup_serves_many_tables_and_old_rows_are_used_only_if_allowed(mon
     ids = torch.tensor([1, 2, 1])
     expected = [net.users(ids), net.words(ids, OFFSETS)]
     with monkeypatch.context() as patch:
-        patch.setattr(optimizer.model, "lookup", None)
+        lookup = mock.Mock(wraps=optimizer.model.lookup)
+        patch.setattr(optimizer.model, "lookup", lookup)
         together = gradpool.torch.lookup({net.users: ids, net.words: (ids, OFFSETS)})
+        twice = gradpool.torch.lookup([(net.users, ids[1:]), (net.users, ids)])
+    assert lookup.call_count == 2
     torch.testing.assert_close(together, expected)
+    torch.testing.assert_close(twice, [expected[0][1:], expected[0]])
 
     for max_age in (0, 1):
         before = net.users(ids)
@@ -121,6 +127,35 @@ def test_one_lookup_serves_many_tables_and_old_rows_are_used_only_if_allowed(mon
         net.users._prefetches[0].result.result()
         optimizer.step()
         assert torch.equal(net.users(ids), before) == (max_age == 1)
+
+
+@pytest.mark.parametrize("mode", ["sum", "mean", "weighted"])
+@pytest.mark.parametrize("offsets", [None, [0, 0, 4, 6, 6], [0, 5, 6], [0, 2, 4]], ids=str)
+def test_a_bags_gradient_is_pytorchs(mode, offsets):
+    """With three offsets, the last is the end."""
+    options = {"mode": mode.replace("weighted", "sum")}
+    options["include_last_offset"] = len(offsets or ()) == 3
+    ours, theirs = gradpool.torch.EmbeddingBag(2, **options), nn.EmbeddingBag(5, 2, **options)
+    optimizer = DistributedOptimizer(optim.SGD(ours.parameters(), lr=1), ours)
+    optimizer.model.import_rows("table", range(5), theirs.weight.detach())
+    ids = torch.tensor([[3, 1, 3], [0, 1, 4]], dtype=torch.int32)
+    if offsets is not None:
+        ids, offsets = ids.flatten(), torch.tensor(offsets, dtype=torch.int32)
+    weights = torch.rand(ids.shape) if mode == "weighted" else None
+    for bag in ours, theirs:
+        bag(ids, offsets, weights).exp().sum().backward()
+    optimizer.step()
+    rows = torch.from_numpy(optimizer.model.export_rows("table").values)
+    torch.testing.assert_close(rows, theirs.weight - theirs.weight.grad)
+
+
+def test_sightings_are_counted_after_admission_is_turned_on():
+    table = gradpool.torch.Embedding(2)
+    optimizer = DistributedOptimizer(optim.SGD(table.parameters()), table)
+    optimizer.model.reconfigure_table("table", admit_after=3)
+    table(torch.tensor([1]))
+    table(torch.tensor([2, 2, 2, 3, 3]))
+    assert optimizer.model.export_rows("table").ids.tolist() == [2]
 
 
 def test_misuse_is_explained():

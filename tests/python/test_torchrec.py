@@ -14,8 +14,6 @@ from support import ROOT, fails, run
 
 pytestmark = pytest.mark.full
 
-ITS_IMPORTS = """cloudpickle importlib-metadata iopath mypy-extensions orjson portalocker
-    pyre-extensions pyvers tensordict typing-inspect zipp"""
 ROWS = 9
 BATCH = 4
 FEATURES = ["seen", "unused", "user", "liked"]
@@ -23,13 +21,7 @@ FEATURES = ["seen", "unused", "user", "liked"]
 
 @pytest.fixture(scope="module")
 def torchrec():
-    """Installed apart, since it pins what others use, and each release needs its own PyTorch."""
-    release = f"1.{int(torch.__version__.split('.')[1]) - 5}"
-    folder = ROOT / "build" / f"torchrec-{release}"
-    if not folder.exists():
-        pip = [sys.executable, "-m", "pip", "install", f"--target={folder}", "--no-deps"]
-        run(*pip, f"torchrec=={release}.*", f"fbgemm-gpu-cpu=={release}.*", *ITS_IMPORTS.split())
-    sys.path.append(str(folder))
+    sys.path.append(run(sys.executable, ROOT / "scripts" / "install_torchrec.py").strip())
     import torchrec.models.dlrm
 
     return torchrec

@@ -19,6 +19,7 @@ from gradpool.torch._lion import Lion
 from gradpool.torch._loader import ElasticLoader
 from gradpool.torch._local_optimizer import LocalOptimizer
 from gradpool.torch._optimizer import DistributedOptimizer
+from gradpool.torch._serving.reader import Reader
 
 __all__ = [
     "DistributedOptimizer",
@@ -28,6 +29,7 @@ __all__ = [
     "EmbeddingBagCollection",
     "Lion",
     "LocalOptimizer",
+    "Reader",
     "lookup",
     "prefetch",
 ]

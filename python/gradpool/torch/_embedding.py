@@ -1,21 +1,23 @@
 """Embeddings whose rows live in a server's tables."""
 
 import dataclasses
-import zlib
-from collections.abc import Iterable, Mapping
-from dataclasses import dataclass
-from typing import Any
+from collections.abc import Iterable, Mapping, Sequence
+from contextvars import ContextVar
+from dataclasses import dataclass, field
+from typing import Any, TypeAlias
 
 import torch
 from torch.nn import functional
 
 from gradpool import _check
-from gradpool._arrays import IndexedSlices, dtype_name, signed_id
+from gradpool._arrays import Array, IndexedSlices, dtype_name, signed_id
 from gradpool._errors import InvalidArgumentError, error_for, warn
 from gradpool._future import Future
+from gradpool._mirror import Mirror
 from gradpool._model import Model
 from gradpool._results import Bookmark, LookupResult
 from gradpool._spec import Table
+from gradpool.torch._pooling import Groups, check_ids, group, pool
 from gradpool.torch._tensors import to_arrays, to_device
 
 # Enough for a pipeline a few batches deep. Older ones were evidently not wanted.
@@ -29,16 +31,30 @@ class Source:
     model: Model
     held: Bookmark = (0, 0, 0)
     is_trained: bool = True  # Until the optimizer is closed or dropped.
+    admit_after: dict[str, int] = field(default_factory=dict)  # By table, as the server last said.
 
 
 @dataclass
 class _Query:
-    """A lookup for one call of a module. The rows of `distinct` come first in its answer."""
+    """A lookup for one call of a module. The rows of the distinct ids come first in its answer."""
 
-    distinct: torch.Tensor
-    positions: torch.Tensor  # Of each id, in `distinct`.
+    groups: Groups
     sent: torch.Tensor
     create: bool
+
+
+@dataclass
+class _Rows:
+    """What one call of a module needs."""
+
+    module: "TableModule"
+    ids: torch.Tensor
+    groups: Groups
+    rows: Array  # Of the distinct ids.
+
+
+# From `lookup` to the module that it is calling.
+_looked_up: ContextVar[_Rows] = ContextVar("looked_up")
 
 
 @dataclass
@@ -48,6 +64,7 @@ class _Prefetch:
     query: _Query
     max_age: int
     result: Future[LookupResult]
+    first: int  # As for _rows_of.
     row_writes: int  # The model's, when the lookup began.
 
     def is_current(self, source: Source) -> bool:
@@ -78,49 +95,46 @@ class TableModule(torch.nn.Module):
         self.padding_idx = _check.optional(_check.integer)("padding_idx", signed_id(padding_idx))
         dtype = getattr(torch, dtype_name("dtype", self.table.dtype))
         self.anchor = torch.nn.Parameter(torch.zeros(0, self.embedding_dim, dtype=dtype))
-        self._has_seed = "seed" in options
         self._name = ""
         self._source: Source | None = None
+        self._served: tuple[Mirror, Array] | None = None  # A Reader's rows, and its default.
         self._ids = torch.zeros(0, dtype=torch.int64)  # Whose rows `anchor.grad` has.
         self._pushed = False
         self._prefetches: list[_Prefetch] = []
 
-    def _define(self, name: str) -> Table:
-        """With one seed, a user and an item that share an id would start out equal."""
-        seed = self.table.seed if self._has_seed else zlib.crc32(name.encode())
-        return dataclasses.replace(self.table, dtype=self.anchor.dtype, seed=seed)
+    def _define(self) -> Table:
+        return dataclasses.replace(self.table, dtype=self.anchor.dtype)
 
     def _bind(self, name: str, source: Source) -> None:
-        self._name, self._source = name, source
+        self._name, self._source, self._served = name, source, None
         self._prefetches.clear()
+
+    def _serve(self, name: str, mirror: Mirror, default: Array) -> None:
+        self._name, self._source, self._served = name, None, (mirror, default)
 
     def _bound_source(self) -> Source:
         if self._source is None:
             raise error_for(
                 "FAILED_PRECONDITION",
                 f"this {type(self).__name__} has no table yet; first give its parameters to an "
-                "optimizer, and pass that and the net to gradpool.torch.DistributedOptimizer",
+                "optimizer, and pass that and the net to gradpool.torch.DistributedOptimizer. To "
+                "serve the net, pass it to gradpool.torch.Reader",
             )
         return self._source
 
     def _learns(self) -> bool:
-        return torch.is_grad_enabled() and self.anchor.requires_grad
+        return torch.is_grad_enabled() and self.anchor.requires_grad and self._served is None
 
     def _creates(self) -> bool:
         return self.training and self._learns()
 
-    def _fetch(self, ids: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor, int | None]:
-        """The distinct rows, where each id's row is among them, and where the padding's is."""
-        source = self._bound_source()
-        ready = self._take_prefetch(ids)
-        if ready is not None and ready.is_current(source):
-            query, result = ready.query, ready.result.result()
-        else:
-            query = self._query(ids, is_counted=ready is not None)
-            result = source.model.lookup({self._name: query.sent}, query.create)
-        distinct = query.distinct
-        rows = to_device(result.rows[self._name][: len(distinct)], self.anchor.device)
-        rows = rows.to(self.anchor.dtype)
+    def _fetch(self, ids: torch.Tensor) -> tuple[torch.Tensor, Groups, int | None]:
+        """The rows of the distinct ids, and where the padding's is among them."""
+        given = _looked_up.get(None)
+        if given is None or given.module is not self or given.ids is not ids:
+            (given,) = _look_up([(self, ids)])
+        distinct = given.groups.distinct
+        rows = to_device(given.rows, self.anchor.device).to(self.anchor.dtype)
 
         is_real = None if self.padding_idx is None else distinct != self.padding_idx
         padding = None
@@ -136,23 +150,33 @@ class TableModule(torch.nn.Module):
                 leaf.grad = None
 
             rows.requires_grad_().register_post_accumulate_grad_hook(collect)  # type: ignore[no-untyped-call]
-        return rows, query.positions.to(rows.device), padding
+        return rows, given.groups, padding
 
-    def _query(self, ids: torch.Tensor, *, is_counted: bool) -> _Query:
-        """is_counted: Whether an earlier lookup has given the server these sightings."""
-        distinct, positions = _distinct(ids)
-        most = self.table.admit_after
+    def _query(self, ids: torch.Tensor) -> _Query:
+        groups = group(ids)
+        distinct = groups.distinct
+        most = self._bound_source().admit_after.get(self._name, self.table.admit_after)
         if most == 1 or not self._creates():
-            return _Query(distinct, positions, distinct, self._creates())
-        if is_counted:
-            return _Query(distinct, positions, distinct, create=False)
+            return _Query(groups, distinct, self._creates())
         # An id is sent once for each occurrence, but more than admit_after would change nothing.
-        repeats = positions.flatten().bincount().cpu().clamp(max=most) - 1
+        repeats = groups.positions.flatten().bincount().cpu().clamp(max=most) - 1
         sent = torch.cat([distinct, distinct.repeat_interleave(repeats)])
-        return _Query(distinct, positions, sent, create=True)
+        return _Query(groups, sent, create=True)
+
+    def _query_again(self, earlier: _Query) -> _Query:
+        """For a prefetch that is stale, and has given the server its sightings."""
+        is_counted = self._bound_source().admit_after.get(self._name, self.table.admit_after) > 1
+        create = earlier.create and not is_counted
+        return _Query(earlier.groups, earlier.groups.distinct, create)
+
+    def _rows_of(self, ids: torch.Tensor, query: _Query, result: LookupResult, first: int) -> _Rows:
+        """`first` is where the query's ids begin, among those that were sent for the table."""
+        self._bound_source().admit_after[self._name] = result.admit_after.get(self._name, 1)
+        rows = result.rows[self._name][first : first + len(query.groups.distinct)]
+        return _Rows(self, ids, query.groups, rows)
 
     def _take_prefetch(self, ids: torch.Tensor) -> _Prefetch | None:
-        _check_ids(ids)
+        check_ids(ids)
         for i, ready in enumerate(self._prefetches):
             if ready.is_for_training == self._creates() and torch.equal(
                 ready.ids.to(ids.device), ids.long()
@@ -169,7 +193,7 @@ class TableModule(torch.nn.Module):
         if not self._bound_source().is_trained:
             warn(f"the table {self._name!r} learns nothing, for its DistributedOptimizer is gone")
         if (earlier := self._gradient()) is not None:
-            ids, positions = _distinct(torch.cat([self._ids, ids]))
+            ids, positions, *_ = group(torch.cat([self._ids, ids]))
             both = torch.cat([earlier, gradient])
             gradient = both.new_zeros(len(ids), self.embedding_dim)
             gradient.index_add_(0, positions.to(both.device), both)
@@ -220,17 +244,6 @@ class TableModule(torch.nn.Module):
         return f"dim={self.embedding_dim}"
 
 
-def _check_ids(ids: object) -> None:
-    if not isinstance(ids, torch.Tensor) or ids.is_floating_point() or ids.is_complex():
-        raise _check.wrong_type("the ids", ids, "a tensor of integers")
-
-
-def _distinct(ids: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
-    _check_ids(ids)
-    distinct, positions = torch.unique(ids.long(), return_inverse=True)
-    return distinct.cpu(), positions
-
-
 class Embedding(TableModule):
     """As torch.nn.Embedding, with no size: any 64 bits are an id, and its row appears at first use.
 
@@ -238,15 +251,15 @@ class Embedding(TableModule):
     In `eval` mode or under `no_grad`, a lookup creates no rows.
 
     padding_idx: An id that reads as zeros and learns nothing.
-    options: Those of gradpool.Table. The default seed depends on the module's name.
+    options: Those of gradpool.Table.
     """
 
     def __init__(self, dim: int, *, padding_idx: int | None = None, **options: Any) -> None:
         super().__init__(dim, padding_idx, options)
 
     def forward(self, ids: torch.Tensor) -> torch.Tensor:
-        rows, positions, padding = self._fetch(ids)
-        return functional.embedding(positions, rows, padding)
+        rows, groups, padding = self._fetch(ids)
+        return functional.embedding(groups.positions.to(rows.device), rows, padding)
 
 
 class EmbeddingBag(TableModule):
@@ -272,11 +285,11 @@ class EmbeddingBag(TableModule):
         offsets: torch.Tensor | None = None,
         per_sample_weights: torch.Tensor | None = None,
     ) -> torch.Tensor:
-        rows, positions, padding = self._fetch(ids)
-        return functional.embedding_bag(
-            positions,
+        rows, groups, padding = self._fetch(ids)
+        return pool(
             rows,
-            offsets,
+            groups,
+            offsets=offsets,
             mode=self.mode,
             per_sample_weights=per_sample_weights,
             include_last_offset=self.include_last_offset,
@@ -284,59 +297,99 @@ class EmbeddingBag(TableModule):
         )
 
 
-def _check_modules(modules: Iterable[object]) -> None:
-    for module in modules:
+Inputs: TypeAlias = Mapping[TableModule, Any] | Iterable[tuple[TableModule, Any]]
+
+
+def _pairs(inputs: Inputs) -> list[tuple[TableModule, Any]]:
+    pairs = list(inputs.items() if isinstance(inputs, Mapping) else inputs)
+    for module, _ in pairs:
         if not isinstance(module, TableModule):
             raise _check.wrong_type("a key", module, "a gradpool.torch.Embedding or EmbeddingBag")
+    return pairs
 
 
-def _start(
-    ids: Mapping[TableModule, torch.Tensor], queries: Mapping[TableModule, _Query], max_age: int
-) -> dict[TableModule, _Prefetch]:
-    """Sends the queries in as few calls as can be."""
-    calls: dict[tuple[Model, bool], list[TableModule]] = {}
-    for module, query in queries.items():
-        calls.setdefault((module._bound_source().model, query.create), []).append(module)
-    started = {}
-    for (model, create), modules in calls.items():
-        result = model.lookup_async({m._name: queries[m].sent for m in modules}, create)
-        for module in modules:
-            wanted = ids[module].to(torch.int64, copy=True)
-            started[module] = _Prefetch(
-                wanted, module._creates(), queries[module], max_age, result, model._row_writes
-            )
-    return started
+@dataclass
+class _Call:
+    """One lookup for several queries."""
+
+    model: Model
+    create: bool
+    _sent: dict[str, list[torch.Tensor]] = field(default_factory=dict)
+    firsts: dict[int, int] = field(default_factory=dict)  # As for _rows_of, by a query's number.
+
+    def add(self, number: int, table: str, ids: torch.Tensor) -> None:
+        self.firsts[number] = sum(map(len, self._sent.setdefault(table, [])))
+        self._sent[table].append(ids)
+
+    def ids(self) -> dict[str, Array]:
+        return {t: (torch.cat(own) if own[1:] else own[0]).numpy() for t, own in self._sent.items()}
 
 
-def prefetch(ids: Mapping[TableModule, torch.Tensor], *, max_age: int = 0) -> None:
+def _in_calls(queries: Mapping[int, tuple[TableModule, _Query]]) -> Iterable[_Call]:
+    """As few as can be."""
+    calls: dict[tuple[Model, bool], _Call] = {}
+    for number, (module, query) in queries.items():
+        key = module._bound_source().model, query.create
+        calls.setdefault(key, _Call(*key)).add(number, module._name, query.sent)
+    return calls.values()
+
+
+def _look_up(pairs: Sequence[tuple[TableModule, torch.Tensor]]) -> list[_Rows]:
+    """From a Reader's mirrors, from prefetches that are current, or else from the server."""
+    rows, queries = {}, {}
+    for number, (module, ids) in enumerate(pairs):
+        if module._served is not None:
+            (mirror, default), groups = module._served, group(ids)
+            rows[number] = _Rows(module, ids, groups, mirror.lookup(groups.distinct, default).rows)
+        elif (ready := module._take_prefetch(ids)) is None:
+            queries[number] = module, module._query(ids)
+        elif ready.is_current(module._bound_source()):
+            rows[number] = module._rows_of(ids, ready.query, ready.result.result(), ready.first)
+        else:
+            queries[number] = module, module._query_again(ready.query)
+    for call in _in_calls(queries):
+        result = call.model.lookup(call.ids(), call.create)
+        for number, first in call.firsts.items():
+            module, query = queries[number]
+            rows[number] = module._rows_of(pairs[number][1], query, result, first)
+    return [rows[number] for number in range(len(pairs))]
+
+
+def prefetch(ids: Inputs, *, max_age: int = 0) -> None:
     """Starts one lookup for all these modules. Calling one with the same ids then uses its rows.
 
+    ids: As for `lookup`, with no other arguments.
     max_age: How many steps the rows may then be behind the dense weights; older ones are fetched
         again. With 1, the next batch's lookup can overlap this step, and misses its update.
     """
     max_age = _check.integer("max_age", max_age)
-    _check_modules(ids)
-    queries = {module: module._query(given, is_counted=False) for module, given in ids.items()}
-    for module, started in _start(ids, queries, max_age).items():
-        module._prefetches.append(started)
-        del module._prefetches[:-_PREFETCHES_KEPT]
+    pairs = [(module, given) for module, given in _pairs(ids) if module._served is None]
+    queries = dict(enumerate((module, module._query(given)) for module, given in pairs))
+    for call in _in_calls(queries):
+        result, writes = call.model.lookup_async(call.ids(), call.create), call.model._row_writes
+        for number, first in call.firsts.items():
+            module, query = queries[number]
+            wanted = pairs[number][1].to(torch.int64, copy=True)
+            module._prefetches.append(
+                _Prefetch(wanted, module._creates(), query, max_age, result, first, writes)
+            )
+            del module._prefetches[:-_PREFETCHES_KEPT]
 
 
-def lookup(inputs: Mapping[TableModule, Any]) -> list[torch.Tensor]:
+def lookup(inputs: Inputs) -> list[torch.Tensor]:
     """Calls each module on its ids, or on its tuple of arguments, with one round trip for all.
 
     users, items = gradpool.torch.lookup({self.users: user_ids, self.items: (item_ids, offsets)})
+
+    inputs: A dict by module, or a list of pairs, in which a module may come more than once.
     """
-    arguments = {m: given if isinstance(given, tuple) else (given,) for m, given in inputs.items()}
-    _check_modules(arguments)
-    ids = {module: given[0] for module, given in arguments.items()}
-    current, queries = {}, {}
-    for module in ids:
-        ready = module._take_prefetch(ids[module])
-        if ready is not None and ready.is_current(module._bound_source()):
-            current[module] = ready
-        else:
-            queries[module] = module._query(ids[module], is_counted=ready is not None)
-    for module, ready in (current | _start(ids, queries, max_age=0)).items():
-        module._prefetches.insert(0, ready)  # Ahead of one for a later batch with the same ids.
-    return [module(*given) for module, given in arguments.items()]
+    calls = [(m, given if isinstance(given, tuple) else (given,)) for m, given in _pairs(inputs)]
+    all_rows = _look_up([(module, arguments[0]) for module, arguments in calls])
+    outputs = []
+    for (module, arguments), rows in zip(calls, all_rows, strict=True):
+        before = _looked_up.set(rows)
+        try:
+            outputs.append(module(*arguments))
+        finally:
+            _looked_up.reset(before)
+    return outputs

@@ -80,6 +80,7 @@ class LocalOptimizer(Worker):
         reduction: Reduction | None = None,
         deterministic: bool | None = None,
         if_exists: IfExists = "join",
+        warm_start: str | None = None,
         **settings: Unpack[Settings],
     ) -> None:
         self.optimizers = _listed(optimizer)
@@ -109,6 +110,7 @@ class LocalOptimizer(Worker):
             )
         self._replica = self._replicate(net, self.param_groups, stored, share_frozen, group)
         options = {"reduction": reduction, "deterministic": deterministic, "if_exists": if_exists}
+        options["warm_start"] = warm_start
         definition = {**options, **settings, "optimizer": outer or _DEFAULT_OUTER}
         self._loads = Loads.of(net, self._replica)
         self._join(name, stored, definition, (every, fragments, overlap, wait))

@@ -48,7 +48,7 @@ class DistributedOptimizer(Worker):
         LoRA model should. Workers then only compare checksums of them.
     group: A process group whose ranks, under DDP or FSDP2, are one worker. All of them then make
         every call.
-    reduction, deterministic, if_exists: As for Client.model.
+    reduction, deterministic, if_exists, warm_start: As for Client.model.
     settings: See gradpool.Settings. `start_quorum` is by default $WORLD_SIZE over the size of any
         group, and `start_wait` is then 10.
     """
@@ -72,6 +72,7 @@ class DistributedOptimizer(Worker):
         reduction: Reduction | None = None,
         deterministic: bool | None = None,
         if_exists: IfExists = "join",
+        warm_start: str | None = None,
         **settings: Unpack[Settings],
     ) -> None:
         if not isinstance(optimizer, torch.optim.Optimizer):
@@ -98,6 +99,7 @@ class DistributedOptimizer(Worker):
         self._schedulers = Schedulers(self.param_groups, self, optimizer)
         has_state = bool(optimizer.state) and _state.count_updates(optimizer.state) != 0
         options = {"reduction": reduction, "deterministic": deterministic, "if_exists": if_exists}
+        options["warm_start"] = warm_start
         self._open(name, stored, {**options, **settings})
         try:
             replica.open()
@@ -138,7 +140,7 @@ class DistributedOptimizer(Worker):
     @joint
     def _open(self, name: str, stored: Model | None, options: dict[str, Any]) -> None:
         self._expect_workers(stored, options)
-        tables = {name: module._define(name) for name, module in self._replica.tables.items()}
+        tables = {name: module._define() for name, module in self._replica.tables.items()}
         trained = set(self._replica.names(Role.TRAINED))
         members = [
             [

@@ -1,0 +1,1 @@
+"""Fills a net for serving, and keeps it fresh."""

@@ -1,0 +1,103 @@
+"""Keeps a net's weights still while it is being called."""
+
+import contextlib
+import functools
+import inspect
+import threading
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import torch
+
+# A call may wait for threads of its own, which must then get past an update that waits for it.
+_LONGEST_YIELD_SECONDS = 1
+
+
+class Gate:
+    """Any number of calls may be inside at once, or one update. A call may enter again."""
+
+    def __init__(self) -> None:
+        self._changed = threading.Condition()
+        self._inside = 0  # Threads.
+        self._is_wanted = self._is_shut = False
+        self._own = threading.local()
+
+    def __reduce__(self) -> tuple[type["Gate"], tuple[()]]:
+        """Nobody updates a copy of a net."""
+        return Gate, ()
+
+    @property
+    def is_entered(self) -> bool:
+        """By this thread."""
+        return getattr(self._own, "depth", 0) > 0
+
+    def __enter__(self) -> None:
+        depth = getattr(self._own, "depth", 0)
+        if depth == 0:
+            with self._changed:
+                self._changed.wait_for(lambda: not self._is_wanted, _LONGEST_YIELD_SECONDS)
+                self._changed.wait_for(lambda: not self._is_shut)
+                self._inside += 1
+        self._own.depth = depth + 1
+
+    def __exit__(self, *exception: object) -> None:
+        self._own.depth -= 1
+        if self._own.depth == 0:
+            with self._changed:
+                self._inside -= 1
+                self._changed.notify_all()
+
+    @contextlib.contextmanager
+    def shut(self) -> Iterator[None]:
+        """For one update at a time, which may itself call the net."""
+        try:
+            with self._changed:
+                self._is_wanted = True
+                self._changed.wait_for(lambda: self._inside == 0)
+                self._is_shut = True
+            self._own.depth = 1
+            yield
+        finally:
+            self._own.depth = 0
+            with self._changed:
+                self._is_wanted = self._is_shut = False
+                self._changed.notify_all()
+
+
+def _call_inside(gate: Gate, method: Callable[..., Any], /, *arguments: Any, **named: Any) -> Any:
+    with gate:
+        return method(*arguments, **named)
+
+
+def _call_inner(gate: Gate, method: Callable[..., Any], /, *arguments: Any, **named: Any) -> Any:
+    """torch.compile cannot trace a lock, and the net's outermost call has it anyway."""
+    if torch.compiler.is_compiling():
+        return method(*arguments, **named)
+    return _call_inside(gate, method, *arguments, **named)
+
+
+def _ways_in(module: torch.nn.Module) -> set[str]:
+    """`forward`, and public methods such as a user's `score`, which no hook would see."""
+    own = [kind for kind in type(module).__mro__ if not kind.__module__.startswith("torch.")]
+    names = {
+        name for kind in own for name, value in vars(kind).items() if inspect.isfunction(value)
+    }
+    return {"forward"} | {n for n in names if n[0] != "_" and not hasattr(torch.nn.Module, n)}
+
+
+def guard(net: torch.nn.Module, gate: Gate) -> Callable[[], None]:
+    """Has every call of the net or of a part go through the gate. Returns what undoes that."""
+    undo = contextlib.ExitStack()
+    for module in net.modules():
+        call = _call_inside if module is net else _call_inner
+        attributes = vars(module)
+        for name in _ways_in(module):
+            if name in attributes:
+                undo.callback(attributes.__setitem__, name, attributes[name])
+            else:
+                undo.callback(attributes.pop, name, None)
+            method = getattr(module, name)
+            # Unlike a closure, a partial follows the module into a copy of the net.
+            attributes[name] = functools.partial(call, gate, method)
+            attributes[name].__wrapped__ = method
+    return undo.close
