@@ -1,6 +1,5 @@
 // What an embedding table costs as it grows: the time of a step, its memory, and its pauses.
-// It drives a model's parameters directly, on one thread, and then as a worker does, through a
-// server.
+// It drives a model's parameters directly, on one thread.
 #include <unistd.h>
 
 #include <algorithm>
@@ -11,11 +10,11 @@
 #include <memory>
 #include <numeric>
 #include <random>
+#include <string>
 #include <vector>
 
+#include "absl/strings/numbers.h"
 #include "base/status.h"
-#include "gradpool/client.h"
-#include "gradpool/server.h"
 #include "model/engine/parameters.h"
 #include "spec/hyperparameters.h"
 
@@ -23,8 +22,7 @@ namespace gradpool {
 namespace {
 
 constexpr int64_t kDim = 16;
-constexpr int64_t kSmall = 10'000;
-constexpr int64_t kLarge = 10'000'000;
+constexpr size_t kSamples = 1000;
 constexpr int64_t kGrowthBatch = 1000;
 constexpr int64_t kStateBytes = 3 * kDim * sizeof(float);  // The weights and two moments.
 
@@ -75,6 +73,11 @@ class TableUnderTest {
     return times;
   }
 
+  double TimeLookup(int64_t batch) {
+    const Tensor ids = RandomIds(batch, rows_, random_);
+    return Microseconds([&] { Lookup(ids); });
+  }
+
   // A lookup of random rows, and then their gradient.
   double TimeStep(int64_t batch) {
     const Tensor ids = RandomIds(batch, rows_, random_);
@@ -90,7 +93,7 @@ class TableUnderTest {
 
  private:
   Tensor Lookup(const Tensor& ids) {
-    return parameters_.Lookup({{"t", ids}}, /*create=*/true, update_.step).value()["t"];
+    return parameters_.Lookup({{"t", ids}}, {}, update_.step).value().rows["t"];
   }
 
   std::shared_ptr<const ModelSpec> spec_;
@@ -102,85 +105,41 @@ class TableUnderTest {
   std::mt19937_64 random_;
 };
 
-class ServedTable {
- public:
-  ServedTable(const Client& client, int64_t rows)
-      : model_(client.OpenModel(std::to_string(rows), OneTable()).value()), rows_(rows) {
-    std::vector<int64_t> ids(kSmall);
-    for (int64_t first = 0; first < rows; first += kSmall) {
-      std::iota(ids.begin(), ids.end(), first);
-      GP_CHECK(model_.Lookup({{"t", Tensor::Vector(ids)}}).ok());
-    }
-    GP_CHECK(model_.Info().value().table_rows.at("t") == rows);
-  }
-
-  double TimeStep(int64_t batch) {
-    const Tensor ids = RandomIds(batch, rows_, random_);
-    return Microseconds([&] {
-      const LookupResult found = model_.Lookup({{"t", ids}}).value();
-      const NamedGradients gradient = {{"t", IndexedSlices{ids, found.rows.at("t")}}};
-      GP_CHECK(model_.Step(gradient, found.step).value().grad_norm > 0);
-    });
-  }
-
- private:
-  Model model_;
-  int64_t rows_;
-  std::mt19937_64 random_;
-};
-
-void MeasureGrowth(TableUnderTest& table) {
+void MeasureGrowth(int64_t most_rows) {
+  absl::PrintF("\n%10s %22s %12s %12s %8s %12s %14s\n", "rows", "resident bytes a row",
+               "create, ns", "find, ns", "ratio", "step, ns", "longest, ms");
   const double before = ResidentBytes();
-  std::vector<double> times;
-  for (const int64_t rows : {kLarge / 100, kLarge / 10, kLarge}) {
-    std::ranges::copy(table.GrowTo(rows), std::back_inserter(times));
-    absl::PrintF("%8d rows: %.1f resident bytes a row (weights and state %d, bound %.0f)\n", rows,
-                 (ResidentBytes() - before) / static_cast<double>(rows), kStateBytes,
-                 1.25 * kStateBytes + 32);
+  TableUnderTest table;
+  for (const int64_t rows : {most_rows / 50, most_rows / 10, most_rows}) {
+    const std::vector<double> creations = table.GrowTo(rows);
+    const double bytes = (ResidentBytes() - before) / static_cast<double>(rows);
+    std::vector<double> finds(kSamples);
+    std::vector<double> steps(kSamples);
+    for (double& time : finds) time = table.TimeLookup(kGrowthBatch);
+    for (double& time : steps) time = table.TimeStep(kGrowthBatch);
+    constexpr double kToNanosecondsAnId = 1000.0 / kGrowthBatch;
+    const double create = Quantile(creations, 0.5) * kToNanosecondsAnId;
+    const double mean =
+        std::reduce(creations.begin(), creations.end()) / creations.size() * kToNanosecondsAnId;
+    const double find = Quantile(finds, 0.5) * kToNanosecondsAnId;
+    absl::PrintF("%10d %22.1f %12.0f %12.0f %8.2f %12.0f %14.1f   (mean of creating: %.0f)\n", rows,
+                 bytes, create, find, create / find, Quantile(steps, 0.5) * kToNanosecondsAnId,
+                 Quantile(creations, 1) / 1000, mean);
   }
-  absl::PrintF("a lookup of %d new ids: median %.2f ms, longest %.2f ms\n", kGrowthBatch,
-               Quantile(times, 0.5) / 1000, Quantile(times, 1) / 1000);
-}
-
-template <typename AnyTable>
-void CompareSteps(AnyTable& small, AnyTable& large, int64_t batch) {
-  std::vector<double> small_times;
-  std::vector<double> large_times;
-  // In runs, so that the small table is as warm in the cache as it would be alone.
-  for (int run = 0; run < 10; ++run) {
-    for (int i = 0; i < 200; ++i) small_times.push_back(small.TimeStep(batch));
-    for (int i = 0; i < 200; ++i) large_times.push_back(large.TimeStep(batch));
-  }
-  const double at_small = Quantile(small_times, 0.5);
-  const double at_large = Quantile(large_times, 0.5);
-  absl::PrintF("a step of %4d ids: %6.1f us at %d rows, %6.1f us at %d rows, ratio %.2f\n", batch,
-               at_small, kSmall, at_large, kLarge, at_large / at_small);
-}
-
-constexpr int64_t kBatches[] = {32, 1024, 4096};
-
-void MeasureAlone() {
-  TableUnderTest small;
-  TableUnderTest large;
-  small.GrowTo(kSmall);
-  MeasureGrowth(large);
-  for (const int64_t batch : kBatches) CompareSteps(small, large, batch);
-}
-
-void MeasureServed() {
-  const Server server = Server::Start().value();
-  const Client client = Connect(server.address()).value();
-  ServedTable small(client, kSmall);
-  ServedTable large(client, kLarge);
-  for (const int64_t batch : kBatches) CompareSteps(small, large, batch);
 }
 
 }  // namespace
 }  // namespace gradpool
 
-int main() {
-  absl::PrintF("float32 rows of dim %d under SparseAdam, with no network\n", gradpool::kDim);
-  gradpool::MeasureAlone();
-  absl::PrintF("through a server on loopback\n");
-  gradpool::MeasureServed();
+int main(int count, char** words) {
+  int64_t rows = 50'000'000;
+  if (count > 1 &&
+      (count != 3 || std::string(words[1]) != "--rows" || !absl::SimpleAtoi(words[2], &rows))) {
+    std::fputs("usage: ./run bench tables [--rows N], by default 50 million, which need 12 GiB\n",
+               stderr);
+    return 2;
+  }
+  absl::PrintF("float32 rows of dim %d under SparseAdam: %d bytes of weights and state\n",
+               gradpool::kDim, gradpool::kStateBytes);
+  gradpool::MeasureGrowth(rows / 50'000 * 50'000);
 }

@@ -4,7 +4,7 @@
 # shellcheck source=scripts/python.sh
 source scripts/python.sh
 
-BENCHMARKS=(rounds models links scaling kernels training ledger shards standbys mixed tables autodiff)
+BENCHMARKS=(rounds models links scaling kernels training ledger shards standbys mixed tables dlrm autodiff)
 
 # TensorFlow has an environment of its own, since its gRPC and protobuf clash with others.
 install_tensorflow() {
@@ -63,6 +63,10 @@ for name in "${names[@]}"; do
       run_with_python bench/mixed.py
       ;;
     ledger | links | models) run_with_python "bench/$name.py" ;;
+    dlrm)
+      install_python_environment
+      PYTHONPATH=$("$VENV/bin/python" scripts/install_torchrec.py) run_with_python bench/dlrm.py
+      ;;
     standbys)
       install_packages etcd-server
       run_with_python bench/standbys.py

@@ -61,11 +61,9 @@ class Job {
   std::vector<Tensor> Lookup(const std::vector<Tensor>& ids) {
     std::vector<Tensor> rows(ids.size());
     for (size_t i = 0; i < ids.size(); ++i) {
-      Serve(input::Serve(),
-            {.serve_bytes = *model_->engine().checks().CheckLookup({{"t", ids[i]}})},
-            [&, i](Share& share) {
-              rows[i] = share.Lookup({}, {{"t", ids[i]}}, true)->rows.at("t");
-            });
+      Serve(
+          input::Serve(), {.serve_bytes = *model_->engine().checks().CheckLookup({{"t", ids[i]}})},
+          [&, i](Share& share) { rows[i] = share.Lookup({}, {{"t", ids[i]}}, {})->rows.at("t"); });
     }
     answers_.Wait();
     return rows;

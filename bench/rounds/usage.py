@@ -49,11 +49,16 @@ def watching(pid: int) -> Iterator[Peaks]:
     peaks.sample(pid)
 
 
-def share_of_a_core(pid: int, seconds: float) -> float:
-    """Over the next so many seconds. /proc counts only in hundredths of one."""
+def cpu_seconds(pid: int) -> float:
+    """Of all its threads so far. /proc counts only in hundredths of one."""
     clock = ctypes.c_int()
     if error := ctypes.CDLL(None).clock_getcpuclockid(pid, ctypes.byref(clock)):
         raise OSError(error, f"process {pid} has no CPU clock")
-    before = time.clock_gettime(clock.value)
+    return time.clock_gettime(clock.value)
+
+
+def share_of_a_core(pid: int, seconds: float) -> float:
+    """Over the next so many seconds."""
+    before = cpu_seconds(pid)
     time.sleep(seconds)
-    return (time.clock_gettime(clock.value) - before) / seconds
+    return (cpu_seconds(pid) - before) / seconds
