@@ -67,6 +67,17 @@ def test_the_recommender_beats_the_mean_rating():
 
 
 @pytest.mark.full
+def test_a_net_is_served_as_it_trains_widened_and_made_to_forget():
+    output = run(sys.executable, EXAMPLES / "serving.py")
+    *served, cold, warm = figures("accuracy", output)
+    assert served[0] < 0.2 and served[-1] > 0.65
+    assert warm > cold + 0.04
+    assert "it copied ['head.2.bias', 'words']" in output
+    before, after = re.findall(r": \[(\d+), (\d+), (\d+)\]", output)
+    assert len(set(before)) == 3 and len(set(after)) == 1
+
+
+@pytest.mark.full
 def test_federated_averaging_learns_fashion_mnist():
     output = run(sys.executable, EXAMPLES / "federated.py", "--rounds=10")
     assert figures("test accuracy", output)[-1] > 0.75

@@ -109,7 +109,8 @@ def test_durable_a_kill_at_any_point_loses_no_acknowledged_layer(daemon):
                 acknowledged.append(mine.checkpoint())
 
     for _ in range(10):
-        with gradpool.connect(daemon.address) as own:
+        # Under another name, the first step would wait for the last worker's lease.
+        with gradpool.connect(daemon.address, worker="the same") as own:
             worker, goal = threading.Thread(target=work, args=[own]), len(acknowledged) + 3
             worker.start()
             wait_until(lambda goal=goal: len(acknowledged) >= goal)

@@ -222,12 +222,12 @@ def test_a_net_that_does_not_fit_is_refused_and_left_alone(server):
     train(net, optimizer)
 
 
-def test_a_wider_net_starts_from_yesterdays(server, capfd):
+def test_a_wider_net_starts_from_yesterdays(server, caplog):
     net, wider = Ranker(), Ranker(width=5)
     train(net, wrap(net, "today"), 2)
     optimizer = wrap(wider, "tomorrow", warm_start="today")
     assert set(optimizer.model.warm_start.not_copied) == {"head.weight", "head.bias"}
-    assert '"head.bias" (it is float32[3] there, and float32[5] here)' in capfd.readouterr().err
+    assert '"head.bias" (it is float32[3] there, and float32[5] here)' in caplog.text
     assert torch.equal(wider.norm.running_mean, net.norm.running_mean)
     assert torch.equal(wider.users(IDS), net.eval().users(IDS))
     train(wider, optimizer)

@@ -131,6 +131,13 @@ class Extras:
             own = self._read()
             self._settled |= {key: own.get(key, _REMOVED) for key in differing}
 
+    def has_place_for(self, key: str) -> bool:
+        """False for the extras of a part that this net lacks."""
+        module, name = owner_of(self._net, key)
+        if module is not None and name != _EXTRA_STATE:
+            return True
+        return any(plain_key(self._net, path) == key for path in self._net.state_dict())
+
     def _write(self, extras: Mapping[str, Extra]) -> None:
         state = self._net.state_dict()
         paths = {plain_key(self._net, path): path for path in state}

@@ -147,7 +147,9 @@ class Reader:
             if self._closed.is_set():
                 return
             if update.extras or update.is_reset:
-                self._replica.receive_extras(update.extras, update.is_reset, {})
+                has_place = self._replica.extras.has_place_for
+                extras = {key: extra for key, extra in update.extras.items() if has_place(key)}
+                self._replica.receive_extras(extras, update.is_reset, {})
             self._replica.receive(update.variables)
             for table, changes in update.changes.items():
                 self._mirrors[table].apply(changes)
