@@ -1,4 +1,4 @@
-gradpool_program(bench_tables SOURCES tables.cc DEPS gradpool::client gradpool::server)
+gradpool_program(bench_tables SOURCES tables.cc DEPS gradpool::model)
 add_subdirectory(kernels)
 add_subdirectory(rounds)
 

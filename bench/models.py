@@ -59,6 +59,11 @@ def gradient_of(rank: int, place: int, parameter: torch.Tensor) -> torch.Tensor:
     return torch.empty_like(parameter).random_(-4, 5, generator=generator)
 
 
+def give_gradients(net: nn.Module, rank: int) -> None:
+    for place, parameter in enumerate(net.parameters()):
+        parameter.grad = gradient_of(rank, place, parameter)
+
+
 def check_weights(net: nn.Module, workers: int, tolerance: float) -> None:
     """They began at 1. Under a constant gradient, each of AdamW's updates is the rate, signed."""
     kept = (1 - RATE * DECAY) ** (WARM_UP + STEPS)
@@ -100,8 +105,7 @@ class Run:
             compression=self.contender.compression,
             quorum=self.workers,
         )
-        for place, parameter in enumerate(net.parameters()):
-            parameter.grad = gradient_of(rank, place, parameter)
+        give_gradients(net, rank)
         return optimizer.step
 
     def work(self, rank: int, address: str, ready: Barrier, out: Connection) -> None:
@@ -112,8 +116,9 @@ class Run:
         for _ in range(WARM_UP + STEPS):
             for buffer in net.buffers():  # As a forward pass changes the statistics.
                 buffer.add_(1)
-            for parameter in net.parameters() if self.contender.has_new_gradients else ():
-                parameter.grad = parameter.grad.clone()
+            if self.contender.has_new_gradients:
+                net.zero_grad()
+                give_gradients(net, rank)
             ready.wait(PATIENCE)
             began = time.perf_counter()
             step()

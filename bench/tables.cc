@@ -119,12 +119,10 @@ void MeasureGrowth(int64_t most_rows) {
     for (double& time : steps) time = table.TimeStep(kGrowthBatch);
     constexpr double kToNanosecondsAnId = 1000.0 / kGrowthBatch;
     const double create = Quantile(creations, 0.5) * kToNanosecondsAnId;
-    const double mean =
-        std::reduce(creations.begin(), creations.end()) / creations.size() * kToNanosecondsAnId;
     const double find = Quantile(finds, 0.5) * kToNanosecondsAnId;
-    absl::PrintF("%10d %22.1f %12.0f %12.0f %8.2f %12.0f %14.1f   (mean of creating: %.0f)\n", rows,
-                 bytes, create, find, create / find, Quantile(steps, 0.5) * kToNanosecondsAnId,
-                 Quantile(creations, 1) / 1000, mean);
+    absl::PrintF("%10d %22.1f %12.0f %12.0f %8.2f %12.0f %14.1f\n", rows, bytes, create, find,
+                 create / find, Quantile(steps, 0.5) * kToNanosecondsAnId,
+                 Quantile(creations, 1) / 1000);
   }
 }
 

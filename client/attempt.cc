@@ -124,7 +124,10 @@ void Attempt::WriteHeader(size_t index, absl::Time now) {
   part.header.set_payload_size(part.payload.size());
   PartInFlight& flying = in_flight_[index];
   const auto& memory = progress_.peers[index].memory;
-  if (memory) flying.shared = std::make_unique<SharedTransfer>(*memory, part.payload, part.header);
+  if (memory) {
+    flying.shared = std::make_unique<SharedTransfer>(*memory, part.payload,
+                                                     part.room.expected_bytes, part.header);
+  }
   flying.is_piped = streams_.pipes(index).Begin(part.header, memory && memory->pool());
   const uint64_t bytes = part.payload.size() + wire::UnpackedBytes(part.header.request());
   if (!part.header.extents().empty()) {
@@ -178,9 +181,14 @@ absl::Status Attempt::OnResponse(size_t index, v1::ExchangeResponse& frame) {
     GP_ASSIGN_OR_RETURN(inbox, flying.shared->OnAnswer(frame));
   }
   flying.response = std::move(*frame.mutable_response());
-  GP_ASSIGN_OR_RETURN(flying.body,
-                      inbox ? wire::PayloadBuffer::Whole(std::move(inbox), frame.payload_size())
-                            : wire::PayloadBuffer::Allocate(frame.payload_size()));
+  const uint64_t size = frame.payload_size();
+  if (inbox) {
+    flying.body.emplace(std::move(inbox), size).NoteFilled(size);
+  } else if (auto room = RoomForResult(progress_.parts[index].room.own.get(), size)) {
+    flying.body.emplace(std::move(room), size);
+  } else {
+    GP_ASSIGN_OR_RETURN(flying.body, wire::PayloadBuffer::Allocate(size));
+  }
   return streams_.pipes(index).OnAnswer(frame, &*flying.body);
 }
 

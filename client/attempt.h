@@ -19,6 +19,7 @@ struct Progress {
     v1::ExchangeRequest header;
     v1::Call* call;  // In the header.
     wire::PayloadWriter payload;
+    ResultRoom room;
   };
 
   const std::vector<Peer>& peers;

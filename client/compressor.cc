@@ -4,6 +4,7 @@
 #include <cmath>
 #include <vector>
 
+#include "client/shared_tensors.h"
 #include "tensor/kernels.h"
 #include "wire/frames/gradients.h"
 
@@ -123,10 +124,20 @@ void Compressor::Pack(const std::string& name, Tensor values, wire::PayloadWrite
   after_[{shard_, name}] = std::move(values);
 }
 
-void Widen(const ModelSpec& spec, NamedTensors& tensors) {
+void Widen(const ModelSpec& spec, NamedTensors& tensors, SegmentPool* segments) {
+  std::vector<std::pair<Tensor*, uint64_t>> placed;
+  uint64_t size = 0;
   for (auto& [name, tensor] : tensors) {
-    if (SizeOf(tensor.dtype()) == 2 && IsCompressible(spec, name))
-      tensor = tensor.Cast(DType::kFloat32);
+    if (SizeOf(tensor.dtype()) != 2 || !IsCompressible(spec, name)) continue;
+    const uint64_t bytes = tensor.size() * sizeof(float);
+    size = placed.emplace_back(&tensor, wire::NextOffset(size, bytes)).second + bytes;
+  }
+  const std::shared_ptr<std::byte> room = RoomForResult(segments, size);
+  for (const auto& [tensor, offset] : placed) {
+    Tensor wide = room ? Tensor::Adopt(DType::kFloat32, tensor->shape(), room.get() + offset, room)
+                       : Tensor::Uninitialized(DType::kFloat32, tensor->shape());
+    kernels::Load(tensor->dtype(), tensor->data(), 1.F, wide.mutable_values<float>());
+    *tensor = std::move(wide);
   }
 }
 

@@ -65,7 +65,9 @@ class Compressor {
   Leftovers::Values after_;
 };
 
-// Makes float32 again what the server has rounded.
-void Widen(const ModelSpec& spec, NamedTensors& tensors);
+class SegmentPool;
+
+// Makes float32 again what the server has rounded, in one of the `segments` if there are any.
+void Widen(const ModelSpec& spec, NamedTensors& tensors, SegmentPool* segments = nullptr);
 
 }  // namespace gradpool::client

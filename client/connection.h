@@ -118,7 +118,8 @@ struct Handle {
   std::optional<Snapshot> held ABSL_GUARDED_BY(mu);
   std::optional<std::vector<std::string>> held_names ABSL_GUARDED_BY(mu);
   std::weak_ptr<Backlog> local_steps ABSL_GUARDED_BY(mu);
-  std::optional<WarmStart> warm_start;  // Constant once it is open.
+  std::optional<WarmStart> warm_start;           // Constant once it is open.
+  std::shared_ptr<SegmentPool> result_segments;  // Only after Overlay::Prepare.
 
   // As Connection's, for the very model that was opened. If that is gone, they say what is lost.
   absl::StatusOr<Answer> Call(Request request, const CallOptions& options) const;

@@ -120,6 +120,7 @@ absl::StatusOr<std::vector<Answer>> Lane::Call(std::vector<Request> requests,
     Progress::Part& part = progress.parts[shard];
     part.header.mutable_request()->Swap(&requests[shard].message);
     part.payload = std::move(requests[shard].payload);
+    part.room = std::move(requests[shard].room);
     part.call = wire::CallOf(*part.header.mutable_request());
     part.call->set_lane(id_);
     part.call->set_sequence(sequence_);

@@ -22,7 +22,14 @@ namespace gradpool::client {
 
 class LaneStreams;
 class PipeHistory;
+class SegmentPool;
 class SharedMemory;
+
+// For a response that an Overlay is to show.
+struct ResultRoom {
+  uint64_t expected_bytes = 0;       // So that even the first has an inbox.
+  std::shared_ptr<SegmentPool> own;  // For one that comes over the network.
+};
 
 struct Request {
   v1::AnyRequest message;
@@ -32,6 +39,7 @@ struct Request {
   std::string resume_key;
   // It goes whole to shard 0, even if its method is one that is split.
   bool is_whole = false;
+  ResultRoom room;
 };
 
 struct Answer {

@@ -2,7 +2,9 @@
 
 #include <algorithm>
 #include <atomic>
+#include <functional>
 #include <future>
+#include <iterator>
 #include <utility>
 
 #include "base/status.h"
@@ -10,6 +12,7 @@
 #include "base/threads/clock.h"
 #include "client/background.h"
 #include "client/fragments.h"
+#include "client/local_options.h"
 #include "client/pushes.h"
 #include "client/restock.h"
 #include "client/stride.h"
@@ -42,66 +45,6 @@ std::vector<std::string> KeysOf(const Map& map) {
   return keys;
 }
 
-absl::Status CheckLocal(const ModelSpec& spec, const LocalOptions& options) {
-  if (!spec.tables.empty()) {
-    return FailedPrecondition(
-        "local steps need a worker's own copy of all that is trained, and so cannot train the "
-        "tables %s. Give the tables a model of their own",
-        QuoteKeys(spec.tables));
-  }
-  if (!spec.optimizer) return FailedPrecondition("local steps need an optimizer, for the merges");
-  if (spec.settings.target_weight || spec.settings.repeat_pushes)
-    return FailedPrecondition("local steps cannot be combined with target_weight or repeat_pushes");
-  int64_t trained = 0;
-  for (const std::string& name : *options.names) {
-    if (!spec.variables.contains(name))
-      return InvalidArgument("there is no variable %s", Quote(name));
-    trained += spec.buffers.contains(name) ? 0 : 1;
-  }
-  if (options.every < 1 || options.every > INT32_MAX)
-    return InvalidArgument("every is %d; it must be from 1 to 2^31 - 1", options.every);
-  if (options.fragments < 1 || options.fragments > std::min(options.every, trained)) {
-    return InvalidArgument(
-        "fragments is %d; it must be at least 1, and at most both every, which is %d, and the %d "
-        "variables that are trained",
-        options.fragments, options.every, trained);
-  }
-  if (!options.wait && options.overlap != 0)
-    return InvalidArgument(
-        "overlap is for wait=true; otherwise a merge overlaps for as long as it takes");
-  if (options.overlap < 0 || options.overlap > options.every / options.fragments) {
-    return InvalidArgument("overlap is %d; it must be from 0 to every / fragments, which is %d",
-                           options.overlap, options.every / options.fragments);
-  }
-  return absl::OkStatus();
-}
-
-class OwnVariables final : public LocalVariables {
- public:
-  explicit OwnVariables(NamedTensors& variables) : variables_(variables) {}
-
-  absl::StatusOr<NamedTensors> Read(const std::vector<std::string>& names) override {
-    NamedTensors values;
-    for (const std::string& name : names) {
-      if (variables_.contains(name)) values[name] = variables_.at(name);
-    }
-    return values;
-  }
-
-  // In place, so that the caller's handles on the tensors stay good.
-  absl::Status Write(const NamedTensors& values) override {
-    for (const auto& [name, value] : values) {
-      Tensor& own = variables_[name];
-      if (own.dtype() != value.dtype() || own.shape() != value.shape()) own = value.Clone();
-      std::copy_n(value.data(), value.byte_size(), own.mutable_data());
-    }
-    return absl::OkStatus();
-  }
-
- private:
-  NamedTensors& variables_;
-};
-
 }  // namespace
 
 // Invariant: for each trained variable, (this worker's value - `base_`) is the progress that the
@@ -112,7 +55,7 @@ class Merger final : public Backlog {
       : model_(std::move(model)),
         handle_(std::move(handle)),
         options_(std::move(options)),
-        variables_(options_.variables ? options_.variables : std::make_shared<OwnVariables>(own)),
+        variables_(options_.variables ? options_.variables : InPlace(own)),
         fragments_(handle_->spec, *options_.names, options_.fragments),
         stride_(handle_->spec.settings, options_),
         restock_(*handle_) {}
@@ -194,17 +137,19 @@ class Merger final : public Backlog {
   Snapshot merge;  // The last one, with no variables.
 
  private:
-  // The answer to a push. The job has new values for some variables, and `added` to others.
+  // The answer to a push.
   struct Arrival {
     Verdict verdict;
-    Snapshot job;
-    NamedTensors added;
+    Snapshot job;  // With the variables that may have changed, each in memory of its own.
   };
 
   // A fragment on its way to the server and back.
   struct Flight {
     Bookmark base;
-    NamedTensors sent;  // This worker's values when it left.
+    // This worker's values when it left. The flight's thread has them until it arrives.
+    LocalVariables::Copy copy;
+    std::vector<std::string> trained;   // Of those.
+    bool is_rebased_elsewhere = false;  // The copy is from BeginCopy.
     int64_t since_sent = 0;
     int64_t steps = 0;  // That it has of this fragment.
     Stash batches;
@@ -239,8 +184,7 @@ class Merger final : public Backlog {
     restock_.Begin(merge.bookmark(), 2 * period);
   }
 
-  absl::StatusOr<NamedTensors> Read(const std::vector<std::string>& names) const {
-    GP_ASSIGN_OR_RETURN(NamedTensors values, variables_->Read(names));
+  absl::Status CheckForms(const std::vector<std::string>& names, const NamedTensors& values) const {
     for (const std::string& name : names) {
       const Tensor& base = base_.at(name);
       const auto own_value = values.find(name);
@@ -251,6 +195,12 @@ class Merger final : public Backlog {
                              own_value == values.end() ? "gone" : Describe(own_value->second),
                              Describe(base));
     }
+    return absl::OkStatus();
+  }
+
+  absl::StatusOr<NamedTensors> Read(const std::vector<std::string>& names) const {
+    GP_ASSIGN_OR_RETURN(NamedTensors values, variables_->Read(names));
+    GP_RETURN_IF_ERROR(CheckForms(names, values));
     return values;
   }
 
@@ -264,8 +214,17 @@ class Merger final : public Backlog {
   }
 
   absl::Status Send() {
-    GP_ASSIGN_OR_RETURN(const NamedTensors values, Read(fragments_.names(merge.step)));
+    const std::vector<std::string>& names = fragments_.names(merge.step);
+    GP_ASSIGN_OR_RETURN(std::optional<LocalVariables::Copy> copy, variables_->BeginCopy(names));
+    const bool is_rebased_elsewhere = copy.has_value();
+    if (!copy) {
+      GP_ASSIGN_OR_RETURN(copy.emplace().values, variables_->Read(names));
+      for (auto& [name, value] : copy->values) value = value.Clone();
+    }
+    GP_RETURN_IF_ERROR(CheckForms(names, copy->values));
     Flight& flight = flight_.emplace();
+    flight.copy = *std::move(copy);
+    flight.is_rebased_elsewhere = is_rebased_elsewhere;
     flight.base = merge.bookmark();
     flight.since_sent = std::exchange(since_sent_, 0);
     const Fragments::Progress progress = fragments_.Send(merge.step, flight.batches);
@@ -279,23 +238,47 @@ class Merger final : public Backlog {
     metric_weights_.clear();
     stride_.Tell(progress.steps, options);
 
-    NamedGradients deltas;
-    for (const auto& [name, value] : values) {
-      const Tensor& base = base_.at(name);
-      if (!handle_->spec.buffers.contains(name)) {
-        deltas[name] = Plus(base, -1, flight.sent[name] = value.Clone());
-      } else if (!std::equal(value.data(), value.data() + value.byte_size(), base.data())) {
-        deltas[name] = value.Clone();
-      }
-    }
-    flight.arrival = std::async(std::launch::async, &Merger::Exchange, this, std::move(deltas),
-                                std::move(options), &flight.batches);
+    std::ranges::copy_if(names, std::back_inserter(flight.trained), [&](const std::string& name) {
+      return !handle_->spec.buffers.contains(name);
+    });
+    flight.arrival = std::async(std::launch::async, &Merger::Fly, this, std::ref(flight), base_,
+                                std::move(options));
     return absl::OkStatus();
   }
 
-  // It runs on another thread, and so uses only what is constant.
-  absl::StatusOr<Arrival> Exchange(const NamedGradients& deltas, const PushOptions& options,
-                                   const Stash* batches) const {
+  // This and the next three run on the flight's thread, and so use only what is constant.
+  absl::StatusOr<Arrival> Fly(Flight& flight, const NamedTensors& bases,
+                              const PushOptions& options) const {
+    auto& [sent, filled] = flight.copy;
+    if (filled.valid()) {
+      GP_RETURN_IF_ERROR(AwaitReady(filled, options.call, absl::InfiniteDuration()));
+      GP_RETURN_IF_ERROR(filled.get());
+    }
+    NamedGradients deltas;
+    for (const std::string& name : fragments_.names(flight.base.step)) {
+      const Tensor& base = bases.at(name);
+      const Tensor& value = sent.at(name);
+      if (!handle_->spec.buffers.contains(name)) {
+        deltas[name] = Plus(base, -1, value);
+      } else if (!std::equal(value.data(), value.data() + value.byte_size(), base.data())) {
+        deltas[name] = value;
+      }
+    }
+    GP_ASSIGN_OR_RETURN(Arrival arrival, Exchange(deltas, bases, options, &flight.batches));
+    if (!arrival.verdict.accepted || arrival.job.incarnation != flight.base.incarnation)
+      return arrival;
+    for (const std::string& name : flight.trained) {
+      // A step of nothing but skips changes no variable, and what was sent with no weight is
+      // dropped.
+      const Tensor& value = arrival.job.variables.emplace(name, bases.at(name)).first->second;
+      if (flight.is_rebased_elsewhere)
+        std::copy_n(value.data(), value.byte_size(), sent.at(name).mutable_data());
+    }
+    return arrival;
+  }
+
+  absl::StatusOr<Arrival> Exchange(const NamedGradients& deltas, const NamedTensors& bases,
+                                   const PushOptions& options, const Stash* batches) const {
     const Bookmark& base = *options.since;
     const bool packs =
         handle_->connection->compression().gradients == Compression::Gradients::kInt4;
@@ -308,7 +291,9 @@ class Merger final : public Backlog {
     const Snapshot& job = arrival.job;
     if (added && arrival.verdict.accepted && job.incarnation == base.incarnation &&
         job.step == base.step + 1 && job.news.edited.empty()) {
-      arrival.added = *std::move(added);
+      Detach(arrival.job);
+      for (const auto& [name, change] : *added)
+        arrival.job.variables[name] = Plus(bases.at(name), 1, change);
     } else {
       GP_ASSIGN_OR_RETURN(arrival.job, PullSince(base, options.call));
     }
@@ -317,12 +302,24 @@ class Merger final : public Backlog {
 
   // Variables that do not change here may be large, and come only if they may have changed there.
   absl::StatusOr<Snapshot> PullSince(const Bookmark& held, const CallOptions& call) const {
-    const bool has_others = options_.names->size() < handle_->spec.variables.size();
-    if (has_others && held.incarnation != 0) {
-      GP_ASSIGN_OR_RETURN(Snapshot job, model_.Pull({options_.names, {}, call, held}));
-      if (job.incarnation == held.incarnation && job.news.edited.empty()) return job;
+    Snapshot job;
+    const bool may_suffice =
+        options_.names->size() < handle_->spec.variables.size() && held.incarnation != 0;
+    if (may_suffice) {
+      GP_ASSIGN_OR_RETURN(job, model_.Pull({options_.names, {}, call, held}));
     }
-    return model_.Pull({std::nullopt, {}, call, held});
+    if (!may_suffice || job.incarnation != held.incarnation || !job.news.edited.empty()) {
+      GP_ASSIGN_OR_RETURN(job, model_.Pull({std::nullopt, {}, call, held}));
+    }
+    Detach(job);
+    return job;
+  }
+
+  // The tensors of one answer share their memory, so one that is kept as a base would keep it all.
+  void Detach(Snapshot& job) const {
+    for (const std::string& name : *options_.names) {
+      if (job.variables.contains(name)) job.variables[name] = job.variables[name].Clone();
+    }
   }
 
   absl::Status ExplainWait() const {
@@ -347,7 +344,7 @@ class Merger final : public Backlog {
   }
 
   absl::Status TakeIn(Arrival& arrival) {
-    auto& [verdict, job, added] = arrival;
+    auto& [verdict, job] = arrival;
     Flight& flight = *flight_;
     // A push that was refused though it was in time names a batch that another worker has had.
     const bool was_late = verdict.step != flight.base.step;
@@ -356,22 +353,21 @@ class Merger final : public Backlog {
       return Replace(std::move(job));
     }
     fragments_.Land(verdict.accepted, flight.batches);
-    if (!verdict.accepted) {
-      flight.sent.clear();
-      since_sent_ += flight.since_sent;
-    }
+    if (!verdict.accepted) since_sent_ += flight.since_sent;
 
-    for (const auto& [name, change] : added) job.variables[name] = Plus(base_.at(name), 1, change);
-    // A step of nothing but skips changes no variable, and what was sent with no weight is dropped.
-    for (const auto& [name, value] : flight.sent) job.variables.emplace(name, base_.at(name));
-    std::vector<std::string> trained = KeysOf(job.variables);
+    NamedTensors values = job.variables;
+    if (verdict.accepted && flight.is_rebased_elsewhere) {
+      GP_RETURN_IF_ERROR(variables_->Rebase(flight.trained));
+      for (const std::string& name : flight.trained) values.erase(name);
+    }
+    std::vector<std::string> trained = KeysOf(values);
     std::erase_if(trained, [&](const std::string& name) {
       return !base_.contains(name) || handle_->spec.buffers.contains(name);
     });
     GP_ASSIGN_OR_RETURN(const NamedTensors local, Read(trained));
-    NamedTensors values = job.variables;
+    const NamedTensors& sent = flight.copy.values;
     for (const auto& [name, value] : local) {
-      const Tensor& merged = flight.sent.contains(name) ? flight.sent.at(name) : base_.at(name);
+      const Tensor& merged = (verdict.accepted && sent.contains(name) ? sent : base_).at(name);
       values[name] = Plus(Plus(value, -1, merged), 1, values[name]).Cast(value.dtype());
     }
     GP_RETURN_IF_ERROR(variables_->Write(values));
@@ -391,8 +387,7 @@ class Merger final : public Backlog {
 
   void Adopt(Snapshot job, int64_t own_steps) {
     for (const std::string& name : *options_.names) {
-      // A copy, since the tensors of one answer share their memory, and would keep all of it.
-      if (job.variables.contains(name)) base_[name] = job.variables.at(name).Clone();
+      if (job.variables.contains(name)) base_[name] = job.variables.at(name);
     }
     job.variables.clear();
     stride_.Hear(job, own_steps, job.incarnation != merge.incarnation);

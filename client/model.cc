@@ -71,6 +71,7 @@ absl::StatusOr<Snapshot> Model::Pull(const PullOptions& options) const {
   client::EncodeNames(options.names, pull);
   wire::Encode(options.since.value_or(handle_->last_result()), *pull.mutable_since());
   if (options.changes.empty()) {
+    request.room = client::RoomFor(*handle_, options.names, options.is_rounded);
     GP_ASSIGN_OR_RETURN(auto answers,
                         client::SendToAll(*handle_, std::move(request), options.call));
     return DecodeSnapshot(*handle_, answers);

@@ -3,9 +3,11 @@
 #include <algorithm>
 #include <utility>
 
+#include "base/memory/buffer.h"
 #include "base/random.h"
 #include "base/text/text.h"
 #include "client/digest.h"
+#include "client/segment_pool.h"
 #include "client/split_call.h"
 #include "spec/forms.h"
 #include "spec/validation.h"
@@ -69,6 +71,27 @@ v1::DataType RoundTo(const Handle& handle) {
   return rounding ? wire::Encode(*rounding) : v1::DATA_TYPE_UNSPECIFIED;
 }
 
+ResultRoom RoomFor(const Handle& handle, const std::optional<std::vector<std::string>>& names,
+                   bool is_rounded) {
+  if (!handle.result_segments) return {};
+  handle.result_segments->Trim();
+  // Rounded variables get their segment when they are widened.
+  if (is_rounded && handle.connection->compression().round_to) return {};
+  ResultRoom room = {.own = handle.result_segments};
+  const auto add = [&](const Tensor& variable) {
+    room.expected_bytes += variable.byte_size() + kBufferAlignment;
+  };
+  const NamedTensors& all = handle.spec.variables;
+  if (!names) {
+    for (const auto& [name, variable] : all) add(variable);
+    return room;
+  }
+  for (const std::string& name : *names) {
+    if (const auto found = all.find(name); found != all.end()) add(found->second);
+  }
+  return room;
+}
+
 std::shared_ptr<Hand> TakeHand(const Handle& handle) {
   auto hand = std::make_shared<Hand>();
   MutexLock lock(handle.mu);
@@ -100,6 +123,7 @@ absl::StatusOr<std::vector<Answer>> SendPush(Handle& handle, const Outgoing& out
   bool is_first_share = true;
   const auto fill = [&](const NamedGradients& share, Request& request) {
     v1::PushRequest& push = BeginPush(handle, outgoing, request.message);
+    if (outgoing.is_step) request.room = RoomFor(handle, options.names, /*is_rounded=*/true);
     push.set_name(handle.name);
     push.set_worker(handle.connection->options().worker);
     push.set_incarnation(incarnation);
@@ -167,7 +191,7 @@ absl::StatusOr<Snapshot> DecodeSnapshot(Handle& handle, std::vector<Answer>& ans
   };
   const auto decode = [&](Answer& answer) {
     auto variables = answer.payload.Get<NamedTensors>(pull(answer.message).variable_list());
-    if (variables.ok()) Widen(handle.spec, *variables);
+    if (variables.ok()) Widen(handle.spec, *variables, handle.result_segments.get());
     return variables;
   };
   GP_ASSIGN_OR_RETURN(NamedTensors variables, Gather<NamedTensors>(handle, answers, decode));

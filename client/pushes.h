@@ -56,6 +56,10 @@ void EncodeNames(const std::optional<std::vector<std::string>>& names, Message& 
 
 v1::DataType RoundTo(const Handle& handle);
 
+// For the variables that a pull or a step asks for, by default all.
+ResultRoom RoomFor(const Handle& handle, const std::optional<std::vector<std::string>>& names,
+                   bool is_rounded);
+
 struct Reported {
   bool is_enough = false;
   BatchGrants batches;

@@ -49,11 +49,15 @@ absl::StatusOr<std::shared_ptr<SegmentPool>> SegmentPool::Open(const v1::SharedM
   return std::shared_ptr<SegmentPool>(new SegmentPool(std::move(socket), offer));
 }
 
+std::shared_ptr<SegmentPool> SegmentPool::ForOwnUse() {
+  return std::shared_ptr<SegmentPool>(new SegmentPool(Descriptor(), {}));
+}
+
 SegmentPool::SegmentPool(Descriptor socket, const v1::SharedMemoryOffer& offer)
     : socket_(std::move(socket)), socket_name_(offer.socket_name()), password_(offer.password()) {}
 
 SegmentPool::~SegmentPool() {
-  if (wire::CheckNotForked().ok()) wire::HangUp(socket_);
+  if (socket_.is_open() && wire::CheckNotForked().ok()) wire::HangUp(socket_);
 }
 
 std::shared_ptr<const wire::Shortcut> SegmentPool::OpenShortcut(uint64_t id) {
@@ -96,7 +100,9 @@ std::unique_ptr<SegmentPool::Rental> SegmentPool::NewRental(uint64_t bytes) {
     auto segment = wire::Segment::Create(bytes);
     if (segment.ok() && Attach(**segment)) {
       const uint64_t id = (*segment)->id();
-      return std::make_unique<Rental>(*std::move(segment), id);
+      auto rental = std::make_unique<Rental>(*std::move(segment), id);
+      rental->is_filled_here = !socket_.is_open();
+      return rental;
     }
   }
   --rentals_;
@@ -136,7 +142,7 @@ bool SegmentPool::Attach(const wire::Segment& segment) {
 void SegmentPool::Detach(uint64_t id) { Send(id, Descriptor()); }
 
 bool SegmentPool::Send(uint64_t id, const Descriptor& file) {
-  if (wire::SendMessage(socket_, wire::BytesOfId(id), file)) return true;
+  if (!socket_.is_open() || wire::SendMessage(socket_, wire::BytesOfId(id), file)) return true;
   Break();
   return false;
 }

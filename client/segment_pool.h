@@ -32,10 +32,14 @@ class SegmentPool : public std::enable_shared_from_this<SegmentPool> {
     uint64_t id = 0;
     std::atomic<bool> is_spoiled = false;  // Another process may yet read it or write to it.
     absl::Time idle_since;
+    bool is_filled_here = false;  // And not by the server.
   };
 
   // Waits briefly for the server. Fails, saying why, if it is not on this host.
   static absl::StatusOr<std::shared_ptr<SegmentPool>> Open(const v1::SharedMemoryOffer& offer);
+
+  // One with no server, whose segments this process fills.
+  static std::shared_ptr<SegmentPool> ForOwnUse();
 
   ~SegmentPool();
 

@@ -5,7 +5,6 @@
 #include <algorithm>
 #include <functional>
 #include <map>
-#include <set>
 
 #include "wire/network/channel.h"
 
@@ -22,18 +21,23 @@ struct Held {
     std::weak_ptr<SharedBuffer> owner;
   };
 
+  struct Result {
+    SegmentPool::Rental* rental;
+    std::weak_ptr<std::byte> owner;
+  };
+
   Mutex mu;  // Held across a fork.
   std::map<const std::byte*, Buffer> buffers ABSL_GUARDED_BY(mu);
-  std::set<SegmentPool::Rental*> results ABSL_GUARDED_BY(mu);
+  std::map<const std::byte*, Result> results ABSL_GUARDED_BY(mu);
 };
 
 Held& TheHeld();
 
 void BeforeFork() ABSL_NO_THREAD_SAFETY_ANALYSIS {
   TheHeld().mu.Lock();
-  for (SegmentPool::Rental* result : TheHeld().results) {
-    result->is_spoiled = true;
-    result->segment->MakePrivate();
+  for (const auto& [data, result] : TheHeld().results) {
+    result.rental->is_spoiled = true;
+    result.rental->segment->MakePrivate();
   }
 }
 
@@ -117,16 +121,36 @@ void SharedBuffer::DetachFromAll() {
 
 std::shared_ptr<std::byte> HandOver(std::shared_ptr<SegmentPool::Rental> inbox) {
   Held& held = TheHeld();
-  {
+  SegmentPool::Rental* const rental = inbox.get();
+  auto release = [&held, inbox = std::move(inbox)](std::byte* data) mutable {
+    const auto returned = std::move(inbox);  // Goes back after the lock is released.
     MutexLock lock(held.mu);
-    held.results.insert(inbox.get());
-  }
-  std::byte* data = inbox->segment->data();
-  return {data, [&held, inbox = std::move(inbox)](std::byte*) mutable {
-            const auto returned = std::move(inbox);  // Goes back after the lock is released.
-            MutexLock lock(held.mu);
-            held.results.erase(returned.get());
-          }};
+    held.results.erase(data);
+  };
+  std::shared_ptr<std::byte> owner(rental->segment->data(), std::move(release));
+  MutexLock lock(held.mu);
+  held.results[owner.get()] = {rental, owner};
+  return owner;
+}
+
+std::shared_ptr<std::byte> RoomForResult(SegmentPool* pool, uint64_t bytes) {
+  if (pool == nullptr || bytes < kLeastMappedBytes) return nullptr;
+  std::shared_ptr<SegmentPool::Rental> rental = pool->Rent(bytes);
+  return rental ? HandOver(std::move(rental)) : nullptr;
+}
+
+std::shared_ptr<std::byte> UseResultAt(const std::byte* data,
+                                       absl::FunctionRef<void(const SegmentPool::Rental&)> use) {
+  Held& held = TheHeld();
+  MutexLock lock(held.mu);
+  const auto next = held.results.upper_bound(data);
+  if (next == held.results.begin()) return nullptr;
+  const auto& [begin, result] = *std::prev(next);
+  const wire::Segment& segment = *result.rental->segment;
+  if (segment.id() == 0 || !std::less()(data, begin + segment.size())) return nullptr;
+  std::shared_ptr<std::byte> owner = result.owner.lock();
+  if (owner) use(*result.rental);
+  return owner;
 }
 
 }  // namespace gradpool::client

@@ -7,10 +7,14 @@
 #include <utility>
 #include <vector>
 
+#include "absl/functional/function_ref.h"
 #include "base/threads/mutex.h"
 #include "client/segment_pool.h"
 
 namespace gradpool::client {
+
+// Below this, copying a result is cheaper than mapping it.
+inline constexpr uint64_t kLeastMappedBytes = uint64_t{1} << 20;
 
 // A segment that the caller writes gradients into. Thread-safe.
 class SharedBuffer {
@@ -41,5 +45,14 @@ class SharedBuffer {
 // Gives the caller a segment that a response has been written to. It behaves as private memory
 // would: after a fork, neither process sees what the other does with it.
 std::shared_ptr<std::byte> HandOver(std::shared_ptr<SegmentPool::Rental> inbox);
+
+// Room for a result from one of the pool's segments, as HandOver gives it. Null if there is no pool
+// or no segment, or if the result is too small to be worth one.
+std::shared_ptr<std::byte> RoomForResult(SegmentPool* pool, uint64_t bytes);
+
+// If the byte at `data` is in a segment that has been handed over and is still shared, calls `use`,
+// during which no fork happens. Returns what keeps the segment from being reused, or else null.
+std::shared_ptr<std::byte> UseResultAt(const std::byte* data,
+                                       absl::FunctionRef<void(const SegmentPool::Rental&)> use);
 
 }  // namespace gradpool::client

@@ -54,7 +54,7 @@ std::shared_ptr<SegmentPool> PoolFor(SharedMemory& memory, v1::AnyRequest& reque
 }  // namespace
 
 SharedTransfer::SharedTransfer(SharedMemory& memory, const wire::PayloadWriter& payload,
-                               v1::ExchangeRequest& header)
+                               uint64_t expected_bytes, v1::ExchangeRequest& header)
     : memory_(memory),
       pool_(PoolFor(memory, *header.mutable_request())),
       wants_offer_(!pool_ && memory.WantsOffer()) {
@@ -65,10 +65,11 @@ SharedTransfer::SharedTransfer(SharedMemory& memory, const wire::PayloadWriter& 
   pool_->Trim();
   call_ = NameOfFrequentCall(header.request());
   if (call_.empty()) return;
-  if (payload.size() >= wire::kLeastSharedBytes) Stage(payload, header);
-  const uint64_t expected = memory.ExpectedBytes(call_);
+  // Before the staging, so that it is the last result's segment, and each segment keeps its role.
+  const uint64_t expected = std::max(expected_bytes, memory.ExpectedBytes(call_));
   if (expected >= wire::kLeastSharedBytes) inbox_ = pool_->Rent(expected);
   if (inbox_) header.set_inbox(inbox_->id);
+  if (payload.size() >= wire::kLeastSharedBytes) Stage(payload, header);
 }
 
 SharedTransfer::~SharedTransfer() {

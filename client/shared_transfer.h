@@ -18,7 +18,8 @@ namespace gradpool::client {
 class SharedTransfer {
  public:
   // Sets the header's fields that concern shared memory, and puts the payload there if it can.
-  SharedTransfer(SharedMemory& memory, const wire::PayloadWriter& payload,
+  // The inbox has room for at least `expected_bytes`.
+  SharedTransfer(SharedMemory& memory, const wire::PayloadWriter& payload, uint64_t expected_bytes,
                  v1::ExchangeRequest& header);
   ~SharedTransfer();
   SharedTransfer(const SharedTransfer&) = delete;

@@ -16,7 +16,8 @@ namespace gradpool::client {
 namespace {
 
 // What the server would refuse must not get into the sum, where it would spoil the other batches.
-absl::Status CheckTerm(const ModelSpec& spec, const std::string& name, const Gradient& gradient) {
+absl::Status CheckTerm(const Handle& handle, const std::string& name, const Gradient& gradient) {
+  const ModelSpec& spec = handle.spec;
   const auto table = spec.tables.find(name);
   const bool is_table = table != spec.tables.end();
   if (!is_table && !spec.variables.contains(name))
@@ -38,7 +39,10 @@ absl::Status CheckTerm(const ModelSpec& spec, const std::string& name, const Gra
   }
   const Tensor& values = slices != nullptr ? slices->values : std::get<Tensor>(gradient);
   const bool is_widened = SizeOf(dtype) == 2 && values.dtype() == DType::kFloat32;
-  if (values.shape() != shape || (values.dtype() != dtype && !is_widened) || values.is_outline()) {
+  const bool is_rounded = dtype == DType::kFloat32 && !spec.buffers.contains(name) &&
+                          values.dtype() == handle.connection->compression().round_to;
+  if (values.shape() != shape || (values.dtype() != dtype && !is_widened && !is_rounded) ||
+      values.is_outline()) {
     return InvalidArgument("its gradient is %s, and must be %s%s", Describe(values),
                            DTypeName(dtype), ToString(shape));
   }
@@ -46,16 +50,16 @@ absl::Status CheckTerm(const ModelSpec& spec, const std::string& name, const Gra
   return InvalidArgument("its gradient holds NaN or infinity");
 }
 
-absl::Status CheckBatch(const ModelSpec& spec, const NamedGradients& gradients,
+absl::Status CheckBatch(const Handle& handle, const NamedGradients& gradients,
                         const PushOptions& options) {
   GP_RETURN_IF_ERROR(ValidateWeighted(options.weight, options.metrics));
   if (!options.deposits.empty())
     return absl::UnimplementedError("with a target_weight, gradients are summed and not deposited");
   if (options.weight == 0) return absl::OkStatus();
   for (const auto& [name, gradient] : gradients) {
-    if (const absl::Status status = CheckTerm(spec, name, gradient); !status.ok())
-      return WithContext(status,
-                         (spec.tables.contains(name) ? "table " : "variable ") + Quote(name));
+    if (const absl::Status status = CheckTerm(handle, name, gradient); !status.ok())
+      return WithContext(
+          status, (handle.spec.tables.contains(name) ? "table " : "variable ") + Quote(name));
   }
   return ValidateExtras(options.extras);
 }
@@ -151,7 +155,7 @@ absl::StatusOr<std::optional<std::vector<Answer>>> SteadySum::Offer(Handle& hand
   PushOptions last = options;
   if (!last.hand) last.hand = TakeHand(handle);
   GP_RETURN_IF_ERROR(
-      WithContext(CheckBatch(handle.spec, gradients, options), "model " + Quote(handle.name)));
+      WithContext(CheckBatch(handle, gradients, options), "model " + Quote(handle.name)));
   // The oldest gradient decides whether the sum is fresh.
   const uint64_t incarnation =
       options.since ? options.since->incarnation : handle.incarnation.load();

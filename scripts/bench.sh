@@ -4,7 +4,7 @@
 # shellcheck source=scripts/python.sh
 source scripts/python.sh
 
-BENCHMARKS=(rounds models links scaling kernels training ledger shards standbys mixed tables dlrm autodiff)
+BENCHMARKS=(rounds models links scaling kernels training ledger shards standbys mixed tables serving dlrm autodiff)
 
 # TensorFlow has an environment of its own, since its gRPC and protobuf clash with others.
 install_tensorflow() {
@@ -22,6 +22,21 @@ install_tensorflow() {
   touch "$folder/installed"
 }
 
+# The tests' PyTorch is for the CPU alone, so PyPI's goes in front of it.
+use_torch_for_cuda() {
+  if ! nvidia-smi >/dev/null 2>&1; then
+    echo "./run bench gpu needs an NVIDIA GPU, and nvidia-smi finds none" >&2
+    exit 1
+  fi
+  install_python_environment
+  export PYTHONPATH=$PWD/build/cuda
+  local check='import torch; assert torch.cuda.is_available(), "PyTorch cannot use the GPU"'
+  if "$VENV/bin/python" -c "$check" 2>/dev/null; then return; fi
+  echo "Installing PyTorch for CUDA into build/cuda" >&2
+  install_into_python_environment --upgrade --target build/cuda torch
+  "$VENV/bin/python" -c "$check"
+}
+
 # run_with_python SCRIPT [TARGET...]
 run_with_python() {
   install_python_environment
@@ -31,9 +46,9 @@ run_with_python() {
 
 names=()
 while (($# > 0)) && [[ $1 != -* ]]; do
-  if [[ " ${BENCHMARKS[*]} " != *" $1 "* ]]; then
+  if [[ " ${BENCHMARKS[*]} gpu " != *" $1 "* ]]; then
     if [[ ${names[*]} =~ ^(training|mixed)$ ]]; then break; fi # They take the names of cases.
-    echo "./run bench: unknown benchmark '$1'; there are: ${BENCHMARKS[*]}" >&2
+    echo "./run bench: unknown benchmark '$1'; there are: ${BENCHMARKS[*]} gpu" >&2
     exit 2
   fi
   names+=("$1")
@@ -62,10 +77,18 @@ for name in "${names[@]}"; do
       install_packages wordnet-base
       run_with_python bench/mixed.py
       ;;
-    ledger | links | models) run_with_python "bench/$name.py" ;;
+    ledger | links | models | serving) run_with_python "bench/$name.py" ;;
     dlrm)
       install_python_environment
       PYTHONPATH=$("$VENV/bin/python" scripts/install_torchrec.py) run_with_python bench/dlrm.py
+      ;;
+    gpu)
+      (
+        use_torch_for_cuda
+        build gradpool python_package
+        "$VENV/bin/python" -m pytest --quiet tests/python/test_torch_{devices,transport}.py
+        "$VENV/bin/python" bench/gpu.py "${options[@]}"
+      )
       ;;
     standbys)
       install_packages etcd-server

@@ -87,7 +87,9 @@ def ask(serving: Connection, glosses: list[str]) -> tuple[int, torch.Tensor]:
 
 
 def accuracy(scores: torch.Tensor, examples: list[Example]) -> float:
-    return (scores.argmax(1) == torch.tensor([topic for _, topic in examples])).float().mean().item()
+    return (
+        (scores.argmax(1) == torch.tensor([topic for _, topic in examples])).float().mean().item()
+    )
 
 
 def join(

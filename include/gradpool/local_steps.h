@@ -10,6 +10,7 @@
 #pragma once
 
 #include <cstdint>
+#include <future>
 #include <memory>
 #include <optional>
 #include <string>
@@ -34,6 +35,22 @@ class LocalVariables {
   virtual absl::StatusOr<NamedTensors> Read(const std::vector<std::string>& names) = 0;
   // The tensors must not be modified.
   virtual absl::Status Write(const NamedTensors& values) = 0;
+
+  // With the next two, a merge neither waits for a device nor computes on the caller's thread.
+
+  struct Copy {
+    NamedTensors values;               // Writable. They must last for as long as they are held.
+    std::future<absl::Status> filled;  // Ready once they are what the variables were at the call.
+  };
+  // Begins to copy variables to the host. No value if they are to be read instead.
+  virtual absl::StatusOr<std::optional<Copy>> BeginCopy(const std::vector<std::string>& /*names*/) {
+    return std::nullopt;
+  }
+  // The last copy now has the job's values. Each of these variables is to become
+  // (its value - its value at BeginCopy) + the job's.
+  virtual absl::Status Rebase(const std::vector<std::string>& /*names*/) {
+    return absl::UnimplementedError("LocalVariables that have BeginCopy need Rebase too");
+  }
 };
 
 struct LocalOptions {

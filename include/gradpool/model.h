@@ -18,6 +18,10 @@
 
 namespace gradpool {
 
+namespace client {
+class Overlay;
+}
+
 struct PushOptions {
   double weight = 1;  // Usually the size of the batch.
   Metrics metrics;
@@ -237,6 +241,7 @@ class Model {
 
  private:
   friend class Client;
+  friend class client::Overlay;
   explicit Model(std::shared_ptr<client::Handle> handle);
   std::shared_ptr<client::Handle> handle_;
 };

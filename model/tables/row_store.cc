@@ -12,8 +12,7 @@ namespace {
 constexpr size_t kPageBytes = size_t{64} << 10;
 // Pages lie in runs that fill whole huge pages of the system's, or random access would miss the TLB
 // at every row. A small table allocates single pages, and moves them into a run once they fill one.
-// A larger one allocates whole runs.
-// So that a whole run is a small part of the table.
+// One of over this many runs allocates whole ones, each of which is then a small part of it.
 constexpr size_t kRunsOfSinglePages = 16;
 
 size_t RoundUp(size_t value, size_t unit) { return (value + unit - 1) / unit * unit; }

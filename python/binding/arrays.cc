@@ -112,6 +112,16 @@ Tensor BorrowArray(nb::handle array) {
   return Tensor::Borrow(dtype, std::move(shape), PyArray_DATA(plain), std::move(loan));
 }
 
+std::span<const std::byte> BytesOfArray(nb::handle array) {
+  PyArrayObject* plain = RequirePlain(array);
+  return {static_cast<const std::byte*>(PyArray_DATA(plain)),
+          static_cast<size_t>(PyArray_NBYTES(plain))};
+}
+
+void ForbidWrites(nb::handle array) {
+  PyArray_CLEARFLAGS(RequirePlain(array), NPY_ARRAY_WRITEABLE);
+}
+
 nb::object ToArray(Tensor tensor) {
   auto* held = new Tensor(std::move(tensor));
   nb::capsule owner(held, [](void* dropped) noexcept { delete static_cast<Tensor*>(dropped); });

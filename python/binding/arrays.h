@@ -3,6 +3,9 @@
 
 #include <nanobind/nanobind.h>
 
+#include <cstddef>
+#include <span>
+
 #include "gradpool/tensor.h"
 
 namespace gradpool::python {
@@ -10,6 +13,10 @@ namespace gradpool::python {
 // Reads the array's memory in place, and keeps the array alive while it does. The tensor may be
 // dropped on any thread. Throws unless the array is contiguous, aligned and of a gradpool dtype.
 Tensor BorrowArray(nanobind::handle array);
+
+// Throws as BorrowArray does.
+std::span<const std::byte> BytesOfArray(nanobind::handle array);
+void ForbidWrites(nanobind::handle array);
 
 // A writable array that shares the tensor's elements.
 nanobind::object ToArray(Tensor tensor);

@@ -1,6 +1,10 @@
 // Local steps on variables that Python keeps.
 #include "gradpool/local_steps.h"
 
+#include <future>
+#include <optional>
+#include <utility>
+
 #include "base/status.h"
 #include "gradpool/model.h"
 #include "python/binding/arguments.h"
@@ -14,8 +18,24 @@ namespace {
 
 using OwnedSteps = Owned<LocalSteps>;
 
-// `keeper()` is an object with the methods `_read(names)` and `_write(values)`. It is a weak
-// reference, since that object owns the local steps.
+// How Python says that a copy has ended.
+class Filled {
+ public:
+  Filled() = default;
+  Filled(Filled&& other) noexcept : promise_(std::exchange(other.promise_, std::nullopt)) {}
+  ~Filled() { Set(absl::InternalError("the copy of the variables from their device has failed")); }
+
+  std::future<absl::Status> future() { return promise_->get_future(); }
+  void Set(absl::Status status) {
+    if (promise_) std::exchange(promise_, std::nullopt)->set_value(std::move(status));
+  }
+
+ private:
+  std::optional<std::promise<absl::Status>> promise_{std::in_place};
+};
+
+// `keeper()` is a Keeper of gradpool/_local.py. It is a weak reference, since that object owns the
+// local steps.
 class PythonVariables final : public LocalVariables {
  public:
   explicit PythonVariables(nb::object keeper) : keeper_(std::move(keeper)) {}
@@ -39,6 +59,21 @@ class PythonVariables final : public LocalVariables {
     return Unlocked::Current()->Run([&] { keeper_().attr("_write")(ToPython(values)); });
   }
 
+  absl::StatusOr<std::optional<Copy>> BeginCopy(const std::vector<std::string>& names) override {
+    std::optional<Copy> copy;
+    GP_RETURN_IF_ERROR(Unlocked::Current()->Run([&] {
+      Filled filled;
+      std::future<absl::Status> future = filled.future();
+      const nb::object arrays = keeper_().attr("_begin_copy")(names, std::move(filled));
+      if (!arrays.is_none()) copy = {FromPython<NamedTensors>(arrays), std::move(future)};
+    }));
+    return copy;
+  }
+
+  absl::Status Rebase(const std::vector<std::string>& names) override {
+    return Unlocked::Current()->Run([&] { keeper_().attr("_rebase")(names); });
+  }
+
  private:
   nb::object keeper_;
 };
@@ -46,6 +81,9 @@ class PythonVariables final : public LocalVariables {
 }  // namespace
 
 void BindLocalSteps(nb::module_& module) {
+  nb::class_<Filled>(module, "Filled").def("__call__", [](Filled& self) {
+    self.Set(absl::OkStatus());
+  });
   nb::class_<OwnedSteps> steps(module, "LocalSteps");
   module.def(
       "local_steps",

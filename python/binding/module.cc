@@ -152,6 +152,10 @@ Text RoundingOf(const std::string& compression) {
   return dtype ? Text(DTypeName(*dtype)) : std::nullopt;
 }
 
+bool IsPacking(const std::string& compression) {
+  return Unwrap(ParseCompression(compression)).gradients != Compression::Gradients::kWhole;
+}
+
 }  // namespace
 }  // namespace gradpool::python
 
@@ -169,9 +173,11 @@ NB_MODULE(_native, module) {
   python::BindLoader(module);
   python::BindModel(module);
   python::BindLocalSteps(module);
+  python::BindOverlay(module);
   python::BindServing(module);
   python::BindGrouping(module);
   python::BindClient(module);
   python::BindServer(module);
   module.def("rounding_of", python::RoundingOf);
+  module.def("is_packing", python::IsPacking);
 }

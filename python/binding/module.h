@@ -10,6 +10,7 @@ void BindGrouping(nanobind::module_& module);
 void BindLoader(nanobind::module_& module);
 void BindLocalSteps(nanobind::module_& module);
 void BindModel(nanobind::module_& module);
+void BindOverlay(nanobind::module_& module);
 void BindServing(nanobind::module_& module);
 
 }  // namespace gradpool::python

@@ -173,6 +173,8 @@ class Client(_Endpoint):
         rounding = _native.rounding_of(compression)
         # The dtype to which `step` rounds the float32 variables that it returns, if any.
         self._rounding = None if rounding is None else dtype_named(rounding)
+        # Whether float32 gradients may come rounded already. float16 depends on their values.
+        self._takes_bfloat16 = rounding == "bfloat16" and not _native.is_packing(compression)
 
     @property
     def transport(self) -> str:

@@ -1,6 +1,7 @@
 """Between a user's nested dicts of anything array-like, and a model's flat names and dtypes."""
 
 from collections.abc import Mapping
+from dataclasses import dataclass
 from typing import Any, TypeAlias
 
 import numpy as np
@@ -26,6 +27,13 @@ Tree: TypeAlias = dict[str, Any]
 
 # Dots and slashes are common in flat names, which must come back flat for a worker that only joins.
 _SEPARATOR = "::"
+
+
+@dataclass(frozen=True)
+class Rounded:
+    """A float32 variable's gradient that is in bfloat16 already, for a client that takes that."""
+
+    array: Array
 
 
 def join_path(what: str, name: Any) -> str:
@@ -122,6 +130,9 @@ class Layout:
             dtype = self.dtypes.get(name)
             if not copy and is_ready(value, dtype):
                 gradients[name] = value
+                continue
+            if type(value) is Rounded:
+                gradients[name] = value.array
                 continue
             what = f"the gradient of {name!r}"
             if is_slices(value):

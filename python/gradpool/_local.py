@@ -19,10 +19,11 @@ _EXIT_SECONDS = 10.0
 
 
 class Keeper(Protocol):
-    """What has a worker's variables. The native local steps call the first two."""
+    """What has a worker's variables, as C++'s LocalVariables. One that can copy has `_rebase`."""
 
     def _read(self, names: list[str]) -> Mapping[str, Array]: ...
     def _write(self, values: Mapping[str, Array]) -> None: ...
+    def _begin_copy(self, names: list[str], on_filled: Any) -> Mapping[str, Array] | None: ...
     def close(self, *, timeout: float | None = None) -> None: ...
 
 
@@ -81,6 +82,9 @@ class LocalSteps:
     def _read(self, names: list[str]) -> dict[str, Array]:
         flat = flatten("variables", self.variables)
         return self._layout.variables({name: flat[name] for name in names if name in flat})
+
+    def _begin_copy(self, names: list[str], on_filled: Any) -> None:
+        """Arrays are read where they are."""
 
     def _write(self, values: Mapping[str, Array]) -> None:
         """In place where that can be done, so that the caller's references stay good."""

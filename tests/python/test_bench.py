@@ -1,10 +1,12 @@
-"""The round benchmark's workers notice wrong weights. Nothing here depends on speed."""
+"""The benchmarks check their weights. Nothing here depends on speed."""
+
+import sys
 
 import pytest
 
 import gradpool
 
-from support import ROOT
+from support import ROOT, run
 
 DENSE = {"floats": 1000, "tensors": 3}
 SPARSE = {"floats": 640, "table_rows": 12}  # Every round names 10 of them.
@@ -34,3 +36,9 @@ def test_one_wrong_step_fails_the_run(monkeypatch, contender, shape):
     play(last_lr=Job.lr)
     with pytest.raises(BenchmarkError, match=r"weight \d+ is .* after 5 rounds, and must be"):
         play(last_lr=1.5 * Job.lr)
+
+
+@pytest.mark.full
+def test_the_gpu_benchmark_passes_its_checks_with_tiny_models_on_the_cpu():
+    options = "--device=cpu", "--tiny", "--every=6", "--workers=2"
+    assert run(sys.executable, ROOT / "bench" / "gpu.py", *options).count("gradpool, ") == 6

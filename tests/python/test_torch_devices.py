@@ -2,6 +2,7 @@
 
 import contextlib
 import copy
+from functools import partial
 
 import pytest
 import torch
@@ -109,3 +110,85 @@ def test_a_step_waits_and_copies_no_more_often_for_more_tensors(crew):
     ((few, many),) = crew.run(costs_of_a_step, 1)
     assert few == many
     assert 0 < many[0] <= 6
+
+
+def two_layers(dtype):
+    torch.manual_seed(0)
+    return nn.Sequential(nn.Linear(4, 3000), nn.Linear(3000, 2)).to(dtype)
+
+
+def set_gradients(net, step):
+    """The same bits on any device, as are the steps of SGD with a rate that is a power of two."""
+    generator = torch.Generator().manual_seed(step)
+    for parameter in net.parameters():
+        parameter.grad = torch.randn(parameter.shape, generator=generator).to(parameter)
+
+
+def after_steps(device, wrap, dtype=torch.float32):
+    _devices._BUCKET_BYTES = 32 << 10
+    ends = []
+    for name, where in enumerate([device, "cpu"]):
+        net = two_layers(dtype).to(where)
+        optimizer = wrap(optim.SGD(net.parameters(), lr=2**-4), net, str(name))
+        for step in range(13):
+            set_gradients(net, step)
+            optimizer.step()
+        ends.append(on_host(net))
+    return ends
+
+
+@DEVICES
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=str)
+def test_merges_that_overlap_training_give_the_bits_that_they_do_on_the_cpu(crew, device, dtype):
+    wrap = partial(LocalOptimizer, every=4, fragments=2, overlap=2)
+    ((ours, cpus),) = crew.run(
+        on_device, 1, check=after_steps, device=device, wrap=wrap, dtype=dtype
+    )
+    torch.testing.assert_close(ours, cpus, rtol=0, atol=0)
+
+
+@DEVICES
+@pytest.mark.parametrize("options", [{}, {"target_weight": 1}], ids=str)
+def test_rounding_on_the_device_gives_the_bits_that_it_does_on_the_cpu(crew, device, options):
+    wrap = partial(DistributedOptimizer, compression="bfloat16", **options)
+    ((ours, cpus),) = crew.run(on_device, 1, check=after_steps, device=device, wrap=wrap)
+    torch.testing.assert_close(ours, cpus, rtol=0, atol=0)
+
+
+def bytes_of_a_step():
+    moved = []
+    with StandIn() as stand_in:
+        for compression in ("none", "bfloat16"):
+            net = two_layers(torch.float32).to(stand_in.device)
+            inner = optim.SGD(net.parameters(), lr=0.1)
+            optimizer = DistributedOptimizer(inner, net, compression, compression=compression)
+            for step in range(2):
+                set_gradients(net, step)
+                stand_in.bytes_copied = 0
+                optimizer.step()
+            moved.append(stand_in.bytes_copied / sum(p.nbytes for p in net.parameters()))
+    return moved
+
+
+def test_with_bfloat16_half_the_bytes_cross_between_the_device_and_the_host(crew):
+    assert crew.run(bytes_of_a_step, 1) == [[2, 1]]
+
+
+def merges_behind_training():
+    with StandIn() as stand_in:
+        net = two_layers(torch.float32).to(stand_in.device)
+        optimizer = LocalOptimizer(optim.SGD(net.parameters(), lr=0.1), net, every=4, overlap=3)
+        set_gradients(net, 0)
+        optimizer.step()
+        stand_in.side_may_finish.clear()
+        stand_in.waits = 0
+        for _ in range(5):
+            optimizer.step()
+        while_held_up = optimizer.model.info().accepted
+        stand_in.side_may_finish.set()
+        optimizer.step()
+        return while_held_up, optimizer.global_step, stand_in.waits
+
+
+def test_local_steps_go_on_while_a_copy_is_under_way_and_never_wait_for_the_device(crew):
+    assert crew.run(merges_behind_training, 1) == [(0, 1, 0)]

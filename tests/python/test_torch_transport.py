@@ -77,11 +77,11 @@ def test_lasting_gradients_move_into_buffers_unless_something_shares_their_memor
     own = np.zeros((256, 4), np.float32)
     net[0].weight.grad = torch.from_numpy(own)
     optimizer = DistributedOptimizer(momentum(net), net, transport="shm")
-    train_in_place(net, optimizer, range(1))
+    loss_at(net, 0).backward()
     view, gradient = net[4].weight.grad.view(-1), net[2].weight.grad
     address = gradient.data_ptr()
 
-    train_in_place(net, optimizer, range(1, 4))
+    train_in_place(net, optimizer, range(4))
 
     assert net[2].weight.grad is gradient and gradient.data_ptr() != address
     assert torch.equal(view, net[4].weight.grad.view(-1))

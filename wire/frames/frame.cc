@@ -156,23 +156,13 @@ void Chunk::CopyTo(std::byte* out) const {
 absl::StatusOr<PayloadBuffer> PayloadBuffer::Allocate(uint64_t size) {
   static std::once_flag tuned;
   if (size >= kLargePayload) std::call_once(tuned, KeepFreedHeapMemory);
-  PayloadBuffer buffer;
-  buffer.size_ = size;
   try {
     if (size > PTRDIFF_MAX) throw std::bad_alloc();
-    if (size > 0) buffer.data_ = AllocateBuffer(size);
+    return PayloadBuffer(size > 0 ? AllocateBuffer(size) : nullptr, size);
   } catch (const std::bad_alloc&) {
     return Failure(absl::StatusCode::kResourceExhausted, "the system has no %s for a payload",
                    FormatBytes(size));
   }
-  return buffer;
-}
-
-PayloadBuffer PayloadBuffer::Whole(std::shared_ptr<std::byte> data, uint64_t size) {
-  PayloadBuffer buffer;
-  buffer.data_ = std::move(data);
-  buffer.size_ = buffer.filled_ = size;
-  return buffer;
 }
 
 absl::Status PayloadBuffer::Append(const Chunk& chunk) {

@@ -52,8 +52,9 @@ class PayloadBuffer {
   // ResourceExhausted if the system has no such memory.
   static absl::StatusOr<PayloadBuffer> Allocate(uint64_t size);
 
-  // For one that has come by another way.
-  static PayloadBuffer Whole(std::shared_ptr<std::byte> data, uint64_t size);
+  // In memory from elsewhere.
+  PayloadBuffer(std::shared_ptr<std::byte> data, uint64_t size)
+      : data_(std::move(data)), size_(size) {}
 
   // InvalidArgument if the chunk runs past the end.
   absl::Status Append(const Chunk& chunk);

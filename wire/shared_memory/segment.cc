@@ -50,8 +50,11 @@ absl::StatusOr<std::unique_ptr<Segment>> Segment::Create(uint64_t size) {
   if (!file.is_open()) return failure(std::strerror(errno));
   if (const absl::Status status = Allocate(file, size); !status.ok())
     return failure(status.message());
+  // A page that was never touched looks like a hole to Accept. But one that only the server or an
+  // overlay uses need not stay in this mapping, where it would count in the resident size.
   void* data = mmap(nullptr, size, kReadWrite, MAP_SHARED | MAP_POPULATE, file.number(), 0);
   if (data == MAP_FAILED) return failure(std::strerror(errno));
+  madvise(data, size, MADV_DONTNEED);
   std::unique_ptr<Segment> segment(new Segment(data, size));
   segment->id_ = RandomId();
   segment->file_ = std::move(file);

@@ -13,7 +13,7 @@ _BUCKET_BYTES = 32 << 20
 _WORDS_IN_ROW = 4096
 
 
-def _buckets(tensors: Sequence[torch.Tensor]) -> Iterator[list[int]]:
+def buckets(tensors: Sequence[torch.Tensor]) -> Iterator[list[int]]:
     """The places of tensors that have one device and dtype. A large tensor is alone."""
     filling: dict[object, tuple[list[int], int]] = {}
     for place, tensor in enumerate(tensors):
@@ -27,44 +27,52 @@ def _buckets(tensors: Sequence[torch.Tensor]) -> Iterator[list[int]]:
     yield from (places for places, _ in filling.values())
 
 
-def _join(tensors: Iterable[torch.Tensor]) -> torch.Tensor:
+def join(tensors: Iterable[torch.Tensor]) -> torch.Tensor:
     parts = [tensor.detach().reshape(-1) for tensor in tensors]
     return parts[0] if len(parts) == 1 else torch.cat(parts)
 
 
-def _split(flat: torch.Tensor, like: Sequence[torch.Tensor]) -> list[torch.Tensor]:
+def split(flat: torch.Tensor, like: Sequence[torch.Tensor]) -> list[torch.Tensor]:
     parts = torch.split(flat, [tensor.numel() for tensor in like])
     return [part.view(tensor.shape) for part, tensor in zip(parts, like, strict=True)]
 
 
-def _host_buffer(like: Sequence[torch.Tensor]) -> torch.Tensor:
+def host_buffer(like: Sequence[torch.Tensor], narrows: bool = False) -> torch.Tensor:
     """PyTorch pools pinned buffers, and reuses one only after the copy from it has ended."""
     size = sum(tensor.numel() for tensor in like)
-    return torch.empty(size, dtype=like[0].dtype, device="cpu", pin_memory=like[0].is_cuda)
+    dtype = torch.bfloat16 if narrows and like[0].dtype is torch.float32 else like[0].dtype
+    return torch.empty(size, dtype=dtype, device="cpu", pin_memory=like[0].is_cuda)
 
 
-def download(tensors: Mapping[str, torch.Tensor]) -> dict[str, torch.Tensor]:
-    """Copies on the host, of dense tensors."""
+def download(tensors: Mapping[str, torch.Tensor], narrows: bool = False) -> dict[str, torch.Tensor]:
+    """Copies on the host, of dense tensors. With `narrows`, the device makes float32 bfloat16."""
     names, values = list(tensors), list(tensors.values())
     copies: dict[str, torch.Tensor] = {}
-    for places in _buckets(values):
+    for places in buckets(values):
         bucket = [values[place] for place in places]
-        host = _host_buffer(bucket).copy_(_join(bucket), non_blocking=True)
-        copies |= dict(zip((names[place] for place in places), _split(host, bucket), strict=True))
+        host = host_buffer(bucket, narrows)
+        host.copy_(join(bucket).to(host.dtype), non_blocking=True)
+        copies |= dict(zip((names[place] for place in places), split(host, bucket), strict=True))
     for device in {tensor.device for tensor in values}:
         # A device works in order, so this waits for the copies.
         torch.zeros((), device=device).item()
     return copies
 
 
-def upload(targets: Sequence[torch.Tensor], sources: Sequence[torch.Tensor]) -> None:
-    """From the host into dense tensors, whose versions stay. It waits for nothing."""
-    for places in _buckets(targets):
+def upload(
+    targets: Sequence[torch.Tensor], sources: Sequence[torch.Tensor], narrows: bool = False
+) -> None:
+    """From the host into dense tensors, whose versions stay. It waits for nothing.
+
+    With `narrows`, the float32 values fit in bfloat16, and the device widens them again.
+    """
+    for places in buckets(targets):
         bucket = [targets[place].data for place in places]
-        host = _host_buffer(bucket)
-        for part, place in zip(_split(host, bucket), places, strict=True):
+        host = host_buffer(bucket, narrows)
+        for part, place in zip(split(host, bucket), places, strict=True):
             part.copy_(sources[place])
-        torch._foreach_copy_(bucket, _split(host.to(bucket[0].device, non_blocking=True), bucket))
+        arrived = host.to(bucket[0].device, non_blocking=True).to(bucket[0].dtype)
+        torch._foreach_copy_(bucket, split(arrived, bucket))
 
 
 @functools.cache
@@ -94,8 +102,8 @@ class Fingerprint:
     def __init__(self, tensors: Mapping[str, torch.Tensor]) -> None:
         values = [tensor for tensor in tensors.values() if tensor.numel()]
         hashes: dict[torch.device, list[torch.Tensor]] = {}
-        for places in _buckets(values):
-            flat = _join(values[place] for place in places).contiguous()
+        for places in buckets(values):
+            flat = join(values[place] for place in places).contiguous()
             for chunk in torch.split(flat, _BUCKET_BYTES // flat.element_size()):
                 hashes.setdefault(flat.device, []).append(_hash(chunk))
         self._forms = [(name, t.device, t.dtype, t.shape) for name, t in tensors.items()]

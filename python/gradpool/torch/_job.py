@@ -8,6 +8,7 @@ from gradpool._arrays import DType
 from gradpool._client import Client
 from gradpool._errors import error_for, warn
 from gradpool._model import Model
+from gradpool._native import prepare_overlay
 from gradpool._results import Bookmark, Snapshot, StepResult
 from gradpool._task import Task
 from gradpool.torch import _edits, _gradients, _state
@@ -81,6 +82,8 @@ class Job:
         return self.clock.position_at(self.step) or 0
 
     def join(self, keeps_own_weights: bool) -> None:
+        if self._replica.may_overlay():
+            prepare_overlay(self._model._native)
         if self._model.created and (extras := self._replica.changed_extras()):
             self._model._edit({}, {}, extras, None)
         snapshot = self._model._pull([] if keeps_own_weights else None, self.held)
@@ -153,7 +156,7 @@ class Job:
             if edits and result.hyperparameters:
                 self._hyperparameters.check_kept(edits, from_server(result.hyperparameters))
         pending = {} if result.accepted else edits
-        self._take(result, self._client._rounding, extras, pending)
+        self._take(result, self._client._rounding, extras, pending, are_pushed=bool(gradients))
         if pending:  # A worker that is always stale must be heard too.
             self.send_hyperparameters()
         return result
@@ -175,20 +178,25 @@ class Job:
         offered: Mapping[str, Extra] | None = None,
         edits: Values | None = None,
         kept: Collection[str] = (),
+        are_pushed: bool = False,
     ) -> None:
-        """`result` has every variable that moves, and news relative to the one that is held."""
+        """`result` has every variable that moves, and news relative to the one that is held.
+
+        are_pushed: The parameters' gradients have just been, so none outlasts its weights.
+        """
         while missing := self._frozen_missing_from(result):
             self._frozen_due |= missing
             result, rounding = self._model._pull(self._names(), self.held), None
         old, self.source.held = self.held, (result.incarnation, result.step, result._revision)
         is_reset = result.incarnation != old[0]
         self._is_summing &= result.step == old[1]
-        if old[0] and (is_reset or result.step != old[1]):
+        if old[0] and not are_pushed and (is_reset or result.step != old[1]):
             _gradients.note_result(self._replica.param_groups, old)
         if result._extras or offered or is_reset:
             self._replica.receive_extras(result._extras or {}, is_reset, offered or {})
         variables = {name: value for name, value in result.variables.items() if name not in kept}
-        self._replica.receive(variables, rounding)
+        is_usual = rounding is self._client._rounding and len(result.variables) == len(self._moving)
+        self._replica.receive(variables, rounding, is_usual)
         self._frozen_due.clear()
         self._follow(result, is_reset, edits)
         if is_reset:

@@ -12,6 +12,7 @@ from gradpool._errors import error_for, warn
 from gradpool._local import _keepers, open_steps
 from gradpool._model import Model
 from gradpool._results import Bookmark
+from gradpool.torch._departure import Departure, can_depart
 from gradpool.torch._loads import Loads
 from gradpool.torch._replica import Replica
 from gradpool.torch._scheduler import Schedulers
@@ -84,6 +85,7 @@ class LocalJob:
         self._replica = replica
         self._is_resumed = False
         self._loads = loads
+        self._departure: Departure | None = None
         moving = replica.names(Role.TRAINED, Role.BUFFER)
         self.native = open_steps(model._native, self, moving, *options)
         loads.expect()
@@ -92,9 +94,31 @@ class LocalJob:
         refuse_extras(self._replica)
         return self._replica.read(names)
 
-    def _write(self, values: Mapping[str, Array]) -> None:
+    def _begin_copy(
+        self, names: list[str], on_filled: Callable[[], None]
+    ) -> dict[str, Array] | None:
+        refuse_extras(self._replica)
+        self._departure = None
+        tensors = self._replica.whole_and_owned(names)
+        if tensors is None or not can_depart(tensors.values()):
+            return None
+        self._departure = Departure(tensors, on_filled)
+        return self._departure.arrays
+
+    def _rebase(self, names: list[str]) -> None:
+        departure, self._departure = self._departure, None
+        assert departure is not None
+        self._before_writing()
+        departure.rebase(names)
+
+    def _before_writing(self) -> None:
+        """So that the job's own values are not taken for a load."""
         if not self._loads.has_happened():
             self._loads.forget()
+
+    def _write(self, values: Mapping[str, Array]) -> None:
+        self._departure = None
+        self._before_writing()
         self._replica.receive(values)
         self._replica.forget_received(Role.TRAINED)
 

@@ -319,6 +319,13 @@ class Replica:
     def read(self, names: Iterable[str]) -> dict[str, Array]:
         return to_arrays({name: self._slots[name].shared() for name in names})
 
+    def whole_and_owned(self, names: Collection[str]) -> dict[str, torch.Tensor] | None:
+        """Their tensors, unless this process may not simply write to them."""
+        return self.tensors(names) if self._not_owned().isdisjoint(names) else None
+
+    def may_overlay(self) -> bool:
+        return self._bulk.may_move
+
     def forget_received(self, role: Role) -> None:
         """Frees the values last received, for a caller that never asks what has changed."""
         for slot in self._by_role[role].values():
@@ -384,11 +391,16 @@ class Replica:
             if name not in not_owned:
                 self._slots[name].refine(array)
 
-    def receive(self, variables: Mapping[str, Array], rounding: DType | None = None) -> None:
-        """`rounding` is the dtype to which the trained float32 variables have been rounded."""
+    def receive(
+        self, variables: Mapping[str, Array], rounding: DType | None = None, is_usual: bool = False
+    ) -> None:
+        """`rounding` is the dtype to which the trained float32 variables have been rounded.
+
+        is_usual: As for Bulk.receive.
+        """
         not_owned = self._not_owned()
         if self._by_role[Role.TRAINED].keys().isdisjoint(not_owned):
-            variables = self._bulk.receive(variables, rounding)
+            variables = self._bulk.receive(variables, rounding, is_usual)
         roles = {self._slots[name].role for name in variables}
         away = {role: self._off_cpu(role, not_owned) for role in roles}
         current = to_arrays(
@@ -399,12 +411,16 @@ class Replica:
                 if name in variables and slot.may_hold(variables[name])
             }
         )
-        writes: list[tuple[torch.Tensor, Array]] = []
+        exact: list[tuple[torch.Tensor, Array]] = []
+        rounded: list[tuple[torch.Tensor, Array]] = []
+        narrows = rounding is not None and rounding.name == "bfloat16"
         for name, array in variables.items():
             slot = self._slots[name]
             is_owned = name not in not_owned and (slot.role is Role.TRAINED or slot.fits())
+            writes = rounded if narrows and slot.role is Role.TRAINED else exact
             slot.receive(array, rounding, is_owned, current.get(name), writes)
-        write(writes)
+        write(exact)
+        write(rounded, narrows=True)
         for role, slots in away.items():
             if slots:
                 self._watches[role].note_received(slots, variables)

@@ -92,6 +92,9 @@ class Slot:
             self._view, self._viewed = view_of(self.shared()), place
         return self._view
 
+    def forget_view(self) -> None:
+        self._view = self._viewed = None
+
     def _read(self) -> Array:
         return to_arrays({self.key: self.shared()})[self.key]
 

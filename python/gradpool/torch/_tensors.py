@@ -7,12 +7,14 @@ from typing import Any
 import torch
 
 from gradpool._arrays import Array, IndexedSlices, as_array, dtype_named
+from gradpool._layout import Rounded
 from gradpool.torch._devices import download, upload
-from gradpool.torch._forms import from_stored, to_stored
+from gradpool.torch._forms import from_stored, is_plain, to_stored
 
 _SHARED = (torch.float32, torch.float64, torch.float16, torch.int64)
 _KIND = attrgetter("dtype", "layout", "is_cpu", "requires_grad")
 _USUAL_KINDS = {(dtype, torch.strided, True, False) for dtype in _SHARED}
+_FLOATS_ON_A_GPU = torch.float32, torch.strided, False
 
 
 def to_tensor(array: Array) -> torch.Tensor:
@@ -34,8 +36,8 @@ def to_device(array: Array, device: torch.device) -> torch.Tensor:
     return tensor.to(device)
 
 
-def write(pairs: Sequence[tuple[torch.Tensor, Array]]) -> None:
-    """Each array into its tensor, which is dense and keeps its version."""
+def write(pairs: Sequence[tuple[torch.Tensor, Array]], narrows: bool = False) -> None:
+    """Each array into its tensor, which is dense and keeps its version. `narrows` is upload's."""
     targets, sources = [], []
     for target, array in pairs:
         source = from_stored(to_tensor(array), target)
@@ -44,7 +46,23 @@ def write(pairs: Sequence[tuple[torch.Tensor, Array]]) -> None:
         else:
             targets.append(target)
             sources.append(source)
-    upload(targets, sources)
+    upload(targets, sources, narrows)
+
+
+def _count_users(tensor: torch.Tensor) -> int:
+    return int(torch._C._storage_Use_Count(tensor.untyped_storage()._cdata))
+
+
+def has_own_memory(tensor: torch.Tensor) -> bool:
+    """Whether it is dense, in memory that PyTorch made for this process and NumPy has not seen."""
+    if not (tensor.is_cpu and is_plain(tensor) and tensor.is_contiguous()):
+        return False
+    return tensor.untyped_storage().resizable() and not tensor.is_shared()
+
+
+def is_alone(tensor: torch.Tensor) -> bool:
+    """Whether no view or array shares its memory, so that nobody would notice if that moved."""
+    return _count_users(tensor) == _count_users(torch.empty(1, device="cpu"))
 
 
 def view_of(tensor: torch.Tensor) -> Array | None:
@@ -66,14 +84,22 @@ def to_arrays(tensors: Mapping[str, torch.Tensor]) -> dict[str, Array]:
     return {name: as_array(repr(name), tensor) for name, tensor in stored.items()}
 
 
-def to_gradients(gradients: Mapping[str, torch.Tensor]) -> dict[str, Any]:
-    """As to_arrays, with IndexedSlices for those that are sparse by rows."""
+def to_gradients(gradients: Mapping[str, torch.Tensor], narrows: bool = False) -> dict[str, Any]:
+    """As to_arrays, with IndexedSlices for those that are sparse by rows.
+
+    With `narrows`, dense float32 ones on a GPU are rounded to bfloat16 there.
+    """
     tensors = gradients.values()
     # With hundreds of small tensors, view_of would take longer than moving their bytes.
     if set(map(_KIND, tensors)) <= _USUAL_KINDS and not any(map(torch.Tensor.is_neg, tensors)):
         return dict(zip(gradients, map(torch.Tensor.numpy, tensors), strict=True))
-    views = {name: view_of(gradient) for name, gradient in gradients.items()}
+    views: dict[str, Any] = {name: view_of(gradient) for name, gradient in gradients.items()}
     others = {name: gradients[name] for name, view in views.items() if view is None}
+    if narrows:
+        away = {name: g for name, g in others.items() if _KIND(g)[:3] == _FLOATS_ON_A_GPU}
+        for name, host in download(away, narrows).items():
+            views[name] = Rounded(as_array(repr(name), host))
+            del others[name]
     return views | _copy_gradients(others) if others else views
 
 

@@ -1,6 +1,6 @@
 """A copy of the variables that is spread over the ranks."""
 
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -176,6 +176,12 @@ class SpreadReplica(Replica, OnEachRank):
     def overwritten(self) -> set[str]:
         return set[str]().union(*self.channel.run_alike(self._call_here, "overwritten"))
 
+    def whole_and_owned(self, names: Collection[str]) -> None:
+        return None
+
+    def may_overlay(self) -> bool:
+        return False
+
     def forget_received(self, role: Role) -> None:
         self.channel.run_alike(self._call_here, "forget_received", role)
 
@@ -187,7 +193,9 @@ class SpreadReplica(Replica, OnEachRank):
         first = ["receive_extras", news, is_all, offered]
         self.channel.run(self._call_here, lambda rank: others if rank > 0 else first)
 
-    def receive(self, variables: Mapping[str, Any], rounding: DType | None = None) -> None:
+    def receive(
+        self, variables: Mapping[str, Any], rounding: DType | None = None, is_usual: bool = False
+    ) -> None:
         """None stands for a value that one of the ranks has `pulled`."""
         own = {name: value for name, value in variables.items() if value is not None}
         is_pulled = len(own) < len(variables)
