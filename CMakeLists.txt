@@ -32,7 +32,7 @@ if(NOT PROJECT_IS_TOP_LEVEL AND NOT GRADPOOL_INSTALL)
   set(when_needed EXCLUDE_FROM_ALL)
 endif()
 
-foreach(folder base tensor spec accumulator model checkpoint proto wire server client cli)
+foreach(folder base tensor spec accumulator model optimizer checkpoint proto wire server client cli)
   add_subdirectory(${folder} ${when_needed})
 endforeach()
 

@@ -14,7 +14,6 @@ dependencies:
 
   - cereal
   - cli11
-  - eigen
   - etcd
   - gmock
   - gtest

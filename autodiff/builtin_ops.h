@@ -14,6 +14,10 @@ OpList MatrixOps();
 OpList ArrayOps();
 OpList SparseOps();
 OpList SoftmaxOps();
+OpList NormalizationOps();
+OpList AttentionOps();
+OpList RankingOps();
+OpList RandomOps();
 OpList ConvolutionOps();
 OpList PoolingOps();
 OpList CallOps();
@@ -22,7 +26,8 @@ OpList LoopOps();
 OpList HistoryOps();
 
 inline constexpr OpList (*kBuiltinOpLists[])() = {
-    SourceOps,  UnaryOps,       BinaryOps,  ReductionOps, MatrixOps, ArrayOps, SparseOps,
-    SoftmaxOps, ConvolutionOps, PoolingOps, CallOps,      BranchOps, LoopOps,  HistoryOps};
+    SourceOps,      UnaryOps,   BinaryOps,        ReductionOps, MatrixOps,  ArrayOps,
+    SparseOps,      SoftmaxOps, NormalizationOps, AttentionOps, RankingOps, RandomOps,
+    ConvolutionOps, PoolingOps, CallOps,          BranchOps,    LoopOps,    HistoryOps};
 
 }  // namespace gradpool::autodiff

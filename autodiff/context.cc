@@ -23,7 +23,7 @@ decltype(auto) InCall(const OpCall& call, Step&& step) {
 
 Types Infer(const Op& op, const OpCall& call) {
   for (size_t i = 0; i < call.inputs.size(); ++i) {
-    if (call.inputs[i].is_absent()) Fail("input %d is absent", i);
+    if (call.inputs[i].is_absent()) Fail("input %d is absent%s", i, call.inputs[i].WhyAbsent());
   }
   Types types = op.infer(call);
   for (const Type& type : types) CheckType(type);

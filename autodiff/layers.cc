@@ -5,6 +5,8 @@
 #include <vector>
 
 #include "autodiff/fail.h"
+#include "autodiff/in_layer.h"
+#include "base/scramble.h"
 #include "base/text/text.h"
 
 namespace gradpool::autodiff {
@@ -12,9 +14,8 @@ namespace {
 
 // Uniform in [-limit, limit). It avoids the standard distributions, whose numbers differ between
 // libraries, and mixes the name into the seed so that layers of one shape differ.
-Tensor RandomUniform(const std::string& name, uint64_t seed, const Shape& shape, double limit) {
-  Explained([&] { OrThrow(ByteSize(DType::kFloat32, shape)); },
-            [&] { return "layer " + Quote(name); });
+Tensor UniformWeights(const std::string& name, uint64_t seed, const Shape& shape, double limit) {
+  InLayer(name, [&] { OrThrow(ByteSize(DType::kFloat32, shape)); });
   std::vector<uint32_t> words = {static_cast<uint32_t>(seed), static_cast<uint32_t>(seed >> 32)};
   for (const unsigned char c : name) words.push_back(c);
   std::seed_seq sequence(words.begin(), words.end());
@@ -31,14 +32,8 @@ NamedTensors KernelAndBias(const std::string& name, uint64_t seed, const Shape& 
   const int64_t outputs = shape.back();
   double fans = static_cast<double>(shape[shape.size() - 2]) + static_cast<double>(outputs);
   for (size_t i = 0; i + 2 < shape.size(); ++i) fans *= static_cast<double>(shape[i]);
-  return {{name + "/kernel", RandomUniform(name, seed, shape, std::sqrt(6 / fans))},
+  return {{name + "/kernel", UniformWeights(name, seed, shape, std::sqrt(6 / fans))},
           {name + "/bias", Tensor::Zeros(DType::kFloat32, {outputs})}};
-}
-
-// Runs a layer, so that its errors say which it is.
-template <typename Body>
-Value InLayer(const std::string& name, Body body) {
-  return Explained(body, [&] { return "layer " + Quote(name); });
 }
 
 // Each gives the reset gate's, the update gate's and the candidate's terms side by side.
@@ -50,12 +45,16 @@ Dense StateGates(const GruCell& cell) { return {cell.name + "/state", cell.units
 }  // namespace
 
 NamedTensors Dense::Initialize(uint64_t seed) const {
-  return KernelAndBias(name, seed, {inputs, outputs});
+  NamedTensors weights = KernelAndBias(name, seed, {inputs, outputs});
+  if (!bias) weights.erase(name + "/bias");
+  return weights;
 }
 
 Value Dense::operator()(const Weights& weights, const Value& x) const {
-  return InLayer(name,
-                 [&] { return MatMul(x, weights[name + "/kernel"]) + weights[name + "/bias"]; });
+  return InLayer(name, [&] {
+    const Value& kernel = weights[name + "/kernel"];
+    return bias ? Linear(x, kernel, weights[name + "/bias"]) : Linear(x, kernel);
+  });
 }
 
 NamedTensors Convolution::Initialize(uint64_t seed) const {
@@ -70,7 +69,7 @@ Value Convolution::operator()(const Weights& weights, const Value& x) const {
 
 NamedTensors Embedding::Initialize(uint64_t seed) const {
   constexpr double kLimit = 0.05;
-  return {{name, RandomUniform(name, seed, {rows, dim}, kLimit)}};
+  return {{name, UniformWeights(name, seed, {rows, dim}, kLimit)}};
 }
 
 Value Embedding::operator()(const Weights& weights, const Value& ids) const {
@@ -95,6 +94,22 @@ void MergeWeights(NamedTensors& weights, NamedTensors more) {
     if (weights.contains(name)) Fail("two layers have a weight named %s", Quote(name));
   }
   weights.merge(more);
+}
+
+uint64_t SeedWithin(const std::string& name, uint64_t seed) {
+  for (const unsigned char c : name) seed = Scramble(Scramble(seed) + c);
+  return seed;
+}
+
+NamedTensors Prefixed(const std::string& name, const NamedTensors& weights) {
+  const std::string prefix = name + "/";
+  NamedTensors prefixed;
+  for (const auto& [inner, tensor] : weights) prefixed.emplace(prefix + inner, tensor);
+  return prefixed;
+}
+
+void FailInLayer(const std::string& name, const Error& error) {
+  throw Error(WithContext(error.status(), "layer " + Quote(name)));
 }
 
 }  // namespace gradpool::autodiff

@@ -9,9 +9,24 @@
 #include "autodiff/recording.h"
 #include "autodiff/types.h"
 #include "base/text/text.h"
+#include "gradpool/autodiff/graph.h"
 #include "gradpool/autodiff/ops.h"
 
 namespace gradpool::autodiff {
+namespace {
+
+Value NoGradientFor(size_t index, const Value& source, bool is_recorded) {
+  std::string name = ToString(source.type());
+  auto* trace = dynamic_cast<TracingContext*>(source.impl().context());
+  if (trace != nullptr) name += " " + Quote(trace->NameOf(source));
+  const char* cause = "the tape was not watching: call Watch on it before computing the target";
+  if (is_recorded) cause = "the target does not depend on, or did only before its Watch";
+  if (!IsFloat(source.dtype())) cause = "is not a float";
+  return Value::AbsentBecause(
+      absl::StrFormat("it is the gradient for source %d, the %s, which %s", index, name, cause));
+}
+
+}  // namespace
 
 // One walk back over the entries. It is a loop, so a tape of any length fits the stack. It starts
 // at the last target, so it costs nothing for what came later, such as earlier walks.
@@ -219,7 +234,11 @@ Values Recording::Gradients(Context& context, ValueSpan targets, ValueSpan sourc
   used_up = lifetime_ == Tape::kOneUse;
   pass.Run();
   Values gradients;
-  for (const Value& source : sources) gradients.push_back(pass.GradientOf(source));
+  for (size_t i = 0; i < sources.size(); ++i) {
+    Value gradient = pass.GradientOf(sources[i]);
+    if (!gradient) gradient = NoGradientFor(i, sources[i], SlotOf(sources[i]) != kNoSlot);
+    gradients.push_back(std::move(gradient));
+  }
   return gradients;
 }
 

@@ -57,6 +57,19 @@ const Value& Weights::operator[](std::string_view name) const {
   return it->second;
 }
 
+Weights Weights::Within(std::string_view name) const {
+  const std::string prefix = std::string(name) + "/";
+  Map inner;
+  for (auto it = values_.lower_bound(prefix); it != values_.end() && it->first.starts_with(prefix);
+       ++it) {
+    inner.emplace_hint(inner.end(), it->first.substr(prefix.size()), it->second);
+  }
+  if (inner.empty()) {
+    Fail("no weight begins with %s; the weights are %s", Quote(prefix), QuoteKeys(values_));
+  }
+  return {*context_, std::move(inner)};
+}
+
 absl::StatusOr<LossAndGradients> ValueAndGradients(
     const NamedTensors& weights, const std::function<Value(const Weights&)>& loss) {
   return Try([&] {
@@ -87,32 +100,32 @@ NamedTypes TypesOf(const NamedTensors& tensors) {
 
 absl::StatusOr<TracedLoss> TracedLoss::Create(const NamedTypes& weights, const Types& inputs,
                                               const Loss& loss, GradientOptions options) {
-  TracedLoss traced;
-  Types parameters;
-  for (const auto& [name, type] : weights) {
-    traced.weight_names_.push_back(name);
-    parameters.push_back(type);
-  }
-  parameters.insert(parameters.end(), inputs.begin(), inputs.end());
-  const auto body = [&](Context& context, ValueSpan arguments) {
+  return Try([&] {
+    TracedLoss traced;
+    TracingContext context;
+    Values parameters;
     Weights::Map by_name;
-    for (const std::string& name : traced.weight_names_) {
-      by_name.emplace(name, arguments.front());
-      arguments.remove_prefix(1);
+    for (const auto& [name, type] : weights) {
+      traced.weight_names_.push_back(name);
+      by_name.emplace(name, parameters.emplace_back(context.Placeholder("argument", type)));
     }
+    for (const Type& type : inputs) parameters.push_back(context.Placeholder("argument", type));
     const Weights values(context, std::move(by_name));
-    const Differentiated found =
-        DifferentiateLoss(values, [&] { return loss(values, arguments); }, options);
-    Values results = {found.loss};
+    const Differentiated found = DifferentiateLoss(
+        values, [&] { return loss(values, ValueSpan(parameters).subspan(weights.size())); },
+        options);
+    parameters.push_back(context.CountsWithin(nullptr)[0]);
+
+    std::vector<std::string> from;
+    for (const Value& parameter : parameters) from.push_back(context.NameOf(parameter));
+    std::vector<std::string> to = {context.NameOf(found.loss)};
     for (const auto& [name, gradient] : found.gradients) {
       traced.gradient_names_.push_back(name);
-      results.push_back(gradient);
+      to.push_back(context.NameOf(gradient));
     }
-    return results;
-  };
-  GP_ASSIGN_OR_RETURN(traced.function_,
-                      Try([&] { return Trace("loss_and_gradients", parameters, body); }));
-  return traced;
+    traced.function_ = OrThrow(context.graph().ToFunction("loss_and_gradients", from, to));
+    return traced;
+  });
 }
 
 absl::StatusOr<LossAndGradients> TracedLoss::ValueAndGradients(
@@ -120,9 +133,8 @@ absl::StatusOr<LossAndGradients> TracedLoss::ValueAndGradients(
   return Try([&] {
     EagerContext context;
     const Types& expected = function_.parameters();
-    if (weight_names_.size() + inputs.size() != expected.size()) {
-      Fail("got %d inputs, expected %d", inputs.size(), expected.size() - weight_names_.size());
-    }
+    const size_t num_inputs = expected.size() - weight_names_.size() - 1;
+    if (inputs.size() != num_inputs) Fail("got %d inputs, expected %d", inputs.size(), num_inputs);
     Values arguments;
     const auto add = [&](const Value& value, const std::string& what) {
       if (!Compatible(value.type(), expected[arguments.size()])) {
@@ -134,6 +146,7 @@ absl::StatusOr<LossAndGradients> TracedLoss::ValueAndGradients(
     const Weights values(context, weights);
     for (const std::string& name : weight_names_) add(values[name], "weight " + Quote(name));
     for (size_t i = 0; i < inputs.size(); ++i) add(inputs[i], "input " + std::to_string(i));
+    arguments.push_back(Tensor::Scalar((*runs_)++));
 
     const Values outputs = Inline(context, function_, arguments);
     LossAndGradients result{outputs[0].item()};

@@ -3,6 +3,7 @@
 #include <atomic>
 
 #include "autodiff/fail.h"
+#include "autodiff/ops/infer.h"
 #include "autodiff/types.h"
 #include "autodiff/value_impl.h"
 
@@ -19,7 +20,30 @@ const T& PayloadAs(const Value& value, const char* wanted) {
   Fail("expected %s, but this value is %s", wanted, ToString(value.type()));
 }
 
+// The deleter of a null pointer, which is room for an explanation that costs other values nothing.
+struct Absence {
+  std::string explanation;
+  void operator()(const Value::Impl* /*null*/) const {}
+};
+
 }  // namespace
+
+ValueShape::operator Shape() const {
+  if (!IsFullyKnown(*this)) {
+    Fail("the shape %s is not known until its graph runs; use Dimension or ZerosLike",
+         ToString(*this));
+  }
+  return dims();
+}
+
+int64_t ValueShape::operator[](int64_t axis) const {
+  const int64_t length = has_rank() ? dims()[ResolveAxis(axis, dims().size())] : kUnknownDim;
+  if (length == kUnknownDim) {
+    Fail("axis %d of the shape %s is not known until its graph runs; use Dimension", axis,
+         ToString(*this));
+  }
+  return length;
+}
 
 Value NewValue(Context::Handle home, Type type, Payload payload) {
   static std::atomic<uint64_t> next_identity = 0;
@@ -54,8 +78,17 @@ Value::Value(IndexedSlices slices) {
 }
 
 const Value::Impl& Value::impl() const {
-  if (impl_ == nullptr) Fail("this value is absent");
+  if (impl_ == nullptr) Fail("this value is absent%s", WhyAbsent());
   return *impl_;
+}
+
+Value Value::AbsentBecause(std::string explanation) {
+  return Value(std::shared_ptr<const Impl>(nullptr, Absence{std::move(explanation)}));
+}
+
+std::string Value::WhyAbsent() const {
+  const Absence* absence = std::get_deleter<Absence>(impl_);
+  return absence == nullptr ? "" : " (" + absence->explanation + ")";
 }
 
 Value::operator bool() const {

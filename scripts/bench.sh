@@ -78,7 +78,7 @@ for name in "${names[@]}"; do
     autodiff)
       install_python_environment
       build bench_autodiff
-      "$VENV/bin/python" bench/autodiff.py build/bin/bench_autodiff
+      "$VENV/bin/python" bench/autodiff.py build/bin/bench_autodiff "${options[@]}"
       ;;
   esac
   echo

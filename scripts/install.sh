@@ -4,7 +4,7 @@
 # shellcheck disable=SC2034  # The other scripts use these.
 BUILD_PACKAGES=(
   ccache cmake g++ lld ninja-build pkg-config
-  libabsl-dev libcereal-dev libcli11-dev libeigen3-dev libgmock-dev libgrpc++-dev libgtest-dev libhwy-dev
+  libabsl-dev libcereal-dev libcli11-dev libgmock-dev libgrpc++-dev libgtest-dev libhwy-dev
   libopenblas-dev libprotobuf-dev nlohmann-json3-dev protobuf-compiler
   protobuf-compiler-grpc zlib1g-dev
   libspdlog-dev libssl-dev libtomlplusplus-dev libxxhash-dev prometheus-cpp-dev

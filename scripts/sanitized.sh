@@ -13,7 +13,7 @@ build_sanitized() {
   install_packages "${BUILD_PACKAGES[@]}" clang-22 libclang-rt-22-dev llvm-22
   local options=(
     -DCMAKE_C_COMPILER=clang-22 -DCMAKE_CXX_COMPILER=clang++-22
-    # This type has no flags, so the assertions of Abseil, Eigen and protobuf stay in.
+    # This type has no flags, so the assertions of Abseil and protobuf stay in.
     -DCMAKE_BUILD_TYPE=None
     "-DGRADPOOL_SANITIZER=address,undefined" -DGRADPOOL_LIBFUZZER=ON -DGRADPOOL_BUILD_EXAMPLES=OFF
   )

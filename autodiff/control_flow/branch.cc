@@ -130,7 +130,7 @@ class BranchTracer {
   BranchTracer(const Switch& kind, const Value& selector, const std::vector<Branch>& branches)
       : kind_(kind), selector_(selector) {
     for (const Branch& branch : branches) {
-      results_.push_back(traces_.emplace_back(selector.context(), Types()).Run(branch));
+      results_.push_back(traces_.emplace_back(selector.context()).Run(branch));
     }
     kind_.CheckCounts(results_.size(), [&](size_t b) { return results_[b].size(); });
   }

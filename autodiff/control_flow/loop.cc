@@ -60,12 +60,18 @@ Values TraceLoop(Context& context, absl::FunctionRef<Value(ValueSpan)> condition
   Values next = step.Run([&] { return body(step.parameters()); });
   CheckNext(next, initial);
 
+  Values inputs(initial.begin(), initial.end());
+  if (test.needs_iteration() || step.needs_iteration()) {
+    test.AddIteration();
+    next.push_back(step.Run([&]() -> Values { return {step.AddIteration() + 1}; })[0]);
+    inputs.push_back(Tensor::Scalar<int64_t>(0));
+  }
+
   // What either captures becomes a further variable, which the body hands on.
   Values captures;
   test.CollectCaptures(captures);
   step.CollectCaptures(captures);
   next.insert(next.end(), captures.begin(), captures.end());
-  Values inputs(initial.begin(), initial.end());
   inputs.insert(inputs.end(), captures.begin(), captures.end());
   const Function body_function = step.Finish("loop_body", captures, next);
   Attributes attributes = {{"cond", test.Finish("loop_condition", captures, go_on)},

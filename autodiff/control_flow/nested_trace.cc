@@ -18,10 +18,14 @@ uint64_t StableHash(const std::string& bytes) {
 
 }  // namespace
 
-NestedTrace::NestedTrace(Context& outer, const Types& parameters) {
+NestedTrace::NestedTrace(Context& outer) {
   context_.outer_ = &dynamic_cast<TracingContext&>(outer);
   context_.functions() = outer.functions();
-  for (const Type& type : parameters) parameters_.push_back(context_.Placeholder("variable", type));
+}
+
+NestedTrace::NestedTrace(Context& outer, const Types& variables) : NestedTrace(outer) {
+  context_.is_in_loop_ = true;
+  for (const Type& type : variables) parameters_.push_back(context_.Placeholder("variable", type));
 }
 
 Values NestedTrace::Run(absl::FunctionRef<Values()> body) {

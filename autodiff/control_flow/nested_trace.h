@@ -12,8 +12,10 @@ namespace gradpool::autodiff {
 // further parameters of its function.
 class NestedTrace {
  public:
-  // Requires a tracing context.
-  NestedTrace(Context& outer, const Types& parameters);
+  // Each requires a tracing context. The first is for a branch, and the second for the condition or
+  // the body of a loop.
+  explicit NestedTrace(Context& outer);
+  NestedTrace(Context& outer, const Types& variables);
 
   Context& context() { return context_; }
   const Values& parameters() const { return parameters_; }
@@ -21,6 +23,11 @@ class NestedTrace {
   // Runs `body`, during which every op on a value of the outer trace is added to this one. Gives
   // its results as values of this trace, or absent as they were.
   Values Run(absl::FunctionRef<Values()> body);
+
+  // Whether a random op in this part of a loop has asked which iteration it is.
+  bool needs_iteration() const { return !context_.count_.is_absent(); }
+  // Makes that one more parameter.
+  Value AddIteration() { return parameters_.emplace_back(context_.Count()); }
 
   // Appends to `captures` those of this trace's that are not there yet.
   void CollectCaptures(Values& captures) const;

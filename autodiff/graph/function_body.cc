@@ -42,6 +42,11 @@ FunctionBody Extract(const NodeList& graph, const std::vector<Endpoint>& inputs,
     if (!needed[i]) continue;
     Node node = nodes[i];
     if (node.is_placeholder()) Fail("placeholder %s is needed but not given", Quote(node.name));
+    if (node.is_run_count()) {
+      Fail(
+          "a function would draw the same random numbers at every call, since only a graph has a "
+          "RunCount; pass it a key as an argument, and in C++ make its Random from that");
+    }
     std::ranges::transform(node.inputs, node.inputs.begin(), moved);
     MapFunctions(node.attributes, [&](const Function& callee) {
       body.callees.push_back(callee.name());

@@ -1,5 +1,7 @@
 #include "gradpool/autodiff/graph.h"
 
+#include <algorithm>
+
 #include "autodiff/fail.h"
 #include "autodiff/graph/replay.h"
 #include "autodiff/types.h"
@@ -33,12 +35,15 @@ Gradient CheckedFetch(const Value& value) {
 Graph::Graph() : nodes_(std::make_unique<NodeList>()) {}
 
 Graph::Graph(const Graph& other)
-    : nodes_(std::make_unique<NodeList>(*other.nodes_)), functions_(other.functions_) {}
+    : nodes_(std::make_unique<NodeList>(*other.nodes_)),
+      functions_(other.functions_),
+      runs_(other.runs_.load()) {}
 
 Graph& Graph::operator=(const Graph& other) {
   if (this == &other) return *this;
   nodes_ = std::make_unique<NodeList>(*other.nodes_);
   functions_ = other.functions_;
+  runs_ = other.runs_.load();
   return *this;
 }
 
@@ -69,6 +74,13 @@ absl::StatusOr<std::vector<Gradient>> Graph::Run(const std::map<std::string, Gra
       arguments.push_back(
           Explained([&] { return CheckedFeed(feed.second, nodes_->TypeOf(inputs.back())); },
                     [&] { return "feed " + Quote(feed.first); }));
+    }
+    const int64_t run = runs_++;
+    for (int i = 0; i < std::ssize(nodes_->nodes()); ++i) {
+      if (!nodes_->nodes()[i].is_run_count() || std::ranges::count(inputs, Endpoint{i}) > 0)
+        continue;
+      inputs.push_back({i});
+      arguments.push_back(Tensor::Scalar(run));
     }
     EagerContext context;
     const FunctionBody body = Extract(*nodes_, inputs, FindAll(*nodes_, fetches));

@@ -18,6 +18,7 @@ struct Node {
   Types outputs;
 
   bool is_placeholder() const { return op->name == "Placeholder"; }
+  bool is_run_count() const { return op->name == "RunCount"; }
 };
 
 Attributes PlaceholderAttributes(const Type& type);

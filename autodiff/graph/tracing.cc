@@ -2,6 +2,7 @@
 #include "autodiff/fail.h"
 #include "autodiff/graph/function_body.h"
 #include "autodiff/recording.h"
+#include "autodiff/types.h"
 #include "base/text/text.h"
 #include "gradpool/autodiff/graph.h"
 
@@ -53,7 +54,24 @@ Values TracingContext::AddGradients(const Value& target, ValueSpan sources,
   }
 }
 
+Values TracingContext::CountsWithin(const Context* home) {
+  Values counts;
+  for (TracingContext* trace = this; trace != nullptr && trace != home; trace = trace->outer_) {
+    if (trace->is_in_loop_ || trace->outer_ == nullptr) counts.push_back(trace->Count());
+  }
+  return counts;
+}
+
+const Value& TracingContext::Count() {
+  if (count_.is_absent()) {
+    count_ = is_in_loop_ ? Placeholder("iteration", {DType::kInt64, ScalarShape()})
+                         : Execute(FindOp("RunCount"), {}, {})[0];
+  }
+  return count_;
+}
+
 void TracingContext::ForgetNodesFrom(int first) {
+  if (!count_.is_absent() && EndpointOf(count_).node >= first) count_ = {};
   std::erase_if(adopted_,
                 [&](const auto& entry) { return EndpointOf(entry.second).node >= first; });
   graph_.nodes_->RemoveFrom(first);

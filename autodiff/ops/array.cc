@@ -48,6 +48,17 @@ Types InferReshapeLike(const OpCall& call) {
   return {{dtype, to}};
 }
 
+// Merges all the axes before the last, whose lengths a trace may not know.
+Types InferAsMatrix(const OpCall& call) {
+  const DType dtype = ExpectInputs(call, 1, Accept::kAnything);
+  const PartialShape rows = WithoutLastDim(call.inputs[0].shape());
+  // An empty last axis lets the others be of any size.
+  CheckType({DType::kBool, rows});
+  return {{dtype,
+           {IsFullyKnown(rows) ? NumElements(rows.dims()) : kUnknownDim,
+            LastDim(call.inputs[0].shape())}}};
+}
+
 Payload ReshapeForward(const OpCall& call, const Type& type) {
   return call.inputs[0].tensor().Reshape(type.shape.dims());
 }
@@ -251,6 +262,10 @@ OpList ArrayOps() {
        .infer = InferReshapeLike,
        .forward = ReshapeForward,
        .first_outline = 1,
+       .gradient = Rule(kKeepInputShapes, ReshapeGradient)},
+      {.name = "AsMatrix",
+       .infer = InferAsMatrix,
+       .forward = ReshapeForward,
        .gradient = Rule(kKeepInputShapes, ReshapeGradient)},
       {.name = "Transpose",
        .attributes = {{"perm"}},

@@ -42,7 +42,7 @@ Op Binary(const char* name, Function function, const GradientFactory& gradient =
     const Tensor& y = call.inputs[1].tensor();
     VisitAccepted<kAccept>(x.dtype(), [&]<typename T>(T) {
       auto* result = Elements<std::conditional_t<kCompares, bool, T>>(out[0]);
-      ForEachBroadcastRun({out.data(), &x, &y}, [&](const Run& run) {
+      ForEachBroadcastRunInParallel({out.data(), &x, &y}, [&](const Run& run) {
         ApplyToRun(run, result, x.values<T>().data(), y.values<T>().data(), function);
       });
     });
@@ -140,10 +140,7 @@ Op SigmoidLoss() {
   Op op = Binary<Accept::kFloats>("SigmoidCrossEntropyWithLogits", loss,
                                   Rule(kKeepInputs, SigmoidLossGradient));
   // Broadcasting would turn logits [n, 1] and labels [n] into n * n losses without a word.
-  op.infer = [](const OpCall& call) -> Types {
-    const DType dtype = ExpectInputs(call, 2, Accept::kFloats);
-    return {{dtype, Unify(call.inputs[0].shape(), call.inputs[1].shape(), "the shapes")}};
-  };
+  op.infer = InferSameShapes;
   return op;
 }
 
@@ -160,7 +157,7 @@ void SelectKernel(const OpCall& call, Outputs out) {
   const Tensor& x = call.inputs[1].tensor();
   const Tensor& y = call.inputs[2].tensor();
   VisitDType(x.dtype(), [&]<typename T>(T) {
-    ForEachBroadcastRun({out.data(), &condition, &x, &y}, [&](const Run& run) {
+    ForEachBroadcastRunInParallel({out.data(), &condition, &x, &y}, [&](const Run& run) {
       T* result = Elements<T>(out[0]) + run.offset[0];
       const bool* chosen = condition.values<bool>().data() + run.offset[1];
       const T* first = x.values<T>().data() + run.offset[2];
@@ -226,6 +223,9 @@ OpList BinaryOps() {
       Binary<kNumbers>("Less", std::less()),
       Binary<kNumbers>("Greater", std::greater()),
       Binary<kNumbers>("Equal", std::equal_to()),
+      Binary<kNumbers>("LessEqual", std::less_equal()),
+      Binary<kNumbers>("GreaterEqual", std::greater_equal()),
+      Binary<kNumbers>("NotEqual", std::not_equal_to()),
       Binary<kFloats>("ReluGrad", relu_grad, Rule(kKeepSecondInput, ReluGradGradient)),
       Binary<kFloats>("TanhGrad", tanh_grad, Rule(kKeepInputs, TanhGradGradient)),
       Binary<kFloats>("SigmoidGrad", sigmoid_grad, Rule(kKeepInputs, SigmoidGradGradient)),
@@ -251,6 +251,9 @@ Value Minimum(const Value& x, const Value& y) { return Apply("Minimum", {x, y});
 Value Less(const Value& x, const Value& y) { return Apply("Less", {x, y}); }
 Value Greater(const Value& x, const Value& y) { return Apply("Greater", {x, y}); }
 Value Equal(const Value& x, const Value& y) { return Apply("Equal", {x, y}); }
+Value LessEqual(const Value& x, const Value& y) { return Apply("LessEqual", {x, y}); }
+Value GreaterEqual(const Value& x, const Value& y) { return Apply("GreaterEqual", {x, y}); }
+Value NotEqual(const Value& x, const Value& y) { return Apply("NotEqual", {x, y}); }
 Value ReluGrad(const Value& dy, const Value& y) { return Apply("ReluGrad", {dy, y}); }
 Value TanhGrad(const Value& dy, const Value& y) { return Apply("TanhGrad", {dy, y}); }
 Value SigmoidGrad(const Value& dy, const Value& y) { return Apply("SigmoidGrad", {dy, y}); }

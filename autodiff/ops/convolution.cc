@@ -5,9 +5,9 @@
 #include <algorithm>
 
 #include "autodiff/builtin_ops.h"
+#include "autodiff/ops/blas.h"
 #include "autodiff/ops/loops.h"
 #include "autodiff/ops/rule.h"
-#include "autodiff/ops/vector_math.h"
 #include "autodiff/ops/window.h"
 
 namespace gradpool::autodiff {

@@ -12,6 +12,12 @@ void ExpectAtLeast(const OpCall& call, size_t count) {
   }
 }
 
+void ExpectInputsBetween(const OpCall& call, size_t least, size_t most) {
+  if (call.inputs.size() < least || call.inputs.size() > most) {
+    Fail("got %d inputs, expected %d to %d", call.inputs.size(), least, most);
+  }
+}
+
 DType CommonDType(ValueSpan values, Accept accept) {
   const DType dtype = values[0].dtype();
   for (const Value& value : values.subspan(1)) {
@@ -81,6 +87,30 @@ PartialShape Broadcast(const PartialShape& a, const PartialShape& b) {
     ++dim;
   }
   return dims;
+}
+
+int64_t LastDim(const PartialShape& shape) {
+  if (!shape.has_rank()) return kUnknownDim;
+  if (shape.dims().empty()) Fail("a scalar has no last axis");
+  return shape.dims().back();
+}
+
+PartialShape WithoutLastDim(const PartialShape& shape) {
+  LastDim(shape);
+  if (!shape.has_rank()) return {};
+  return Shape(shape.dims().begin(), shape.dims().end() - 1);
+}
+
+PartialShape WithLastDim(const PartialShape& shape, int64_t dim) {
+  if (!shape.has_rank()) return {};
+  Shape dims = shape.dims();
+  dims.push_back(dim);
+  return dims;
+}
+
+Types InferSameShapes(const OpCall& call) {
+  const DType dtype = ExpectInputs(call, 2, Accept::kFloats);
+  return {{dtype, Unify(call.inputs[0].shape(), call.inputs[1].shape(), "the shapes")}};
 }
 
 }  // namespace gradpool::autodiff

@@ -19,6 +19,7 @@ enum class Accept {
 
 void ExpectInputs(const OpCall& call, size_t count);
 void ExpectAtLeast(const OpCall& call, size_t count);
+void ExpectInputsBetween(const OpCall& call, size_t least, size_t most);
 
 // The one dtype that all of `values` have.
 DType CommonDType(ValueSpan values, Accept accept);
@@ -37,6 +38,14 @@ int64_t Unify(int64_t a, int64_t b, const char* what);
 PartialShape Unify(const PartialShape& a, const PartialShape& b, const char* what);
 
 PartialShape Broadcast(const PartialShape& a, const PartialShape& b);
+
+// For ops that work along the last axis. The first two refuse a scalar.
+int64_t LastDim(const PartialShape& shape);
+PartialShape WithoutLastDim(const PartialShape& shape);
+PartialShape WithLastDim(const PartialShape& shape, int64_t dim);  // One more axis.
+
+// For an op of two floats of one shape, whose one output is as they are.
+Types InferSameShapes(const OpCall& call);
 
 // For an op whose one output is as its one input.
 template <Accept kAccept>

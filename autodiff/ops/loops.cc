@@ -3,6 +3,16 @@
 #include <algorithm>
 
 namespace gradpool::autodiff {
+namespace {
+
+auto StridesOfBroadcast(std::initializer_list<const Tensor*> operands) {
+  const int rank = (*operands.begin())->rank();
+  absl::InlinedVector<Strides, Run::kMaxOperands> strides;
+  for (const Tensor* t : operands) strides.push_back(BroadcastStrides(t->shape(), rank));
+  return strides;
+}
+
+}  // namespace
 
 Strides DenseStrides(const Shape& shape) {
   Strides strides(shape.size(), 1);
@@ -62,15 +72,35 @@ void ForEachBroadcastRun(std::initializer_list<const Tensor*> operands, RunVisit
                            [&](const Tensor* t) { return t->size() == whole.size() ? 1 : 0; });
     return visit(run);
   }
-  absl::InlinedVector<Strides, Run::kMaxOperands> strides;
-  for (const Tensor* t : operands) strides.push_back(BroadcastStrides(t->shape(), whole.rank()));
-  ForEachRun(whole.shape(), strides, visit);
+  ForEachRun(whole.shape(), StridesOfBroadcast(operands), visit);
+}
+
+void ForEachRunInParallel(const Shape& shape, absl::Span<const Strides> operands, int64_t cost,
+                          RunVisitor visit) {
+  const size_t axis = std::ranges::find_if(shape, [](int64_t d) { return d > 1; }) - shape.begin();
+  if (axis == shape.size()) return ForEachRun(shape, operands, visit);
+  const int64_t slab = std::min(NumElements(shape) / shape[axis], kTaskCost);
+  ParallelFor(shape[axis], slab * std::min(cost, kTaskCost), [&](int64_t begin, int64_t end) {
+    Shape part = shape;
+    part[axis] = end - begin;
+    ForEachRun(part, operands, [&](Run run) {
+      for (size_t k = 0; k < operands.size(); ++k) run.offset[k] += begin * operands[k][axis];
+      visit(run);
+    });
+  });
+}
+
+void ForEachBroadcastRunInParallel(std::initializer_list<const Tensor*> operands,
+                                   RunVisitor visit) {
+  const Tensor& whole = **operands.begin();
+  if (whole.size() <= kTaskCost) return ForEachBroadcastRun(operands, visit);
+  ForEachRunInParallel(whole.shape(), StridesOfBroadcast(operands), 1, visit);
 }
 
 void CopyBlock(const Shape& shape, const Tensor& from, const View& source, Tensor& to,
                const View& target) {
   VisitDType(from.dtype(), [&]<typename T>(T) {
-    ForEachRun(shape, {source.strides, target.strides}, [&](const Run& run) {
+    ForEachRunInParallel(shape, {source.strides, target.strides}, 1, [&](const Run& run) {
       const T* in = from.values<T>().data() + source.offset + run.offset[0];
       T* out = Elements<T>(to) + target.offset + run.offset[1];
       const int64_t in_step = run.stride[0];

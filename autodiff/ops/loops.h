@@ -1,6 +1,7 @@
 // What the kernels share: picking an element type, and walking tensors whose shapes differ.
 #pragma once
 
+#include <algorithm>
 #include <array>
 #include <cstdint>
 #include <initializer_list>
@@ -9,6 +10,7 @@
 #include "absl/functional/function_ref.h"
 #include "absl/types/span.h"
 #include "autodiff/ops/infer.h"
+#include "autodiff/ops/parallel.h"
 #include "gradpool/tensor.h"
 #include "tensor/kernels.h"
 
@@ -69,6 +71,23 @@ void ForEachRun(const Shape& shape, absl::Span<const Strides> operands, RunVisit
 
 // The same for dense operands that broadcast to the first. In a run, every stride is 0 or 1.
 void ForEachBroadcastRun(std::initializer_list<const Tensor*> operands, RunVisitor visit);
+
+// As those two, but in any order and perhaps on several threads, as ParallelFor has it.
+void ForEachRunInParallel(const Shape& shape, absl::Span<const Strides> operands, int64_t cost,
+                          RunVisitor visit);
+void ForEachBroadcastRunInParallel(std::initializer_list<const Tensor*> operands, RunVisitor visit);
+
+// Calls `visit(row, width)` in that way for each row along the last axis, unless they are empty.
+// `cost` is an element's.
+template <typename Visit>
+void ForEachRow(const Tensor& tensor, int64_t cost, Visit visit) {
+  if (tensor.size() == 0) return;
+  const int64_t width = tensor.shape().back();
+  ParallelFor(tensor.size() / width, width * std::min(cost, kTaskCost),
+              [&](int64_t begin, int64_t end) {
+                for (int64_t row = begin; row < end; ++row) visit(row, width);
+              });
+}
 
 // A place in a tensor, and the steps from it.
 struct View {

@@ -1,8 +1,10 @@
 // Products of matrices.
+#include <algorithm>
+
 #include "autodiff/builtin_ops.h"
+#include "autodiff/ops/blas.h"
 #include "autodiff/ops/loops.h"
 #include "autodiff/ops/rule.h"
-#include "autodiff/ops/vector_math.h"
 
 namespace gradpool::autodiff {
 namespace {
@@ -67,16 +69,21 @@ void Kernel(const OpCall& call, Outputs out) {
   const Product product{a.rows, a.columns, b.columns, transposed.a, transposed.b};
   const Shape batch(out[0].shape().begin(), out[0].shape().end() - 2);
   const Strides strides[] = {BroadcastStrides(a.batch.dims(), batch.size()),
-                             BroadcastStrides(b.batch.dims(), batch.size())};
+                             BroadcastStrides(b.batch.dims(), batch.size()), DenseStrides(batch)};
   VisitWideType(out[0].dtype(), [&]<typename T>(T) {
+    const T* left = Elements<T>(call.inputs[0]);
+    const T* right = Elements<T>(call.inputs[1]);
     T* result = Elements<T>(out[0]);
-    ForEachRun(batch, strides, [&](const Run& run) {
-      const auto matrix = [&](size_t input, int64_t i, int64_t size) {
-        return Elements<T>(call.inputs[input]) + (run.offset[input] + i * run.stride[input]) * size;
-      };
-      for (int64_t i = 0; i < run.length; ++i, result += product.m * product.n) {
-        Multiply(product, matrix(0, i, product.m * product.k), matrix(1, i, product.k * product.n),
-                 result);
+    const int64_t m = product.m, k = product.k, n = product.n;
+    if (NumElements(batch) == 1) return Multiply(product, left, right, result);
+    CheckMatrixSide(std::max({m, k, n}));
+    ForEachRunInParallel(batch, strides, ProductCost(m, k, n), [&](const Run& run) {
+      for (int64_t i = 0; i < run.length; ++i) {
+        const auto index = [&](size_t operand) {
+          return run.offset[operand] + i * run.stride[operand];
+        };
+        MultiplyHere(product, left + index(0) * m * k, right + index(1) * k * n,
+                     result + index(2) * m * n);
       }
     });
   });
@@ -111,9 +118,58 @@ Op ProductOp() {
       .gradient = Rule(kKeepInputs, ProductGradient<kFlavor>)};
 }
 
+// The inputs are x, the kernel and perhaps a bias.
+Types InferLinear(const OpCall& call) {
+  ExpectInputsBetween(call, 2, 3);
+  const DType dtype = CommonDType(call.inputs, Accept::kFloats);
+  const Shape kernel = DimsOfRank(call, 1, 2);
+  Unify(LastDim(call.inputs[0].shape()), kernel[0], "the inner dimensions");
+  const int64_t biases = call.inputs.size() > 2 ? DimsOfRank(call, 2, 1)[0] : kUnknownDim;
+  const int64_t outputs = Unify(kernel[1], biases, "the numbers of outputs and of biases");
+  return {{dtype, WithLastDim(WithoutLastDim(call.inputs[0].shape()), outputs)}};
+}
+
+void LinearKernel(const OpCall& call, Outputs out) {
+  if (out[0].size() == 0) return;
+  const Shape& kernel = call.inputs[1].tensor().shape();
+  const bool has_bias = call.inputs.size() > 2;
+  if (has_bias) {
+    const Shape& shape = out[0].shape();
+    CopyBlock(shape, call.inputs[2].tensor(), {0, BroadcastStrides({kernel[1]}, shape.size())},
+              out[0], {0, DenseStrides(shape)});
+  }
+  VisitWideType(out[0].dtype(), [&]<typename T>(T) {
+    Multiply(
+        {.m = out[0].size() / kernel[1], .k = kernel[0], .n = kernel[1], .accumulate = has_bias},
+        Elements<T>(call.inputs[0]), Elements<T>(call.inputs[1]), Elements<T>(out[0]));
+  });
+}
+
+Values LinearGradient(const Backward& b) {
+  const Value dy = Apply("AsMatrix", {b.dy()});
+  Values gradients(b.num_inputs());
+  if (b.needs(0)) gradients[0] = Apply("ReshapeLike", {MatMul(dy, b.x(1), {.b = true}), b.like(0)});
+  if (b.needs(1)) gradients[1] = MatMul(Apply("AsMatrix", {b.x(0)}), dy, {.a = true});
+  if (b.num_inputs() > 2 && b.needs(2)) gradients[2] = Sum(dy, 0);
+  return gradients;
+}
+
 }  // namespace
 
-OpList MatrixOps() { return {ProductOp<kPlain>(), ProductOp<kBatched>()}; }
+OpList MatrixOps() {
+  return {ProductOp<kPlain>(),
+          ProductOp<kBatched>(),
+          {.name = "Linear",
+           .infer = InferLinear,
+           .kernel = LinearKernel,
+           .gradient = Rule(kKeepInputs, LinearGradient)}};
+}
+
+Value Linear(const Value& x, const Value& kernel) { return Apply("Linear", {x, kernel}); }
+
+Value Linear(const Value& x, const Value& kernel, const Value& bias) {
+  return Apply("Linear", {x, kernel, bias});
+}
 
 Value MatMul(const Value& a, const Value& b, Transposed transposed) {
   return kPlain(a, b, transposed);

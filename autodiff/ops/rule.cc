@@ -51,6 +51,18 @@ GradientFactory Rule(unsigned keep, Formula formula) {
   };
 }
 
+Values DifferentiateUnfused(const Backward& backward, Unfused unfused) {
+  Tape tape(backward.context);
+  Values inputs;
+  for (size_t i = 0; i < backward.num_inputs(); ++i) {
+    // One value can be two inputs, and each has a gradient of its own.
+    inputs.push_back(Identity(backward.x(i)));
+    if (backward.needs(i)) tape.Watch(inputs.back());
+  }
+  const Values outputs = unfused(inputs, backward.attributes);
+  return tape.Gradients(backward.context, outputs, inputs, backward.request.upstream);
+}
+
 GradientFactory NoGradient() {
   return [](const OpCall& /*call*/, ValueSpan /*outputs*/) { return nullptr; };
 }

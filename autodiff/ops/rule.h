@@ -48,6 +48,17 @@ using Formula = Values (*)(const Backward&);
 
 GradientFactory Rule(unsigned keep, Formula formula);
 
+// What a fused op computes, in terms of simpler ops.
+using Unfused = Values (*)(ValueSpan inputs, const Attributes& attributes);
+
+Values DifferentiateUnfused(const Backward& backward, Unfused unfused);
+
+// For the fused gradients of ops. Only higher orders differentiate them, so that need not be fast.
+template <Unfused kUnfused>
+GradientFactory AsUnfused() {
+  return Rule(kKeepInputs, [](const Backward& b) { return DifferentiateUnfused(b, kUnfused); });
+}
+
 // For an op through which no gradient passes.
 GradientFactory NoGradient();
 

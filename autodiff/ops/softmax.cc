@@ -1,7 +1,4 @@
 // Softmax and its kin, over the last axis.
-#include <algorithm>
-#include <cmath>
-#include <numeric>
 #include <vector>
 
 #include "autodiff/builtin_ops.h"
@@ -12,64 +9,68 @@
 namespace gradpool::autodiff {
 namespace {
 
-// The exponentials of a tensor's rows, each less its largest element so that none overflows.
-template <typename T>
-struct ShiftedExponentials {
-  // Writes them to `out`, which is as large as x.
-  ShiftedExponentials(const Tensor& x, T* out)
-      : width(x.shape().back()), rows(width == 0 ? 0 : x.size() / width), shift(rows), sum(rows) {
-    for (int64_t row = 0; row < rows; ++row) {
-      const T* in = x.values<T>().data() + row * width;
-      const T largest = shift[row] = *std::max_element(in, in + width);
-      std::transform(in, in + width, out + row * width, [=](T value) { return value - largest; });
-    }
-    VectorExp(out, out, x.size());
-    for (int64_t row = 0; row < rows; ++row) {
-      sum[row] = static_cast<T>(std::accumulate(out + row * width, out + (row + 1) * width, 0.0));
-    }
-  }
-
-  const int64_t width;
-  const int64_t rows;
-  std::vector<T> shift;
-  std::vector<T> sum;
-};
-
 Types InferSoftmax(const OpCall& call) {
   Types types = InferAsInput<Accept::kFloats>(call);
-  if (types[0].shape == ScalarShape()) Fail("a scalar has no last axis");
+  LastDim(types[0].shape);
   return types;
 }
 
 template <bool kLog>
 void SoftmaxKernel(const OpCall& call, Outputs out) {
   VisitWideType(out[0].dtype(), [&]<typename T>(T) {
+    const auto apply = kLog ? Vectorized<T>().log_softmax : Vectorized<T>().softmax;
     const T* x = Elements<T>(call.inputs[0]);
     T* y = Elements<T>(out[0]);
-    const ShiftedExponentials<T> e(call.inputs[0].tensor(), y);
-    for (int64_t row = 0; row < e.rows; ++row, x += e.width, y += e.width) {
-      const T shift = e.shift[row];
-      const T total = kLog ? std::log(e.sum[row]) : e.sum[row];
-      for (int64_t i = 0; i < e.width; ++i) y[i] = kLog ? x[i] - shift - total : y[i] / total;
-    }
+    ForEachRow(out[0], kExpCost,
+               [&](int64_t row, int64_t width) { apply(x + row * width, y + row * width, width); });
   });
 }
 
-Value RowSums(const Value& x) { return Sum(x, {-1}, /*keep_dims=*/true); }
-
-Values SoftmaxGradient(const Backward& b) {
-  const Value dy = b.dy();
-  return {b.y() * (dy - RowSums(dy * b.y()))};
+// The inputs are dy and y.
+Types InferSoftmaxGrad(const OpCall& call) {
+  Types types = InferSameShapes(call);
+  LastDim(types[0].shape);
+  return types;
 }
 
-Values LogSoftmaxGradient(const Backward& b) {
-  const Value dy = b.dy();
-  return {dy - Exp(b.y()) * RowSums(dy)};
+template <bool kLog>
+void SoftmaxGradKernel(const OpCall& call, Outputs out) {
+  VisitWideType(out[0].dtype(), [&]<typename T>(T) {
+    const auto apply = kLog ? Vectorized<T>().log_softmax_grad : Vectorized<T>().softmax_grad;
+    const T* dy = Elements<T>(call.inputs[0]);
+    const T* y = Elements<T>(call.inputs[1]);
+    T* dx = Elements<T>(out[0]);
+    ForEachRow(out[0], kExpCost, [&](int64_t row, int64_t width) {
+      apply(dy + row * width, y + row * width, dx + row * width, width);
+    });
+  });
+}
+
+template <bool kLog>
+Values SoftmaxGradFormula(ValueSpan inputs, const Attributes& /*attributes*/) {
+  const Value& dy = inputs[0];
+  const Value& y = inputs[1];
+  if (kLog) return {dy - Exp(y) * Sum(dy, -1, /*keep_dims=*/true)};
+  return {y * (dy - Sum(dy * y, -1, /*keep_dims=*/true))};
+}
+
+template <bool kLog>
+void AddSoftmaxPair(OpList& ops) {
+  static constexpr const char* kGrad = kLog ? "LogSoftmaxGrad" : "SoftmaxGrad";
+  ops.push_back({.name = kLog ? "LogSoftmax" : "Softmax",
+                 .infer = InferSoftmax,
+                 .kernel = SoftmaxKernel<kLog>,
+                 .gradient = Rule(kKeepOutputs, [](const Backward& b) -> Values {
+                   return {Apply(kGrad, {b.dy(), b.y()})};
+                 })});
+  ops.push_back({.name = kGrad,
+                 .infer = InferSoftmaxGrad,
+                 .kernel = SoftmaxGradKernel<kLog>,
+                 .gradient = AsUnfused<SoftmaxGradFormula<kLog>>()});
 }
 
 // Checks logits [n, classes] against labels [n], and gives the logits' type.
 Type LabelledLogits(const OpCall& call, size_t logits, size_t labels) {
-  ExpectInputs(call, 2);
   CommonDType({call.inputs[labels]}, Accept::kIndices);
   Shape dims = DimsOfRank(call, logits, 2);
   dims[0] = Unify(dims[0], DimsOfRank(call, labels, 1)[0], "the numbers of logits and of labels");
@@ -91,6 +92,7 @@ std::vector<int64_t> LabelPositions(const Value& labels, int64_t classes) {
 }
 
 Types InferCrossEntropy(const OpCall& call) {
+  ExpectInputs(call, 2);
   const Type logits = LabelledLogits(call, 0, 1);
   return {{logits.dtype, {logits.shape.dims()[0]}}};
 }
@@ -98,19 +100,50 @@ Types InferCrossEntropy(const OpCall& call) {
 void CrossEntropyKernel(const OpCall& call, Outputs out) {
   const Tensor& logits = call.inputs[0].tensor();
   const std::vector<int64_t> positions = LabelPositions(call.inputs[1], logits.shape()[1]);
-  Tensor scratch = Tensor::Uninitialized(logits.dtype(), logits.shape());
   VisitWideType(logits.dtype(), [&]<typename T>(T) {
-    const ShiftedExponentials<T> e(logits, Elements<T>(scratch));
-    for (int64_t row = 0; row < e.rows; ++row) {
-      const T logit = logits.values<T>()[positions[row]];
-      Elements<T>(out[0])[row] = std::log(e.sum[row]) - (logit - e.shift[row]);
-    }
+    const auto log_sum_exp = Vectorized<T>().log_sum_exp;
+    const T* x = logits.values<T>().data();
+    ForEachRow(logits, kExpCost, [&](int64_t row, int64_t width) {
+      const auto [largest, rest] = log_sum_exp(x + row * width, width);
+      Elements<T>(out[0])[row] = rest - (x[positions[row]] - largest);
+    });
   });
 }
 
-Values CrossEntropyGradient(const Backward& b) {
-  const Value error = Softmax(b.x(0)) - Apply("OneHotLike", {b.x(1), b.like(0)});
-  return {error * Reshape(b.dy(), {-1, 1})};
+// The inputs are the logits, the labels and the losses' gradient.
+Types InferCrossEntropyGrad(const OpCall& call) {
+  ExpectInputs(call, 3);
+  const Type logits = LabelledLogits(call, 0, 1);
+  CommonDType({call.inputs[0], call.inputs[2]}, Accept::kFloats);
+  Unify(logits.shape.dims()[0], DimsOfRank(call, 2, 1)[0], "the numbers of logits and of losses");
+  return {logits};
+}
+
+void CrossEntropyGradKernel(const OpCall& call, Outputs out) {
+  const std::vector<int64_t> positions = LabelPositions(call.inputs[1], out[0].shape()[1]);
+  VisitWideType(out[0].dtype(), [&]<typename T>(T) {
+    const auto softmax = Vectorized<T>().softmax;
+    const T* x = Elements<T>(call.inputs[0]);
+    const T* dy = Elements<T>(call.inputs[2]);
+    T* dx = Elements<T>(out[0]);
+    ForEachRow(out[0], kExpCost, [&](int64_t row, int64_t width) {
+      T* errors = dx + row * width;
+      softmax(x + row * width, errors, width);
+      dx[positions[row]] -= 1;
+      const T factor = dy[row];
+      for (int64_t i = 0; i < width; ++i) errors[i] *= factor;
+    });
+  });
+}
+
+Values CrossEntropyGradFormula(ValueSpan inputs, const Attributes& /*attributes*/) {
+  const Value errors = Softmax(inputs[0]) - Apply("OneHotLike", {inputs[1], inputs[0]});
+  return {errors * Reshape(inputs[2], {-1, 1})};
+}
+
+Types InferOneHot(const OpCall& call) {
+  ExpectInputs(call, 2);
+  return {LabelledLogits(call, 1, 0)};
 }
 
 Payload OneHotForward(const OpCall& call, const Type& type) {
@@ -123,27 +156,27 @@ Payload OneHotForward(const OpCall& call, const Type& type) {
   return result;
 }
 
+Values CrossEntropyGradient(const Backward& b) {
+  return {Apply("SparseSoftmaxCrossEntropyGrad", {b.x(0), b.x(1), b.dy()})};
+}
+
 }  // namespace
 
 OpList SoftmaxOps() {
-  return {
-      {.name = "Softmax",
-       .infer = InferSoftmax,
-       .kernel = SoftmaxKernel<false>,
-       .gradient = Rule(kKeepOutputs, SoftmaxGradient)},
-      {.name = "LogSoftmax",
-       .infer = InferSoftmax,
-       .kernel = SoftmaxKernel<true>,
-       .gradient = Rule(kKeepOutputs, LogSoftmaxGradient)},
+  OpList ops = {
       {.name = "SparseSoftmaxCrossEntropyWithLogits",
        .infer = InferCrossEntropy,
        .kernel = CrossEntropyKernel,
        .gradient = Rule(kKeepInputs, CrossEntropyGradient)},
-      {.name = "OneHotLike",
-       .infer = [](const OpCall& call) -> Types { return {LabelledLogits(call, 1, 0)}; },
-       .forward = OneHotForward,
-       .first_outline = 1},
+      {.name = "SparseSoftmaxCrossEntropyGrad",
+       .infer = InferCrossEntropyGrad,
+       .kernel = CrossEntropyGradKernel,
+       .gradient = AsUnfused<CrossEntropyGradFormula>()},
+      {.name = "OneHotLike", .infer = InferOneHot, .forward = OneHotForward, .first_outline = 1},
   };
+  AddSoftmaxPair<false>(ops);
+  AddSoftmaxPair<true>(ops);
+  return ops;
 }
 
 Value Softmax(const Value& x) { return Apply("Softmax", {x}); }

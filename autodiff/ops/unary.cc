@@ -11,23 +11,18 @@
 namespace gradpool::autodiff {
 namespace {
 
-// The constants of Gelu: x * Phi(x), where Phi is the normal distribution or its approximation.
-constexpr double kInverseSqrt2 = std::numbers::sqrt2 / 2;
-constexpr double kSqrt2OverPi = std::numbers::sqrt2 * std::numbers::inv_sqrtpi;
-constexpr double kCubicTerm = 0.044715;
-
-// An op whose kernel is `block(in, out, count)`.
+// An op whose kernel is `block(in, out, count)`, at `cost` for each element.
 template <Accept kAccept, typename Block>
-Op Blockwise(const char* name, Block block, const GradientFactory& gradient) {
-  return {.name = name,
-          .infer = InferAsInput<kAccept>,
-          .kernel =
-              [block](const OpCall& call, Outputs out) {
-                VisitAccepted<kAccept>(out[0].dtype(), [&]<typename T>(T) {
-                  block(Elements<T>(call.inputs[0]), Elements<T>(out[0]), out[0].size());
-                });
-              },
-          .gradient = gradient};
+Op Blockwise(const char* name, int64_t cost, Block block, const GradientFactory& gradient) {
+  const auto kernel = [=](const OpCall& call, Outputs out) {
+    VisitAccepted<kAccept>(out[0].dtype(), [&]<typename T>(T) {
+      const T* x = Elements<T>(call.inputs[0]);
+      ParallelFor(out[0].size(), cost, [&](int64_t begin, int64_t end) {
+        block(x + begin, Elements<T>(out[0]) + begin, end - begin);
+      });
+    });
+  };
+  return {.name = name, .infer = InferAsInput<kAccept>, .kernel = kernel, .gradient = gradient};
 }
 
 template <Accept kAccept = Accept::kFloats, typename Function>
@@ -35,7 +30,7 @@ Op Elementwise(const char* name, Function function, const GradientFactory& gradi
   const auto block = [function]<typename T>(const T* in, T* out, int64_t count) {
     for (int64_t i = 0; i < count; ++i) out[i] = static_cast<T>(function(in[i]));
   };
-  return Blockwise<kAccept>(name, block, gradient);
+  return Blockwise<kAccept>(name, 1, block, gradient);
 }
 
 // A gradient that is a formula of dy and of the input x, or of the output y.
@@ -58,58 +53,53 @@ Value ErfGrad(const Value& dy, const Value& x) {
   return dy * (2 * std::numbers::inv_sqrtpi * Exp(-Square(x)));
 }
 
-template <typename T>
-void VectorSigmoid(const T* in, T* out, int64_t count) {
-  for (int64_t i = 0; i < count; ++i) out[i] = -in[i];
-  VectorExp(out, out, count);
-  for (int64_t i = 0; i < count; ++i) out[i] = 1 / (1 + out[i]);
+Types InferGelu(const OpCall& call) {
+  call.attributes.Get<bool>("approximate");
+  return InferAsInput<Accept::kFloats>(call);
 }
 
-template <typename T>
-void VectorGelu(bool approximate, const T* x, T* out, int64_t count) {
-  if (approximate) {
-    for (int64_t i = 0; i < count; ++i) {
-      out[i] = T{kSqrt2OverPi} * (x[i] + T{kCubicTerm} * x[i] * x[i] * x[i]);
-    }
-    VectorTanh(out, out, count);
-  } else {
-    for (int64_t i = 0; i < count; ++i) out[i] = std::erf(T{kInverseSqrt2} * x[i]);
-  }
-  for (int64_t i = 0; i < count; ++i) out[i] = x[i] / 2 * (1 + out[i]);
+void GeluKernel(const OpCall& call, Outputs out) {
+  const bool approximate = call.attributes.Get<bool>("approximate");
+  VisitWideType(out[0].dtype(), [&]<typename T>(T) {
+    const T* x = Elements<T>(call.inputs[0]);
+    ParallelFor(out[0].size(), kExpCost, [&](int64_t begin, int64_t end) {
+      Vectorized<T>().gelu(approximate, x + begin, Elements<T>(out[0]) + begin, end - begin);
+    });
+  });
 }
 
 Values GeluGradient(const Backward& b) {
-  // Beyond this the slope is exactly 0 or 1, while powers of x would overflow and give NaN.
-  constexpr double kStraight = 40;
-  const Value input = b.x();
-  const Value x =
-      Maximum(Minimum(input, ScalarLike(input, kStraight)), ScalarLike(input, -kStraight));
+  return {Apply("GeluGrad", {b.dy(), b.x()}, b.attributes)};
+}
+
+Types InferGeluGrad(const OpCall& call) {
+  call.attributes.Get<bool>("approximate");
+  return InferSameShapes(call);
+}
+
+void GeluGradKernel(const OpCall& call, Outputs out) {
+  const bool approximate = call.attributes.Get<bool>("approximate");
+  VisitWideType(out[0].dtype(), [&]<typename T>(T) {
+    const T* dy = Elements<T>(call.inputs[0]);
+    const T* x = Elements<T>(call.inputs[1]);
+    T* dx = Elements<T>(out[0]);
+    ParallelFor(out[0].size(), kExpCost, [&](int64_t begin, int64_t end) {
+      Vectorized<T>().gelu_grad(approximate, dy + begin, x + begin, dx + begin, end - begin);
+    });
+  });
+}
+
+Values GeluGradFormula(ValueSpan inputs, const Attributes& attributes) {
+  const Value& dy = inputs[0];
+  const Value x = Maximum(Minimum(inputs[1], kGeluIsStraight), -kGeluIsStraight);
   const Value square = Square(x);
-  if (!b.attributes.Get<bool>("approximate")) {
+  if (!attributes.Get<bool>("approximate")) {
     const Value density = kSqrt2OverPi / 2 * Exp(-0.5 * square);
-    return {b.dy() * (0.5 + 0.5 * Erf(kInverseSqrt2 * x) + x * density)};
+    return {dy * (0.5 + 0.5 * Erf(kInverseSqrt2 * x) + x * density)};
   }
   const Value t = Tanh(kSqrt2OverPi * x * (1 + kCubicTerm * square));
   const Value inner_slope = kSqrt2OverPi * (1 + 3 * kCubicTerm * square);
-  return {b.dy() * (0.5 * (1 + t + TanhGrad(x * inner_slope, t)))};
-}
-
-Op GeluOp() {
-  return {.name = "Gelu",
-          .attributes = {{"approximate", false}},
-          .infer =
-              [](const OpCall& call) {
-                call.attributes.Get<bool>("approximate");
-                return InferAsInput<Accept::kFloats>(call);
-              },
-          .kernel =
-              [](const OpCall& call, Outputs out) {
-                VisitWideType(out[0].dtype(), [&]<typename T>(T) {
-                  VectorGelu(call.attributes.Get<bool>("approximate"), Elements<T>(call.inputs[0]),
-                             Elements<T>(out[0]), out[0].size());
-                });
-              },
-          .gradient = Rule(kKeepInputs, GeluGradient)};
+  return {dy * (0.5 * (1 + t + TanhGrad(x * inner_slope, t)))};
 }
 
 }  // namespace
@@ -125,9 +115,11 @@ OpList UnaryOps() {
   const auto erf = [](auto x) { return std::erf(x); };
   const auto relu = []<typename T>(T x) { return x < 0 ? T{0} : x; };
   const auto softplus = [relu](auto x) { return relu(x) + std::log1p(std::exp(-std::abs(x))); };
-  const auto exp = [](auto... block) { VectorExp(block...); };
-  const auto tanh = [](auto... block) { VectorTanh(block...); };
-  const auto sigmoid = [](auto... block) { VectorSigmoid(block...); };
+  const auto exp = []<typename T>(const T* x, auto... rest) { Vectorized<T>().exp(x, rest...); };
+  const auto tanh = []<typename T>(const T* x, auto... rest) { Vectorized<T>().tanh(x, rest...); };
+  const auto sigmoid = []<typename T>(const T* x, auto... rest) {
+    Vectorized<T>().sigmoid(x, rest...);
+  };
   const Formula negated = [](const Backward& b) -> Values { return {-b.dy()}; };
   return {Elementwise<kNumbers>("Neg", neg, Rule(kKeepNothing, negated)),
           Elementwise<kNumbers>("Abs", abs, FromInput<AbsGrad>()),
@@ -138,10 +130,19 @@ OpList UnaryOps() {
           Elementwise("Erf", erf, FromInput<ErfGrad>()),
           Elementwise("Relu", relu, FromOutput<ReluGrad>()),
           Elementwise("Softplus", softplus, FromInput<SoftplusGrad>()),
-          Blockwise<kFloats>("Exp", exp, FromOutput<Mul>()),
-          Blockwise<kFloats>("Tanh", tanh, FromOutput<TanhGrad>()),
-          Blockwise<kFloats>("Sigmoid", sigmoid, FromOutput<SigmoidGrad>()),
-          GeluOp()};
+          Blockwise<kFloats>("Exp", kExpCost, exp, FromOutput<Mul>()),
+          Blockwise<kFloats>("Tanh", kExpCost, tanh, FromOutput<TanhGrad>()),
+          Blockwise<kFloats>("Sigmoid", kExpCost, sigmoid, FromOutput<SigmoidGrad>()),
+          {.name = "Gelu",
+           .attributes = {{"approximate", false}},
+           .infer = InferGelu,
+           .kernel = GeluKernel,
+           .gradient = Rule(kKeepInputs, GeluGradient)},
+          {.name = "GeluGrad",
+           .attributes = {{"approximate", false}},
+           .infer = InferGeluGrad,
+           .kernel = GeluGradKernel,
+           .gradient = AsUnfused<GeluGradFormula>()}};
 }
 
 Value Neg(const Value& x) { return Apply("Neg", {x}); }

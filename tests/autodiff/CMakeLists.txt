@@ -1,5 +1,7 @@
 file(GLOB sources CONFIGURE_DEPENDS *.cc)
-set(libraries gradpool::autodiff gradpool::graph_proto gradpool::client gradpool::server)
+set(libraries
+  gradpool::autodiff gradpool::graph_proto gradpool::client gradpool::optimizer gradpool::server
+  hwy::hwy)
 if(GRADPOOL_BUILD_EXAMPLES)
   list(APPEND libraries gradpool::example_data)
 else()

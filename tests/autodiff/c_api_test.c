@@ -386,6 +386,76 @@ static void bad_arguments_are_errors(void) {
   gp_graph_delete(graph);
 }
 
+/* Normalizes x, lets it attend to itself, drops some out, and picks each row's largest. */
+static void a_transformers_ops_run_and_draw_anew(void) {
+  enum { kRows = 2, kWidth = 32, kSize = kRows * kWidth };
+  const int64_t dims[] = {kRows, kWidth};
+  const gp_shape matrix = {2, dims};
+  const gp_shape vector = {1, dims + 1};
+  const char* feed_names[] = {"x", "ones", "seed"};
+  const char* fetches[] = {"attended", "dropped", "largest", "drawn", NULL};
+  const int64_t seed = 7;
+  double x[kSize], ones[kWidth], first_draw[kSize];
+  gp_value* feeds[3];
+  gp_value* results[5];
+  gp_value_view views[5];
+  char* gradient = NULL;
+  gp_operation* operation = NULL;
+  gp_graph* graph = new_graph();
+  int i, run;
+
+  add_placeholder(graph, "x", GP_FLOAT64);
+  add_placeholder(graph, "ones", GP_FLOAT64);
+  add_placeholder(graph, "seed", GP_INT64);
+  operation = start(graph, "LayerNorm", "layer", "x", "ones");
+  OK(gp_operation_add_input(operation, "ones"));
+  OK(gp_operation_set_float(operation, "epsilon", 0));
+  finish(operation);
+  finish(start(graph, "RmsNorm", "rms", "x", "ones"));
+  operation = start(graph, "Attention", "attended", "rms", "rms");
+  OK(gp_operation_add_input(operation, "layer"));
+  OK(gp_operation_set_int(operation, "heads", 4));
+  OK(gp_operation_set_bool(operation, "causal", true));
+  finish(operation);
+  finish(start(graph, "RunCount", "runs", NULL, NULL));
+  finish(start(graph, "MixKey", "key", "seed", "runs"));
+  operation = start(graph, "Dropout", "dropped", "attended", "key");
+  OK(gp_operation_set_float(operation, "rate", 0.5));
+  finish(operation);
+  finish(start(graph, "ArgMax", "largest", "x", NULL));
+  finish(start(graph, "Categorical", "drawn", "x", "key"));
+  OK(gp_graph_add_gradients(graph, "dropped", fetches, 1, false, &gradient));
+  fetches[4] = gradient;
+  graph = stored_and_loaded(graph);
+
+  /* The layer norm of each row is -1, 1, -1, 1 and so on, to which it adds 1. */
+  for (i = 0; i < kSize; ++i) x[i] = i % 2 * 128;
+  for (i = 0; i < kWidth; ++i) ones[i] = 1;
+  OK(gp_value_new_tensor(GP_FLOAT64, matrix, x, sizeof x, &feeds[0]));
+  OK(gp_value_new_tensor(GP_FLOAT64, vector, ones, sizeof ones, &feeds[1]));
+  OK(gp_value_new_tensor(GP_INT64, kScalar, &seed, sizeof seed, &feeds[2]));
+  for (run = 0; run < 2; ++run) {
+    int changed = 0;
+    OK(gp_graph_run(graph, feed_names, (const gp_value* const*)feeds, 3, fetches, 5, results));
+    for (i = 0; i < 5; ++i) OK(gp_value_get(results[i], &views[i]));
+    for (i = 0; i < kSize; ++i) {
+      const double attended = ((const double*)views[0].data)[i];
+      const double factor = ((const double*)views[4].data)[i];
+      CHECK(attended == i % 2 * 2);
+      CHECK(((const double*)views[1].data)[i] == attended * factor);
+      changed += run > 0 && factor != first_draw[i];
+      first_draw[i] = factor;
+    }
+    CHECK(run == 0 || changed > 0);
+    CHECK(((const int64_t*)views[2].data)[0] == 1);
+    CHECK(((const int64_t*)views[3].data)[0] % 2 == 1);
+    for (i = 0; i < 5; ++i) gp_value_delete(results[i]);
+  }
+  for (i = 0; i < 3; ++i) gp_value_delete(feeds[i]);
+  gp_free(gradient);
+  gp_graph_delete(graph);
+}
+
 int main(void) {
   a_copied_function_negates_three();
   differentiating_a_call_uses_the_attached_gradient();
@@ -396,6 +466,7 @@ int main(void) {
   slices_go_in_and_come_out();
   each_setter_gives_its_kind_of_attribute();
   attributes_have_defaults_and_a_misspelt_one_is_refused();
+  a_transformers_ops_run_and_draw_anew();
   bad_arguments_are_errors();
   return EXIT_SUCCESS;
 }

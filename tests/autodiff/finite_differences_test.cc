@@ -60,6 +60,24 @@ Value CallTwice(ValueSpan x) {
   return Call(context, f, Call(context, f, {x[0], x[0]}))[0];
 }
 
+// The second sequence's query sees no key.
+Value MaskedAttention(ValueSpan x) {
+  const Tensor mask = Tensor::Of<bool>({2, 1, 3}, {true, false, true, false, false, false});
+  return Attention(x[0], x[1], x[1], {.mask = mask, .scale = 2});
+}
+
+// With a key that is the same eagerly and traced.
+Value DropoutWithKey(const Value& x, const Value& number) {
+  Random random(Dimension(x, 0) + number);
+  return Dropout(x, 0.3, random);
+}
+
+Value DropoutInLoop(ValueSpan x) {
+  return Loop(2, x, [&](const Value& i, ValueSpan v) -> Values {
+    return {Tanh(DropoutWithKey(v[0], i) + x[0])};
+  });
+}
+
 std::vector<Example> Examples() {
   using X = ValueSpan;
   using enum Padding;
@@ -121,6 +139,18 @@ std::vector<Example> Examples() {
        {{2, 2, 3, 1}, {1, 2, 1, 2}},
        [](X x) { return Conv2D(x[0] - 1, x[1], {1, 1}, kValid); }},
       {"MaxPool", {{1, 3, 3, 2}}, [](X x) { return MaxPool(x[0], {2, 2}, {1, 2}, kSame); }},
+      {"Linear", {{2, 1, 2}, {2, 2}, {2}}, [](X x) { return Linear(x[0] - 1, x[1], x[2]); }},
+      {"LayerNorm", {{2, 3}, {3}, {3}}, [](X x) { return LayerNorm(x[0], x[1], x[2], 0.1); }},
+      {"RmsNorm", {{2, 2}, {2}}, [](X x) { return RmsNorm(x[0], x[1]); }},
+      {"CausalAttention",
+       {{2, 2}, {2, 2}},
+       [](X x) { return Attention(x[0], x[0], x[1], {.heads = 2, .causal = true}); }},
+      {"MaskedAttention", {{2, 1, 1}, {2, 3, 1}}, MaskedAttention},
+      {"Dropout", {{6}}, [](X x) { return DropoutWithKey(x[0], Index(0)); }},
+      {"DropoutInWhile", {{4}}, DropoutInLoop},
+      {"TopK", {{2, 3}}, [](X x) { return TopK(x[0], 2).values; }},
+      {"TakeAlong", {{3}}, [](X x) { return TakeAlong(x[0], Ids({2, 0, 2})); }},
+      {"CumSum", {{2, 3}}, [](X x) { return CumSum(x[0]); }},
       {"Call", {{2}}, CallTwice},
       {"IfAndCase", {{2}, {}}, Branches},
       {"NestedWhile", {{2}, {3, 2}}, GatherInNestedLoops},
@@ -200,6 +230,8 @@ TEST(FiniteDifferencesCoverageTest, ExamplesReachEveryOpThatHasAGradient) {
       // No gradient passes through these.
       "Const", "Dimension", "EmptySlicesLike", "Equal", "Greater", "IndicesOf", "Less",
       "OneHotLike", "OnesLike", "Outline", "Placeholder", "Sign", "StopGradient", "ZerosLike",
+      "ArgMax", "Categorical", "GreaterEqual", "NotEqual", "RandomNormalLike", "RandomUniformLike",
+      "RunCount",
       // These are only inside loops, whose gradients have tests of their own.
       "Recall", "Remember"};
   for (const Example& example : Examples()) {

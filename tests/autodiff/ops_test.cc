@@ -114,6 +114,8 @@ TEST(OpsTest, AnyOpSurvivesAnyInputs) {
                                  {"adj_y", true},
                                  {"approximate", true},
                                  {"sparse", false},
+                                 {"k", 1},
+                                 {"rate", 0.5},
                                  {"to", DType::kFloat16}};
   std::vector<Values> input_lists = {{}};
   for (size_t i = 0; input_lists[i].size() < 3; ++i) {

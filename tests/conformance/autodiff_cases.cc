@@ -27,6 +27,7 @@ ad::Attribute AttributeFromJson(const std::string& name, const json& value) {
   if (value.is_array()) return value.get<ad::Ints>();
   if (value.is_boolean()) return value.get<bool>();
   if (value.is_string()) return value.get<std::string>();
+  if (value.is_number_float()) return value.get<double>();
   return value.get<int64_t>();
 }
 

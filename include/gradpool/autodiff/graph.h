@@ -1,6 +1,8 @@
 // Graphs: tracing them, cutting functions out of them, storing them and running them.
 #pragma once
 
+#include <atomic>
+#include <cstdint>
 #include <functional>
 #include <map>
 #include <memory>
@@ -44,6 +46,7 @@ class Graph {
                                       const std::vector<std::string>& outputs) const;
 
   // Computes `fetches`, and only what they need. Any output can be fed, with a tensor or slices.
+  // A RunCount node that is not fed gives the number of earlier runs, so random ops draw anew.
   absl::StatusOr<std::vector<Gradient>> Run(const std::map<std::string, Gradient>& feeds,
                                             const std::vector<std::string>& fetches) const;
 
@@ -61,6 +64,7 @@ class Graph {
 
   std::unique_ptr<NodeList> nodes_;
   FunctionLibrary functions_;
+  mutable std::atomic<int64_t> runs_ = 0;
 };
 
 // Adds each op to a graph, under a unique name. Concrete operands become constants.
@@ -85,6 +89,11 @@ class TracingContext final : public Context {
   // If it throws, the graph is as it was.
   Values AddGradients(const Value& target, ValueSpan sources, GradientOptions options = {});
 
+  // For the library's own use: what tells apart the times that a node added now will run, in one
+  // run of the enclosing trace `home`, or if that is null in all. These are the iterations of the
+  // loops between, and then the graph's RunCount.
+  Values CountsWithin(const Context* home);
+
  private:
   friend class NestedTrace;
 
@@ -95,12 +104,15 @@ class TracingContext final : public Context {
   Endpoint EndpointOf(const Value& value);
   const Values& OutputsOf(int node);
   void ForgetNodesFrom(int first);
+  const Value& Count();
 
   Graph graph_;
   std::vector<Values> outputs_;        // By node, made when first asked for.
   std::map<uint64_t, Value> adopted_;  // By the identity of the value from outside.
   TracingContext* outer_ = nullptr;    // Set for a branch or a loop body.
   Values captures_;                    // The values of `outer_` that it uses.
+  bool is_in_loop_ = false;            // Whether it is the condition or the body of one.
+  Value count_;  // Of iterations or, with no `outer_`, of runs. Made when first asked for.
 };
 
 // Makes a function by calling `body` once, on symbolic values of the given types.

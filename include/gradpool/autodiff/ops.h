@@ -5,7 +5,9 @@
 #pragma once
 
 #include <array>
+#include <concepts>
 #include <cstdint>
+#include <optional>
 
 #include "gradpool/autodiff/attributes.h"
 #include "gradpool/autodiff/value.h"
@@ -40,6 +42,9 @@ Value Minimum(const Value& x, const Value& y);
 Value Less(const Value& x, const Value& y);
 Value Greater(const Value& x, const Value& y);
 Value Equal(const Value& x, const Value& y);
+Value LessEqual(const Value& x, const Value& y);
+Value GreaterEqual(const Value& x, const Value& y);
+Value NotEqual(const Value& x, const Value& y);
 // Both x and y are computed, and what is not chosen gets a gradient of zero, which turns to NaN if
 // it then meets an infinite derivative. If computes one side only.
 Value Select(const Value& condition, const Value& x, const Value& y);
@@ -49,17 +54,34 @@ Value ScalarLike(const Value& like, double number);
 
 inline Value operator-(const Value& x) { return Neg(x); }
 
-#define GRADPOOL_AUTODIFF_OPERATOR(symbol, Op)                                               \
-  inline Value operator symbol(const Value& x, const Value& y) { return Op(x, y); }          \
-  inline Value operator symbol(const Value& x, double y) { return Op(x, ScalarLike(x, y)); } \
-  inline Value operator symbol(double x, const Value& y) { return Op(ScalarLike(y, x), y); }
-GRADPOOL_AUTODIFF_OPERATOR(+, Add)
-GRADPOOL_AUTODIFF_OPERATOR(-, Sub)
-GRADPOOL_AUTODIFF_OPERATOR(*, Mul)
-GRADPOOL_AUTODIFF_OPERATOR(/, Div)
+// With a number on either side. Comparisons give a Value of bools, and `x += y` rebinds x, so other
+// copies of it keep what they had.
+#define GRADPOOL_AUTODIFF_WITH_NUMBER(name, Op)                                   \
+  inline Value name(const Value& x, double y) { return Op(x, ScalarLike(x, y)); } \
+  inline Value name(double x, const Value& y) { return Op(ScalarLike(y, x), y); }
+#define GRADPOOL_AUTODIFF_OPERATOR(symbol, Op)                                      \
+  inline Value operator symbol(const Value& x, const Value& y) { return Op(x, y); } \
+  GRADPOOL_AUTODIFF_WITH_NUMBER(operator symbol, Op)
+#define GRADPOOL_AUTODIFF_ARITHMETIC(symbol, assignment, Op)                             \
+  GRADPOOL_AUTODIFF_OPERATOR(symbol, Op)                                                 \
+  inline Value& operator assignment(Value & x, const Value & y) { return x = Op(x, y); } \
+  inline Value& operator assignment(Value & x, double y) { return x = Op(x, ScalarLike(x, y)); }
+GRADPOOL_AUTODIFF_ARITHMETIC(+, +=, Add)
+GRADPOOL_AUTODIFF_ARITHMETIC(-, -=, Sub)
+GRADPOOL_AUTODIFF_ARITHMETIC(*, *=, Mul)
+GRADPOOL_AUTODIFF_ARITHMETIC(/, /=, Div)
 GRADPOOL_AUTODIFF_OPERATOR(<, Less)
 GRADPOOL_AUTODIFF_OPERATOR(>, Greater)
+GRADPOOL_AUTODIFF_OPERATOR(<=, LessEqual)
+GRADPOOL_AUTODIFF_OPERATOR(>=, GreaterEqual)
+GRADPOOL_AUTODIFF_OPERATOR(==, Equal)
+GRADPOOL_AUTODIFF_OPERATOR(!=, NotEqual)
+GRADPOOL_AUTODIFF_WITH_NUMBER(Pow, Pow)
+GRADPOOL_AUTODIFF_WITH_NUMBER(Maximum, Maximum)
+GRADPOOL_AUTODIFF_WITH_NUMBER(Minimum, Minimum)
+#undef GRADPOOL_AUTODIFF_ARITHMETIC
 #undef GRADPOOL_AUTODIFF_OPERATOR
+#undef GRADPOOL_AUTODIFF_WITH_NUMBER
 
 // Of one or more values of one shape.
 Value AddN(ValueSpan terms);
@@ -72,6 +94,9 @@ struct Transposed {
 };
 Value MatMul(const Value& a, const Value& b, Transposed transposed = {});
 Value BatchMatMul(const Value& a, const Value& b, Transposed transposed = {});
+// From x [..., in], kernel [in, out] and bias [out], x * kernel + bias as [..., out].
+Value Linear(const Value& x, const Value& kernel);
+Value Linear(const Value& x, const Value& kernel, const Value& bias);
 
 // Reductions: over every axis, or over those given (so {} reduces nothing).
 
@@ -81,6 +106,33 @@ Value Mean(const Value& x);
 Value Mean(const Value& x, const Ints& axes, bool keep_dims = false);
 Value Max(const Value& x);  // Ties share the gradient equally.
 Value Max(const Value& x, const Ints& axes, bool keep_dims = false);
+
+// Over one axis. They are templates so that {} is not taken for axis 0.
+Value Sum(const Value& x, std::signed_integral auto axis, bool keep_dims = false) {
+  return Sum(x, Ints{axis}, keep_dims);
+}
+Value Mean(const Value& x, std::signed_integral auto axis, bool keep_dims = false) {
+  return Mean(x, Ints{axis}, keep_dims);
+}
+Value Max(const Value& x, std::signed_integral auto axis, bool keep_dims = false) {
+  return Max(x, Ints{axis}, keep_dims);
+}
+
+// Ranking and picking. Indices are int64. NaN is larger than any number, and the first of equals
+// wins. All but ArgMax and Positions work along the last axis.
+
+Value ArgMax(const Value& x, int64_t axis = -1);
+struct Largest {
+  Value values;  // In falling order.
+  Value indices;
+};
+Largest TopK(const Value& x, int64_t k);
+// From x [..., n] and indices [..., k], the elements [..., k] that each row's indices name.
+Value TakeAlong(const Value& x, const Value& indices);
+// Running sums of floats, from the first element or from the last.
+Value CumSum(const Value& x, bool reverse = false);
+// 0, 1, 2 and so on, for the length of an axis of x.
+Value Positions(const Value& x, int64_t axis);
 
 // Moving elements, of any dtype.
 
@@ -92,6 +144,10 @@ Value OnesLike(const Value& x);
 // The length of an axis as an int64 scalar, for shapes that are unknown while tracing.
 Value Dimension(const Value& x, int64_t axis);
 Value Reshape(const Value& x, const Ints& shape);  // One entry may be -1.
+Value Reshape(const Value& x, const std::convertible_to<Shape> auto& shape) {
+  const Shape dims = shape;
+  return Reshape(x, Ints(dims.begin(), dims.end()));
+}
 Value Transpose(const Value& x, const Ints& perm);
 Value Concat(ValueSpan parts, int64_t axis);
 Values Split(const Value& x, int64_t axis, int64_t num_split);
@@ -120,6 +176,29 @@ Value LogSoftmax(const Value& x);
 Value SparseSoftmaxCrossEntropyWithLogits(const Value& logits, const Value& labels);
 Value SigmoidCrossEntropyWithLogits(const Value& logits, const Value& labels);
 
+inline constexpr double kNormEpsilon = 1e-5;
+
+// Over the last axis, for each element of which `scale` and `offset` have one.
+// (x - mean) / sqrt(variance + epsilon) * scale + offset
+Value LayerNorm(const Value& x, const Value& scale, const Value& offset,
+                double epsilon = kNormEpsilon);
+// x / sqrt(mean of squares + epsilon) * scale
+Value RmsNorm(const Value& x, const Value& scale, double epsilon = kNormEpsilon);
+
+struct AttentionOptions {
+  int64_t heads = 1;    // They lie side by side in the last axis, of the inputs and of the output.
+  bool causal = false;  // Query i sees only keys 0 to i. There must be as many of each.
+  // Bools that broadcast to [..., queries, keys], true where a query may see a key. It holds for
+  // all heads, and together with `causal`. A query that sees no key gives zeros.
+  Value mask = {};
+  std::optional<double> scale = {};  // Of the scores. By default 1 / sqrt(a head's width).
+};
+
+// From queries [..., n, width], keys [..., m, width] and values [..., m, out], the means
+// [..., n, out] of the values, weighted by the softmax of each query's dot products with the keys.
+Value Attention(const Value& queries, const Value& keys, const Value& values,
+                const AttentionOptions& options = {});
+
 enum class Padding {
   kValid,  // None.
   kSame,   // Enough for ceil(length / stride) outputs, with the odd one at the end.
@@ -132,3 +211,19 @@ Value Conv2D(const Value& x, const Value& filter, HeightWidth strides, Padding p
 Value MaxPool(const Value& x, HeightWidth window, HeightWidth strides, Padding padding);
 
 }  // namespace gradpool::autodiff
+
+// So that Relu(tensor) and tensor * 2 are found, as they are for a Value. They give constants.
+namespace gradpool {
+using autodiff::Neg, autodiff::Abs, autodiff::Sign, autodiff::Square, autodiff::Sqrt, autodiff::Exp,
+    autodiff::Log, autodiff::Erf, autodiff::Tanh, autodiff::Sigmoid, autodiff::Softplus,
+    autodiff::Relu, autodiff::Gelu, autodiff::Pow, autodiff::Maximum, autodiff::Minimum,
+    autodiff::MatMul, autodiff::BatchMatMul, autodiff::Linear, autodiff::Sum, autodiff::Mean,
+    autodiff::Max, autodiff::ArgMax, autodiff::TopK, autodiff::TakeAlong, autodiff::CumSum,
+    autodiff::Cast, autodiff::ZerosLike, autodiff::OnesLike, autodiff::Reshape, autodiff::Transpose,
+    autodiff::Gather, autodiff::Softmax, autodiff::LogSoftmax,
+    autodiff::SparseSoftmaxCrossEntropyWithLogits, autodiff::SigmoidCrossEntropyWithLogits,
+    autodiff::LayerNorm, autodiff::RmsNorm, autodiff::Attention, autodiff::Conv2D,
+    autodiff::MaxPool, autodiff::operator+, autodiff::operator-, autodiff::operator*,
+    autodiff::operator/, autodiff::operator<, autodiff::operator>, autodiff::operator<=,
+    autodiff::operator>=;
+}  // namespace gradpool

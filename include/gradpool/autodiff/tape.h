@@ -40,7 +40,8 @@ class Tape {
   [[nodiscard]] Value Watch(Tensor tensor);
 
   // The gradient of the sum of `target` for each source: a tensor, slices, or absent if none
-  // reaches it. Throws if an op on the way has no registered gradient.
+  // reaches it, in which case using it says why. Throws if an op on the way has no registered
+  // gradient.
   Values Gradients(const Value& target, ValueSpan sources, GradientOptions options = {});
 
   // The general form, computed in `context`, which need not be the one that was recorded. If

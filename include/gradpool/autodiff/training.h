@@ -1,8 +1,11 @@
 // From named weights to a loss and named gradients: what a worker does at each step.
 #pragma once
 
+#include <atomic>
+#include <cstdint>
 #include <functional>
 #include <map>
+#include <memory>
 #include <string>
 #include <string_view>
 #include <vector>
@@ -26,6 +29,9 @@ class Weights {
 
   // Throws if there is no such weight.
   const Value& operator[](std::string_view name) const;
+
+  // Those that begin with "NAME/", under the rest of their names. Throws if there are none.
+  Weights Within(std::string_view name) const;
 
   const Map& values() const { return values_; }
   Context& context() const { return *context_; }
@@ -58,7 +64,8 @@ using NamedTypes = std::map<std::string, Type>;
 
 NamedTypes TypesOf(const NamedTensors& tensors);
 
-// ValueAndGradients for a loss that is traced once and then run on each batch. Thread-safe.
+// ValueAndGradients for a loss that is traced once and then run on each batch. Random ops draw anew
+// at each run. Thread-safe.
 class TracedLoss {
  public:
   using Loss = std::function<Value(const Weights&, ValueSpan inputs)>;
@@ -73,7 +80,9 @@ class TracedLoss {
  private:
   TracedLoss() = default;
 
-  Function function_;  // From the weights and the inputs to the loss and the gradients.
+  // From the weights, the inputs and the number of earlier runs to the loss and the gradients.
+  Function function_;
+  std::shared_ptr<std::atomic<int64_t>> runs_ = std::make_shared<std::atomic<int64_t>>(0);
   std::vector<std::string> weight_names_;
   std::vector<std::string> gradient_names_;
 };

@@ -4,6 +4,7 @@
 #include <cstdint>
 #include <memory>
 #include <string>
+#include <utility>
 
 #include "absl/container/inlined_vector.h"
 #include "absl/types/span.h"
@@ -20,10 +21,21 @@ enum class Layout : uint8_t {
   kHistory,  // A loop variable at each iteration, which only the loop's gradient reads.
 };
 
+// A value's shape, which can stand where a Shape is needed: Tensor::Zeros(x.dtype(), x.shape()).
+class ValueShape : public PartialShape {
+ public:
+  using PartialShape::PartialShape;
+  ValueShape(PartialShape shape) : PartialShape(std::move(shape)) {}
+
+  // Each throws if a trace does not know what it asks for. A negative axis counts from the end.
+  operator Shape() const;
+  int64_t operator[](int64_t axis) const;
+};
+
 // What is known of a value before it is computed.
 struct Type {
   DType dtype = DType::kFloat32;
-  PartialShape shape;
+  ValueShape shape;
   Layout layout = Layout::kDense;
 
   bool operator==(const Type&) const = default;
@@ -61,7 +73,7 @@ class Value {
 
   const Type& type() const;
   DType dtype() const { return type().dtype; }
-  const PartialShape& shape() const { return type().shape; }
+  const ValueShape& shape() const { return type().shape; }
   bool is_sparse() const { return type().layout == Layout::kSparse; }
   bool is_symbolic() const;
 
@@ -77,6 +89,9 @@ class Value {
 
   // For the library's own use.
   const Impl& impl() const;
+  // An absent value whose uses fail with this explanation, and " (EXPLANATION)" or nothing.
+  static Value AbsentBecause(std::string explanation);
+  std::string WhyAbsent() const;
 
  private:
   std::shared_ptr<const Impl> impl_;

@@ -1,0 +1,1 @@
+gradpool_library(optimizer gradpool::model)
