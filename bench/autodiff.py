@@ -80,7 +80,9 @@ def both_sides(program: str, threads: int) -> Iterator[list[Side]]:
 
 
 def show(name: str, ours: float, theirs: float, unit: str) -> None:
-    print(f"{name:<20}{ours:>9.3f} {unit:<3}{theirs:>9.3f} {unit:<3}{ours / theirs:>8.2f}", flush=True)
+    print(
+        f"{name:<20}{ours:>9.3f} {unit:<3}{theirs:>9.3f} {unit:<3}{ours / theirs:>8.2f}", flush=True
+    )
 
 
 def compare(name: str, sides: list[Side], turns: int) -> None:

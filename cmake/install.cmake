@@ -34,3 +34,18 @@ install(EXPORT gradpool NAMESPACE gradpool:: FILE gradpoolTargets.cmake
 install(FILES cmake/gradpoolConfig.cmake cmake/grpc_prefix.cmake
   ${staged}/gradpoolConfigVersion.cmake ${staged}/gradpoolDependencies.cmake
   DESTINATION ${package_folder} COMPONENT development)
+
+# The C library has an export of its own, since it needs none of the others' dependencies.
+if(GRADPOOL_BUILD_AUTODIFF)
+  install(TARGETS gradpool_c EXPORT gradpool_c COMPONENT development
+    INCLUDES DESTINATION ${CMAKE_INSTALL_INCLUDEDIR})
+  install(EXPORT gradpool_c NAMESPACE gradpool:: FILE gradpoolCTargets.cmake
+    DESTINATION ${package_folder} COMPONENT development)
+  list(APPEND gradpool_libraries gradpool_c)
+
+  file(RELATIVE_PATH headers_from_libraries
+    ${CMAKE_INSTALL_FULL_LIBDIR} ${CMAKE_INSTALL_FULL_INCLUDEDIR})
+  configure_file(cmake/gradpool.pc.in ${staged}/gradpool.pc @ONLY)
+  install(FILES ${staged}/gradpool.pc DESTINATION ${CMAKE_INSTALL_LIBDIR}/pkgconfig
+    COMPONENT development)
+endif()

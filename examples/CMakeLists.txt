@@ -13,4 +13,9 @@ if(GRADPOOL_BUILD_AUTODIFF)
     add_test(NAME examples.${example} COMMAND ${example})
     set_tests_properties(examples.${example} PROPERTIES LABELS full PROCESSORS 2 TIMEOUT 900)
   endforeach()
+
+  # tests/python/test_cpp_transformer.py compares this one with PyTorch.
+  gradpool_program(transformer SOURCES transformer.cc
+    DEPS absl::flags_parse gradpool::autodiff gradpool::client gradpool::example_data
+    gradpool::optimizer gradpool::server)
 endif()

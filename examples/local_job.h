@@ -17,7 +17,8 @@ namespace gradpool::examples {
 class LocalJob {
  public:
   // Every step waits for all the workers.
-  LocalJob(ModelSpec spec, int workers) : server_(autodiff::OrThrow(Server::Start())) {
+  LocalJob(ModelSpec spec, int workers, const ServerOptions& options = {})
+      : server_(autodiff::OrThrow(Server::Start(options))) {
     spec.settings.quorum = workers;
     for (int i = 0; i < workers; ++i) {
       clients_.push_back(autodiff::OrThrow(Connect(server_.address())));

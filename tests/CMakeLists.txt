@@ -71,6 +71,7 @@ add_subdirectory(install)
 if(GRADPOOL_BUILD_AUTODIFF)
   add_subdirectory(conformance)
   add_subdirectory(autodiff)
+  add_subdirectory(docs)
   add_subdirectory(fuzz)
 endif()
 

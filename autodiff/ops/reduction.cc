@@ -6,6 +6,7 @@
 #include "autodiff/builtin_ops.h"
 #include "autodiff/ops/loops.h"
 #include "autodiff/ops/rule.h"
+#include "autodiff/ops/vector_math.h"
 
 namespace gradpool::autodiff {
 namespace {
@@ -48,6 +49,10 @@ void Fold(const Tensor& x, Tensor& totals, Combine combine) {
     Total* total = Elements<Total>(totals) + run.offset[1];
     const int64_t length = run.length;
     if (run.stride[1] != 0) {
+      // Only a sum widens its elements, and a bias's gradient is such a sum.
+      if constexpr (!std::is_same_v<T, Total>) {
+        return Vectorized<T>().add_to_doubles(in, total, length);
+      }
       for (int64_t i = 0; i < length; ++i) total[i] = combine(total[i], Total{in[i]});
       return;
     }

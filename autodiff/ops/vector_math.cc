@@ -181,6 +181,11 @@ struct Loops {
     });
   }
 
+  // The compiler vectorises this, for each instruction set.
+  static void AddToDoubles(const T* x, double* totals, int64_t count) {
+    for (int64_t i = 0; i < count; ++i) totals[i] += x[i];
+  }
+
   // It may overlook a NaN, which then shows in the sum of the exponentials.
   static HWY_INLINE V Largest(const T* x, int64_t width) {
     V largest = All(-kInfinity);
@@ -300,6 +305,7 @@ struct Loops {
                                            .sigmoid = Sigmoid,
                                            .gelu = Gelu,
                                            .gelu_grad = GeluGrad,
+                                           .add_to_doubles = AddToDoubles,
                                            .log_sum_exp = LogSumExp,
                                            .softmax = Softmax,
                                            .log_softmax = LogSoftmax,

@@ -37,6 +37,7 @@ struct VectorMath {
   void (*sigmoid)(const T* x, T* y, int64_t count);
   void (*gelu)(bool approximate, const T* x, T* y, int64_t count);
   void (*gelu_grad)(bool approximate, const T* dy, const T* x, T* dx, int64_t count);
+  void (*add_to_doubles)(const T* x, double* totals, int64_t count);
 
   // These take one row, which is not empty.
   LogSum (*log_sum_exp)(const T* x, int64_t width);

@@ -5,6 +5,7 @@
 #include <fstream>
 #include <optional>
 
+#include "absl/strings/ascii.h"
 #include "base/status.h"
 
 namespace gradpool::examples {
@@ -22,6 +23,8 @@ std::optional<Gloss> ParseLine(std::string_view line) {
   if (gloss.label < 0 || gloss.label >= WordNet::kClasses || gloss.words.empty()) {
     return std::nullopt;
   }
+  gloss.text = line.substr(text + 1);
+  absl::StripAsciiWhitespace(&gloss.text);
   return gloss;
 }
 

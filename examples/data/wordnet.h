@@ -15,6 +15,7 @@ namespace gradpool::examples {
 struct Gloss {
   std::vector<std::string> words;  // Never empty. The examples of use are included.
   int32_t label = 0;
+  std::string text;  // As it is written.
 };
 
 struct WordNet {

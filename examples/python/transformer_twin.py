@@ -1,7 +1,7 @@
 """The model of examples/transformer.cc in PyTorch, with the weights under the same names.
 
-    net = Transformer(depth=2, width=96, heads=4, length=64)
-    net.load_export(safetensors.torch.load_file("lm.safetensors"))
+net = Transformer(depth=2, width=96, heads=4, length=64)
+net.load_export(safetensors.torch.load_file("lm.safetensors"))
 """
 
 from collections.abc import Mapping

@@ -137,7 +137,6 @@ void OnEachInstructionSet(const std::function<void()>& check) {
   for (const int64_t target : hwy::SupportedAndGeneratedTargets()) {
     SCOPED_TRACE(hwy::TargetName(target));
     hwy::SetSupportedTargetsForTest(target);
-    hwy::GetChosenTarget().Update(target);
     check();
   }
 }

@@ -90,7 +90,9 @@ def in_control_flow(nodes, names):
 
 
 def make_case(op, attrs, tensors, peer, nested):
-    inputs = {f"x{i}": x.clone().requires_grad_(x.is_floating_point()) for i, x in enumerate(tensors)}
+    inputs = {
+        f"x{i}": x.clone().requires_grad_(x.is_floating_point()) for i, x in enumerate(tensors)
+    }
     y = peer(*inputs.values())
     wrt = [name for name, x in inputs.items() if x.requires_grad and y.requires_grad]
     functions = {}
@@ -103,7 +105,10 @@ def make_case(op, attrs, tensors, peer, nested):
 
     upstream, sources = numbers(*y.shape), [inputs[name] for name in wrt]
     gradients = torch.autograd.grad(y, sources, upstream, create_graph=True) if wrt else []
-    expect = {"value": encode(y), "gradients": [{"kind": "dense", "value": encode(g)} for g in gradients]}
+    expect = {
+        "value": encode(y),
+        "gradients": [{"kind": "dense", "value": encode(g)} for g in gradients],
+    }
     case = {
         "name": f"{op} {attrs}, {len(tensors)} inputs" + (", nested" if nested else ""),
         "source": "pytorch",

@@ -7,3 +7,8 @@ if(GRADPOOL_BUILD_PYTHON)
   set_tests_properties(install.deb PROPERTIES
     SKIP_REGULAR_EXPRESSION "SKIPPED.*no Docker engine answers")
 endif()
+
+if(GRADPOOL_BUILD_AUTODIFF AND GRADPOOL_INSTALL AND NOT GRADPOOL_SANITIZER)
+  add_test(NAME install.LinksFromC
+    COMMAND ${CMAKE_CURRENT_SOURCE_DIR}/link-from-c.sh ${PROJECT_BINARY_DIR} ${CMAKE_C_COMPILER})
+endif()

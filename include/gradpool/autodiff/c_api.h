@@ -5,6 +5,8 @@
  * pointer is GP_INVALID_ARGUMENT unless it is allowed here, and an array of no items may be null.
  * A graph and its operations belong to one thread at a time, though any number may run it at once.
  *
+ * A C program links the shared library: `pkg-config --cflags --libs gradpool`, or gradpool::c.
+ *
  * An output of a node is named "node:1", and the first also just "node".
  */
 #ifndef GRADPOOL_AUTODIFF_C_API_H_
@@ -78,7 +80,8 @@ void gp_graph_delete(gp_graph* graph);
 gp_code gp_graph_serialize(const gp_graph* graph, void** bytes, size_t* size);
 gp_code gp_graph_parse(const void* bytes, size_t size, gp_graph** graph);
 
-/* Writes a new value to `results` for each fetch. */
+/* Writes a new value to `results` for each fetch. A RunCount node that is not fed gives the number
+ * of the graph's earlier runs, from which MixKey makes a new key for a random op. */
 gp_code gp_graph_run(const gp_graph* graph, const char* const* feed_names,
                      const gp_value* const* feeds, size_t num_feeds, const char* const* fetches,
                      size_t num_fetches, gp_value** results);
