@@ -124,6 +124,11 @@ std::map<std::string, std::function<Workload()>> Workloads() {
     add("Dropout", {x}, [](W w) { return Dropout(w["0"], 0.1, random); });
     add("Add", {x, x}, [](W w) { return w["0"] + w["1"]; });
     add("AddPositions", {x, {length, width}}, [](W w) { return w["0"] + w["1"]; });
+    add("Relu", {wide}, [](W w) { return Relu(w["0"]); });
+    add("Tanh", {x}, [](W w) { return Tanh(w["0"]); });
+    add("Mul", {x, x}, [](W w) { return w["0"] * w["1"]; });
+    add("Erf", {x}, [](W w) { return Erf(w["0"]); });
+    add("Pow", {x}, [](W w) { return Pow(Abs(w["0"]), 1.5); });
     add("Gather", {{kBytes, width}}, [=](W w) { return Gather(w["0"], labels); });
   };
   add_size("small", 2, 128, 64);

@@ -117,6 +117,11 @@ def ops(width: int, length: int) -> dict[str, Callable[[], Workload]]:
         "Dropout": ([x], lambda x: functional.dropout(x, 0.1)),
         "Add": ([x, x], torch.add),
         "AddPositions": ([x, (length, width)], torch.add),
+        "Relu": ([(batch, length, 4 * width)], torch.relu),
+        "Tanh": ([x], torch.tanh),
+        "Mul": ([x, x], torch.mul),
+        "Erf": ([x], torch.erf),
+        "Pow": ([x], lambda x: x.abs() ** 1.5),
         "Gather": ([(BYTES, width)], lambda table: functional.embedding(ids, table)),
     }
     return {name: functools.partial(one_op, *case) for name, case in cases.items()}

@@ -259,6 +259,11 @@ Value TanhGrad(const Value& dy, const Value& y) { return Apply("TanhGrad", {dy, 
 Value SigmoidGrad(const Value& dy, const Value& y) { return Apply("SigmoidGrad", {dy, y}); }
 Value AddN(ValueSpan terms) { return Apply("AddN", terms); }
 
+Value Pow(const Value& x, double y) {
+  if (y == 2) return Square(x);
+  return y == 3 ? Square(x) * x : Pow(x, ScalarLike(x, y));
+}
+
 Value Select(const Value& condition, const Value& x, const Value& y) {
   return Apply("Select", {condition, x, y});
 }

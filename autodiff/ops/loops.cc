@@ -81,6 +81,7 @@ void ForEachRunInParallel(const Shape& shape, absl::Span<const Strides> operands
   if (axis == shape.size()) return ForEachRun(shape, operands, visit);
   const int64_t slab = std::min(NumElements(shape) / shape[axis], kTaskCost);
   ParallelFor(shape[axis], slab * std::min(cost, kTaskCost), [&](int64_t begin, int64_t end) {
+    if (end - begin == shape[axis]) return ForEachRun(shape, operands, visit);
     Shape part = shape;
     part[axis] = end - begin;
     ForEachRun(part, operands, [&](Run run) {

@@ -60,18 +60,28 @@ struct Loops {
     if (i < count) body(Rest{i, count - i});
   }
 
-  // Taylor's series from the term of r^kPower on, over that term.
+  static constexpr double Factorial(int n) { return n < 2 ? 1 : n * Factorial(n - 1); }
+
+  // The Taylor series of e^r from the term of r^kPower on, over that power.
   template <int kPower>
   static HWY_INLINE V ExpSeries(V r) {
-    constexpr double kCoefficient = [] {
-      double factorial = 1;
-      for (int i = 2; i <= kPower; ++i) factorial *= i;
-      return 1 / factorial;
-    }();
+    constexpr double kCoefficient = 1 / Factorial(kPower);
     if constexpr (kPower == (kIsFloat ? 7 : 13)) {
       return All(kCoefficient);
     } else {
       return hn::MulAdd(ExpSeries<kPower + 1>(r), r, All(kCoefficient));
+    }
+  }
+
+  // The same for erf(x) / x, in powers of r = -x^2. It is enough for floats up to 1.
+  template <int kPower>
+  static HWY_INLINE V ErfSeries(V r) {
+    constexpr double kCoefficient =
+        2 * std::numbers::inv_sqrtpi / Factorial(kPower) / (2 * kPower + 1);
+    if constexpr (kPower == 10) {
+      return All(kCoefficient);
+    } else {
+      return hn::MulAdd(ErfSeries<kPower + 1>(r), r, All(kCoefficient));
     }
   }
 
@@ -162,6 +172,22 @@ struct Loops {
 
   static void Sigmoid(const T* x, T* y, int64_t count) {
     ForEachVector(count, [=](auto at) HWY_ATTR { at.Store(SigmoidOf(at.Load(x)), y); });
+  }
+
+  static void Erf(const T* x, T* y, int64_t count) {
+    if constexpr (kIsFloat) {
+      ForEachVector(count, [=](auto at) HWY_ATTR {
+        const V in = at.Load(x);
+        V unused;
+        const V tail = Normal(hn::Mul(hn::Abs(in), All(-std::numbers::sqrt2)), unused);
+        const V far = hn::CopySign(hn::NegMulAdd(All(2), tail, All(1)), in);
+        // Near 0 that subtraction would lose every digit.
+        const V near = hn::Mul(in, ErfSeries<0>(hn::Mul(in, hn::Neg(in))));
+        at.Store(hn::IfThenElse(hn::Lt(hn::Abs(in), All(1)), near, far), y);
+      });
+    } else {
+      std::transform(x, x + count, y, [](T value) { return std::erf(value); });
+    }
   }
 
   static void Gelu(bool approximate, const T* x, T* y, int64_t count) {
@@ -303,6 +329,7 @@ struct Loops {
   static constexpr VectorMath<T> kTable = {.exp = Exp,
                                            .tanh = Tanh,
                                            .sigmoid = Sigmoid,
+                                           .erf = Erf,
                                            .gelu = Gelu,
                                            .gelu_grad = GeluGrad,
                                            .add_to_doubles = AddToDoubles,

@@ -35,6 +35,7 @@ struct VectorMath {
   void (*exp)(const T* x, T* y, int64_t count);
   void (*tanh)(const T* x, T* y, int64_t count);
   void (*sigmoid)(const T* x, T* y, int64_t count);
+  void (*erf)(const T* x, T* y, int64_t count);
   void (*gelu)(bool approximate, const T* x, T* y, int64_t count);
   void (*gelu_grad)(bool approximate, const T* dy, const T* x, T* dx, int64_t count);
   void (*add_to_doubles)(const T* x, double* totals, int64_t count);

@@ -33,6 +33,9 @@ TEST(FirstLinesTest, ComparisonsAndNumbersWorkElementByElement) {
   EXPECT_THAT(Elements(x == Abs(x)), ElementsAre(0, 1, 1));
   EXPECT_THAT(Elements(2 != x), ElementsAre(1, 1, 0));
   EXPECT_THAT(Elements(Pow(x, 2.0)), ElementsAre(1, 0, 4));
+  EXPECT_THAT(Elements(Pow(x, 3)), ElementsAre(-1, 0, 8));
+  EXPECT_THAT(Elements(Pow(x, 4)), ElementsAre(1, 0, 16));
+  EXPECT_THAT(Elements(Pow(2, x)), ElementsAre(0.5, 1, 4));
   EXPECT_THAT(Elements(Maximum(x, 0.0)), ElementsAre(0, 0, 2));
   EXPECT_THAT(Elements(Minimum(1, x)), ElementsAre(-1, 0, 1));
   EXPECT_TRUE(Sum(x) == 1);

@@ -152,7 +152,7 @@ TEST(KernelsTest, AgreeWithPlainFormulasOnEachInstructionSet) {
   }
 }
 
-TEST(KernelsTest, ExpAndTanhAreAccurateOverTheirWholeRange) {
+TEST(KernelsTest, ExpTanhAndErfAreAccurateOverTheirWholeRange) {
   OnEachInstructionSet([] {
     for (const DType dtype : {DType::kFloat32, DType::kFloat64}) {
       const bool is_float = dtype == DType::kFloat32;
@@ -163,7 +163,10 @@ TEST(KernelsTest, ExpAndTanhAreAccurateOverTheirWholeRange) {
       for (int i = -300; i < 40; ++i) points.push_back(std::pow(1.1, i));
       const Tensor x = Numbers(points).Cast(dtype);
       const Doubles exact = x.ToDoubles(), exps = Elements(Exp(x)), tanhs = Elements(Tanh(x));
+      const Doubles erfs = Elements(Erf(x));
       for (size_t i = 0; i < exact.size(); ++i) {
+        const double erf = std::erf(exact[i]);
+        ASSERT_NEAR(erfs[i], erf, 4 * last_place * std::abs(erf)) << exact[i];
         const double exp = std::exp(exact[i]), tanh = std::tanh(exact[i]);
         ASSERT_NEAR(exps[i], exp, 2 * last_place * exp + least) << exact[i];
         ASSERT_NEAR(tanhs[i], tanh, 4 * last_place * std::abs(tanh)) << exact[i];

@@ -152,6 +152,7 @@ TEST(OpsTest, Float32FunctionsKeepTheirLimitsInLongVectors) {
   } kCases[] = {
       {"Exp", Exp, [](double x) { return std::exp(x); }},
       {"Tanh", Tanh, [](double x) { return std::tanh(x); }},
+      {"Erf", Erf, [](double x) { return std::erf(x); }},
       {"Sigmoid", Sigmoid, [](double x) { return 1 / (1 + std::exp(-x)); }},
       {"Softplus", Softplus, [](double x) { return x > 100 ? x : std::log1p(std::exp(x)); }},
       {"Relu", Relu, [](double x) { return x < 0 ? 0 : x; }},

@@ -56,6 +56,7 @@ inline Value operator-(const Value& x) { return Neg(x); }
 
 // With a number on either side. Comparisons give a Value of bools, and `x += y` rebinds x, so other
 // copies of it keep what they had.
+// NOLINTBEGIN(bugprone-macro-parentheses): the arguments are operators.
 #define GRADPOOL_AUTODIFF_WITH_NUMBER(name, Op)                                   \
   inline Value name(const Value& x, double y) { return Op(x, ScalarLike(x, y)); } \
   inline Value name(double x, const Value& y) { return Op(ScalarLike(y, x), y); }
@@ -66,6 +67,7 @@ inline Value operator-(const Value& x) { return Neg(x); }
   GRADPOOL_AUTODIFF_OPERATOR(symbol, Op)                                                 \
   inline Value& operator assignment(Value & x, const Value & y) { return x = Op(x, y); } \
   inline Value& operator assignment(Value & x, double y) { return x = Op(x, ScalarLike(x, y)); }
+// NOLINTEND(bugprone-macro-parentheses)
 GRADPOOL_AUTODIFF_ARITHMETIC(+, +=, Add)
 GRADPOOL_AUTODIFF_ARITHMETIC(-, -=, Sub)
 GRADPOOL_AUTODIFF_ARITHMETIC(*, *=, Mul)
@@ -76,12 +78,14 @@ GRADPOOL_AUTODIFF_OPERATOR(<=, LessEqual)
 GRADPOOL_AUTODIFF_OPERATOR(>=, GreaterEqual)
 GRADPOOL_AUTODIFF_OPERATOR(==, Equal)
 GRADPOOL_AUTODIFF_OPERATOR(!=, NotEqual)
-GRADPOOL_AUTODIFF_WITH_NUMBER(Pow, Pow)
 GRADPOOL_AUTODIFF_WITH_NUMBER(Maximum, Maximum)
 GRADPOOL_AUTODIFF_WITH_NUMBER(Minimum, Minimum)
 #undef GRADPOOL_AUTODIFF_ARITHMETIC
 #undef GRADPOOL_AUTODIFF_OPERATOR
 #undef GRADPOOL_AUTODIFF_WITH_NUMBER
+
+Value Pow(const Value& x, double y);  // Squares and cubes are products, which are much faster.
+inline Value Pow(double x, const Value& y) { return Pow(ScalarLike(y, x), y); }
 
 // Of one or more values of one shape.
 Value AddN(ValueSpan terms);
