@@ -4,6 +4,7 @@
 #include <algorithm>
 #include <cstddef>
 #include <cstdint>
+#include <initializer_list>
 #include <map>
 #include <memory>
 #include <optional>
@@ -41,6 +42,11 @@ class Tensor {
   template <typename T>
   static Tensor Vector(const std::vector<T>& values) {
     return Of<T>({static_cast<int64_t>(values.size())}, values);
+  }
+  // Tensor::Vector({1.f, 2.f}) has the dtype of its numbers.
+  template <typename T>
+  static Tensor Vector(std::initializer_list<T> values) {
+    return Vector(std::vector<T>(values));
   }
   template <typename T>
   static Tensor Scalar(T value) {

@@ -51,7 +51,9 @@ TEST(FirstLinesTest, AnAxisNeedsNoBraces) {
 }
 
 TEST(FirstLinesTest, ATensorIsAnOperand) {
-  const Tensor t = Tensor::Vector<float>({-1, 2});
+  const Tensor t = Tensor::Vector({-1.F, 2.F});
+  EXPECT_EQ(Describe(t), "float32[2]");
+  EXPECT_EQ(Describe(Tensor::Vector({3})), "int32[1]");
   EXPECT_THAT(Elements(Relu(t)), ElementsAre(0, 2));
   EXPECT_THAT(Elements(t * 2.0), ElementsAre(-2, 4));
   EXPECT_THAT(Elements(-t + t * t), ElementsAre(2, 2));
