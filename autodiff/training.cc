@@ -2,6 +2,7 @@
 
 #include "autodiff/fail.h"
 #include "autodiff/graph/replay.h"
+#include "autodiff/graph/trace_scope.h"
 #include "autodiff/types.h"
 #include "base/text/text.h"
 #include "gradpool/autodiff/graph.h"
@@ -103,6 +104,7 @@ absl::StatusOr<TracedLoss> TracedLoss::Create(const NamedTypes& weights, const T
   return Try([&] {
     TracedLoss traced;
     TracingContext context;
+    const TraceScope scope(context);
     Values parameters;
     Weights::Map by_name;
     for (const auto& [name, type] : weights) {

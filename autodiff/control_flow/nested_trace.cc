@@ -5,6 +5,7 @@
 #include "absl/cleanup/cleanup.h"
 #include "absl/strings/str_format.h"
 #include "autodiff/graph/encode.h"
+#include "autodiff/graph/trace_scope.h"
 
 namespace gradpool::autodiff {
 namespace {
@@ -31,6 +32,7 @@ NestedTrace::NestedTrace(Context& outer, const Types& variables) : NestedTrace(o
 Values NestedTrace::Run(absl::FunctionRef<Values()> body) {
   context_.outer_->nested_ = &context_;
   const absl::Cleanup leave = [&] { context_.outer_->nested_ = nullptr; };
+  const TraceScope scope(context_);
   Values results = body();
   for (Value& result : results) {
     if (!result.is_absent()) result = context_.Adopt(result);

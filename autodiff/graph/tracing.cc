@@ -1,6 +1,7 @@
 // TracingContext and Trace.
 #include "autodiff/fail.h"
 #include "autodiff/graph/function_body.h"
+#include "autodiff/graph/trace_scope.h"
 #include "autodiff/recording.h"
 #include "autodiff/types.h"
 #include "base/text/text.h"
@@ -145,6 +146,7 @@ Values TracingContext::Produce(const Op& op, const OpCall& call, Types types,
 Function Trace(const std::string& name, const Types& parameters,
                const std::function<Values(Context&, ValueSpan)>& body) {
   TracingContext context;
+  const TraceScope scope(context);
   Values arguments;
   std::vector<std::string> inputs;
   for (const Type& type : parameters) {

@@ -10,6 +10,7 @@
 
 #include "autodiff/builtin_ops.h"
 #include "autodiff/control_flow/selector.h"
+#include "autodiff/graph/trace_scope.h"
 #include "autodiff/ops/loops.h"
 #include "autodiff/ops/rule.h"
 #include "autodiff/ops/vector_math.h"
@@ -162,6 +163,7 @@ Op NoiseOp(const char* name) {
 // The key for an op on `x`.
 Value KeyFor(const Value& x, Random& random) {
   if (x.is_symbolic() || x.impl().context() != nullptr) return random.NextKey(x.context());
+  if (Context* trace = TraceScope::Current()) return random.NextKey(*trace);
   EagerContext none;
   return random.NextKey(none);
 }

@@ -84,6 +84,28 @@ TEST(RandomTest, EachStepDrawsAnewAndASeedRepeatsThem) {
   }
 }
 
+TEST(RandomTest, ADrawOnAConstantIsNotFrozenInATrace) {
+  Random random(1);
+  const NamedTensors weights = {{"w", ManyOnes()}};
+  const TracedLoss traced =
+      Must(TracedLoss::Create(TypesOf(weights), {}, [&](const Weights& w, ValueSpan) {
+        return Sum(w["w"] * RandomNormalLike(ManyOnes(), random));
+      }));
+  EXPECT_NE(Must(traced.ValueAndGradients(weights, {})).loss,
+            Must(traced.ValueAndGradients(weights, {})).loss);
+
+  const auto mask = [&] { return Dropout(ManyOnes(), 0.5, random); };
+  EXPECT_TRUE(Throws([&] { Trace("f", {}, [&](Context&, ValueSpan) { return Values{mask()}; }); },
+                     {"same random numbers"}));
+
+  TracingContext context;
+  const auto add = [&](ValueSpan v) { return Values{v[0] + 1, v[1] + mask()}; };
+  const Value sum =
+      While(context, [](ValueSpan v) { return v[0] < 2; }, add, {Index(0), ManyOnes()})[1];
+  EXPECT_THAT(Elements(Fetch(context, {sum})[0]), testing::Contains(3));
+  EXPECT_FALSE(mask().is_symbolic());
+}
+
 TEST(RandomTest, AStoredGraphDrawsAnewAtEachRunUnlessItsCountIsFed) {
   TracingContext context;
   Random random(1);

@@ -34,7 +34,9 @@ class Random {
   int64_t draws_ = 0;
 };
 
-// These run in the context of their first argument. So in a trace, Import it if it is a constant.
+// These run in the context of their first argument. If that is a constant, they run in the trace
+// whose callback this is: of Trace, a TracedLoss, a branch or a loop. Elsewhere they run at once,
+// so Import a constant into a TracingContext of your own.
 
 // Zeroes each element with probability `rate`, and divides the others by 1 - rate.
 Value Dropout(const Value& x, double rate, Random& random);
