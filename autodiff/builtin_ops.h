@@ -30,4 +30,20 @@ inline constexpr OpList (*kBuiltinOpLists[])() = {
     SparseOps,      SoftmaxOps, NormalizationOps, AttentionOps, RankingOps, RandomOps,
     ConvolutionOps, PoolingOps, CallOps,          BranchOps,    LoopOps,    HistoryOps};
 
+// A program that is older than one of these ops may register its own by that name, and must go on
+// working. So list each new op here.
+inline constexpr const char* kYieldingOps[] = {"ArgMax",           "AsMatrix",
+                                               "Attention",        "AttentionGrad",
+                                               "Categorical",      "CumSum",
+                                               "Dropout",          "GeluGrad",
+                                               "GreaterEqual",     "LayerNorm",
+                                               "LayerNormGrad",    "LessEqual",
+                                               "Linear",           "LogSoftmaxGrad",
+                                               "MixKey",           "NotEqual",
+                                               "Positions",        "PutAlongLike",
+                                               "RandomNormalLike", "RandomUniformLike",
+                                               "RmsNorm",          "RmsNormGrad",
+                                               "SoftmaxGrad",      "SparseSoftmaxCrossEntropyGrad",
+                                               "TakeAlong",        "TopK"};
+
 }  // namespace gradpool::autodiff

@@ -178,10 +178,10 @@ Values EagerContext::Produce(const Op& op, const OpCall& call, Types types,
 
 Values ApplyForAll(std::string_view op, ValueSpan inputs, const Attributes& attributes) {
   if (Context* context = ContextOf(op, inputs)) {
-    return context->Execute(FindOp(op), inputs, attributes);
+    return context->Execute(FindOwnOp(op), inputs, attributes);
   }
   // The results outlive this context, and so are constants too.
-  return EagerContext().Execute(FindOp(op), inputs, attributes);
+  return EagerContext().Execute(FindOwnOp(op), inputs, attributes);
 }
 
 Value Apply(std::string_view op, ValueSpan inputs, const Attributes& attributes) {

@@ -40,6 +40,8 @@ using OpList = std::vector<Op>;
 
 // Throws if there is none. The op lives as long as the process.
 const Op& FindOp(std::string_view name);
+// The same, but the built-in op even where a user's has taken its name.
+const Op& FindOwnOp(std::string_view name);
 
 // Null if the op has no gradient.
 const GradientFactory* FindGradient(const Op& op);
@@ -47,7 +49,7 @@ const GradientFactory* FindGradient(const Op& op);
 // `given`, and the op's defaults for what it lacks.
 Attributes WithDefaults(const Op& op, Attributes given);
 
-// Runs an op in the context of its inputs.
+// Runs a built-in op in the context of its inputs.
 Values ApplyForAll(std::string_view op, ValueSpan inputs, const Attributes& attributes = {});
 Value Apply(std::string_view op, ValueSpan inputs, const Attributes& attributes = {});
 

@@ -1,6 +1,7 @@
 #include "gradpool/autodiff/registry.h"
 
 #include <algorithm>
+#include <atomic>
 #include <map>
 
 #include "absl/container/flat_hash_map.h"
@@ -14,7 +15,11 @@
 namespace gradpool::autodiff {
 namespace {
 
-// The built-in ops never change, so finding one takes no lock. Nothing is ever removed.
+// The name by which a built-in op goes on, in graphs too, once a user's op has taken its own.
+std::string SpareName(std::string_view name) { return "gradpool." + std::string(name); }
+
+// The built-in ops never change, so finding one takes no lock unless a name has been taken. Nothing
+// is ever removed.
 class Registry {
  public:
   Registry() {
@@ -22,15 +27,23 @@ class Registry {
       for (Op& op : list()) builtin_ops_.push_back(std::move(op));
     }
     for (const Op& op : builtin_ops_) GP_CHECK(builtin_by_name_.emplace(op.name, &op).second);
+    for (const char* name : kYieldingOps) {
+      Op& spare = spares_[name] = *builtin_by_name_.at(name);
+      spare.name = SpareName(name);
+      builtin_by_name_.emplace(spare.name, &spare);
+    }
   }
 
   const Op* Find(std::string_view name) const {
-    if (const auto it = builtin_by_name_.find(name); it != builtin_by_name_.end()) {
-      return it->second;
-    }
+    const auto it = builtin_by_name_.find(name);
+    if (it != builtin_by_name_.end() && !IsTaken(name)) return it->second;
     MutexLock lock(mu_);
-    const auto it = added_ops_.find(name);
-    return it == added_ops_.end() ? nullptr : &it->second;
+    const auto added = added_ops_.find(name);
+    return added == added_ops_.end() ? nullptr : &added->second;
+  }
+
+  const Op* FindOwn(std::string_view name) const {
+    return IsTaken(name) ? &spares_.find(name)->second : Find(name);
   }
 
   const GradientFactory* FindGradient(const Op& op) const {
@@ -42,7 +55,12 @@ class Registry {
 
   bool Add(const Op& op) {
     MutexLock lock(mu_);
-    return !builtin_by_name_.contains(op.name) && added_ops_.emplace(op.name, op).second;
+    if (spares_.contains(op.name)) {
+      is_any_taken_ = true;
+    } else if (builtin_by_name_.contains(op.name)) {
+      return false;
+    }
+    return added_ops_.emplace(op.name, op).second;
   }
 
   bool AddGradient(const Op& op, GradientFactory factory) {
@@ -55,13 +73,24 @@ class Registry {
     MutexLock lock(mu_);
     names.reserve(builtin_ops_.size() + added_ops_.size());
     for (const Op& op : builtin_ops_) names.push_back(op.name);
-    for (const auto& [name, op] : added_ops_) names.push_back(name);
+    for (const auto& [name, op] : added_ops_) {
+      // A name that was taken is there already, and the op that had it is not.
+      names.push_back(spares_.contains(name) ? SpareName(name) : name);
+    }
     std::ranges::sort(names);
     return names;
   }
 
  private:
+  bool IsTaken(std::string_view name) const {
+    if (!is_any_taken_ || !spares_.contains(name)) return false;
+    MutexLock lock(mu_);
+    return added_ops_.contains(name);
+  }
+
   OpList builtin_ops_;
+  std::map<std::string, Op, std::less<>> spares_;  // By the name that each would yield.
+  std::atomic<bool> is_any_taken_ = false;
   absl::flat_hash_map<std::string_view, const Op*> builtin_by_name_;
 
   mutable Mutex mu_;
@@ -79,13 +108,15 @@ absl::Status NoSuchOp(std::string_view name) {
   return Failure(absl::StatusCode::kNotFound, "there is no op %s", Quote(name));
 }
 
-}  // namespace
-
-const Op& FindOp(std::string_view name) {
-  const Op* op = TheRegistry().Find(name);
+const Op& Found(const Op* op, std::string_view name) {
   if (op == nullptr) throw Error(NoSuchOp(name));
   return *op;
 }
+
+}  // namespace
+
+const Op& FindOp(std::string_view name) { return Found(TheRegistry().Find(name), name); }
+const Op& FindOwnOp(std::string_view name) { return Found(TheRegistry().FindOwn(name), name); }
 
 const GradientFactory* FindGradient(const Op& op) { return TheRegistry().FindGradient(op); }
 

@@ -58,6 +58,30 @@ TEST(TransformerOpsTest, NanRanksHighestAndTheFirstOfEqualsWins) {
   EXPECT_THAT(Elements(TopK(x, 5).indices), ElementsAre(1, 4, 2, 0, 3));
 }
 
+// The user's Linear doubles its one input, and Dense must not notice.
+void UseAnOpOfOnesOwnCalledLinear() {
+  const OpDefinition own{
+      "Linear", [](const OpCall& call) { return Types{call.inputs[0].type()}; },
+      [](const OpCall& call, absl::Span<Tensor> out) { out[0] = (call.inputs[0] * 2).tensor(); }};
+  Must(RegisterOp(own));
+  EXPECT_EQ(RegisterOp(own).code(), absl::StatusCode::kAlreadyExists);
+  EXPECT_THAT(RegisteredOps(), testing::IsSupersetOf({"Linear", "gradpool.Linear"}));
+
+  TracingContext context;
+  const Value x = Operation(context, "Linear").AddInput(OnesOf({1, 3})).Execute()[0];
+  const Weights weights(context, NamedTensors{{"d/kernel", OnesOf({3, 1}).tensor()}});
+  const std::string y = context.NameOf(Dense{"d", 3, 1, /*bias=*/false}(weights, x));
+  const Graph graph = Must(Graph::Parse(Must(context.graph().Serialize())));
+  EXPECT_EQ(AsValue(Must(graph.Run({}, {y}))[0]).item(), 6);
+  std::_Exit(testing::Test::HasFailure() ? 1 : 0);
+}
+
+// In a process of its own, since no name is ever given back.
+TEST(TransformerOpsTest, AUsersOpKeepsANameThatIsNowBuiltIn) {
+  GTEST_FLAG_SET(death_test_style, "threadsafe");
+  EXPECT_EXIT(UseAnOpOfOnesOwnCalledLinear(), testing::ExitedWithCode(0), "");
+}
+
 struct SmallModel {
   Embedding tokens{"tokens", 5, 8};
   PositionEmbedding positions{"positions", 6, 8};

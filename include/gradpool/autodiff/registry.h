@@ -44,7 +44,8 @@ struct OpDefinition {
   std::vector<AttributeDefinition> attributes = {};
 };
 
-// AlreadyExists if the name is taken.
+// AlreadyExists if the name is taken. A built-in op that the first release lacked, such as
+// LayerNorm, gives up its name instead. It is then "gradpool.LayerNorm", which ops.h goes on using.
 absl::Status RegisterOp(OpDefinition definition);
 
 // Every op's name, in order.
