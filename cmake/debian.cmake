@@ -36,11 +36,12 @@ set(CPACK_VERBATIM_VARIABLES ON)
 set(CPACK_PACKAGE_CONTACT "gradpool maintainers")
 set(CPACK_PACKAGE_DESCRIPTION_SUMMARY "parameter server that does not wait for slow or dead workers")
 set(CPACK_DEBIAN_PACKAGE_DESCRIPTION
-  "The daemon with a systemd unit, which is not enabled, and the C++ libraries
-with their headers. Only compiling against those needs the recommended packages.")
+  "The daemon with a systemd unit, which is not enabled, and the C and C++
+libraries with their headers. Only those need the recommended packages.")
 set(CPACK_DEBIAN_FILE_NAME DEB-DEFAULT)
 set(CPACK_DEBIAN_PACKAGE_SECTION science)
 set(CPACK_DEBIAN_PACKAGE_SHLIBDEPS ON)
+set(CPACK_PROJECT_CONFIG_FILE ${CMAKE_CURRENT_LIST_DIR}/debian_dependencies.cmake)
 set(CPACK_DEBIAN_PACKAGE_DEPENDS passwd)
 # For gradpoolDependencies.cmake.in. gRPC's CMake package fails without its plugin.
 set(recommended

@@ -61,6 +61,12 @@ def test_it_has_the_public_headers_and_the_protos_and_no_other_source(deb):
     assert set(re.findall(r" \.(/.*\.(?:h|cc|proto|py))$", listing, re.MULTILINE)) == public
 
 
+def test_only_the_libraries_bring_openblas(deb):
+    assert "libgrpc" in run("dpkg-deb", "--field", deb, "Depends")
+    assert "openblas" not in run("dpkg-deb", "--field", deb, "Depends")
+    assert "openblas" in run("dpkg-deb", "--field", deb, "Recommends")
+
+
 def test_the_daemon_needs_no_recommended_package(shell):
     assert float(shell("gradpool demo").split()[-1]) > 0.95
 
