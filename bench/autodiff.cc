@@ -129,6 +129,14 @@ std::map<std::string, std::function<Workload()>> Workloads() {
     add("Mul", {x, x}, [](W w) { return w["0"] * w["1"]; });
     add("Erf", {x}, [](W w) { return Erf(w["0"]); });
     add("Pow", {x}, [](W w) { return Pow(Abs(w["0"]), 1.5); });
+    add("Log", {x}, [](W w) { return Log(Abs(w["0"]) + 1); });
+    add("Sigmoid", {wide}, [](W w) { return Sigmoid(w["0"]); });
+    add("LogSoftmax", {{kTokens, kBytes}}, [](W w) { return LogSoftmax(w["0"]); });
+    add("Mean", {x}, [](W w) { return Mean(w["0"], -1); });
+    const Shape by_head = {batch, heads, length, kHeadWidth};
+    add("Transpose", {by_head}, [](W w) { return Transpose(w["0"], {0, 2, 1, 3}); });
+    add("BatchMatMul", {by_head, by_head},
+        [](W w) { return BatchMatMul(w["0"], w["1"], {.b = true}); });
     add("Gather", {{kBytes, width}}, [=](W w) { return Gather(w["0"], labels); });
   };
   add_size("small", 2, 128, 64);

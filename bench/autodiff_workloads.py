@@ -102,7 +102,7 @@ def one_op(shapes: list[tuple[int, ...]], op: Callable[..., torch.Tensor]) -> Wo
 
 def ops(width: int, length: int) -> dict[str, Callable[[], Workload]]:
     batch, heads, ids = TOKENS // length, width // HEAD_WIDTH, labels(TOKENS, BYTES)
-    x, row = (batch, length, width), (width,)
+    x, row, by_head = (batch, length, width), (width,), (batch, heads, length, HEAD_WIDTH)
     cases: dict[str, tuple[list[tuple[int, ...]], Callable[..., torch.Tensor]]] = {
         "Linear": ([x, (width, 4 * width), (4 * width,)], functional.linear),
         "Attention": ([x, x, x], lambda q, k, v: attend(q, k, v, heads)),
@@ -122,6 +122,12 @@ def ops(width: int, length: int) -> dict[str, Callable[[], Workload]]:
         "Mul": ([x, x], torch.mul),
         "Erf": ([x], torch.erf),
         "Pow": ([x], lambda x: x.abs() ** 1.5),
+        "Log": ([x], lambda x: (x.abs() + 1).log()),
+        "Sigmoid": ([(batch, length, 4 * width)], torch.sigmoid),
+        "LogSoftmax": ([(TOKENS, BYTES)], lambda x: x.log_softmax(-1)),
+        "Mean": ([x], lambda x: x.mean(-1)),
+        "Transpose": ([by_head], lambda x: x.transpose(1, 2).contiguous()),
+        "BatchMatMul": ([by_head, by_head], lambda a, b: a @ b.mT),
         "Gather": ([(BYTES, width)], lambda table: functional.embedding(ids, table)),
     }
     return {name: functools.partial(one_op, *case) for name, case in cases.items()}

@@ -1,10 +1,12 @@
 // Functions of two or more elements.
+#include <algorithm>
 #include <cmath>
 #include <limits>
 
 #include "autodiff/builtin_ops.h"
 #include "autodiff/ops/loops.h"
 #include "autodiff/ops/rule.h"
+#include "autodiff/ops/vector_math.h"
 
 namespace gradpool::autodiff {
 namespace {
@@ -24,6 +26,46 @@ void ApplyToRun(const Run& run, Out* out, const In* x, const In* y, Function fun
     for (int64_t i = 0; i < length; ++i) out[i] = static_cast<Out>(function(x[i], fixed));
   } else {
     for (int64_t i = 0; i < length; ++i) out[i] = static_cast<Out>(function(x[i], y[i]));
+  }
+}
+
+struct Power {
+  template <typename T>
+  T operator()(T x, T y) const {
+    return std::pow(x, y);
+  }
+};
+
+// For floats, e^(y ln x) in doubles has digits to spare, and vector kernels.
+void ApplyToRun(const Run& run, float* out, const float* x, const float* y, Power power) {
+  constexpr int64_t kBlock = 256;
+  const VectorMath<double>& math = Vectorized<double>();
+  const int64_t x_step = run.stride[1];
+  const int64_t y_step = run.stride[2];
+  double wide[kBlock];
+  for (int64_t first = 0; first < run.length; first += kBlock) {
+    const int64_t count = std::min(kBlock, run.length - first);
+    const float* bases = x + run.offset[1] + first * x_step;
+    const float* exponents = y + run.offset[2] + first * y_step;
+    float* results = out + run.offset[0] + first;
+    for (int64_t i = 0; i < count; ++i) wide[i] = bases[i * x_step];
+    math.log(wide, wide, count);
+    if (y_step == 0) {
+      for (int64_t i = 0; i < count; ++i) wide[i] *= exponents[0];
+    } else {
+      for (int64_t i = 0; i < count; ++i) wide[i] *= exponents[i];
+    }
+    math.exp(wide, wide, count);
+    std::copy_n(wide, count, results);
+    // Where the formula fails, as it does without a positive base, it gives 0, infinity or NaN.
+    const auto is_doubtful = [](float z) {
+      return !(z > 0) || z > std::numeric_limits<float>::max();
+    };
+    int doubts = 0;
+    for (int64_t i = 0; i < count; ++i) doubts += is_doubtful(results[i]);
+    for (int64_t i = 0; doubts > 0 && i < count; ++i) {
+      if (is_doubtful(results[i])) results[i] = power(bases[i * x_step], exponents[i * y_step]);
+    }
   }
 }
 
@@ -82,6 +124,8 @@ Values DivGradient(const Backward& b) {
 // x^0 is flat, but its slope 0 * x^-1 is NaN where 1 / x overflows, so there the base becomes 1.
 // Elsewhere it must stay, for the second derivative.
 Value SafeBase(const Value& base, const Value& exponent) {
+  const bool is_number = !exponent.is_symbolic() && exponent.tensor().size() == 1;
+  if (is_number && exponent.item() != 0) return base;
   const double smallest = base.dtype() == DType::kFloat32 ? std::numeric_limits<float>::min()
                                                           : std::numeric_limits<double>::min();
   const Value invertible = Select(Abs(base) < smallest, ScalarLike(base, 1), base);
@@ -205,7 +249,6 @@ OpList BinaryOps() {
   const auto add = [](auto x, auto y) { return Wrapping(x) + Wrapping(y); };
   const auto sub = [](auto x, auto y) { return Wrapping(x) - Wrapping(y); };
   const auto mul = [](auto x, auto y) { return Wrapping(x) * Wrapping(y); };
-  const auto pow = [](auto x, auto y) { return std::pow(x, y); };
   // NaN on either side gives NaN.
   const auto maximum = [](auto x, auto y) { return x < y || std::isnan(y) ? y : x; };
   const auto minimum = [](auto x, auto y) { return x > y || std::isnan(y) ? y : x; };
@@ -217,7 +260,7 @@ OpList BinaryOps() {
       Binary<kNumbers>("Sub", sub, Rule(kKeepInputShapes, SubGradient)),
       Binary<kNumbers>("Mul", mul, Rule(kKeepInputs, MulGradient)),
       Binary<kFloats>("Div", std::divides(), Rule(kKeepSecondInput | kKeepOutputs, DivGradient)),
-      Binary<kFloats>("Pow", pow, Rule(kKeepInputs | kKeepOutputs, PowGradient)),
+      Binary<kFloats>("Pow", Power(), Rule(kKeepInputs | kKeepOutputs, PowGradient)),
       Binary<kNumbers>("Maximum", maximum, Rule(kKeepInputs, ExtremeGradient<Less>)),
       Binary<kNumbers>("Minimum", minimum, Rule(kKeepInputs, ExtremeGradient<Greater>)),
       Binary<kNumbers>("Less", std::less()),

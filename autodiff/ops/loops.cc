@@ -12,24 +12,10 @@ auto StridesOfBroadcast(std::initializer_list<const Tensor*> operands) {
   return strides;
 }
 
-}  // namespace
+using Offsets = decltype(Run::offset);
 
-Strides DenseStrides(const Shape& shape) {
-  Strides strides(shape.size(), 1);
-  for (size_t i = shape.size(); i > 1; --i) strides[i - 2] = strides[i - 1] * shape[i - 1];
-  return strides;
-}
-
-Strides BroadcastStrides(const Shape& shape, size_t rank) {
-  Strides strides = DenseStrides(shape);
-  for (size_t i = 0; i < shape.size(); ++i) {
-    if (shape[i] == 1) strides[i] = 0;
-  }
-  strides.insert(strides.begin(), rank - shape.size(), 0);
-  return strides;
-}
-
-void ForEachRun(const Shape& shape, absl::Span<const Strides> operands, RunVisitor visit) {
+void ForEachRunFrom(const Offsets& origin, const Shape& shape, absl::Span<const Strides> operands,
+                    RunVisitor visit) {
   if (NumElements(shape) == 0) return;
   // Innermost first, leaving out axes of length 1 and merging those that every operand can.
   absl::InlinedVector<Run, 4> axes;
@@ -48,6 +34,7 @@ void ForEachRun(const Shape& shape, absl::Span<const Strides> operands, RunVisit
     }
   }
   Run run = axes.empty() ? Run{} : axes[0];
+  run.offset = origin;
   Shape position(axes.size(), 0);
   while (true) {
     visit(run);
@@ -61,6 +48,27 @@ void ForEachRun(const Shape& shape, absl::Span<const Strides> operands, RunVisit
     }
     if (i >= axes.size()) return;
   }
+}
+
+}  // namespace
+
+Strides DenseStrides(const Shape& shape) {
+  Strides strides(shape.size(), 1);
+  for (size_t i = shape.size(); i > 1; --i) strides[i - 2] = strides[i - 1] * shape[i - 1];
+  return strides;
+}
+
+Strides BroadcastStrides(const Shape& shape, size_t rank) {
+  Strides strides = DenseStrides(shape);
+  for (size_t i = 0; i < shape.size(); ++i) {
+    if (shape[i] == 1) strides[i] = 0;
+  }
+  strides.insert(strides.begin(), rank - shape.size(), 0);
+  return strides;
+}
+
+void ForEachRun(const Shape& shape, absl::Span<const Strides> operands, RunVisitor visit) {
+  ForEachRunFrom({}, shape, operands, visit);
 }
 
 void ForEachBroadcastRun(std::initializer_list<const Tensor*> operands, RunVisitor visit) {
@@ -81,13 +89,11 @@ void ForEachRunInParallel(const Shape& shape, absl::Span<const Strides> operands
   if (axis == shape.size()) return ForEachRun(shape, operands, visit);
   const int64_t slab = std::min(NumElements(shape) / shape[axis], kTaskCost);
   ParallelFor(shape[axis], slab * std::min(cost, kTaskCost), [&](int64_t begin, int64_t end) {
-    if (end - begin == shape[axis]) return ForEachRun(shape, operands, visit);
     Shape part = shape;
     part[axis] = end - begin;
-    ForEachRun(part, operands, [&](Run run) {
-      for (size_t k = 0; k < operands.size(); ++k) run.offset[k] += begin * operands[k][axis];
-      visit(run);
-    });
+    Offsets origin = {};
+    for (size_t k = 0; k < operands.size(); ++k) origin[k] = begin * operands[k][axis];
+    ForEachRunFrom(origin, part, operands, visit);
   });
 }
 
@@ -100,10 +106,27 @@ void ForEachBroadcastRunInParallel(std::initializer_list<const Tensor*> operands
 
 void CopyBlock(const Shape& shape, const Tensor& from, const View& source, Tensor& to,
                const View& target) {
+  if (NumElements(shape) == 0) return;
   VisitDType(from.dtype(), [&]<typename T>(T) {
-    ForEachRunInParallel(shape, {source.strides, target.strides}, 1, [&](const Run& run) {
-      const T* in = from.values<T>().data() + source.offset + run.offset[0];
-      T* out = Elements<T>(to) + target.offset + run.offset[1];
+    const T* first_in = from.values<T>().data() + source.offset;
+    T* first_out = Elements<T>(to) + target.offset;
+    // Runs of whole rows, since a visit costs as much as copying a short row does.
+    constexpr int64_t kShortestRow = 8;
+    if (shape.size() > 1 && shape.back() >= kShortestRow && source.strides.back() == 1 &&
+        target.strides.back() == 1) {
+      const int64_t width = shape.back();
+      const auto copy_rows = [=](const Run& run) {
+        for (int64_t i = 0; i < run.length; ++i) {
+          std::copy_n(first_in + run.offset[0] + i * run.stride[0], width,
+                      first_out + run.offset[1] + i * run.stride[1]);
+        }
+      };
+      return ForEachRunInParallel(Shape(shape.begin(), shape.end() - 1),
+                                  {source.strides, target.strides}, width, copy_rows);
+    }
+    ForEachRunInParallel(shape, {source.strides, target.strides}, 1, [=](const Run& run) {
+      const T* in = first_in + run.offset[0];
+      T* out = first_out + run.offset[1];
       const int64_t in_step = run.stride[0];
       const int64_t out_step = run.stride[1];
       if (out_step == 1 && in_step == 1) {

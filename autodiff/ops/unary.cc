@@ -111,10 +111,10 @@ OpList UnaryOps() {
   const auto sign = []<typename T>(T x) { return x > 0 ? T{1} : x < 0 ? T{-1} : x; };
   const auto square = [](auto x) { return Wrapping(x) * Wrapping(x); };
   const auto sqrt = [](auto x) { return std::sqrt(x); };
-  const auto log = [](auto x) { return std::log(x); };
   const auto relu = []<typename T>(T x) { return x < 0 ? T{0} : x; };
   const auto softplus = [relu](auto x) { return relu(x) + std::log1p(std::exp(-std::abs(x))); };
   const auto exp = []<typename T>(const T* x, auto... rest) { Vectorized<T>().exp(x, rest...); };
+  const auto log = []<typename T>(const T* x, auto... rest) { Vectorized<T>().log(x, rest...); };
   const auto erf = []<typename T>(const T* x, auto... rest) { Vectorized<T>().erf(x, rest...); };
   const auto tanh = []<typename T>(const T* x, auto... rest) { Vectorized<T>().tanh(x, rest...); };
   const auto sigmoid = []<typename T>(const T* x, auto... rest) {
@@ -126,10 +126,10 @@ OpList UnaryOps() {
           Elementwise<kNumbers>("Sign", sign, NoGradient()),
           Elementwise<kNumbers>("Square", square, FromInput<SquareGrad>()),
           Elementwise("Sqrt", sqrt, FromOutput<SqrtGrad>()),
-          Elementwise("Log", log, FromInput<Div>()),
           Elementwise("Relu", relu, FromOutput<ReluGrad>()),
           Elementwise("Softplus", softplus, FromInput<SoftplusGrad>()),
           Blockwise<kFloats>("Exp", kExpCost, exp, FromOutput<Mul>()),
+          Blockwise<kFloats>("Log", kExpCost, log, FromInput<Div>()),
           Blockwise<kFloats>("Erf", kExpCost, erf, FromInput<ErfGrad>()),
           Blockwise<kFloats>("Tanh", kExpCost, tanh, FromOutput<TanhGrad>()),
           Blockwise<kFloats>("Sigmoid", kExpCost, sigmoid, FromOutput<SigmoidGrad>()),

@@ -1,6 +1,7 @@
 #include "autodiff/ops/vector_math.h"
 
 #include <algorithm>
+#include <bit>
 #include <cmath>
 #include <limits>
 #include <numbers>
@@ -21,6 +22,9 @@ struct Loops {
   using V = hn::Vec<D>;
   using LogSum = typename VectorMath<T>::LogSum;
   static constexpr bool kIsFloat = sizeof(T) == sizeof(float);
+  // ln 2 in two parts. The first has so few bits that its multiples are exact.
+  static constexpr double kLn2High = 0x1.63p-1;
+  static constexpr double kLn2Low = -2.1219444005469058277e-4;
   static constexpr T kInfinity = std::numeric_limits<T>::infinity();
 
   static HWY_INLINE V All(double value) { return hn::Set(D(), static_cast<T>(value)); }
@@ -87,11 +91,8 @@ struct Loops {
 
   // Finds the whole number n for which r = x - n ln 2 is smallest, and gives e^r - 1.
   static HWY_INLINE V ReducedExpM1(V x, V& n) {
-    // The first part of ln 2 has so few bits that its multiples are exact.
-    constexpr double kHigh = 0x1.63p-1;
-    constexpr double kLow = -2.1219444005469058277e-4;
     n = hn::Round(hn::Mul(x, All(std::numbers::log2e)));
-    const V r = hn::NegMulAdd(n, All(kLow), hn::NegMulAdd(n, All(kHigh), x));
+    const V r = hn::NegMulAdd(n, All(kLn2Low), hn::NegMulAdd(n, All(kLn2High), x));
     return hn::MulAdd(hn::Mul(r, r), ExpSeries<2>(r), r);
   }
 
@@ -111,6 +112,50 @@ struct Loops {
     const V y = hn::Mul(hn::Mul(fraction, PowerOfTwo(half)), PowerOfTwo(hn::Sub(n, half)));
     const V limit = hn::IfThenZeroElse(hn::Lt(x, All(0)), hn::Add(x, All(kInfinity)));
     return hn::IfThenElse(in_range, y, limit);
+  }
+
+  // The series of 2 atanh(s) / s in powers of z = s^2, as ExpSeries has that of e^r.
+  template <int kPower>
+  static HWY_INLINE V AtanhSeries(V z) {
+    constexpr double kCoefficient = 2.0 / (2 * kPower + 1);
+    if constexpr (kPower == (kIsFloat ? 4 : 10)) {
+      return All(kCoefficient);
+    } else {
+      return hn::MulAdd(AtanhSeries<kPower + 1>(z), z, All(kCoefficient));
+    }
+  }
+
+  // Writes a positive x as 2^n * m, with m between the square roots of 1/2 and 2, and gives m.
+  static HWY_INLINE V Mantissa(V x, V& n) {
+    using U = hn::RebindToUnsigned<D>;
+    using Bits = hn::TFromD<U>;
+    constexpr int kDigits = std::numeric_limits<T>::digits - 1;
+    constexpr auto kLeast = std::bit_cast<Bits>(static_cast<T>(kInverseSqrt2));
+    const auto is_tiny = hn::Lt(x, All(std::numeric_limits<T>::min()));
+    const V normal = hn::Mul(x, hn::IfThenElse(is_tiny, All(0x1p64), All(1)));
+    const auto bits =
+        hn::Add(hn::BitCast(U(), normal), hn::Set(U(), std::bit_cast<Bits>(T{1}) - kLeast));
+    // As in PowerOfTwo, the lowest bits of this number count in ones.
+    const V whole = All(kIsFloat ? 0x1p23 : 0x1p52);
+    const V biased = hn::Sub(hn::Or(hn::BitCast(D(), hn::ShiftRight<kDigits>(bits)), whole), whole);
+    constexpr int kBias = std::numeric_limits<T>::max_exponent - 1;
+    n = hn::Sub(biased, hn::IfThenElse(is_tiny, All(kBias + 64), All(kBias)));
+    const auto fraction = hn::And(bits, hn::Set(U(), (Bits{1} << kDigits) - 1));
+    return hn::BitCast(D(), hn::Add(fraction, hn::Set(U(), kLeast)));
+  }
+
+  static HWY_INLINE V LogOf(V x) {
+    V n;
+    const V f = hn::Sub(Mantissa(x, n), All(1));
+    // ln(1 + f) is 2 atanh(s), whose first term 2s is f - sf.
+    const V s = hn::Div(f, hn::Add(f, All(2)));
+    const V z = hn::Mul(s, s);
+    const V near_one = hn::NegMulAdd(s, hn::NegMulAdd(z, AtanhSeries<1>(z), f), f);
+    const V y = hn::MulAdd(n, All(kLn2High), hn::MulAdd(n, All(kLn2Low), near_one));
+    const V no_log = hn::IfThenElse(hn::Eq(x, All(0)), All(-kInfinity),
+                                    All(std::numeric_limits<T>::quiet_NaN()));
+    return hn::IfThenElse(hn::Gt(x, All(0)), hn::IfThenElse(hn::Lt(x, All(kInfinity)), y, x),
+                          no_log);
   }
 
   // NaN stays NaN, which Min and Max do not promise.
@@ -164,6 +209,10 @@ struct Loops {
 
   static void Exp(const T* x, T* y, int64_t count) {
     ForEachVector(count, [=](auto at) HWY_ATTR { at.Store(ExpOf(at.Load(x)), y); });
+  }
+
+  static void Log(const T* x, T* y, int64_t count) {
+    ForEachVector(count, [=](auto at) HWY_ATTR { at.Store(LogOf(at.Load(x)), y); });
   }
 
   static void Tanh(const T* x, T* y, int64_t count) {
@@ -327,6 +376,7 @@ struct Loops {
   }
 
   static constexpr VectorMath<T> kTable = {.exp = Exp,
+                                           .log = Log,
                                            .tanh = Tanh,
                                            .sigmoid = Sigmoid,
                                            .erf = Erf,

@@ -33,6 +33,7 @@ struct VectorMath {
   };
 
   void (*exp)(const T* x, T* y, int64_t count);
+  void (*log)(const T* x, T* y, int64_t count);
   void (*tanh)(const T* x, T* y, int64_t count);
   void (*sigmoid)(const T* x, T* y, int64_t count);
   void (*erf)(const T* x, T* y, int64_t count);

@@ -84,7 +84,7 @@ GRADPOOL_AUTODIFF_WITH_NUMBER(Minimum, Minimum)
 #undef GRADPOOL_AUTODIFF_OPERATOR
 #undef GRADPOOL_AUTODIFF_WITH_NUMBER
 
-Value Pow(const Value& x, double y);  // Squares and cubes are products, which are much faster.
+Value Pow(const Value& x, double y);  // Squares and cubes are products, which are faster.
 inline Value Pow(double x, const Value& y) { return Pow(ScalarLike(y, x), y); }
 
 // Of one or more values of one shape.
