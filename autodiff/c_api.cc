@@ -12,6 +12,7 @@
 #include "base/text/text.h"
 #include "gradpool/autodiff/graph.h"
 #include "gradpool/autodiff/operation.h"
+#include "gradpool/autodiff/threads.h"
 
 namespace ad = gradpool::autodiff;
 
@@ -194,6 +195,10 @@ gp_code gp_value_new_slices(const gp_value* indices, const gp_value* rows, gp_sh
 gp_code gp_value_get(const gp_value* value, gp_value_view* view) {
   return Guarded(
       [&] { Required(view, "the view") = ViewOf(Required(value, "the value").content); });
+}
+
+gp_code gp_set_threads(int threads) {
+  return Guarded([&] { OrThrow(ad::SetThreads(threads)); });
 }
 
 gp_code gp_graph_new(gp_graph** graph) {

@@ -369,6 +369,8 @@ static void bad_arguments_are_errors(void) {
   gp_operation* operation = NULL;
   gp_function* function = NULL;
   gp_value* value = NULL;
+  OK(gp_set_threads(1));
+  INVALID(gp_set_threads(0), "threads is 0");
   INVALID(gp_graph_new(NULL), "null");
   INVALID(gp_graph_add_function(NULL, NULL, NULL), "the graph is null");
   INVALID(gp_value_new_tensor(GP_INT32, kScalar, "abc", 3, &value), "got 3 bytes");

@@ -1,6 +1,10 @@
 // The fused and vector kernels, at sizes with several blocks and a remainder: against plain
 // formulas, on every instruction set that this CPU has, and on several threads.
+#include <sys/wait.h>
+#include <unistd.h>
+
 #include <limits>
+#include <thread>
 
 #include "absl/cleanup/cleanup.h"
 #include "hwy/targets.h"
@@ -18,7 +22,7 @@ struct KernelCase {
   Formula plain;
 };
 
-// Pow is the C library's, so these use none of the vector kernels.
+// In float64 Pow is the C library's, so these use none of the vector kernels.
 Value PlainExp(const Value& x) { return Pow(std::exp(1.0), x); }
 Value PlainTanh(const Value& x) { return 1 - 2 / (PlainExp(2 * x) + 1); }
 Value PlainSoftmax(const Value& x) { return PlainExp(x) / Sum(PlainExp(x), -1, true); }
@@ -96,6 +100,10 @@ std::vector<KernelCase> KernelCases() {
        {rows, {53, 250}, {250}},
        [](X x) { return Linear(x[0], x[1], x[2]); },
        [](X x) { return BatchMatMul(x[0], x[1]) + x[2]; }},
+      {"Transpose",
+       {rows},
+       [](X x) { return Transpose(x[0], {1, 0, 2}); },
+       [](X x) { return Transpose(Transpose(x[0], {2, 1, 0}), {1, 2, 0}); }},
       {"CausalAttention", sequences,
        [](X x) { return Attention(x[0], x[1], x[2], {.heads = 2, .causal = true}); },
        [=](X x) { return PlainAttention(x, ones(earlier)); }},
@@ -175,6 +183,41 @@ TEST(KernelsTest, ExpTanhAndErfAreAccurateOverTheirWholeRange) {
   });
 }
 
+TEST(KernelsTest, LogAndPowAgreeWithTheCLibrary) {
+  constexpr double kEndless = std::numeric_limits<double>::infinity();
+  const Doubles special = {0,   -0.0, 1,    -1, 2,        -2,        3,           -3,
+                           0.5, -1.5, 1e-3, 70, kEndless, -kEndless, std::nan("")};
+  Doubles points = special;
+  for (int i = -745; i < 709; i += 3) points.push_back(std::exp(i));
+  for (int i = -100; i < 100; ++i) points.push_back(1 + i * 0.00713);
+  const auto agrees = [](double actual, double expected, double last_places) {
+    if (std::isnan(expected)) return std::isnan(actual);
+    return std::signbit(actual) == std::signbit(expected) &&
+           (actual == expected || std::abs(actual / expected - 1) <= last_places);
+  };
+  OnEachInstructionSet([&] {
+    for (const DType dtype : {DType::kFloat32, DType::kFloat64}) {
+      const Tensor x = Numbers(points).Cast(dtype);
+      const Doubles exact = x.ToDoubles(), logs = Elements(Log(x));
+      for (size_t i = 0; i < exact.size(); ++i) {
+        ASSERT_PRED3(agrees, logs[i], std::log(exact[i]),
+                     dtype == DType::kFloat32 ? 0x1p-22 : 0x1p-51);
+      }
+    }
+    const Tensor x = Numbers(points).Cast(DType::kFloat32);
+    const Tensor y = Numbers(special).Cast(DType::kFloat32);
+    const Doubles by_base = Elements(Pow(Reshape(x, {-1, 1}), y));
+    const Doubles by_exponent = Elements(Pow(x, Reshape(y, {-1, 1})));
+    for (size_t i = 0; i < points.size(); ++i) {
+      for (size_t j = 0; j < special.size(); ++j) {
+        const float expected = std::pow(x.values<float>()[i], y.values<float>()[j]);
+        ASSERT_PRED3(agrees, by_base[i * special.size() + j], expected, 0x1p-23) << i << ", " << j;
+        ASSERT_PRED3(agrees, by_exponent[j * points.size() + i], expected, 0x1p-23);
+      }
+    }
+  });
+}
+
 TEST(KernelsTest, SoftmaxIgnoresMinusInfinityAndShowsNan) {
   constexpr float kEndless = std::numeric_limits<float>::infinity();
   OnEachInstructionSet([&] {
@@ -220,6 +263,36 @@ TEST(KernelsTest, ThreadsChangeOnlyTheRounding) {
   }
   EXPECT_TRUE(Fails(SetThreads(0), kInvalid, {"is 0, expected 1 to"}));
   EXPECT_EQ(Threads(), 3);
+}
+
+TEST(KernelsTest, WorkersShareTheThreadsWhileTheirNumberChanges) {
+  const absl::Cleanup restore = [] { Must(SetThreads(1)); };
+  const Tensor ones = Tensor::Full(DType::kFloat32, {100'000}, 1);
+  const auto work = [&](int worker) {
+    for (int i = 0; i < 30; ++i) {
+      if (worker == 0 && i % 10 == 0) Must(SetThreads(2 + i / 10));
+      EXPECT_EQ(Mean(ones * i + worker).item(), i + worker);
+    }
+  };
+  const std::jthread workers[] = {std::jthread(work, 0), std::jthread(work, 1),
+                                  std::jthread(work, 2)};
+}
+
+TEST(KernelsTest, TheChildOfAForkHasThreadsOfItsOwn) {
+  const absl::Cleanup restore = [] { Must(SetThreads(1)); };
+  const Tensor ones = Tensor::Full(DType::kFloat32, {256, 256}, 1);
+  const auto multiplies = [&] { return Mean(MatMul(ones, ones)).item() == 256; };
+  Must(SetThreads(2));
+  ASSERT_TRUE(multiplies());
+  const pid_t child = fork();
+  ASSERT_GE(child, 0);
+  if (child == 0) {
+    alarm(30);
+    _exit(Threads() == 1 && multiplies() && SetThreads(3).ok() && multiplies() ? 0 : 1);
+  }
+  int status = -1;
+  waitpid(child, &status, 0);
+  EXPECT_EQ(status, 0);
 }
 
 }  // namespace

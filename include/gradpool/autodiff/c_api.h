@@ -36,6 +36,9 @@ const char* gp_last_error(void);
 /* Frees a string or bytes that a call has given. As with every deletion here, null is allowed. */
 void gp_free(void* memory);
 
+/* How many threads one op may use, in the whole process: from 1, as at first, to 256. */
+gp_code gp_set_threads(int threads);
+
 typedef int gp_dtype;
 enum { GP_FLOAT16 = 1, GP_BFLOAT16, GP_FLOAT32, GP_FLOAT64, GP_INT32, GP_INT64, GP_BOOL };
 
