@@ -158,9 +158,11 @@ struct Loops {
                           no_log);
   }
 
-  // NaN stays NaN, which Min and Max do not promise.
+  // NaN stays NaN, which Min and Max do not promise. For AVX-512, clang 22 miscompiles a CopySign
+  // inside an IfThenElse, so this file has none.
   static HWY_INLINE V Clamped(V x, double bound) {
-    return hn::IfThenElse(hn::Gt(hn::Abs(x), All(bound)), hn::CopySignToAbs(All(bound), x), x);
+    const V capped = hn::IfThenElse(hn::Gt(x, All(bound)), All(bound), x);
+    return hn::IfThenElse(hn::Lt(x, All(-bound)), All(-bound), capped);
   }
 
   static HWY_INLINE V TanhOf(V x) {
@@ -229,10 +231,10 @@ struct Loops {
         const V in = at.Load(x);
         V unused;
         const V tail = Normal(hn::Mul(hn::Abs(in), All(-std::numbers::sqrt2)), unused);
-        const V far = hn::CopySign(hn::NegMulAdd(All(2), tail, All(1)), in);
+        const V far = hn::NegMulAdd(All(2), tail, All(1));
         // Near 0 that subtraction would lose every digit.
         const V near = hn::Mul(in, ErfSeries<0>(hn::Mul(in, hn::Neg(in))));
-        at.Store(hn::IfThenElse(hn::Lt(hn::Abs(in), All(1)), near, far), y);
+        at.Store(hn::CopySign(hn::IfThenElse(hn::Lt(hn::Abs(in), All(1)), near, far), in), y);
       });
     } else {
       std::transform(x, x + count, y, [](T value) { return std::erf(value); });
