@@ -14,6 +14,10 @@ OpList MatrixOps();
 OpList ArrayOps();
 OpList SparseOps();
 OpList SoftmaxOps();
+OpList NormalizationOps();
+OpList AttentionOps();
+OpList RankingOps();
+OpList RandomOps();
 OpList ConvolutionOps();
 OpList PoolingOps();
 OpList CallOps();
@@ -22,7 +26,24 @@ OpList LoopOps();
 OpList HistoryOps();
 
 inline constexpr OpList (*kBuiltinOpLists[])() = {
-    SourceOps,  UnaryOps,       BinaryOps,  ReductionOps, MatrixOps, ArrayOps, SparseOps,
-    SoftmaxOps, ConvolutionOps, PoolingOps, CallOps,      BranchOps, LoopOps,  HistoryOps};
+    SourceOps,      UnaryOps,   BinaryOps,        ReductionOps, MatrixOps,  ArrayOps,
+    SparseOps,      SoftmaxOps, NormalizationOps, AttentionOps, RankingOps, RandomOps,
+    ConvolutionOps, PoolingOps, CallOps,          BranchOps,    LoopOps,    HistoryOps};
+
+// A program that is older than one of these ops may register its own by that name, and must go on
+// working. So list each new op here.
+inline constexpr const char* kYieldingOps[] = {"ArgMax",           "AsMatrix",
+                                               "Attention",        "AttentionGrad",
+                                               "Categorical",      "CumSum",
+                                               "Dropout",          "GeluGrad",
+                                               "GreaterEqual",     "LayerNorm",
+                                               "LayerNormGrad",    "LessEqual",
+                                               "Linear",           "LogSoftmaxGrad",
+                                               "MixKey",           "NotEqual",
+                                               "Positions",        "PutAlongLike",
+                                               "RandomNormalLike", "RandomUniformLike",
+                                               "RmsNorm",          "RmsNormGrad",
+                                               "SoftmaxGrad",      "SparseSoftmaxCrossEntropyGrad",
+                                               "TakeAlong",        "TopK"};
 
 }  // namespace gradpool::autodiff

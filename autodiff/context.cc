@@ -23,7 +23,7 @@ decltype(auto) InCall(const OpCall& call, Step&& step) {
 
 Types Infer(const Op& op, const OpCall& call) {
   for (size_t i = 0; i < call.inputs.size(); ++i) {
-    if (call.inputs[i].is_absent()) Fail("input %d is absent", i);
+    if (call.inputs[i].is_absent()) Fail("input %d is absent%s", i, call.inputs[i].WhyAbsent());
   }
   Types types = op.infer(call);
   for (const Type& type : types) CheckType(type);
@@ -178,10 +178,10 @@ Values EagerContext::Produce(const Op& op, const OpCall& call, Types types,
 
 Values ApplyForAll(std::string_view op, ValueSpan inputs, const Attributes& attributes) {
   if (Context* context = ContextOf(op, inputs)) {
-    return context->Execute(FindOp(op), inputs, attributes);
+    return context->Execute(FindOwnOp(op), inputs, attributes);
   }
   // The results outlive this context, and so are constants too.
-  return EagerContext().Execute(FindOp(op), inputs, attributes);
+  return EagerContext().Execute(FindOwnOp(op), inputs, attributes);
 }
 
 Value Apply(std::string_view op, ValueSpan inputs, const Attributes& attributes) {

@@ -105,7 +105,7 @@ for name in "${names[@]}"; do
     autodiff)
       install_python_environment
       build bench_autodiff
-      "$VENV/bin/python" bench/autodiff.py build/bin/bench_autodiff
+      "$VENV/bin/python" bench/autodiff.py build/bin/bench_autodiff "${options[@]}"
       ;;
   esac
   echo

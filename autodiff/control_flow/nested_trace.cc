@@ -5,6 +5,7 @@
 #include "absl/cleanup/cleanup.h"
 #include "absl/strings/str_format.h"
 #include "autodiff/graph/encode.h"
+#include "autodiff/graph/trace_scope.h"
 
 namespace gradpool::autodiff {
 namespace {
@@ -18,15 +19,20 @@ uint64_t StableHash(const std::string& bytes) {
 
 }  // namespace
 
-NestedTrace::NestedTrace(Context& outer, const Types& parameters) {
+NestedTrace::NestedTrace(Context& outer) {
   context_.outer_ = &dynamic_cast<TracingContext&>(outer);
   context_.functions() = outer.functions();
-  for (const Type& type : parameters) parameters_.push_back(context_.Placeholder("variable", type));
+}
+
+NestedTrace::NestedTrace(Context& outer, const Types& variables) : NestedTrace(outer) {
+  context_.is_in_loop_ = true;
+  for (const Type& type : variables) parameters_.push_back(context_.Placeholder("variable", type));
 }
 
 Values NestedTrace::Run(absl::FunctionRef<Values()> body) {
   context_.outer_->nested_ = &context_;
   const absl::Cleanup leave = [&] { context_.outer_->nested_ = nullptr; };
+  const TraceScope scope(context_);
   Values results = body();
   for (Value& result : results) {
     if (!result.is_absent()) result = context_.Adopt(result);

@@ -1,7 +1,9 @@
 // TracingContext and Trace.
 #include "autodiff/fail.h"
 #include "autodiff/graph/function_body.h"
+#include "autodiff/graph/trace_scope.h"
 #include "autodiff/recording.h"
+#include "autodiff/types.h"
 #include "base/text/text.h"
 #include "gradpool/autodiff/graph.h"
 
@@ -53,7 +55,24 @@ Values TracingContext::AddGradients(const Value& target, ValueSpan sources,
   }
 }
 
+Values TracingContext::CountsWithin(const Context* home) {
+  Values counts;
+  for (TracingContext* trace = this; trace != nullptr && trace != home; trace = trace->outer_) {
+    if (trace->is_in_loop_ || trace->outer_ == nullptr) counts.push_back(trace->Count());
+  }
+  return counts;
+}
+
+const Value& TracingContext::Count() {
+  if (count_.is_absent()) {
+    count_ = is_in_loop_ ? Placeholder("iteration", {DType::kInt64, ScalarShape()})
+                         : Execute(FindOp("RunCount"), {}, {})[0];
+  }
+  return count_;
+}
+
 void TracingContext::ForgetNodesFrom(int first) {
+  if (!count_.is_absent() && EndpointOf(count_).node >= first) count_ = {};
   std::erase_if(adopted_,
                 [&](const auto& entry) { return EndpointOf(entry.second).node >= first; });
   graph_.nodes_->RemoveFrom(first);
@@ -127,6 +146,7 @@ Values TracingContext::Produce(const Op& op, const OpCall& call, Types types,
 Function Trace(const std::string& name, const Types& parameters,
                const std::function<Values(Context&, ValueSpan)>& body) {
   TracingContext context;
+  const TraceScope scope(context);
   Values arguments;
   std::vector<std::string> inputs;
   for (const Type& type : parameters) {
