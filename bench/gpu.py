@@ -22,7 +22,7 @@ from torch import nn
 
 import gradpool.torch
 
-WARM_UP, CHECKED_STEPS = 6, 5
+CHECKED_STEPS = 5
 RATE = 1e-4
 
 Loss = Callable[[nn.Module], torch.Tensor]
@@ -131,8 +131,9 @@ class Run:
         del twins, plain
 
         times = []
-        for turn in range(WARM_UP + 2 * self.options.every + 1):
-            if turn >= WARM_UP:
+        # Two whole periods of local steps, after two in which the first merge has come and gone.
+        for turn in range(4 * self.options.every + 1):
+            if turn >= 2 * self.options.every:
                 torch.zeros((), device=device).item()  # Waits for the device.
                 times.append(time.perf_counter())
             backward()

@@ -118,6 +118,12 @@ absl::StatusOr<Folder> Folder::Open(const std::string& path, Shard shard) {
   if (path.empty() || path.find('\0') != std::string::npos) {
     return InvalidArgument("%s cannot be the path of a folder", QuotePath(path));
   }
+  if (Exists(ManifestPath(path)).value_or(false)) {
+    return InvalidArgument(
+        "%s is one checkpoint, and no data folder. To start from it, put it into an empty folder "
+        "under a name such as checkpoint-00000001, and pass that folder",
+        QuotePath(path));
+  }
   SurviveFileSizeLimit();
   GP_RETURN_IF_ERROR(MakeFolders(path));
   // The process may change its working directory.

@@ -15,7 +15,7 @@ using List = std::vector<const Listed*>;  // Newest first, unless a function say
 constexpr absl::Duration kPeriodLengths[] = {absl::Minutes(10), absl::Hours(4)};
 constexpr size_t kPeriods = 7;
 constexpr size_t kMostEndings = 8;
-constexpr absl::Duration kEndingsKeptFor = absl::Hours(24);
+constexpr absl::Duration kSparesKeptFor = absl::Hours(24);
 
 // Those that stand for the passing of training, and in which `model` was not diverging.
 List RegularOnes(const List& all, const std::string& model) {
@@ -51,7 +51,7 @@ bool HasEnded(const std::string& name, const Listed& before, const Listed& after
 // The last ones before something was deleted or went back, by the steps at stake, most first.
 List Endings(const List& all) {
   std::multimap<int64_t, const Listed*, std::greater<>> by_steps;
-  for (size_t i = 1; i < all.size() && all[i - 1]->written > all[0]->written - kEndingsKeptFor;
+  for (size_t i = 1; i < all.size() && all[i - 1]->written > all[0]->written - kSparesKeptFor;
        ++i) {
     int64_t most = 0;
     for (const auto& [name, step] : all[i]->steps) {
@@ -77,7 +77,9 @@ uint64_t SharedBytes(const Listed& one, const FileSizes& files) {
 List Independent(const List& all) {
   const auto shares = [&](const Listed* one) { return SharedBytes(*one, all.front()->files) > 0; };
   const auto first = std::find_if_not(all.begin() + 1, all.end(), shares);
-  return first == all.begin() + 1 || first == all.end() ? List() : List{*first};
+  if (first == all.begin() + 1 || first == all.end()) return {};
+  // A table that never changes would otherwise keep it, and the rows deleted since, for good.
+  return (*first)->written > all.front()->written - kSparesKeptFor ? List{*first} : List();
 }
 
 // Appends the first of each list, then the second of each, and so on up to `count`.

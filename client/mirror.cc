@@ -31,6 +31,14 @@ class MirroredRows {
     return found == rows_.end() ? nullptr : found->second;
   }
 
+  std::vector<int64_t> SortedIds() const {
+    std::vector<int64_t> ids;
+    ids.reserve(rows_.size());
+    for (const auto& [id, row] : rows_) ids.push_back(id);
+    std::ranges::sort(ids);
+    return ids;
+  }
+
   void Apply(const TableChanges& changes) {
     for (const int64_t id : changes.removed.size() > 0 ? changes.removed.values<int64_t>()
                                                        : std::span<const int64_t>()) {
@@ -126,6 +134,8 @@ absl::Status Mirror::Apply(const TableChanges& changes) {
   std::optional<MirroredRows>& rows = state_->rows;
   if (changes.is_full) {
     rows.swap(other);
+  } else if (changes.since != state_->cursor) {
+    return InvalidArgument("the changes are not full, and not those since this mirror's cursor");
   } else if (rows && rows->dtype() == dtype && rows->dim() == dim) {
     rows->Apply(changes);
   } else {
@@ -134,6 +144,18 @@ absl::Status Mirror::Apply(const TableChanges& changes) {
   state_->cursor = changes.cursor;
   state_->step = changes.step;
   return absl::OkStatus();
+}
+
+std::optional<TableChanges> Mirror::Contents() const {
+  const auto lock = state_->Read();
+  const std::optional<MirroredRows>& table = state_->rows;
+  if (!table) return std::nullopt;
+  const std::vector<int64_t> ids = table->SortedIds();
+  Tensor values = Tensor::Uninitialized(table->dtype(), {std::ssize(ids), table->dim()});
+  std::byte* out = values.mutable_data();
+  for (const int64_t id : ids) out = std::copy_n(table->Find(id), table->row_bytes(), out);
+  return TableChanges{Tensor::Vector(ids), values,         Tensor::Vector(std::vector<int64_t>()),
+                      /*is_full=*/true,    state_->cursor, state_->step};
 }
 
 absl::StatusOr<Mirror::Rows> Mirror::Lookup(const Tensor& ids,

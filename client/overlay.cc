@@ -59,10 +59,10 @@ std::shared_ptr<Overlay> Overlay::Of(std::span<const Bytes> variables) {
       new Overlay(static_cast<std::byte*>(ranges), size, std::move(places)));
 
   // An emulator or a sandbox may have a page table that says nothing.
-  if (!overlay->Show(variables) || !overlay->IsClean()) return nullptr;
+  if (!overlay->Show(variables) || overlay->WrittenShare() > 0) return nullptr;
   volatile std::byte* const first = overlay->Range(kShown);
   *first = *first;
-  if (overlay->IsClean() || madvise(overlay->Range(kShown), page, MADV_DONTNEED) != 0)
+  if (overlay->WrittenShare() == 0 || madvise(overlay->Range(kShown), page, MADV_DONTNEED) != 0)
     return nullptr;
   return overlay;
 }
@@ -94,14 +94,16 @@ std::byte* Overlay::Range(int number) const {
          number * StrideOf(size_);
 }
 
-bool Overlay::IsClean(int range) const {
+// 1 if it cannot tell.
+double Overlay::WrittenShare(int range) const {
   const uint64_t page = sysconf(_SC_PAGESIZE);
   const uint64_t first = reinterpret_cast<uintptr_t>(Range(range)) / page;
   std::vector<uint64_t> entries(size_ / page);
   const std::span<std::byte> bytes = std::as_writable_bytes(std::span(entries));
-  return pread(page_table_.number(), bytes.data(), bytes.size(),
-               static_cast<off_t>(first * sizeof(uint64_t))) == std::ssize(bytes) &&
-         std::ranges::none_of(entries, IsPrivateCopy);
+  const auto at = static_cast<off_t>(first * sizeof(uint64_t));
+  if (pread(page_table_.number(), bytes.data(), bytes.size(), at) != std::ssize(bytes)) return 1;
+  return static_cast<double>(std::ranges::count_if(entries, IsPrivateCopy)) /
+         static_cast<double>(entries.size());
 }
 
 bool Overlay::Map(const wire::Segment& segment, int range) const {
@@ -123,6 +125,11 @@ void Overlay::Unmap(int range) const {
   GP_CHECK(mmap(Range(range), size_, PROT_NONE, kReserved | MAP_FIXED, -1, 0) != MAP_FAILED);
 }
 
+void Overlay::Unpark() {
+  parked_id_ = 0;
+  Unmap(parked_in_);
+}
+
 std::vector<size_t> Overlay::DifferingFrom(const std::byte* result) const {
   std::vector<size_t> differing;
   for (size_t i = 0; i < places_.size(); ++i) {
@@ -141,7 +148,7 @@ std::vector<size_t> Overlay::Replace(const SegmentPool::Rental& rental) {
                          (!rental.is_filled_here && Map(segment, coming));
   std::vector<size_t> differing = DifferingFrom(is_parked ? Range(coming) : segment.data());
   parked_in_ = 1 - coming;
-  if (is_parked && shown_ && Move(kShown, parked_in_) && IsClean(parked_in_)) {
+  if (is_parked && shown_ && Move(kShown, parked_in_) && WrittenShare(parked_in_) == 0) {
     parked_id_ = shown_id_;
   } else {
     Unmap(parked_in_);

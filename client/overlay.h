@@ -17,7 +17,8 @@ namespace gradpool::client {
 // A range of addresses onto which one result after another is mapped, copy on write. So a write to
 // it leaves the result as it was, and the page tables say whether there has been any.
 //
-// Not thread-safe, but other threads may read the variables at any time.
+// The result itself must not be written to while it is shown. Not thread-safe, but other threads
+// may read the variables at any time.
 class Overlay {
  public:
   using Bytes = std::span<const std::byte>;
@@ -40,8 +41,11 @@ class Overlay {
   // that has changed. No value, and no change, unless they lie in it as they did in the first.
   std::optional<std::vector<size_t>> Show(std::span<const Bytes> variables);
 
-  // Whether nothing has been written since the last result was shown.
-  bool IsClean() const { return IsClean(kShown); }
+  // The share of its pages that have been written to since the last result was shown.
+  double WrittenShare() const { return WrittenShare(kShown); }
+
+  // Lets go of all but the result that is shown, for when no other is to come.
+  void Unpark();
 
  private:
   struct Place {
@@ -58,7 +62,7 @@ class Overlay {
                                      std::span<const Bytes> variables);
 
   std::byte* Range(int number) const;
-  bool IsClean(int range) const;
+  double WrittenShare(int range) const;
   bool Map(const wire::Segment& segment, int range) const;
   bool Move(int from, int to) const;
   void Unmap(int range) const;

@@ -10,6 +10,7 @@
 #include "absl/strings/str_split.h"
 #include "base/status.h"
 #include "base/text/text.h"
+#include "base/threads/clock.h"
 #include "spec/tables.h"
 #include "tensor/prefetch.h"
 #include "tensor/radix_sort.h"
@@ -242,6 +243,8 @@ absl::StatusOr<TablesRead> ReadTables(const Handle& handle, const v1::PullReques
   // Changes are mostly few, so larger pages let them come at once.
   uint32_t scale = any(&Progress::is_full) ? 0 : 1;
   bool is_first_pass = true;
+  const absl::Duration timeout = options.timeout.value_or(handle.connection->options().timeout);
+  absl::Time give_up = absl::InfiniteFuture();
   for (int pages = 0;;) {
     GP_ASSIGN_OR_RETURN(read.answers,
                         AskForPages(handle, pages++ == 0 ? pull : bare, all, scale, options));
@@ -254,11 +257,21 @@ absl::StatusOr<TablesRead> ReadTables(const Handle& handle, const v1::PullReques
     if (goes_on && pages == 1) break;
     // If it is the caller's cursor that was of no use, the read has yet to begin.
     scale = std::exchange(is_first_pass, false) && !goes_on ? 0 : scale + 1;
+    // Pages of this scale are as large as the server has room for.
+    constexpr uint32_t kLargestScale = 12;
+    if (scale == kLargestScale) give_up = MonotonicNow() + timeout;
+    if (MonotonicNow() >= give_up) {
+      return Failure(absl::StatusCode::kDeadlineExceeded,
+                     "model %s: timed out after %s: its tables change faster than they can be read "
+                     "in the room that --max-memory leaves",
+                     Quote(handle.name), FormatSeconds(timeout));
+    }
     for (auto& [name, table] : all) table.BeginPass();
     pages = 0;
   }
   for (auto& [name, table] : all) {
     GP_ASSIGN_OR_RETURN(read.tables[name], table.Finish());
+    if (!table.is_full()) read.tables[name].changes.since = tables.at(name).cursor;
   }
   return read;
 }

@@ -37,8 +37,10 @@ class Mirror {
   std::string cursor() const;
   int64_t size() const;
 
-  // The changes must be full, or those since cursor().
+  // InvalidArgument unless the changes are full, or those since cursor().
   absl::Status Apply(const TableChanges& changes);
+  // A copy of all its rows, as full changes. No value before the first Apply.
+  std::optional<TableChanges> Contents() const;
 
   // `ids` is int64. One with no row reads as `otherwise`, a scalar or a row, or as zeros.
   // FailedPrecondition before the first Apply.

@@ -80,6 +80,7 @@ struct TableChanges {
   bool is_full = false;
   std::string cursor;  // For the next call. It is plain text, and any process may use it.
   int64_t step = 0;
+  std::string since;  // The cursor that they follow on, unless they are full.
 };
 
 // The variables at one step, and the summary of the step that led there.

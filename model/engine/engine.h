@@ -41,6 +41,7 @@ struct EngineImage {
 
 // What a new model's share takes from another model. model/engine/warm_start.h makes it.
 struct Inheritance {
+  uint64_t id = 0;
   ModelSpec target;  // The new model's.
   // Pieces that stay on this shard, and their state, in the forms that the new model has them in.
   NamedTensors variables;
@@ -90,10 +91,14 @@ class Engine : public std::enable_shared_from_this<Engine> {
   static absl::Status CheckState(const ModelSpec& spec, Shard shard, const ModelState& state);
   // For a new engine whose pieces, with the inherited state, have passed CheckState.
   void Inherit(Inheritance inheritance);
-  // Whether it was given tables to copy. Any thread.
-  bool inherits_rows() const { return inherits_rows_; }
+  // The id of its inheritance if that has tables to copy, and otherwise 0. Any thread.
+  uint64_t inheritance() const { return inheritance_; }
   // Begins to copy them, if there are any. Later tasks wait for that. Call it with no lock held.
   void CopyInheritedRows();
+  // The same on a standby, whose `source` may not yet have come to the order that sets them aside.
+  // `take` is called once it has, or at once if that is null.
+  void CopyRowsFrom(const std::shared_ptr<Engine>& source,
+                    std::function<std::optional<Inheritance>()> take);
 
   // Of the whole model as it was created, with outlines for variables.
   const std::shared_ptr<const ModelSpec>& spec() const { return spec_; }
@@ -140,7 +145,7 @@ class Engine : public std::enable_shared_from_this<Engine> {
   void DropDraft();
 
   // The part that the order needs on a daemon where no call brought one. `on_failure` hears if the
-  // share could not be changed as the cargo asks.
+  // share could not be changed as the cargo asks. For a SetAside, see StageSetAside.
   Part StageCargo(const Order& order, Cargo cargo,
                   std::function<void(const absl::Status&)> on_failure) const;
 
@@ -189,7 +194,7 @@ class Engine : public std::enable_shared_from_this<Engine> {
   std::atomic<uint64_t> slice_bytes_ = 0;   // Of this step's pushes for tables.
   int64_t date_ = 0;                        // Of the latest order.
   std::shared_ptr<FrozenModel> inherited_;  // Until the copy begins.
-  std::atomic<bool> inherits_rows_ = false;
+  std::atomic<uint64_t> inheritance_ = 0;
 
   // These belong to the strand.
   const std::shared_ptr<absl::Status> broken_ = std::make_shared<absl::Status>();

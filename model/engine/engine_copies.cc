@@ -48,7 +48,7 @@ Part Engine::StageCargo(const Order& order, Cargo cargo,
   };
   return std::visit(
       Overloaded{
-          [](std::monostate) { return Part(); },
+          [](std::monostate) { return Part(); }, [](Cargo::SetAside&) { return Part(); },
           [](CopiedSum& sum) {
             return Part{.change = [sum = std::move(sum)](Engine& engine, const Order&) mutable {
               engine.AddCopied(std::move(sum));

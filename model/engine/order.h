@@ -86,9 +86,13 @@ struct Cargo {
     std::string table;
     Tensor ids;
   };
+  struct SetAside {  // For a warm start.
+    uint64_t id = 0;
+    ModelSpec target;
+  };
 
   std::variant<std::monostate, CopiedSum, Assigned, VariableEdit, ModelState, Sighted, Imported,
-               Deleted>
+               Deleted, SetAside>
       what;
 };
 

@@ -108,6 +108,7 @@ class Parameters : public ModelChecks {
   void SetStep(int64_t step);
   void SetDate(int64_t date);
   void Tend(const std::map<std::string, Table>& options);
+  void KeepToMaxRows();
 
   // A copy, and the memory that the caller should count for it. It leaves out the step and the
   // hyperparameters.

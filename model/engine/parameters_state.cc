@@ -73,6 +73,10 @@ void Parameters::SetDate(int64_t date) {
   for (const auto& table : tables_) table->SetDate(date);
 }
 
+void Parameters::KeepToMaxRows() {
+  for (const auto& table : tables_) table->KeepToMaxRows();
+}
+
 void Parameters::Tend(const std::map<std::string, Table>& options) {
   for (const auto& [name, own] : options) {
     EmbeddingTable& table = TableNamed(name);

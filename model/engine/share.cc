@@ -94,6 +94,13 @@ absl::Status Share::Delete(const CallId& call, const std::string& table, const T
   });
 }
 
+void Share::KeepToMaxRows() {
+  is_changing_ = true;
+  parameters_.KeepToMaxRows();
+  is_changing_ = false;
+  NoteUsage();
+}
+
 void Share::Tend(const std::map<std::string, Table>& options) {
   is_changing_ = true;
   parameters_.Tend(options);

@@ -73,6 +73,7 @@ class Share {
   absl::Status RestoreBatch(const std::string& table, const TableRows& rows, bool has_room = false);
   void SetDate(int64_t date) { parameters_.SetDate(date); }
   void Tend(const std::map<std::string, Table>& options);
+  void KeepToMaxRows();
 
   Unsaved unsaved() const;
   void RestoreUnsaved(Unsaved unsaved);  // After Restore.

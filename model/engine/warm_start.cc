@@ -1,14 +1,34 @@
 #include "model/engine/warm_start.h"
 
 #include <algorithm>
+#include <cmath>
+#include <limits>
 #include <utility>
 
+#include "base/random.h"
 #include "base/text/text.h"
 #include "model/optimizers/state.h"
 #include "spec/tables.h"
+#include "tensor/kernels.h"
 
 namespace gradpool {
 namespace {
+
+// So that a cast to `dtype` makes no finite value infinite, which a model would refuse.
+Tensor WithinRangeOf(const Tensor& values, DType dtype) {
+  if (values.dtype() == dtype || dtype == DType::kFloat64) return values;
+  const double largest = dtype == DType::kFloat16    ? 65504
+                         : dtype == DType::kBFloat16 ? 0x1.FEp127
+                                                     : std::numeric_limits<float>::max();
+  Tensor wide = values.Cast(WideType(values.dtype())).Clone();
+  VisitWideType(values.dtype(), [&]<typename T>(T) {
+    for (T& value : wide.mutable_values<T>()) {
+      if (std::isfinite(value))
+        value = static_cast<T>(std::clamp<double>(value, -largest, largest));
+    }
+  });
+  return wide;
+}
 
 // One variable or table of both models.
 struct Counterparts {
@@ -36,8 +56,9 @@ struct Counterparts {
   // Takes the source's weights and the state beside them to the forms that the target has.
   void Convert(Tensor& weights, NamedTensors& state) const {
     NamedTensors old = std::exchange(state, {});
-    const Tensor finest =
-        NeedsMaster(from.dtype) && from.dtype != to.dtype ? MasterOf(weights, old) : weights;
+    const Tensor finest = WithinRangeOf(
+        NeedsMaster(from.dtype) && from.dtype != to.dtype ? MasterOf(weights, old) : weights,
+        to.dtype);
     weights = finest.Cast(to.dtype);
     if (to_rule && NeedsMaster(to.dtype)) {
       if (from.dtype != to.dtype) state[kMasterName] = finest.Cast(DType::kFloat32);
@@ -51,7 +72,7 @@ struct Counterparts {
     for (size_t slot = 0; slot < kMaxSlots; ++slot) {
       const char* name = to_rule->SlotName(slot);
       if (name != nullptr && old.contains(name))
-        state[name] = old.at(name).Cast(WideType(to.dtype));
+        state[name] = WithinRangeOf(old.at(name), WideType(to.dtype)).Cast(WideType(to.dtype));
     }
   }
 
@@ -120,8 +141,6 @@ std::function<void(FrozenModel::OnRows)> Converted(std::function<void(FrozenMode
   };
 }
 
-}  // namespace
-
 WarmStartShare PlanWarmStart(FrozenModel source, const ModelSpec& target, Shard shard) {
   SavedModel& saved = source.saved;
   WarmStartShare share = {.report = {.step = saved.step}, .moving = {.step = saved.step}};
@@ -150,6 +169,23 @@ WarmStartShare PlanWarmStart(FrozenModel source, const ModelSpec& target, Shard 
   return share;
 }
 
+}  // namespace
+
+Part StageSetAside(Engine& source, Shard shard, Cargo::SetAside what,
+                   std::function<void(absl::StatusOr<WarmStartShare>)> done) {
+  const SnapshotFor whom{RandomId() | 2};
+  const auto plan = [shard, what = std::move(what),
+                     done = std::move(done)](absl::StatusOr<FrozenModel> frozen) {
+    if (!frozen.ok()) return done(frozen.status());
+    WarmStartShare share = PlanWarmStart(*std::move(frozen), what.target, shard);
+    share.staying.id = what.id;
+    done(std::move(share));
+  };
+  Part part = source.StageFreeze(plan, whom);
+  part.serve_bytes = Engine::kMuchWork;
+  return part;
+}
+
 absl::Status Engine::CheckState(const ModelSpec& spec, Shard shard, const ModelState& state) {
   return ModelChecks(ShareOf(spec, shard)).CheckState(state);
 }
@@ -157,8 +193,9 @@ absl::Status Engine::CheckState(const ModelSpec& spec, Shard shard, const ModelS
 void Engine::Inherit(Inheritance inheritance) {
   SavedModel saved = {.optimizer_state = std::move(inheritance.optimizer_state)};
   GP_CHECK(share_->Restore(saved).ok());
-  inherits_rows_ = !inheritance.tables.tables.empty();
-  if (inherits_rows_) inherited_ = std::make_shared<FrozenModel>(std::move(inheritance.tables));
+  if (inheritance.tables.tables.empty()) return;
+  inheritance_ = inheritance.id;
+  inherited_ = std::make_shared<FrozenModel>(std::move(inheritance.tables));
 }
 
 void Engine::CopyInheritedRows() {
@@ -168,9 +205,25 @@ void Engine::CopyInheritedRows() {
       kMuchWork);
 }
 
+void Engine::CopyRowsFrom(const std::shared_ptr<Engine>& source,
+                          std::function<std::optional<Inheritance>()> take) {
+  const auto begin = [self = shared_from_this(), take = std::move(take)] {
+    std::optional<Inheritance> taken = take();
+    const auto rows = taken ? std::make_shared<FrozenModel>(std::move(taken->tables)) : nullptr;
+    self->strand_->Resume([self, rows] { rows ? self->CopyNextBatch(rows) : self->break_(); },
+                          kMuchWork);
+  };
+  strand_->Run(
+      [strand = strand_, source, begin] {
+        strand->Suspend();
+        source ? source->strand().Run(begin) : begin();
+      },
+      kMuchWork);
+}
+
 // Each batch is read on the source's strand and stored on this one, so the source trains on.
 void Engine::CopyNextBatch(const std::shared_ptr<FrozenModel>& source) {
-  if (source->tables.empty()) return;
+  if (source->tables.empty()) return share_->KeepToMaxRows();
   strand_->Suspend();
   const auto store = [self = shared_from_this(),
                       source](absl::StatusOr<std::optional<TableRows>> batch) {

@@ -13,10 +13,12 @@ struct WarmStartShare {
   ModelState moving;
 };
 
-// `source` is one shard's share, and `target` is the whole of a valid spec.
+// The part that sets aside what a model with the valid spec `target` can take from the engine's
+// share. `done` runs on the strand.
 //
 // A variable or a table is copied if the target has one of its name and shape, and is cast if both
 // are floats. The optimizer's state goes along if the optimizer is of the same kind.
-WarmStartShare PlanWarmStart(FrozenModel source, const ModelSpec& target, Shard shard);
+Part StageSetAside(Engine& source, Shard shard, Cargo::SetAside what,
+                   std::function<void(absl::StatusOr<WarmStartShare>)> done);
 
 }  // namespace gradpool

@@ -290,6 +290,10 @@ void EmbeddingTable::Tend() {
         absl::ToInt64Seconds(absl::Ceil(*options_.expire_after, absl::Seconds(1)));
     rows_.EraseUnusedAfterDate(std::max<int64_t>(rows_.now().date - seconds - 1, 0));
   }
+  KeepToMaxRows();
+}
+
+void EmbeddingTable::KeepToMaxRows() {
   if (!deterministic_) EvictAboveMaxRows();
   SettleCharge();
 }

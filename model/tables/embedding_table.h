@@ -110,6 +110,8 @@ class EmbeddingTable final : public Trainable {
   void IndexForOptions();
   // As IndexForOptions, and drops the rows that are too many or have expired.
   void Tend();
+  // For after rows were restored from a table with another limit.
+  void KeepToMaxRows();
   // Gradients that are under way do not bring these rows back, and the next checkpoint has no trace
   // of them.
   void Delete(std::span<const int64_t> ids);
@@ -202,8 +204,8 @@ class EmbeddingTable final : public Trainable {
   void ResetSlots(RowNumber row) const;
   void ReadWeights(const std::byte* payload, std::byte* out) const;
   void ReadRows(const Plan& plan, Tensor& out, Executor& executor) const;
-  bool IsBarred(int64_t id) const { return barred_[0].contains(id) || barred_[1].contains(id); }
   void EvictAboveMaxRows();
+  bool IsBarred(int64_t id) const { return barred_[0].contains(id) || barred_[1].contains(id); }
 
   // `is_restored` rows keep their `last_used`.
   absl::Status Write(const TableRows& rows, bool is_restored, bool has_room);

@@ -118,10 +118,6 @@ std::span<const std::byte> BytesOfArray(nb::handle array) {
           static_cast<size_t>(PyArray_NBYTES(plain))};
 }
 
-void ForbidWrites(nb::handle array) {
-  PyArray_CLEARFLAGS(RequirePlain(array), NPY_ARRAY_WRITEABLE);
-}
-
 nb::object ToArray(Tensor tensor) {
   auto* held = new Tensor(std::move(tensor));
   nb::capsule owner(held, [](void* dropped) noexcept { delete static_cast<Tensor*>(dropped); });

@@ -16,7 +16,6 @@ Tensor BorrowArray(nanobind::handle array);
 
 // Throws as BorrowArray does.
 std::span<const std::byte> BytesOfArray(nanobind::handle array);
-void ForbidWrites(nanobind::handle array);
 
 // A writable array that shares the tensor's elements.
 nanobind::object ToArray(Tensor tensor);

@@ -28,7 +28,7 @@ GP_FIELDS(Verdict, accepted, reason, step);
 GP_FIELDS(Snapshot, step, count, weight, grad_norm, metrics, incarnation);
 GP_FIELDS(StepGradient, step, count, weight, grad_norm, metrics, gradients);
 GP_FIELDS(LookupResult, step, rows, incarnation, found, admit_after);
-GP_FIELDS(TableChanges, ids, values, removed, is_full, cursor, step);
+GP_FIELDS(TableChanges, ids, values, removed, is_full, cursor, step, since);
 GP_FIELDS(Mirror::Rows, rows, found, step);
 GP_FIELDS(WarmStart, source, step, copied, not_copied);
 GP_FIELDS(PartClaim, part, unfinished);

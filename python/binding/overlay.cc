@@ -4,7 +4,7 @@
 #include <malloc.h>
 
 #include <memory>
-#include <optional>
+#include <utility>
 #include <vector>
 
 #include "python/binding/arrays.h"
@@ -17,7 +17,14 @@ namespace {
 
 using client::Overlay;
 
+// The parameters keep the overlay for longer than anyone shows results in it.
 struct HeldOverlay {
+  explicit HeldOverlay(std::shared_ptr<Overlay> made) : overlay(std::move(made)) {}
+  HeldOverlay(HeldOverlay&&) = default;
+  ~HeldOverlay() {
+    if (overlay) overlay->Unpark();
+  }
+
   std::shared_ptr<Overlay> overlay;
 };
 
@@ -28,11 +35,6 @@ std::vector<Overlay::Bytes> BytesOfEach(const nb::list& arrays) {
   return bytes;
 }
 
-// A write to a result that is shown would change the parameters, and nobody would know.
-void ForbidWritesToEach(const nb::list& arrays) {
-  for (const nb::handle array : arrays) ForbidWrites(array);
-}
-
 }  // namespace
 
 void BindOverlay(nb::module_& module) {
@@ -40,14 +42,13 @@ void BindOverlay(nb::module_& module) {
   module.def("overlay_of", [](const nb::list& arrays) -> nb::object {
     const std::shared_ptr<Overlay> overlay = Overlay::Of(BytesOfEach(arrays));
     if (!overlay) return nb::none();
-    ForbidWritesToEach(arrays);
     nb::list views;
     for (const nb::handle array : arrays) {
       const Tensor like = BorrowArray(array);
       views.append(ToArray(
           Tensor::Adopt(like.dtype(), like.shape(), overlay->address(views.size()), overlay)));
     }
-    return nb::make_tuple(HeldOverlay{overlay}, views);
+    return nb::make_tuple(HeldOverlay(overlay), views);
   });
   // Once tensors have moved out of the heap, it would keep their pages.
   module.def("trim_heap", [] {
@@ -56,11 +57,9 @@ void BindOverlay(nb::module_& module) {
 #endif
   });
   nb::class_<HeldOverlay>(module, "Overlay")
-      .def("is_clean", [](const HeldOverlay& self) { return self.overlay->IsClean(); })
+      .def("written_share", [](const HeldOverlay& self) { return self.overlay->WrittenShare(); })
       .def("show", [](HeldOverlay& self, const nb::list& arrays) {
-        std::optional<std::vector<size_t>> differing = self.overlay->Show(BytesOfEach(arrays));
-        if (differing) ForbidWritesToEach(arrays);
-        return differing;
+        return self.overlay->Show(BytesOfEach(arrays));
       });
 }
 

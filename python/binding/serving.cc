@@ -56,6 +56,13 @@ void BindServing(nb::module_& module) {
     const auto changes = FromPython<TableChanges>(fields);
     Blocking({}, [&](const CallOptions&) { return self.Apply(changes); });
   });
+  mirror.def("contents", [](const Mirror& self) {
+    const std::optional<TableChanges> all = [&] {
+      const Unlocked unlocked;
+      return self.Contents();
+    }();
+    return all ? nb::object(ToPython(*all)) : nb::none();
+  });
   mirror.def("lookup", [](const Mirror& self, nb::handle ids, nb::handle otherwise) {
     const auto wanted = FromPython<Tensor>(ids);
     const auto row = FromPython<Tensor>(otherwise);

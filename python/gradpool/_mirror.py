@@ -33,6 +33,15 @@ class Mirror:
     def __len__(self) -> int:
         return self._native.size()
 
+    def __getstate__(self) -> list[TableChanges]:
+        contents = self._native.contents()
+        return [] if contents is None else [TableChanges(**contents)]
+
+    def __setstate__(self, state: list[TableChanges]) -> None:
+        self._native = _native.Mirror()
+        for changes in state:
+            self.apply(changes)
+
     def apply(self, changes: TableChanges) -> None:
         """They must be full, or those since `cursor`."""
         fields = vars(_check.instance("changes", changes, TableChanges))

@@ -55,6 +55,7 @@ class TableChanges:
     is_full: bool  # `ids` are all that have a row, so any others are to be dropped.
     cursor: str  # For the next call, in any process.
     step: int
+    since: str = ""  # The cursor that they follow on, unless they are full.
 
 
 @dataclass(frozen=True, eq=False)

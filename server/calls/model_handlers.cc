@@ -129,9 +129,10 @@ OrStaged Stage(const v1::PrepareWarmStartRequest& request, const CallPtr& call,
                const ModelChecks& /*checks*/) {
   GP_ASSIGN_OR_RETURN(ModelSpec target, wire::Decode(request.spec(), nullptr));
   GP_RETURN_IF_ERROR(Validate(target));
-  const auto set_aside = [call, id = request.id(), target](absl::StatusOr<FrozenModel> frozen) {
-    if (!frozen.ok()) return call->Answer(frozen.status());
-    WarmStartShare share = PlanWarmStart(*std::move(frozen), target, call->daemon().shard);
+  const auto set_aside = [call](absl::StatusOr<WarmStartShare> planned) {
+    if (!planned.ok()) return call->Answer(planned.status());
+    WarmStartShare& share = *planned;
+    const uint64_t id = share.staying.id;
     call->daemon().inheritances->Put(id, std::move(share.staying));
     v1::PrepareWarmStartResponse& response = *call->reply().message.mutable_prepare_warm_start();
     wire::Encode(share.moving, call->reply().payload, *response.mutable_moving());
@@ -139,8 +140,9 @@ OrStaged Stage(const v1::PrepareWarmStartRequest& request, const CallPtr& call,
     wire::Encode(share.report.not_copied, *response.mutable_not_copied());
     call->AnswerConfirmed(absl::OkStatus());
   };
-  Part part = call->model()->engine().StageFreeze(set_aside, SnapshotFor{RandomId() | 2});
-  part.serve_bytes = Engine::kMuchWork;
+  const Cargo::SetAside what = {request.id(), std::move(target)};
+  Part part = StageSetAside(call->model()->engine(), call->daemon().shard, what, set_aside);
+  part.cargo = CargoOf(*call, what);
   return Staged{std::move(part), Submitter(call, input::Serve())};
 }
 

@@ -39,10 +39,13 @@ absl::StatusOr<Pages> Pages::Of(const v1::PullRequest& request, const ModelCheck
     query.numbering = wanted.numbering();
     pages.queries_[table] = query;
   }
-  // Even a server whose tables fill it has room for eight times this.
   constexpr uint64_t kSmallestPage = 4 << 20;
-  pages.most_bytes_ = std::min(kSmallestPage, budget.usage().limit / 256)
-                      << (3 * std::min(request.page_scale(), 12U));
+  const MemoryBudget::Usage usage = budget.usage();
+  const uint64_t smallest = std::min(kSmallestPage, usage.limit / 256);
+  const uint64_t taken = SaturatingAdd(usage.stored, DensePushBytes(checks.layout().spec()));
+  const uint64_t room = (usage.limit - std::min(usage.limit, taken)) / 4 * 3;
+  pages.most_bytes_ =
+      std::clamp(room, smallest, smallest << (3 * std::min(request.page_scale(), 12U)));
   return pages;
 }
 

@@ -46,6 +46,7 @@ struct Entry {
   struct Created {
     ObjectImage image;
     bool is_from_checkpoint = false;
+    uint64_t inheritance = 0;  // The id of the SetAside whose rows it gets, if any.
   };
   struct Deleted {
     uint64_t identity = 0;

@@ -67,7 +67,7 @@ void Follow::OnDecided(const std::shared_ptr<Pending>& pending) {
 
 void Follow::OnCreated(const std::shared_ptr<Pending>& pending) {
   cluster::Follower& follower = *desk_.daemon.follower;
-  auto& [image, is_from_checkpoint] = std::get<Entry::Created>(pending->entry.what);
+  auto& [image, is_from_checkpoint, inheritance] = std::get<Entry::Created>(pending->entry.what);
   is_from_checkpoint ? follower.Adopt(image.identity)
                      : follower.Create(image.identity, image.creator);
   const std::shared_ptr<HostedModel> model = follower.Find(image.identity);

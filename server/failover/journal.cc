@@ -77,6 +77,7 @@ void Journal::PrepareCreation(const std::shared_ptr<Pending>& pending,
   };
   ++pending->unprepared;
   pending->engine = engine;
+  std::get<Entry::Created>(pending->entry.what).inheritance = engine->inheritance();
   replica_.TakeImage(image, engine, keep);
 }
 

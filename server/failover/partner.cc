@@ -10,12 +10,24 @@ namespace {
 constexpr absl::Duration kTimeToBeKnown = absl::Milliseconds(600);
 constexpr int kImageLettersAhead = 2;
 
-// The rows of a model that was taken back from a checkpoint, or warm-started, are in no entry.
-bool LacksRows(const Pending& pending) {
+// The rows of a model that was taken back from a checkpoint are in no entry. Nor are those of a
+// warm start, which a standby has only if they are among the `set_aside` that it was told of.
+bool LacksRows(const Pending& pending, const std::set<uint64_t>& set_aside) {
   const auto* created = std::get_if<Entry::Created>(&pending.entry.what);
   if (created == nullptr || pending.engine == nullptr) return false;
-  return pending.engine->inherits_rows() ||
+  return (created->inheritance != 0 && !set_aside.contains(created->inheritance)) ||
          (created->is_from_checkpoint && !pending.engine->spec()->tables.empty());
+}
+
+// As the standby's Replica keeps them.
+void NoteSetAside(const Entry& entry, std::set<uint64_t>& set_aside) {
+  const auto* created = std::get_if<Entry::Created>(&entry.what);
+  if (created != nullptr && created->inheritance != 0) set_aside.clear();
+  const auto* decided = std::get_if<Entry::Decided>(&entry.what);
+  if (decided == nullptr) return;
+  for (const Cargo& cargo : decided->cargo) {
+    if (const auto* aside = std::get_if<Cargo::SetAside>(&cargo.what)) set_aside.insert(aside->id);
+  }
 }
 
 bool IsWaitedFor(const Pending& pending) {
@@ -38,7 +50,8 @@ Partner::~Partner() {
 }
 
 bool Partner::CanStart(const Journal& journal) {
-  return std::ranges::none_of(journal.pending(), [](const auto& one) { return LacksRows(*one); });
+  return std::ranges::none_of(journal.pending(),
+                              [](const auto& one) { return LacksRows(*one, {}); });
 }
 
 bool Partner::is_ready() const {
@@ -65,11 +78,14 @@ void Partner::Ship(bool even_so) {
       std::ranges::upper_bound(all, shipped_, {}, [](const auto& one) { return one->entry.index; });
   auto end = first;
   bool is_due = even_so && (first != all.end() || told_confirmed_ != journal_.confirmed());
+  std::set<uint64_t> set_aside = set_aside_;
   for (; end != all.end() && (*end)->unprepared == 0; ++end) {
-    is_outdated_ |= LacksRows(**end);
+    is_outdated_ |= LacksRows(**end, set_aside);
+    NoteSetAside((*end)->entry, set_aside);
     is_due |= IsWaitedFor(**end);
   }
   if (!is_due || is_outdated_) return;
+  set_aside_ = std::move(set_aside);
   Letter letter = letter::Entries{.confirmed = told_confirmed_ = journal_.confirmed()};
   for (auto one = first; one != end; ++one) {
     std::get<letter::Entries>(letter).entries.push_back((*one)->entry);

@@ -5,6 +5,7 @@
 #include <deque>
 #include <functional>
 #include <memory>
+#include <set>
 #include <utility>
 
 #include "server/failover/journal.h"
@@ -61,6 +62,7 @@ class Partner : public std::enable_shared_from_this<Partner> {
   bool has_checkpoints_ = false;
   bool is_outdated_ = false;
   OnFiled on_filed_;
+  std::set<uint64_t> set_aside_;  // For warm starts, by the entries that were shipped.
 
   std::deque<FrozenImage> images_;  // Taken, and not yet wholly sent.
   size_t images_left_ = 0;          // With those that are still being taken.

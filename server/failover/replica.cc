@@ -5,6 +5,7 @@
 
 #include "base/overloaded.h"
 #include "base/text/text.h"
+#include "model/engine/warm_start.h"
 #include "server/failover/member.h"
 #include "server/failover/packing.h"
 
@@ -80,36 +81,35 @@ void Replica::Install(const server::Objects& objects) {
 absl::Status Replica::Apply(Pending& pending) {
   absl::Status status;
   std::visit(
-      Overloaded{[&](Entry::Decided& decided) {
-                   Kept* model = Find(decided.model);
-                   if (model == nullptr) return pending.Fail(ObjectDeleted());
-                   status = Apply(decided, pending, *model);
-                 },
-                 [&](Entry::Affected& affected) {
-                   const Kept* kept = Find(affected.accumulator);
-                   if (kept == nullptr) return;
-                   VisitAccumulator(*kept->accumulator,
-                                    [&](auto& it) { it.Repeat(std::move(affected.effect)); });
-                 },
-                 [&](Entry::Created& created) {
-                   status = Add(std::move(created.image), std::move(pending.engine));
-                 },
-                 [&](const Entry::Deleted& deleted) {
-                   Remove(deleted.identity, ObjectDeleted());
-                   answers.deletions.Once(deleted.call, desk_.Now(), absl::OkStatus).IgnoreError();
-                 },
-                 [&](const Entry::Sourced& sourced) {
-                   answers.sources.Remember(sourced.call, sourced.checkpoint, desk_.Now());
-                 },
-                 [&](const Entry::Norm& norm) {
-                   Kept* model = Find(norm.model);
-                   if (model == nullptr) return;
-                   --model->norms_owed;
-                   if (model->norms_to_skip > 0) return void(--model->norms_to_skip);
-                   model->norms.push_back(norm.squares);
-                   ResumeIfNormIsKnown(*model);
-                 },
-                 [](Entry::Mark) {}, [](Entry::Cut) {}},
+      Overloaded{
+          [&](Entry::Decided& decided) {
+            Kept* model = Find(decided.model);
+            if (model == nullptr) return pending.Fail(ObjectDeleted());
+            status = Apply(decided, pending, *model);
+          },
+          [&](Entry::Affected& affected) {
+            const Kept* kept = Find(affected.accumulator);
+            if (kept == nullptr) return;
+            VisitAccumulator(*kept->accumulator,
+                             [&](auto& it) { it.Repeat(std::move(affected.effect)); });
+          },
+          [&](Entry::Created& created) { status = Create(created, std::move(pending.engine)); },
+          [&](const Entry::Deleted& deleted) {
+            Remove(deleted.identity, ObjectDeleted());
+            answers.deletions.Once(deleted.call, desk_.Now(), absl::OkStatus).IgnoreError();
+          },
+          [&](const Entry::Sourced& sourced) {
+            answers.sources.Remember(sourced.call, sourced.checkpoint, desk_.Now());
+          },
+          [&](const Entry::Norm& norm) {
+            Kept* model = Find(norm.model);
+            if (model == nullptr) return;
+            --model->norms_owed;
+            if (model->norms_to_skip > 0) return void(--model->norms_to_skip);
+            model->norms.push_back(norm.squares);
+            ResumeIfNormIsKnown(*model);
+          },
+          [](Entry::Mark) {}, [](Entry::Cut) {}},
       pending.entry.what);
   if (pending.done) std::exchange(pending.done, nullptr)(absl::OkStatus());
   return status;
@@ -134,6 +134,9 @@ absl::Status Replica::Apply(Entry::Decided& decided, Pending& pending, Kept& mod
     } else if (!parts.empty() && parts[i]) {
       cargo = {};
       engine.Apply(order, parts[i].get());
+    } else if (auto* aside = std::get_if<Cargo::SetAside>(&cargo.what)) {
+      Part part = SetAside(std::move(*aside), model.engine);
+      engine.Apply(order, &part);
     } else if (!std::holds_alternative<std::monostate>(cargo.what)) {
       Part part = engine.StageCargo(order, std::move(cargo), desk_.fail);
       GP_RETURN_IF_ERROR(part.found.refusal);
@@ -145,6 +148,36 @@ absl::Status Replica::Apply(Entry::Decided& decided, Pending& pending, Kept& mod
     engine.strand().Queue([this, post = desk_.post] { post([this] { --unfinished_; }); });
   }
   engine.strand().Drain();
+  return absl::OkStatus();
+}
+
+Part Replica::SetAside(Cargo::SetAside what, const std::shared_ptr<Engine>& source) {
+  sources_[what.id] = source;
+  const auto keep = [shelf = desk_.daemon.inheritances](absl::StatusOr<WarmStartShare> share) {
+    if (!share.ok()) return;
+    const uint64_t id = share->staying.id;
+    shelf->Put(id, std::move(share->staying));
+  };
+  return StageSetAside(*source, desk_.daemon.shard, std::move(what), keep);
+}
+
+absl::Status Replica::Create(Entry::Created& created, std::shared_ptr<Engine> engine) {
+  const bool has_rows = engine != nullptr || created.inheritance == 0;
+  const uint64_t identity = created.image.identity;
+  GP_RETURN_IF_ERROR(Add(std::move(created.image), std::move(engine)));
+  if (has_rows) return absl::OkStatus();
+  const auto shelf = desk_.daemon.inheritances;
+  const auto take = [shelf, id = created.inheritance, fail = desk_.fail] {
+    std::optional<Inheritance> taken = shelf->Take(id);
+    if (!taken) fail(absl::AbortedError("what was set aside for a warm start is gone"));
+    return taken;
+  };
+  Find(identity)->engine->CopyRowsFrom(sources_[created.inheritance].lock(), take);
+  // The others are of workers that lost the race to create the model, and would hold memory.
+  sources_.erase(created.inheritance);
+  for (const auto& [id, weak] : std::exchange(sources_, {})) {
+    if (const auto source = weak.lock()) source->strand().Run([shelf, id] { shelf->Take(id); });
+  }
   return absl::OkStatus();
 }
 

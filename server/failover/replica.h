@@ -99,11 +99,15 @@ class Replica {
   Kept& Replace(const std::string& name, uint64_t identity);
   void Remove(uint64_t identity, const absl::Status& reason);
   absl::Status Apply(Entry::Decided& decided, Pending& pending, Kept& model);
+  Part SetAside(Cargo::SetAside what, const std::shared_ptr<Engine>& source);
+  absl::Status Create(Entry::Created& created, std::shared_ptr<Engine> engine);
   void ResumeIfNormIsKnown(Kept& model);
 
   const Desk& desk_;
   std::map<std::string, Kept> objects_;
   absl::flat_hash_map<uint64_t, std::string> names_;  // By identity.
+  std::map<uint64_t, std::weak_ptr<Engine>>
+      sources_;  // Of each SetAside since the last warm start.
   std::map<uint64_t, double> untold_;
   int64_t awaiting_norms_ = 0;
   int64_t unfinished_ = 0;  // Entries whose arithmetic is still queued.

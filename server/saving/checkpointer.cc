@@ -122,10 +122,15 @@ bool CheckpointThread::HasChanged() const {
     MutexLock lock(mu_);
     if (last_) saved = last_->steps;
   }
-  // A deadline may end a step with no call to show for it.
+  // A deadline may end a step, and rows may expire, with no call to show for it.
+  const auto expires = [](const Job& job) {
+    return std::ranges::any_of(
+        job.tables, [](const auto& table) { return table.second.expire_after.has_value(); });
+  };
   return daemon_.touched || std::ranges::any_of(daemon_.registry.All(), [&](const auto& entry) {
            const auto model = AsModel(entry.second);
-           return model.ok() && (*model)->Inspect(&Job::published) != saved[entry.first];
+           return model.ok() && ((*model)->Inspect(&Job::published) != saved[entry.first] ||
+                                 (*model)->Inspect(expires));
          });
 }
 

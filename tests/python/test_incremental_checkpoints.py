@@ -14,7 +14,7 @@ from pairs import Pairs
 import gradpool
 from gradpool import IndexedSlices
 
-from support import GRADPOOL, PATIENCE, reserve_ports, run, wait_until
+from support import GRADPOOL, PATIENCE, fails, reserve_ports, run, wait_until
 
 ROWS, DIM = 100_000, 16
 FLAGS = "--data-dir=data", "--checkpoint-every=never"
@@ -175,3 +175,27 @@ def test_a_standbys_folder_gets_only_the_new_layer(etcd, tmp_path):
             daemon.end(signal.SIGKILL)
     with gradpool.Server(data_dir=standby.folder / "data") as server:
         np.testing.assert_equal(gradpool.connect(server.address).model("m").state_dict(), wanted)
+
+
+def test_rows_that_expire_in_a_pause_leave_the_checkpoints_too(tmp_path):
+    with gradpool.Server(data_dir=tmp_path / "data", checkpoint_every=0.1) as server:
+        client = gradpool.connect(server.address)
+        model = filled(client, 10, expire_after=1)
+        wait_until(lambda: model.info().table_rows == {"t": 0})
+        number = client.info().last_checkpoint.number
+        wait_until(lambda: client.info().last_checkpoint.number > number + 1)
+        run(*GRADPOOL, "export", tmp_path / "data", tmp_path / "out")
+    assert len(safetensors.numpy.load_file(tmp_path / "out")["t.ids"]) == 0
+
+
+def test_a_backup_is_not_taken_for_an_empty_data_folder(tmp_path):
+    with gradpool.Server(data_dir=tmp_path / "data") as server:
+        client = gradpool.connect(server.address)
+        filled(client, 10)
+        shutil.copytree(
+            folder_of(tmp_path / "data", client.checkpoint("best")), tmp_path / "backup"
+        )
+    before = sorted((tmp_path / "backup").rglob("*"))
+    with fails("INVALID_ARGUMENT", "is one checkpoint, and no data folder"):
+        gradpool.Server(data_dir=tmp_path / "backup")
+    assert sorted((tmp_path / "backup").rglob("*")) == before

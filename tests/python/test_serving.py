@@ -1,5 +1,7 @@
 """Following a table's changes, deleting and expiring rows, and starting from another model."""
 
+import copy
+import pickle
 import threading
 import time
 
@@ -335,3 +337,59 @@ def test_bounded_a_warm_start_that_does_not_fit_creates_nothing():
             client.model("new", tables={"t": Table(64)}, warm_start="today")
         assert [model.name for model in client.info().models] == ["today"]
         assert len(today.changes("t").ids) == 120_000
+
+
+def test_a_warm_start_keeps_to_the_new_tables_limit_and_range(client):
+    sgd = gradpool.SGD()
+    today = client.model("today", {"w": [1e6, -1]}, tables={"t": gradpool.Table(1)}, optimizer=sgd)
+    today.import_rows("t", np.arange(100), np.full((100, 1), -1e6))
+    tables = {"t": gradpool.Table(1, dtype="float16", max_rows=12)}
+    variables = {"w": np.zeros(2, np.float16)}
+    model = client.model("m", variables, tables=tables, optimizer=sgd, warm_start="today")
+    assert model.export_rows("t").values.tolist() == [[-65504]] * 12
+    assert model.pull().variables["w"].tolist() == [65504, -1]
+    model.load_state_dict(model.state_dict())
+
+
+def test_a_mirror_refuses_changes_that_leave_a_gap_and_can_be_copied(client):
+    tables = {"a": gradpool.Table(1), "b": gradpool.Table(1)}
+    model, mirror = client.model("m", tables=tables, optimizer=gradpool.SGD()), gradpool.Mirror()
+    assert len(copy.deepcopy(mirror)) == 0
+    model.lookup({"a": [1]})
+    mirror.apply(model.changes("a"))
+    model.lookup({"a": [2]})
+    missed, others = model.changes("a", mirror.cursor), model.changes("b")
+    for wrong in (model.changes("a", missed.cursor), model.changes("b", others.cursor)):
+        with fails("INVALID_ARGUMENT", "not those since this mirror's cursor"):
+            mirror.apply(wrong)
+    twin = pickle.loads(pickle.dumps(mirror))
+    twin.apply(missed)
+    assert (len(mirror), len(twin)) == (1, 2)
+    np.testing.assert_equal(twin.lookup([1, 2]).rows, model.lookup({"a": [1, 2]}).rows["a"])
+
+
+def test_bounded_a_table_that_nearly_fills_its_server_can_be_followed_while_it_trains():
+    rows, batch, is_over = 190_000, 2000, threading.Event()
+    with gradpool.Server(max_memory="64MiB") as server, gradpool.connect(server.address) as client:
+        tables = {"t": gradpool.Table(64, init="zeros")}
+        model = client.model("m", tables=tables, optimizer=gradpool.SGD(lr=1))
+        for ids in np.split(np.arange(rows), 190):
+            model.lookup({"t": ids})
+
+        def train():
+            random, ones, step = np.random.default_rng(0), np.ones((batch, 64), np.float32), 0
+            while not is_over.is_set():
+                ids = random.choice(rows, batch, replace=False)
+                step = model.step({"t": gradpool.IndexedSlices(ids, ones)}, step).step
+
+        def follow():
+            mirror = gradpool.Mirror()
+            try:
+                for _ in range(3):
+                    mirror.apply(model.changes("t", mirror.cursor, timeout=PATIENCE))
+                    values, _, step = mirror.lookup(np.arange(rows))
+                    assert values[:, 0].sum(dtype=float) == -step * batch
+            finally:
+                is_over.set()
+
+        in_threads(2, lambda turn: follow() if turn else train())

@@ -13,7 +13,7 @@ from pairs import Etcd, Job, Pairs, add, counter, frozen, train
 
 import gradpool
 
-from support import ROOT, attempt, fails, reserve_ports, run, wait_until
+from support import ROOT, attempt, fails, in_threads, reserve_ports, run, wait_until
 
 
 @pytest.mark.parametrize(
@@ -127,7 +127,7 @@ def test_a_cursor_a_deletion_and_a_warm_start_survive_failovers(etcd, tmp_path, 
         today = client.model("today", tables=tables, optimizer=gradpool.SGD(lr=1))
         today.lookup({"t": np.arange(50_000)})
         model = client.model("m", tables=tables, optimizer=gradpool.SGD(lr=1), warm_start="today")
-        pairs.await_standbys()
+        assert all(shard.standby.ready for shard in client.info().shards)
         model.reconfigure_table("t", max_rows=50_000 + 1000, expire_after=3600)
         for step in range(2):
             cursor = model.changes("t").cursor
@@ -140,6 +140,22 @@ def test_a_cursor_a_deletion_and_a_warm_start_survive_failovers(etcd, tmp_path, 
         assert model.info().table_rows == {"t": 49_998}
         model.reconfigure_table("t", expire_after=1)
         wait_until(lambda: model.info().table_rows == {"t": 0})
+
+
+@pytest.mark.parametrize("shards", [1, 2])
+def test_survives_a_kill_right_after_a_warm_start_whose_source_trains_on(etcd, tmp_path, shards):
+    options = {"tables": {"t": gradpool.Table(4)}, "optimizer": gradpool.Adam()}
+    ids = np.arange(100_000)
+    with Pairs(etcd, tmp_path, shards=shards) as pairs:
+        client = pairs.connect()
+        today = client.model("today", **options)
+        today.step({"t": gradpool.IndexedSlices(ids, np.ones((len(ids), 4)))}, 0)
+        wanted = today.state_dict()["tables"]
+        in_threads(3, lambda _: client.model("m", **options, warm_start="today"))
+        today.step({"t": gradpool.IndexedSlices(ids, np.ones((len(ids), 4)))}, 1)
+        pairs.primary(shards - 1).end(signal.SIGKILL)
+        np.testing.assert_equal(client.model("m").state_dict()["tables"], wanted)
+        assert today.pull().step == 2
 
 
 def test_a_lookup_that_the_primary_has_no_room_for_creates_no_row_on_the_standby(etcd, tmp_path):

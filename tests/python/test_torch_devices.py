@@ -192,3 +192,26 @@ def merges_behind_training():
 
 def test_local_steps_go_on_while_a_copy_is_under_way_and_never_wait_for_the_device(crew):
     assert crew.run(merges_behind_training, 1) == [(0, 1, 0)]
+
+
+def leaves_the_device_during_a_merge(device):
+    ends = []
+    for name, where in enumerate([device, "cpu"]):
+        net = two_layers(torch.float32).to(where)
+        inner = optim.SGD(net.parameters(), lr=2**-4)
+        optimizer = LocalOptimizer(inner, net, str(name), every=4, overlap=3)
+        for step in range(5):
+            set_gradients(net, step)
+            optimizer.step()
+        net.zero_grad()
+        for parameter in net.parameters():
+            torch.utils.swap_tensors(parameter, nn.Parameter(parameter.detach().cpu()))
+        optimizer.close()
+        ends.append(on_host(net))
+    return ends
+
+
+@DEVICES
+def test_a_net_that_leaves_its_device_during_a_merge_loses_nothing(crew, device):
+    ((ours, cpus),) = crew.run(on_device, 1, check=leaves_the_device_during_a_merge, device=device)
+    torch.testing.assert_close(ours, cpus, rtol=0, atol=0)

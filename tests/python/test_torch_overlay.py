@@ -1,7 +1,9 @@
 """Nets that are large enough for their parameters to be mapped onto the results."""
 
 import copy
+import gc
 import os
+import resource
 from pathlib import Path
 
 import pytest
@@ -96,6 +98,44 @@ def test_rounded_weights_are_mapped_too(transport):
         assert_as_on_the_server(net, optimizer)
 
 
+def test_a_net_that_is_moved_in_inference_mode_can_be_trained():
+    plain, net = large_net(), large_net()
+    inner = sgd(net)
+    with torch.inference_mode():
+        optimizer = DistributedOptimizer(inner, net)
+    train(net, optimizer, range(3))
+    train(plain, sgd(plain), range(3))
+    assert is_mapped(net[2].weight)
+    assert_same_weights(net, plain)
+
+
+def test_a_script_that_writes_to_all_its_weights_ends_up_with_copies_and_the_same_result():
+    plain, net = large_net(), large_net()
+    optimizers = sgd(plain), DistributedOptimizer(sgd(net), net)
+    for step in range(8):
+        for one, optimizer in zip((plain, net), optimizers, strict=True):
+            one[2].weight.detach().clamp_(-0.03, 0.03)
+            train(one, optimizer, [step])
+    assert_same_weights(net, plain)
+    faults = resource.getrusage(resource.RUSAGE_THREAD).ru_minflt
+    net[2].weight.detach().mul_(1)
+    pages = net[2].weight.nbytes // resource.getpagesize()
+    assert resource.getrusage(resource.RUSAGE_THREAD).ru_minflt - faults < pages / 4
+
+
+def test_after_its_optimizer_a_net_keeps_one_segment():
+    def private_mappings():
+        gc.collect()
+        lines = Path("/proc/self/maps").read_text().splitlines()
+        return sum(" rw-p " in line and "memfd:gradpool" in line for line in lines)
+
+    before, net = private_mappings(), large_net()
+    with DistributedOptimizer(sgd(net), net, transport="shm") as optimizer:
+        train(net, optimizer, range(3))
+        assert private_mappings() == before + 2
+    assert private_mappings() == before + 1
+
+
 def test_only_a_change_of_bits_breaks_a_backward_pass():
     net = large_net()
     before_wrapping = net[2].weight.square().sum()
@@ -128,8 +168,8 @@ def test_a_net_can_be_saved_moved_and_trained_on_without_its_optimizer(tmp_path)
     plain, net = large_net(), large_net()
     with DistributedOptimizer(sgd(net), net) as optimizer:
         train(net, optimizer, range(2))
-        with pytest.raises(ValueError, match="read-only"):
-            optimizer.result.variables["2.weight"][0] = 0
+        optimizer.result.variables["2.weight"][0] = 0
+        assert_as_on_the_server(net, optimizer)
         net[3].weight.data = net[3].weight.data.clone()
         train(net, optimizer, range(2, 4))
     del optimizer

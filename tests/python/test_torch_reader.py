@@ -11,7 +11,7 @@ import gradpool
 import gradpool.torch
 from gradpool.torch import DistributedOptimizer, Reader
 
-from support import fails, in_threads, wait_until
+from support import fails, in_threads, python, run, wait_until
 
 IDS = torch.tensor([1, 2, 3, 2**40])
 
@@ -231,3 +231,43 @@ def test_a_wider_net_starts_from_yesterdays(server, caplog):
     assert torch.equal(wider.norm.running_mean, net.norm.running_mean)
     assert torch.equal(wider.users(IDS), net.eval().users(IDS))
     train(wider, optimizer)
+
+
+def test_a_served_net_with_tables_can_be_copied_and_the_copy_stands_alone(server):
+    net, served = Ranker(), Ranker()
+    train(net, optimizer := wrap(net))
+    with Reader(served, every=None) as reader:
+        earlier, before = copy.deepcopy(served), served(IDS)
+        train(net, optimizer)
+        reader.refresh()
+        assert torch.equal(earlier(IDS), before) and not torch.equal(served(IDS), before)
+        with Reader(earlier, every=None):
+            assert torch.equal(earlier(IDS), served(IDS))
+
+
+def test_untorn_a_nets_hooks_are_part_of_its_call(server):
+    net, served = Ranker(), Ranker()
+    wrap(net)
+    with Reader(served, every=None) as reader:
+        served.register_forward_pre_hook(lambda *_: reader.refresh())
+        with fails("FAILED_PRECONDITION", "would wait for this thread"):
+            served(IDS)
+
+
+def test_a_forked_process_is_told_that_its_net_no_longer_follows(server):
+    code = """
+        import os, warnings, torch, gradpool.torch
+        trained, net = torch.nn.Linear(1, 1), torch.nn.Linear(1, 1)
+        optimizer = gradpool.torch.DistributedOptimizer(torch.optim.SGD(trained.parameters()), trained)
+        reader = gradpool.torch.Reader(net, every=0.01)
+        if os.fork() == 0:
+            with warnings.catch_warnings(record=True) as heard:
+                net(torch.ones(1))
+            print("forked" in str(heard[0].message), reader.error.code, flush=True)
+            os._exit(0)
+        os.wait()
+        optimizer.skip()
+        reader.refresh()
+        print(net(torch.ones(1)).shape[0], reader.error)
+    """
+    assert run(*python(code)) == "True FAILED_PRECONDITION\n1 None\n"

@@ -17,6 +17,9 @@ from gradpool.torch._slot import Slot, is_for_threads
 from gradpool.torch._tensors import has_own_memory, is_alone, to_tensor
 
 _FORM = attrgetter("dtype", "shape")
+# A write to a mapped page costs more than a copy of it, so a script that always writes, as one that
+# clamps its weights does, is better off with copies.
+_MUCH_WRITTEN, _MOST_REWRITES = 0.25, 3
 _TAKES_LISTS = torch.__version__ >= "2.5"  # Of increment_version.
 
 
@@ -42,6 +45,8 @@ class Bulk:
         self.may_move = self._are_plain and all(map(has_own_memory, self._tensors))
         self._overlay: Overlay | None = None
         self._shown: list[Array] = []  # The result that the overlay has.
+        self._written = 0.0  # The share of it that the script was last found to have written to.
+        self._rewrites = 0  # The results in a row of which that was much.
 
     def _in_place(self) -> list[Array] | None:
         if not self._are_plain or set(map(attrgetter("layout"), self._tensors)) != {torch.strided}:
@@ -49,10 +54,14 @@ class Bulk:
         looks = torch.Tensor.data_ptr, torch.Tensor.is_contiguous, _FORM
         places = [list(map(look, self._tensors)) for look in looks]
         if places != self._viewed:
-            self._overlay, self._shown = None, []
+            self.stop_mapping()
             views = [view for slot in self._slots if (view := slot.in_place()) is not None]
             self._views, self._viewed = views if len(views) == len(self._slots) else None, places
         return self._views
+
+    def stop_mapping(self) -> None:
+        """The tensors stay where they are."""
+        self._overlay, self._shown = None, []
 
     def _known(self) -> list[Array] | None:
         known = [slot.known for slot in self._slots if slot.known is not None]
@@ -63,10 +72,13 @@ class Bulk:
         views, known = self._in_place(), self._known()
         if views is None or known is None:
             return False
-        if self._overlay and all(map(is_, known, self._shown)) and self._overlay.is_clean():
-            return True
+        if self._overlay and all(map(is_, known, self._shown)):
+            self._written = self._overlay.written_share()
+            if self._written == 0:
+                return True
         return all(map(same_bits, views, known))
 
+    @torch.inference_mode(False)
     def _move_into_overlay(self, arrays: list[Array]) -> list[int] | None:
         """Returns which tensors that has changed, or None if it cannot be done."""
         self.may_move, self._views, self._viewed = False, None, None
@@ -89,6 +101,10 @@ class Bulk:
         return changed
 
     def _show(self, arrays: list[Array], rounding: DType | None, is_usual: bool) -> bool:
+        self._rewrites = self._rewrites + 1 if self._written > _MUCH_WRITTEN else 0
+        self._written = 0
+        if self._rewrites > _MOST_REWRITES:
+            self.stop_mapping()
         if self.may_move and is_usual:
             changed = self._move_into_overlay(arrays)
         else:

@@ -9,6 +9,7 @@ import torch
 from torch.autograd.graph import increment_version
 
 from gradpool._arrays import Array, as_array
+from gradpool._errors import InvalidArgumentError
 from gradpool.torch._devices import buckets, host_buffer, join, split
 from gradpool.torch._forms import is_plain
 
@@ -70,11 +71,16 @@ class Departure:
             if wanted.isdisjoint(members):
                 continue
             bucket = [tensor.data for tensor in members.values()]
+            for name, tensor in members.items():
+                if (tensor.dtype, tensor.shape) != (kept.dtype, self.arrays[name].shape):
+                    raise InvalidArgumentError(f"{name!r} has changed its dtype or its shape")
+            # The net may have left the device since, as it does to be saved.
+            values = join(tensor.to(kept.device) for tensor in bucket)
             wide = torch.promote_types(kept.dtype, torch.float32)
             merged = host.to(kept.device, non_blocking=True)
-            flat = (join(bucket).to(wide) - kept).add_(merged).to(kept.dtype)
+            flat = (values.to(wide) - kept).add_(merged).to(kept.dtype)
             parts = zip(members, bucket, split(flat, bucket), strict=True)
-            _, targets, sources = zip(*(part for part in parts if part[0] in wanted), strict=True)
-            torch._foreach_copy_(targets, sources)
+            pairs = [(own, part.to(own.device)) for name, own, part in parts if name in wanted]
+            torch._foreach_copy_(*zip(*pairs, strict=True))
             for name in wanted.intersection(members):
                 increment_version(members[name])

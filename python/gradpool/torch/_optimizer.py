@@ -18,9 +18,10 @@ from gradpool._errors import (
 )
 from gradpool._loader import PARTING_SECONDS
 from gradpool._model import Model
-from gradpool._results import Bookmark, StepResult
+from gradpool._results import Bookmark, StepResult, from_fields
 from gradpool._task import Task
 from gradpool.torch import _distributed_checkpoint, _gradients, _groups, _sharded, _state
+from gradpool.torch._copies import Copies
 from gradpool.torch._hyperparameters import Hyperparameters, from_server
 from gradpool.torch._job import Job
 from gradpool.torch._outbox import Outbox
@@ -276,7 +277,7 @@ class DistributedOptimizer(Worker):
         mark_stepped(self._wrapped)
         result = self._job.push(gradients, computed_at, weight, metrics, timeout)
         self._end_tails()
-        return result
+        return from_fields(StepResult, vars(result) | {"variables": Copies(result.variables)})
 
     def _check_sizes(self) -> None:
         if [len(group["params"]) for group in self.param_groups] != self._sizes:

@@ -31,6 +31,7 @@ class Outbox:
             self._move(gradients)
         return to_gradients(gradients, self._client._takes_bfloat16)
 
+    @torch.inference_mode(False)
     def _move(self, gradients: Mapping[str, torch.Tensor]) -> None:
         names = [
             name

@@ -287,6 +287,7 @@ class Replica:
 
     def retire(self) -> None:
         """Leaves the tensors and tables to other optimizers."""
+        self._bulk.stop_mapping()
         with _replicas_lock:
             _replicas.discard(self)
         for other in _open_replicas():

@@ -3,7 +3,9 @@
 import contextlib
 import functools
 import inspect
+import os
 import threading
+import weakref
 from collections.abc import Callable, Iterator
 from typing import Any
 
@@ -21,6 +23,9 @@ class Gate:
         self._inside = 0  # Threads.
         self._is_wanted = self._is_shut = False
         self._own = threading.local()
+        self.on_first_call_after_fork: Callable[[], None] | None = None
+        self._is_forked = False
+        _gates.add(self)
 
     def __reduce__(self) -> tuple[type["Gate"], tuple[()]]:
         """Nobody updates a copy of a net."""
@@ -32,6 +37,18 @@ class Gate:
         return getattr(self._own, "depth", 0) > 0
 
     def __enter__(self) -> None:
+        if self._is_forked and (report := self.on_first_call_after_fork):
+            self._is_forked = False
+            report()
+        self._enter()
+
+    def _leave_in_child(self) -> None:
+        """The other threads are gone, and one of them may have held the lock."""
+        self._changed, self._inside, self._is_wanted = threading.Condition(), 1, False
+        self._is_forked = True
+        self.__exit__()
+
+    def _enter(self) -> None:
         depth = getattr(self._own, "depth", 0)
         if depth == 0:
             with self._changed:
@@ -64,6 +81,29 @@ class Gate:
                 self._changed.notify_all()
 
 
+_gates: "weakref.WeakSet[Gate]" = weakref.WeakSet()
+_forking = threading.local()
+
+
+def _before_fork() -> None:
+    """So that no child gets a net that is half updated."""
+    _forking.gates = list(_gates)
+    for gate in _forking.gates:
+        gate._enter()
+
+
+def _after_fork(leave: Callable[[Gate], None]) -> None:
+    for gate in vars(_forking).pop("gates", ()):
+        leave(gate)
+
+
+os.register_at_fork(
+    before=_before_fork,
+    after_in_parent=functools.partial(_after_fork, Gate.__exit__),
+    after_in_child=functools.partial(_after_fork, Gate._leave_in_child),
+)
+
+
 def _call_inside(gate: Gate, method: Callable[..., Any], /, *arguments: Any, **named: Any) -> Any:
     with gate:
         return method(*arguments, **named)
@@ -77,12 +117,14 @@ def _call_inner(gate: Gate, method: Callable[..., Any], /, *arguments: Any, **na
 
 
 def _ways_in(module: torch.nn.Module) -> set[str]:
-    """`forward`, and public methods such as a user's `score`, which no hook would see."""
+    """A call with its hooks, `forward`, and public methods such as a user's `score`."""
     own = [kind for kind in type(module).__mro__ if not kind.__module__.startswith("torch.")]
     names = {
         name for kind in own for name, value in vars(kind).items() if inspect.isfunction(value)
     }
-    return {"forward"} | {n for n in names if n[0] != "_" and not hasattr(torch.nn.Module, n)}
+    return {"_call_impl", "forward"} | {
+        n for n in names if n[0] != "_" and not hasattr(torch.nn.Module, n)
+    }
 
 
 def guard(net: torch.nn.Module, gate: Gate) -> Callable[[], None]:

@@ -1,7 +1,9 @@
 """A net that follows a model, for serving."""
 
 import contextlib
+import difflib
 import threading
+import weakref
 from collections.abc import Mapping
 from typing import Any, Self
 
@@ -18,6 +20,8 @@ from gradpool.torch._serving.gate import Gate, guard
 from gradpool.torch._serving.sources import Daemon, Folder, Update, Wanted
 from gradpool.torch._slot import Role
 from gradpool.torch._tensors import to_arrays
+
+_served: "weakref.WeakSet[torch.nn.Module]" = weakref.WeakSet()
 
 
 class Reader:
@@ -60,7 +64,7 @@ class Reader:
             raise InvalidArgumentError("give only one of address, client and checkpoint")
         if tag is not None and checkpoint is None:
             raise InvalidArgumentError("a tag needs checkpoint=, the folder that has it")
-        if any(getattr(module, "_has_reader", False) for module in net.modules()):
+        if any(module in _served for module in net.modules()):
             raise InvalidArgumentError("this net has a Reader already; close that one first")
         self.step = 0  # Of the weights that are in the net.
         self.error: Exception | None = None  # Why the last look failed, if it did.
@@ -74,15 +78,16 @@ class Reader:
                 if client is None:
                     client = connect(address, timeout=timeout, default_timeout=timeout)
                     undo.callback(client.close)
-                self._source = Daemon(client, name)
+                self._source = Daemon(client, name, timeout)
             self._adopt(net, default, share_frozen)
             self.refresh()
             net.eval()
             undo.callback(guard(net, self._gate))
-            vars(net)["_has_reader"] = True
-            undo.callback(vars(net).pop, "_has_reader")
+            _served.add(net)
+            undo.callback(_served.discard, net)
             self._undo = undo.pop_all()
         if every is not None:
+            self._gate.on_first_call_after_fork = self._report_fork
             threading.Thread(target=self._follow, args=[every], daemon=True).start()
 
     def _adopt(self, net: torch.nn.Module, default: Any, share_frozen: bool) -> None:
@@ -115,7 +120,8 @@ class Reader:
         stored = layout["variables"] | layout["tables"]
         for name, shape in shapes.items():
             if name not in stored:
-                problem = f"has no {name!r}; it has {sorted(stored)[:20]}"
+                nearest = difflib.get_close_matches(name, stored, cutoff=0)
+                problem = f"has no {name!r}; the nearest of its {len(stored)} names are {nearest}"
             elif name in self._replica.tables and stored[name][1] != shape:
                 problem = f"has no table {name!r} of dim {shape[1]}"
             elif stored[name][1] != shape:
@@ -166,8 +172,18 @@ class Reader:
                 self.refresh()
             except Exception as error:
                 is_news, self.error = self.error is None, error
-                if is_news and not self._closed.is_set():
+                # At exit the package closes every client.
+                if (
+                    is_news
+                    and not self._closed.is_set()
+                    and getattr(error, "code", "") != "CANCELLED"
+                ):
                     warn(f"the net stays at step {self.step} of model {self._name!r}: {error}")
+
+    def _report_fork(self) -> None:
+        cause = "this process was forked after the Reader was made; make one in each process"
+        self.error = error_for("FAILED_PRECONDITION", cause)
+        warn(f"the net stays at step {self.step} of model {self._name!r}: {cause}")
 
     def hold(self) -> contextlib.AbstractContextManager[None]:
         """`with reader.hold():` keeps the net at one step over several calls, and `step` too."""

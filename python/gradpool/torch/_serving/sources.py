@@ -13,6 +13,9 @@ from gradpool._mirror import Mirror
 from gradpool._results import Bookmark, TableChanges
 from gradpool.torch._extras import Extra
 
+# A net that has its weights reports a silent server this soon. A failover takes less.
+_PATIENCE_SECONDS = 5
+
 
 @dataclass
 class Update:
@@ -36,8 +39,9 @@ class Wanted:
 
 
 class Daemon:
-    def __init__(self, client: Client, name: str) -> None:
+    def __init__(self, client: Client, name: str, timeout: float | None) -> None:
         self._client, self._name = client, name
+        self._patience = _PATIENCE_SECONDS if timeout is None else timeout
         self._open()
 
     def _open(self) -> None:
@@ -54,9 +58,10 @@ class Daemon:
 
     def _fetch(self, wanted: Wanted) -> Update | None:
         held = self.held
+        timeout = self._patience if held[0] else None
         cursors = {name: m.cursor if held[0] else None for name, m in wanted.mirrors.items()}
         # Only a result can say which variables it needs, so the first asks for none.
-        result = self._model._pull([], held)
+        result = self._model._pull([], held, timeout=timeout)
         names: set[str] | None = None
         while True:
             due = {name for name in result.edited if name in wanted.variables}
@@ -67,7 +72,7 @@ class Daemon:
             if names is not None and due <= names:
                 break
             names = due.union(names or ())
-            result = self._model._pull(list(names), held, changes=cursors)
+            result = self._model._pull(list(names), held, timeout=timeout, changes=cursors)
         now = result.incarnation, result.step, result._revision
         is_reset = result.incarnation != held[0]
         extras = result._extras or {}
