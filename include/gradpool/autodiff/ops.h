@@ -149,7 +149,7 @@ Value OnesLike(const Value& x);
 Value Dimension(const Value& x, int64_t axis);
 Value Reshape(const Value& x, const Ints& shape);  // One entry may be -1.
 Value Reshape(const Value& x, const std::convertible_to<Shape> auto& shape) {
-  const Shape dims = shape;
+  const Shape& dims = shape;
   return Reshape(x, Ints(dims.begin(), dims.end()));
 }
 Value Transpose(const Value& x, const Ints& perm);
