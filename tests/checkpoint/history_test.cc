@@ -26,6 +26,7 @@ class DurableHistory : public testing::Test {
                                  .is_interim = is_interim,
                                  .diverging = diverging_,
                                  .bytes = 100});
+    kept_.front().files = files_;
     const std::set<int64_t> chosen = ChooseKept(kept_, retention_);
     std::erase_if(kept_, [&](const Listed& one) { return !chosen.contains(one.number); });
   }
@@ -49,6 +50,7 @@ class DurableHistory : public testing::Test {
   Retention retention_ = {.newest = 3};
   std::map<std::string, int64_t> steps_;
   std::vector<std::string> diverging_;
+  FileSizes files_;  // That each new checkpoint has, with others.
   std::vector<Listed> kept_;
   int64_t number_ = 0;
   int64_t minute_ = 0;
@@ -59,6 +61,15 @@ TEST_F(DurableHistory, AfterAWeekThereAreTheNewestAndSomeOfTheLastHourAndDay) {
   std::vector<int64_t> ages = Steps();
   for (int64_t& age : ages) age = minute_ - age;
   EXPECT_THAT(ages, ElementsAre(0, 1, 2, 6, 16, 26, 36, 46, 56, 126, 366, 606, 846, 1086, 1326));
+}
+
+TEST_F(DurableHistory, TheLastThatSharesNoFileWithTheNewestStaysForADay) {
+  Train(33);
+  files_ = {{7, 50}};
+  Train(23 * kHour);
+  EXPECT_THAT(Steps(), Contains(33));
+  Train(2 * kHour);
+  EXPECT_THAT(Steps(), testing::Not(Contains(33)));
 }
 
 TEST_F(DurableHistory, CreationsAndDeletionsPushNothingOut) {

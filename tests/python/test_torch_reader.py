@@ -167,7 +167,7 @@ def test_while_its_server_is_away_a_reader_warns_once_and_serves_on(server):
     train(net, optimizer := wrap(net))
     wanted = net.eval()(IDS)
     optimizer.close()
-    with Reader(served, every=0.01, timeout=1) as reader:
+    with Reader(served, every=0.01) as reader:
         with pytest.warns(match="the net stays at step 1") as caught:
             server.close()
             wait_until(lambda: caught)
