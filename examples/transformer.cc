@@ -1,5 +1,4 @@
-// Trains a transformer to predict the next byte of WordNet's glosses, with two workers and a
-// server.
+// Trains a transformer to predict the next byte of WordNet's glosses, with two workers.
 //
 //   transformer [--local] [--steps N] [--save FOLDER]
 //
@@ -154,7 +153,7 @@ void Train(bool is_local, int64_t steps, const std::string& folder) {
       .variables = Network().Initialize(), .optimizer = adam, .settings = {.max_norm = kMaxNorm}};
   std::optional<Optimizer> inner;
   if (is_local) {
-    inner = std::exchange(spec.optimizer, Sgd{.lr = 0.7, .momentum = 0.5, .nesterov = true});
+    inner = std::exchange(spec.optimizer, Sgd{.lr = 0.7, .momentum = 0.3, .nesterov = true});
     spec.settings.max_norm.reset();
   }
   const LocalJob job(spec, kWorkers, {.data_dir = folder.empty() ? "" : folder + "/data"});

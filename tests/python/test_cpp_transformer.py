@@ -26,6 +26,7 @@ def train_in_cpp(folder, *options):
     run(PROGRAMS / "gradpool", "export", folder / "data", folder / "lm.safetensors")
     net = Transformer(depth=2, width=96, heads=4, length=LENGTH)
     net.load_export(load_file(folder / "lm.safetensors"))
+    print(output)
     loss, sample = re.search(r"held-out loss ([\d.]+)\n\n(.*)", output, re.DOTALL).groups()
     return float(loss), sample, net
 
@@ -88,5 +89,8 @@ def test_the_held_out_loss_is_within_two_percent_of_pytorchs(tmp_path, texts):
     expected = held_out_loss(net, texts)
 
     loss, *_ = train_in_cpp(tmp_path / "trained")
-    print(f"held-out loss {loss}, in PyTorch {expected:.4f}")
+    local, *_ = train_in_cpp(tmp_path / "local", "--local")
+    print(f"held-out loss {loss}, with local steps {local}, in PyTorch {expected:.4f}")
     assert loss == pytest.approx(expected, rel=0.02)
+    # Local steps are another algorithm, which trades some loss for fewer merges.
+    assert local < 1.06 * expected
