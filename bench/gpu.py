@@ -1,4 +1,4 @@
-"""Training steps on one GPU: plain PyTorch, DDP over Gloo and gradpool, with their weights checked."""
+"""Training steps on one GPU: plain PyTorch, DDP over Gloo and gradpool, with checked weights."""
 
 import argparse
 import contextlib

@@ -137,7 +137,7 @@ void EmbeddingTable::ReadWeights(const std::byte* payload, std::byte* out) const
 
 void EmbeddingTable::CountSightings(Plan& plan) const {
   std::vector<size_t> by_id = plan.absent;
-  std::ranges::stable_sort(by_id, {}, [&](size_t i) { return plan.ids[i]; });
+  std::ranges::sort(by_id, {}, [&](size_t i) { return std::pair(plan.ids[i], i); });
   for (auto first = by_id.begin(), end = first; first != by_id.end(); first = end) {
     const int64_t id = plan.ids[*first];
     end = std::find_if(first, by_id.end(), [&](size_t i) { return plan.ids[i] != id; });

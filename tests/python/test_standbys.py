@@ -382,7 +382,8 @@ def test_flags_that_cannot_work_are_named(flags, message):
 @pytest.mark.full
 @pytest.mark.parametrize("shards", [1, 3])
 def test_the_tests_of_models_pass_with_standbys(etcd, shards):
-    suites = "ModelTest ServingTest JoiningTest RecipeTest JobTest DeterministicTest FreshTest BadPushTest"
+    suites = "ModelTest ServingTest JoiningTest RecipeTest JobTest DeterministicTest"
+    suites += " FreshTest BadPushTest"
     suites += " DepositTest CountedTest AgreedTest CompressionTest AccumulatorTest QuorumTest"
     chosen = ":".join(f"{suite}.*" for suite in suites.split())
     variables = {"GRADPOOL_TEST_ETCD": etcd.address, "GRADPOOL_TEST_SHARDS": str(shards)}

@@ -258,7 +258,8 @@ def test_a_forked_process_is_told_that_its_net_no_longer_follows(server):
     code = """
         import os, warnings, torch, gradpool.torch
         trained, net = torch.nn.Linear(1, 1), torch.nn.Linear(1, 1)
-        optimizer = gradpool.torch.DistributedOptimizer(torch.optim.SGD(trained.parameters()), trained)
+        sgd = torch.optim.SGD(trained.parameters())
+        optimizer = gradpool.torch.DistributedOptimizer(sgd, trained)
         reader = gradpool.torch.Reader(net, every=0.01)
         if os.fork() == 0:
             with warnings.catch_warnings(record=True) as heard:
@@ -271,3 +272,11 @@ def test_a_forked_process_is_told_that_its_net_no_longer_follows(server):
         print(net(torch.ones(1)).shape[0], reader.error)
     """
     assert run(*python(code)) == "True FAILED_PRECONDITION\n1 None\n"
+
+
+def test_local_steps_can_start_from_another_model(server):
+    net, other = nn.Linear(2, 2), nn.Linear(2, 2)
+    wrap(net, "today")
+    inner = torch.optim.SGD(other.parameters())
+    gradpool.torch.LocalOptimizer(inner, other, "tomorrow", warm_start="today")
+    assert torch.equal(other.weight, net.weight)

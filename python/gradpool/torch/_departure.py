@@ -81,6 +81,6 @@ class Departure:
             flat = (values.to(wide) - kept).add_(merged).to(kept.dtype)
             parts = zip(members, bucket, split(flat, bucket), strict=True)
             pairs = [(own, part.to(own.device)) for name, own, part in parts if name in wanted]
-            torch._foreach_copy_(*zip(*pairs, strict=True))
+            torch._foreach_copy_([own for own, _ in pairs], [part for _, part in pairs])
             for name in wanted.intersection(members):
                 increment_version(members[name])

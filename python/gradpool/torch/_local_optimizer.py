@@ -110,8 +110,8 @@ class LocalOptimizer(Worker):
             )
         self._replica = self._replicate(net, self.param_groups, stored, share_frozen, group)
         options = {"reduction": reduction, "deterministic": deterministic, "if_exists": if_exists}
-        options["warm_start"] = warm_start
-        definition = {**options, **settings, "optimizer": outer or _DEFAULT_OUTER}
+        outer = outer or _DEFAULT_OUTER
+        definition = {**options, **settings, "optimizer": outer, "warm_start": warm_start}
         self._loads = Loads.of(net, self._replica)
         self._join(name, stored, definition, (every, fragments, overlap, wait))
         self._follow_first_rank(name)

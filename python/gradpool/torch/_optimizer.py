@@ -100,8 +100,7 @@ class DistributedOptimizer(Worker):
         self._schedulers = Schedulers(self.param_groups, self, optimizer)
         has_state = bool(optimizer.state) and _state.count_updates(optimizer.state) != 0
         options = {"reduction": reduction, "deterministic": deterministic, "if_exists": if_exists}
-        options["warm_start"] = warm_start
-        self._open(name, stored, {**options, **settings})
+        self._open(name, stored, {**options, "warm_start": warm_start, **settings})
         try:
             replica.open()
             # The weights that go with such a state are this worker's own, and are loaded with it.
@@ -219,6 +218,7 @@ class DistributedOptimizer(Worker):
 
     @joint
     def _step(self, weight: float, metrics: Any, overflowed: bool, timeout: float | None) -> None:
+        self._replica.base.check_frozen()
         gradients = {} if overflowed else self._to_push()
         computed_at = _gradients.mark_pushed(self.param_groups, self._job.held)
         # As in PyTorch, a step with nothing to learn from changes nothing, and so not the mean.
@@ -237,6 +237,7 @@ class DistributedOptimizer(Worker):
         Gradients that were computed before it are stale afterwards, and their batches count as
         trained.
         """
+        self._replica.base.check_frozen()
         # What a batch did to the buffers goes the way of its gradients.
         if not _gradients.has_unpushed(self.param_groups):
             self._job.warn_of_lost_buffers()
@@ -269,7 +270,6 @@ class DistributedOptimizer(Worker):
         timeout: float | None,
     ) -> StepResult:
         self._check_sizes()
-        self._replica.base.check_frozen()
         self._thread = threading.get_ident()
         self._job.settle_local_changes()
         self._schedulers.warn_if_unattached()

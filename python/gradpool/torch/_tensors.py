@@ -57,7 +57,8 @@ def has_own_memory(tensor: torch.Tensor) -> bool:
     """Whether it is dense, in memory that PyTorch made for this process and NumPy has not seen."""
     if not (tensor.is_cpu and is_plain(tensor) and tensor.is_contiguous()):
         return False
-    return tensor.untyped_storage().resizable() and not tensor.is_shared()
+    storage = tensor.untyped_storage()
+    return storage.resizable() and not storage.is_shared()
 
 
 def is_alone(tensor: torch.Tensor) -> bool:
