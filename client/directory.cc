@@ -26,6 +26,7 @@ constexpr absl::Duration kHeartbeatVouchesFor = absl::Seconds(1);
 // After this a lower term is believed, since terms begin anew with a new etcd.
 constexpr absl::Duration kTermIsBelievedFor = absl::Seconds(10);
 constexpr absl::Duration kRedialAliasAfter = absl::Seconds(1);
+constexpr size_t kStandbysRemembered = 4;
 
 bool IsAmong(const std::vector<wire::Address>& all, const wire::Address& address) {
   return std::ranges::count(all, address.ToString(), &wire::Address::ToString) > 0;
@@ -173,12 +174,14 @@ void Directory::Hear(const google::protobuf::RepeatedPtrField<v1::ShardSeats>& a
         told.term() < known.seats.term() && MonotonicNow() < known.attested + kTermIsBelievedFor;
     if (is_outdated || told.primary().empty()) continue;
     if (told.term() != known.seats.term() || told.primary() != known.seats.primary()) {
+      known.standbys.clear();
       ++known.moves;
       ++news_;
-    } else if (told.standby().empty()) {
-      // The daemon that tells it may not have heard of the standby yet.
-      known.attested = MonotonicNow();
-      continue;
+    }
+    if (!told.standby().empty()) {
+      std::erase(known.standbys, told.standby());
+      known.standbys.push_back(told.standby());
+      if (known.standbys.size() > kStandbysRemembered) known.standbys.erase(known.standbys.begin());
     }
     known.seats = told;
     known.attested = MonotonicNow();
@@ -210,8 +213,9 @@ void Directory::Ask() {
                                               kShortestRound, kLongestRound);
     for (const wire::Address& given : given_) addresses[given.ToString()] = given;
     for (const auto& [shard, known] : shards_) {
-      for (const wire::Address& one : {Reach(known.seats.primary()), Reach(known.seats.standby())})
-        addresses[one.ToString()] = one;
+      std::vector<std::string> named = known.standbys;
+      named.push_back(known.seats.primary());
+      for (const std::string& one : named) addresses[Reach(one).ToString()] = Reach(one);
     }
   }
   std::erase_if(channels_, [&](const auto& entry) { return !addresses.contains(entry.first); });

@@ -48,6 +48,9 @@ class Directory : public std::enable_shared_from_this<Directory> {
   };
   struct Known {
     v1::ShardSeats seats;
+    // The last few that were named in this term. A late answer may name one that is dead, and
+    // must not make the living one forgotten.
+    std::vector<std::string> standbys;
     absl::Time attested;
     uint64_t moves = 0;
   };
