@@ -8,6 +8,7 @@
 #include "base/system/descriptor.h"
 #include "base/threads/clock.h"
 #include "tests/support/matchers.h"
+#include "wire/security/credentials.h"
 
 namespace gradpool::client {
 namespace {
@@ -37,8 +38,9 @@ class SilentPort {
 
 TEST(Directory, SurvivesALateAnswerThatNamesADeadStandby) {
   const SilentPort primary, living, dead;
-  const auto directory = std::make_shared<Directory>(
-      std::vector{Must(wire::Address::Parse(primary.address))}, Must(wire::Credentials::Open({})));
+  const auto directory =
+      std::make_shared<Directory>(std::vector{test::Must(wire::Address::Parse(primary.address))},
+                                  test::Must(wire::Credentials::Open({})));
   for (const SilentPort* standby : {&living, &dead}) {
     v1::PresenceResponse heartbeat;
     v1::ShardSeats& seats = *heartbeat.add_seats();
