@@ -142,8 +142,10 @@ def test_a_bags_gradient_is_pytorchs(mode, offsets):
     if offsets is not None:
         ids, offsets = ids.flatten(), torch.tensor(offsets, dtype=torch.int32)
     weights = torch.rand(ids.shape) if mode == "weighted" else None
-    for bag in ours, theirs:
-        bag(ids, offsets, weights).exp().sum().backward()
+    ours(ids, offsets, weights).exp().sum().backward()
+    # PyTorch's own gradient is undefined if any ids come after the end.
+    used = slice(int(offsets[-1]) if options["include_last_offset"] else None)
+    theirs(ids[used], offsets, None if weights is None else weights[used]).exp().sum().backward()
     optimizer.step()
     rows = torch.from_numpy(optimizer.model.export_rows("table").values)
     torch.testing.assert_close(rows, theirs.weight - theirs.weight.grad)

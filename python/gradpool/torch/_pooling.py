@@ -79,7 +79,18 @@ def pool(rows: torch.Tensor, groups: Groups, **options: Any) -> torch.Tensor:
     )
     if is_plain:
         return _Sums.apply(rows, groups, options)  # type: ignore[no-any-return,no-untyped-call]
-    return functional.embedding_bag(groups.positions.to(rows.device), rows, **options)
+    positions = groups.positions.to(rows.device)
+    if (
+        rows.is_cpu
+        and positions.dim() == 1
+        and options["include_last_offset"]
+        and offsets is not None
+    ):
+        # For ids beyond the last offset, PyTorch's backward pass reads uninitialised memory.
+        used = slice(int(offsets[-1]) if len(offsets) else None)
+        positions = positions[used]
+        options["per_sample_weights"] = None if weights is None else weights[used]
+    return functional.embedding_bag(positions, rows, **options)
 
 
 def _leaves_ids_out(offsets: torch.Tensor, count: int, options: dict[str, Any]) -> bool:
