@@ -63,35 +63,35 @@ class _Sums(torch.autograd.Function):
         return of_rows, None, None
 
 
+def _ids_in_bags(positions: torch.Tensor, options: dict[str, Any]) -> int:
+    """How many of the ids come before the end of the last bag. Off the CPU, all are taken to."""
+    offsets = options["offsets"]
+    has_end = options["include_last_offset"] and offsets is not None and len(offsets) > 0
+    if has_end and positions.is_cpu and positions.dim() == 1:
+        return int(offsets[-1])
+    return positions.numel()
+
+
 def pool(rows: torch.Tensor, groups: Groups, **options: Any) -> torch.Tensor:
     """As functional.embedding_bag, for the rows of the distinct ids."""
     offsets, weights = options["offsets"], options["per_sample_weights"]
+    positions = groups.positions.to(rows.device)
+    used = _ids_in_bags(positions, options)
     is_plain = (
         rows.requires_grad
         and rows.is_cpu
         and rows.dtype is torch.float32
         and groups.order is not None
-        and len(groups.order) > 0
+        and 0 < used == positions.numel()
+        and (offsets is None or len(offsets) > 0)
         and options["mode"] != "max"
         and options["padding_idx"] is None
         and not (weights is not None and weights.requires_grad)
-        and not (offsets is not None and _leaves_ids_out(offsets, len(groups.order), options))
     )
     if is_plain:
         return _Sums.apply(rows, groups, options)  # type: ignore[no-any-return,no-untyped-call]
-    positions = groups.positions.to(rows.device)
-    if (
-        rows.is_cpu
-        and positions.dim() == 1
-        and options["include_last_offset"]
-        and offsets is not None
-    ):
+    if used < positions.numel():
         # For ids beyond the last offset, PyTorch's backward pass reads uninitialised memory.
-        used = slice(int(offsets[-1]) if len(offsets) else None)
-        positions = positions[used]
-        options["per_sample_weights"] = None if weights is None else weights[used]
+        positions = positions[:used]
+        options["per_sample_weights"] = None if weights is None else weights[:used]
     return functional.embedding_bag(positions, rows, **options)
-
-
-def _leaves_ids_out(offsets: torch.Tensor, count: int, options: dict[str, Any]) -> bool:
-    return len(offsets) == 0 or (options["include_last_offset"] and int(offsets[-1]) != count)
