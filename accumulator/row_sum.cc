@@ -1,6 +1,7 @@
 #include "accumulator/row_sum.h"
 
 #include <algorithm>
+#include <functional>
 #include <utility>
 
 #include "base/status.h"
@@ -95,6 +96,12 @@ SortedRows::SortedRows(RowSum& sum) : terms_(std::exchange(sum, {}).terms_) {
   const Tensor& like = terms_.front().rows.values;
   for (int axis = 1; axis < like.rank(); ++axis) row_size_ *= like.shape()[axis];
 
+  if (terms_.size() == 1) {
+    indices_ = terms_.front().rows.indices.Clone();
+    const auto indices = indices_.values<int64_t>();
+    if (std::ranges::adjacent_find(indices, std::greater_equal()) == indices.end()) return;
+  }
+
   size_t total = 0;
   for (const RowSum::Term& term : terms_) total += term.rows.indices.size();
   mentions_.reserve(total);
@@ -116,6 +123,12 @@ SortedRows::SortedRows(RowSum& sum) : terms_(std::exchange(sum, {}).terms_) {
   indices_ = Tensor::Uninitialized(DType::kInt64, {static_cast<int64_t>(count)});
   const auto indices = indices_.mutable_values<int64_t>();
   for (size_t row = 0; row < count; ++row) indices[row] = mentions_[starts_[row]].index;
+}
+
+std::optional<kernels::Term> SortedRows::LoneTerm() const {
+  if (!starts_.empty()) return std::nullopt;
+  const RowSum::Term& term = terms_.front();
+  return kernels::Term{term.rows.values.data(), term.rows.values.dtype(), term.scale};
 }
 
 const std::byte* SortedRows::ValuesOf(Mention mention) const {
@@ -157,6 +170,14 @@ void SortedRows::Read(size_t begin, size_t end, std::byte* out, int64_t* counts)
   const DType dtype = terms_.front().rows.values.dtype();
   const size_t fetched_bytes = std::clamp<size_t>(row_size_ * SizeOf(dtype), 1, kPrefetchBytes / 2);
   VisitWideType(dtype, [&]<typename T>(T) {
+    if (const std::optional<kernels::Term> lone = LoneTerm()) {
+      kernels::Sum({&*lone, 1}, begin * row_size_,
+                   std::span(reinterpret_cast<T*>(out), (end - begin) * row_size_));
+      const std::vector<int64_t>& earlier = terms_.front().rows.counts;
+      for (size_t row = begin; counts != nullptr && row < end; ++row)
+        counts[row - begin] = earlier.empty() ? 1 : earlier[row];
+      return;
+    }
     std::vector<T> scratch;
     for (size_t row = begin; row < end; ++row) {
       const size_t first = starts_[row];

@@ -3,12 +3,14 @@
 
 #include <cstddef>
 #include <cstdint>
+#include <optional>
 #include <span>
 #include <vector>
 
 #include "absl/status/status.h"
 #include "base/threads/executor.h"
 #include "gradpool/tensor.h"
+#include "tensor/kernels.h"
 
 namespace gradpool {
 
@@ -68,6 +70,8 @@ class SortedRows {
   const Tensor& indices() const { return indices_; }
   // The elements in a row.
   size_t row_size() const { return row_size_; }
+  // The only term, if its rows came sorted and unique, and so are the sum as they lie.
+  std::optional<kernels::Term> LoneTerm() const;
 
   // Sets `out` to rows [begin, end) of the sum, in the wide type. Unless `counts` is null, it gets
   // how many terms named each.
@@ -88,6 +92,7 @@ class SortedRows {
 
   std::vector<RowSum::Term> terms_;
   size_t row_size_ = 1;
+  // A lone term needs neither of these.
   std::vector<Mention> mentions_;  // By index, and then in the order in which they came.
   std::vector<size_t> starts_;     // Of each row's mentions, and then their end.
   Tensor indices_;

@@ -25,10 +25,10 @@ class PipeHistory;
 class SegmentPool;
 class SharedMemory;
 
-// For a response that an Overlay is to show.
+// Where a response is to lie.
 struct ResultRoom {
   uint64_t expected_bytes = 0;       // So that even the first has an inbox.
-  std::shared_ptr<SegmentPool> own;  // For one that comes over the network.
+  std::shared_ptr<SegmentPool> own;  // For one that comes over the network, for an Overlay.
 };
 
 struct Request {

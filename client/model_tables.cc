@@ -36,6 +36,19 @@ absl::StatusOr<Tensor> DecodeFound(const std::string& table, const Shape& shape,
   return found;
 }
 
+// At most. A batch's distinct ids vary in number, so the last answer's size would often be too
+// small.
+uint64_t BytesOfAnswer(const ModelSpec& spec, const NamedTensors& ids) {
+  uint64_t rows_bytes = 0;
+  for (const auto& [name, wanted] : ids) {
+    if (const auto table = spec.tables.find(name); table != spec.tables.end())
+      rows_bytes += wanted.size() * table->second.dim * SizeOf(table->second.dtype);
+  }
+  // The server may refuse a larger one, and the memory would then have been taken for nothing.
+  constexpr uint64_t kMostTakenOnTrust = uint64_t{256} << 20;
+  return rows_bytes > kMostTakenOnTrust ? 0 : wire::MostBytesOfLookup(ids, rows_bytes);
+}
+
 // Leaves the handle's last result as it is, and renews no lease.
 absl::StatusOr<client::TableResult> ReadOneTable(const client::Handle& handle,
                                                  const std::string& table,
@@ -62,6 +75,7 @@ absl::StatusOr<LookupResult> Model::Lookup(const NamedTensors& ids,
     lookup.set_read_only(!options.create);
     if (options.create) lookup.set_round_to(client::RoundTo(*handle_));
     request.payload.Put(share, *lookup.mutable_ids());
+    request.room.expected_bytes = BytesOfAnswer(spec(), share);
   };
   const auto split = handle_->splitter ? handle_->splitter->SplitLookup(ids) : std::nullopt;
   GP_ASSIGN_OR_RETURN(

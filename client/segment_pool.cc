@@ -101,6 +101,7 @@ std::unique_ptr<SegmentPool::Rental> SegmentPool::NewRental(uint64_t bytes) {
     if (segment.ok() && Attach(**segment)) {
       const uint64_t id = (*segment)->id();
       auto rental = std::make_unique<Rental>(*std::move(segment), id);
+      rental->pool = weak_from_this();
       rental->is_filled_here = !socket_.is_open();
       return rental;
     }

@@ -32,6 +32,7 @@ class SegmentPool : public std::enable_shared_from_this<SegmentPool> {
     uint64_t id = 0;
     std::atomic<bool> is_spoiled = false;  // Another process may yet read it or write to it.
     absl::Time idle_since;
+    std::weak_ptr<SegmentPool> pool;
     bool is_filled_here = false;  // And not by the server.
   };
 

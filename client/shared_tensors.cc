@@ -33,12 +33,14 @@ struct Held {
 
 Held& TheHeld();
 
+void MakePrivate(SegmentPool::Rental& result) {
+  result.is_spoiled = true;
+  result.segment->MakePrivate();
+}
+
 void BeforeFork() ABSL_NO_THREAD_SAFETY_ANALYSIS {
   TheHeld().mu.Lock();
-  for (const auto& [data, result] : TheHeld().results) {
-    result.rental->is_spoiled = true;
-    result.rental->segment->MakePrivate();
-  }
+  for (const auto& [data, result] : TheHeld().results) MakePrivate(*result.rental);
 }
 
 void InParent() ABSL_NO_THREAD_SAFETY_ANALYSIS { TheHeld().mu.Unlock(); }
@@ -139,8 +141,10 @@ std::shared_ptr<std::byte> RoomForResult(SegmentPool* pool, uint64_t bytes) {
   return rental ? HandOver(std::move(rental)) : nullptr;
 }
 
+void StopSharingResult(const std::byte* data) { UseResultAt(data, MakePrivate); }
+
 std::shared_ptr<std::byte> UseResultAt(const std::byte* data,
-                                       absl::FunctionRef<void(const SegmentPool::Rental&)> use) {
+                                       absl::FunctionRef<void(SegmentPool::Rental&)> use) {
   Held& held = TheHeld();
   MutexLock lock(held.mu);
   const auto next = held.results.upper_bound(data);

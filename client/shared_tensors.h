@@ -50,9 +50,12 @@ std::shared_ptr<std::byte> HandOver(std::shared_ptr<SegmentPool::Rental> inbox);
 // or no segment, or if the result is too small to be worth one.
 std::shared_ptr<std::byte> RoomForResult(SegmentPool* pool, uint64_t bytes);
 
+// As SharedBuffer::StopSharing, for the handed-over segment that has the byte at `data`.
+void StopSharingResult(const std::byte* data);
+
 // If the byte at `data` is in a segment that has been handed over and is still shared, calls `use`,
 // during which no fork happens. Returns what keeps the segment from being reused, or else null.
 std::shared_ptr<std::byte> UseResultAt(const std::byte* data,
-                                       absl::FunctionRef<void(const SegmentPool::Rental&)> use);
+                                       absl::FunctionRef<void(SegmentPool::Rental&)> use);
 
 }  // namespace gradpool::client

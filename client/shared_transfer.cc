@@ -76,23 +76,39 @@ SharedTransfer::~SharedTransfer() {
   if (staging_) staging_->is_spoiled = true;
   if (inbox_) inbox_->is_spoiled = true;
   for (const auto& buffer : buffers_) buffer->StopSharing();
+  for (const auto& result : results_) StopSharingResult(result.get());
 }
 
-v1::Extent SharedTransfer::FindInBuffers(const wire::PayloadWriter::Piece& piece, uint64_t size) {
+v1::Extent SharedTransfer::FindInPlace(const wire::PayloadWriter::Piece& piece, uint64_t size) {
   v1::Extent extent;
   extent.set_size(size);
-  if (piece.rounding) return extent;
-  if (buffers_.empty() || !buffers_.back()->Has(piece.data, size)) {
-    const auto buffer = SharedBuffer::Holding(piece.data);
-    const uint64_t id = buffer && buffer->Has(piece.data, size) ? buffer->AttachTo(pool_) : 0;
-    if (id == 0) return extent;
+  if (!piece.rounding && !FindInBuffers(piece.data, extent)) FindInResults(piece.data, extent);
+  return extent;
+}
+
+bool SharedTransfer::FindInBuffers(const std::byte* data, v1::Extent& extent) {
+  if (buffers_.empty() || !buffers_.back()->Has(data, extent.size())) {
+    const auto buffer = SharedBuffer::Holding(data);
+    const uint64_t id = buffer && buffer->Has(data, extent.size()) ? buffer->AttachTo(pool_) : 0;
+    if (id == 0) return false;
     std::erase(buffers_, buffer);
     buffers_.push_back(buffer);
     last_buffer_id_ = id;
   }
   extent.set_segment(last_buffer_id_);
-  extent.set_offset(piece.data - buffers_.back()->data());
-  return extent;
+  extent.set_offset(data - buffers_.back()->data());
+  return true;
+}
+
+void SharedTransfer::FindInResults(const std::byte* data, v1::Extent& extent) {
+  auto result = UseResultAt(data, [&](const SegmentPool::Rental& rental) {
+    const uint64_t offset = data - rental.segment->data();
+    if (rental.pool.lock() != pool_ || extent.size() > rental.segment->size() - offset) return;
+    extent.set_segment(rental.id);
+    extent.set_offset(offset);
+  });
+  if (extent.segment() != 0 && std::ranges::count(results_, result) == 0)
+    results_.push_back(std::move(result));
 }
 
 void SharedTransfer::Stage(const wire::PayloadWriter& payload, v1::ExchangeRequest& header) {
@@ -102,7 +118,7 @@ void SharedTransfer::Stage(const wire::PayloadWriter& payload, v1::ExchangeReque
   for (size_t i = 0; i < pieces.size(); ++i) {
     // With the padding that follows it.
     const uint64_t end = i + 1 < pieces.size() ? pieces[i + 1].offset : payload.size();
-    v1::Extent extent = FindInBuffers(pieces[i], end - pieces[i].offset);
+    v1::Extent extent = FindInPlace(pieces[i], end - pieces[i].offset);
     if (extent.segment() == 0) {
       // It stays as well aligned as it is in the payload.
       extent.set_offset(staged + (pieces[i].offset - staged) % kBufferAlignment);
@@ -120,6 +136,7 @@ void SharedTransfer::Stage(const wire::PayloadWriter& payload, v1::ExchangeReque
   staging_ = pool_->Rent(std::max(staged, wire::kLeastSharedBytes));
   if (!staging_) {
     buffers_.clear();
+    results_.clear();
     return extents.Clear();
   }
   uint64_t begin = 0;
@@ -141,6 +158,7 @@ absl::StatusOr<std::shared_ptr<std::byte>> SharedTransfer::OnAnswer(
   if (!frame.still_reading()) {
     staging_ = nullptr;
     buffers_.clear();
+    results_.clear();
   }
   auto inbox = std::move(inbox_);
   if (!frame.has_response()) return nullptr;

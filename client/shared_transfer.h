@@ -31,8 +31,11 @@ class SharedTransfer {
 
  private:
   void Stage(const wire::PayloadWriter& payload, v1::ExchangeRequest& header);
-  // The extent that has `size` bytes from the start of a piece. Its segment is 0 if no buffer does.
-  v1::Extent FindInBuffers(const wire::PayloadWriter::Piece& piece, uint64_t size);
+  // The extent that has `size` bytes from the start of a piece, if the server can read them where
+  // they lie: in gradient buffers, or in one of its own results. Otherwise its segment is 0.
+  v1::Extent FindInPlace(const wire::PayloadWriter::Piece& piece, uint64_t size);
+  bool FindInBuffers(const std::byte* data, v1::Extent& extent);
+  void FindInResults(const std::byte* data, v1::Extent& extent);
 
   SharedMemory& memory_;
   const std::shared_ptr<SegmentPool> pool_;
@@ -43,6 +46,7 @@ class SharedTransfer {
   std::shared_ptr<SegmentPool::Rental> staging_;
   std::vector<std::shared_ptr<SharedBuffer>> buffers_;
   uint64_t last_buffer_id_ = 0;
+  std::vector<std::shared_ptr<std::byte>> results_;
   std::shared_ptr<SegmentPool::Rental> inbox_;
 };
 

@@ -54,6 +54,8 @@ double ReducedGradient::Compute(size_t begin, std::span<T> out) const {
   std::byte* const bytes = std::as_writable_bytes(out).data();
   kernels::Term sum = {bytes, DTypeOf<T>(), 1};
   if (table_rows_) {
+    if (const auto lone = table_rows_->LoneTerm())
+      return kernels::Mean({&*lone, 1}, begin, divisor, out);
     const size_t row_size = entry_->row_size;
     table_rows_->Read(begin / row_size, (begin + out.size()) / row_size, bytes);
   } else if (!whole_) {

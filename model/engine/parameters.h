@@ -92,11 +92,13 @@ class Parameters : public ModelChecks {
   // Any thread. The same for a lookup that may create rows.
   uint64_t GrowthOf(const NamedTensors& ids, bool exact) const;
 
+  // Gives the memory for a lookup's rows, table by table in the order of their names.
+  using Allocate = absl::FunctionRef<Tensor(DType, Shape)>;
   // ResourceExhausted if new rows do not fit. The result lacks the incarnation, and has `found`
   // only for the tables in which some id had no row.
   absl::StatusOr<LookupResult> Lookup(
       const NamedTensors& ids, LookupRules rules, int64_t step,
-      absl::FunctionRef<void()> before_changing = [] {});
+      Allocate allocate = Tensor::Uninitialized, absl::FunctionRef<void()> before_changing = [] {});
   // Any thread. Room for rows that have passed CheckImport, as if their ids were all new. Release
   // it just before the Import.
   absl::StatusOr<Charge> ReserveForImport(const std::string& table, const TableRows& rows) const;

@@ -122,7 +122,7 @@ bool Parameters::GradientsCreateRows(size_t number) const {
 }
 
 absl::StatusOr<LookupResult> Parameters::Lookup(const NamedTensors& ids, LookupRules rules,
-                                                int64_t step,
+                                                int64_t step, Allocate allocate,
                                                 absl::FunctionRef<void()> before_changing) {
   GP_RETURN_IF_ERROR(CheckLookup(ids).status());
   // No table changes until all of them have their memory.
@@ -132,9 +132,9 @@ absl::StatusOr<LookupResult> Parameters::Lookup(const NamedTensors& ids, LookupR
   for (const auto& [name, wanted] : ids) {
     const Layout::Entry& entry = layout_[layout_.NumberOf(name)];
     const EmbeddingTable& table = TableNamed(name);
+    Tensor& out = result.rows[name] = allocate(entry.dtype, RowsShape(wanted, entry));
     GP_ASSIGN_OR_RETURN(plans.emplace_back(),
-                        table.PlanLookup(wanted.values<int64_t>(), rules, executor_));
-    result.rows[name] = Tensor::Uninitialized(entry.dtype, RowsShape(wanted, entry));
+                        table.PlanLookup(wanted.values<int64_t>(), rules, out, executor_));
     if (table.options().admit_after > 1) result.admit_after[name] = table.options().admit_after;
     if (plans.back().absent_positions().empty()) continue;
     Tensor& found = result.found[name] = Tensor::Full(DType::kBool, wanted.shape(), 1);

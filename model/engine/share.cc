@@ -59,13 +59,13 @@ void Share::Load(Parameters::Loadable& state, int64_t step, uint64_t incarnation
 }
 
 absl::StatusOr<LookupResult> Share::Lookup(const CallId& call, const NamedTensors& ids,
-                                           LookupRules rules) {
+                                           LookupRules rules, Parameters::Allocate allocate) {
   const absl::Time now = runtime_.clock.Now();
   // Reading again does no harm, but a retry must not count as another sighting.
   const auto earlier = table_calls_.Find(call, now);
   rules.create &= earlier.ok() && *earlier == nullptr;
-  GP_ASSIGN_OR_RETURN(LookupResult result,
-                      parameters_.Lookup(ids, rules, step_, [this] { is_changing_ = true; }));
+  GP_ASSIGN_OR_RETURN(LookupResult result, parameters_.Lookup(ids, rules, step_, allocate,
+                                                              [this] { is_changing_ = true; }));
   is_changing_ = false;
   if (rules.create) {
     table_calls_.Remember(call, absl::OkStatus(), now);

@@ -61,7 +61,8 @@ class Share {
   void Load(Parameters::Loadable& state, int64_t step, uint64_t incarnation);
 
   absl::StatusOr<LookupResult> Lookup(const CallId& call, const NamedTensors& ids,
-                                      LookupRules rules);
+                                      LookupRules rules,
+                                      Parameters::Allocate allocate = Tensor::Uninitialized);
   absl::Status Import(const CallId& call, const std::string& table, const TableRows& rows);
   absl::Status Delete(const CallId& call, const std::string& table, const Tensor& ids);
 

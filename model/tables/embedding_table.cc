@@ -99,12 +99,16 @@ void EmbeddingTable::JumpTo(int64_t step) {
   if (std::exchange(step_, step) != step) baseline_ = {};
 }
 
+size_t EmbeddingTable::RowsInTask() const {
+  constexpr size_t kMost = 2048;  // Even a short row costs its cache misses.
+  return std::clamp<size_t>(Blocks::kTaskElements / options_.dim, 1, kMost);
+}
+
 void EmbeddingTable::Admit(std::span<const int64_t> ids, std::span<const size_t> positions,
                            std::span<RowNumber> rows, Executor& executor) {
   const size_t first = size();
   rows_.InsertAll(ids, positions, rows);
-  const size_t rows_in_task = std::max<size_t>(Blocks::kTaskElements / options_.dim, 1);
-  executor.ParallelFor(size() - first, rows_in_task, [&](size_t begin, size_t end) {
+  executor.ParallelFor(size() - first, RowsInTask(), [&](size_t begin, size_t end) {
     std::vector<int64_t> new_ids(end - begin);
     for (size_t i = begin; i < end; ++i) {
       new_ids[i - begin] = store().id(first + i);
@@ -151,12 +155,12 @@ void EmbeddingTable::CountSightings(Plan& plan) const {
 }
 
 absl::StatusOr<EmbeddingTable::Plan> EmbeddingTable::PlanLookup(std::span<const int64_t> ids,
-                                                                LookupRules rules,
+                                                                LookupRules rules, Tensor& out,
                                                                 Executor& executor) const {
   Plan plan;
   plan.ids.assign(ids.begin(), ids.end());
   plan.rules = rules;
-  plan.rows = store().FindAll(plan.ids, executor);
+  ReadPresent(plan, out, executor);
   for (size_t i = 0; i < ids.size(); ++i) {
     if (plan.rows[i] == kNoRow) plan.absent.push_back(i);
   }
@@ -175,18 +179,24 @@ absl::StatusOr<EmbeddingTable::Plan> EmbeddingTable::PlanLookup(std::span<const 
   return plan;
 }
 
-void EmbeddingTable::ReadRows(const Plan& plan, Tensor& out, Executor& executor) const {
-  const size_t dim = options_.dim;
-  const size_t out_bytes = dim * SizeOf(options_.dtype);
-  Blocks blocks;
-  blocks.Add(0, out.size(), dim);
-  blocks.Run(executor, [&](const Blocks::Block& block) {
-    const size_t bytes = dim * SizeOf(format_.dtype);
-    const size_t rows_ahead = RowsAhead(bytes);
+void EmbeddingTable::ReadPresent(Plan& plan, Tensor& out, Executor& executor) const {
+  const size_t out_bytes = options_.dim * SizeOf(options_.dtype);
+  plan.rows.resize(plan.ids.size());
+  executor.ParallelFor(plan.ids.size(), RowsInTask(), [&](size_t begin, size_t end) {
+    const std::span<RowNumber> rows = std::span(plan.rows).subspan(begin);
+    std::byte* const first = out.mutable_data() + begin * out_bytes;
+    store().FindEach(
+        std::span(plan.ids).subspan(begin, end - begin), rows, options_.dim * SizeOf(format_.dtype),
+        [&](size_t i) { ReadWeights(store().payload(rows[i]), first + i * out_bytes); });
+  });
+}
+
+void EmbeddingTable::ReadAbsent(const Plan& plan, Tensor& out, Executor& executor) const {
+  const size_t out_bytes = options_.dim * SizeOf(options_.dtype);
+  executor.ParallelFor(plan.absent.size(), RowsInTask(), [&](size_t begin, size_t end) {
     std::vector<int64_t> unknown;
     std::vector<std::byte*> unknown_rows;
-    for (size_t i = block.begin / dim, end = block.end / dim; i < end; ++i) {
-      if (i + rows_ahead < end) store().Prefetch(plan.rows[i + rows_ahead], bytes);
+    for (const size_t i : std::span(plan.absent).subspan(begin, end - begin)) {
       std::byte* row = out.mutable_data() + i * out_bytes;
       if (plan.rows[i] != kNoRow) {
         ReadWeights(store().payload(plan.rows[i]), row);
@@ -214,7 +224,7 @@ void EmbeddingTable::Lookup(Plan plan, int64_t step, Tensor& out, Executor& exec
     // In any other table, reading a row leaves nothing for a checkpoint to write.
     if (evicts()) rows_.Use(plan.rows);
   }
-  ReadRows(plan, out, executor);
+  ReadAbsent(plan, out, executor);
   if (!plan.rules.create) return;
   if (!deterministic_) EvictAboveMaxRows();
   plan.growth.Release();

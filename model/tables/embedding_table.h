@@ -37,8 +37,8 @@ struct LookupRules {
 // Use it from one thread at a time, but for Update. A method that fails changes nothing.
 class EmbeddingTable final : public Trainable {
  public:
-  // A lookup that has found its rows and has the memory for those that it will create. It holds
-  // only until the table next changes.
+  // A lookup that has read the rows that exist, and has the memory for those that it will create.
+  // It holds only until the table next changes.
   class Plan {
    public:
     // Of the ids that have no row.
@@ -86,9 +86,9 @@ class EmbeddingTable final : public Trainable {
 
   // ---- Training: embedding_table.cc ----
 
-  absl::StatusOr<Plan> PlanLookup(std::span<const int64_t> ids, LookupRules rules,
-                                  Executor& executor = InlineExecutor()) const;
-  // Fills `out` with a row for each id.
+  // Together these fill `out` with a row for each id. They never read it.
+  absl::StatusOr<Plan> PlanLookup(std::span<const int64_t> ids, LookupRules rules, Tensor& out,
+                                  Executor& executor) const;
   void Lookup(Plan plan, int64_t step, Tensor& out, Executor& executor);
 
   // With admit_after 1, rows are created even beyond the budget: the pushes have been accepted.
@@ -197,13 +197,16 @@ class EmbeddingTable final : public Trainable {
   // Counts the memory of more rows and counters, until the table's own charge covers it.
   absl::StatusOr<Charge> Reserve(size_t rows, size_t counters) const;
   void SettleCharge();
+  size_t RowsInTask() const;
   void CountSightings(Plan& plan) const;
   // As RowStore::InsertAll, and gives the new rows their initial values.
   void Admit(std::span<const int64_t> ids, std::span<const size_t> positions,
              std::span<RowNumber> rows, Executor& executor);
   void ResetSlots(RowNumber row) const;
   void ReadWeights(const std::byte* payload, std::byte* out) const;
-  void ReadRows(const Plan& plan, Tensor& out, Executor& executor) const;
+  // These two write the rows of `out` whose ids have a row when the lookup begins, and the others.
+  void ReadPresent(Plan& plan, Tensor& out, Executor& executor) const;
+  void ReadAbsent(const Plan& plan, Tensor& out, Executor& executor) const;
   void EvictAboveMaxRows();
   bool IsBarred(int64_t id) const { return barred_[0].contains(id) || barred_[1].contains(id); }
 

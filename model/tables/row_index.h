@@ -46,10 +46,10 @@ class RowIndex {
   void Prefetch(uint64_t hash) const {
     const Bucket& bucket = BucketOf(hash);
     const size_t home = bucket.Home(hash);
-    // A probe often runs on into the next cache line.
-    const size_t next_line = std::min(home + kCacheLine / sizeof(Entry), bucket.entries.size());
+    constexpr size_t kMostProbes = 3;  // Usually. They may run on into the next cache line.
+    const size_t last = std::min(home + kMostProbes, bucket.entries.size());
     PrefetchLine(bucket.entries.data() + home);
-    PrefetchLine(bucket.entries.data() + next_line);
+    PrefetchLine(bucket.entries.data() + last);
   }
 
   std::vector<RowNumber> RowsInBucket(size_t number) const;

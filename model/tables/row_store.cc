@@ -52,32 +52,9 @@ std::vector<RowNumber> RowStore::FindAll(std::span<const int64_t> ids, Executor&
   constexpr size_t kIdsInTask = 2048;
   std::vector<RowNumber> rows(ids.size());
   executor.ParallelFor(ids.size(), kIdsInTask, [&](size_t begin, size_t end) {
-    FindInBatches(ids.subspan(begin, end - begin), std::span(rows).subspan(begin));
+    FindEach(ids.subspan(begin, end - begin), std::span(rows).subspan(begin), 0, [](size_t) {});
   });
   return rows;
-}
-
-void RowStore::FindInBatches(std::span<const int64_t> ids, std::span<RowNumber> rows) const {
-  // Each stage is a loop of its own. The processor overlaps the page walks of prefetches only if no
-  // mispredicted branch comes between them.
-  constexpr size_t kBatch = 128;
-  std::array<uint64_t, kBatch> hashes;
-  for (size_t first = 0; first < ids.size(); first += kBatch) {
-    const size_t count = std::min(kBatch, ids.size() - first);
-    const std::span<const int64_t> wanted = ids.subspan(first, count);
-    const std::span<RowNumber> found = rows.subspan(first, count);
-    for (size_t i = 0; i < count; ++i) hashes[i] = HashOf(wanted[i]);
-    for (size_t i = 0; i < count; ++i) index_.Prefetch(hashes[i]);
-    for (size_t i = 0; i < count; ++i) {
-      found[i] = index_.Find(hashes[i], [](RowNumber) { return true; });
-    }
-    for (const RowNumber row : found) {
-      if (row != kNoRow) PrefetchLine(Address(row));
-    }
-    for (size_t i = 0; i < count; ++i) {
-      if (found[i] != kNoRow && id(found[i]) != wanted[i]) found[i] = Find(wanted[i]);
-    }
-  }
 }
 
 size_t RowStore::CountAbsent(std::vector<int64_t> ids) const {

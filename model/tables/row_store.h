@@ -2,6 +2,7 @@
 #pragma once
 
 #include <algorithm>
+#include <array>
 #include <cstddef>
 #include <cstdint>
 #include <cstring>
@@ -43,6 +44,11 @@ class RowStore {
   RowNumber Find(int64_t id) const { return Find(id, HashOf(id)); }
   std::vector<RowNumber> FindAll(std::span<const int64_t> ids,
                                  Executor& executor = InlineExecutor()) const;
+  // As FindAll, into `rows`. Calls `use(i)` for each row that it finds, in order, and at a moment
+  // when the first `bytes` of its payload are in the cache.
+  template <typename Use>
+  void FindEach(std::span<const int64_t> ids, std::span<RowNumber> rows, size_t bytes,
+                Use use) const;
 
   // How many different ones of these have no row. Any thread, even while the store changes.
   size_t CountAbsent(std::vector<int64_t> ids) const;
@@ -99,7 +105,6 @@ class RowStore {
     return (FixedHash(id) & ~uint64_t{UINT32_MAX}) | (keyed_hash_(id) & UINT32_MAX);
   }
   RowNumber Find(int64_t id, uint64_t hash) const;
-  void FindInBatches(std::span<const int64_t> ids, std::span<RowNumber> rows) const;
   void AddPages();
   RowNumber Append(int64_t id, uint64_t hash);
   size_t page_bytes() const { return row_bytes_ << page_shift_; }
@@ -118,5 +123,30 @@ class RowStore {
   RowIndex index_;
   std::vector<uint32_t> dates_;
 };
+
+// An id waits for the index, then for its row's page, and then for the rest of its row. So each
+// turn of the loop takes four ids through one stage each. Prefetches that came in bursts would be
+// dropped.
+template <typename Use>
+void RowStore::FindEach(std::span<const int64_t> ids, std::span<RowNumber> rows, size_t bytes,
+                        Use use) const {
+  // The turns from an id's first stage to its others.
+  constexpr size_t kProbe = 16, kFetch = 24, kUse = 28;
+  std::array<uint64_t, kProbe> hashes = {};
+  const size_t count = ids.size();
+  // Before the first id has reached a stage, its position wraps round to beyond `count`.
+  for (size_t turn = 0; turn < count + kUse; ++turn) {
+    if (const size_t i = turn - kProbe; i < count) {
+      rows[i] = index_.Find(hashes[i % kProbe], [](RowNumber) { return true; });
+      if (rows[i] != kNoRow) PrefetchLine(Address(rows[i]));
+    }
+    if (turn < count) index_.Prefetch(hashes[turn % kProbe] = HashOf(ids[turn]));
+    if (const size_t i = turn - kFetch; i < count && bytes > 0) Prefetch(rows[i], bytes);
+    if (const size_t i = turn - kUse; i < count) {
+      if (rows[i] != kNoRow && id(rows[i]) != ids[i]) rows[i] = Find(ids[i]);
+      if (rows[i] != kNoRow) use(i);
+    }
+  }
+}
 
 }  // namespace gradpool

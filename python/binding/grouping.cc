@@ -25,7 +25,7 @@ std::array<Tensor, 4> GroupIds(const Tensor& given) {
   SortByIndex(sorted);
 
   std::array<Tensor, 4> groups;
-  for (Tensor& one : groups) one = Tensor::Uninitialized(DType::kInt64, {given.size()});
+  for (Tensor& one : groups) one = Tensor::Uninitialized(DType::kInt64, {given.size() + 1});
   const auto distinct = groups[0].mutable_values<int64_t>();
   const auto positions = groups[1].mutable_values<int64_t>();
   const auto order = groups[2].mutable_values<int64_t>();
@@ -39,8 +39,9 @@ std::array<Tensor, 4> GroupIds(const Tensor& given) {
     positions[sorted[i].place] = count - 1;
     order[i] = sorted[i].place;
   }
-  return {groups[0].Rows(0, count), groups[1].Reshape(given.shape()), groups[2],
-          groups[3].Rows(0, count)};
+  starts[count] = given.size();
+  return {groups[0].Rows(0, count), groups[1].Rows(0, given.size()).Reshape(given.shape()),
+          groups[2].Rows(0, given.size()), groups[3].Rows(0, count + 1)};
 }
 
 }  // namespace

@@ -176,6 +176,7 @@ NB_MODULE(_native, module) {
   python::BindOverlay(module);
   python::BindServing(module);
   python::BindGrouping(module);
+  python::BindPooling(module);
   python::BindClient(module);
   python::BindServer(module);
   module.def("rounding_of", python::RoundingOf);

@@ -11,6 +11,7 @@ void BindLoader(nanobind::module_& module);
 void BindLocalSteps(nanobind::module_& module);
 void BindModel(nanobind::module_& module);
 void BindOverlay(nanobind::module_& module);
+void BindPooling(nanobind::module_& module);
 void BindServing(nanobind::module_& module);
 
 }  // namespace gradpool::python

@@ -5,6 +5,7 @@
 #include <functional>
 #include <memory>
 #include <optional>
+#include <span>
 #include <string>
 
 #include "gradpool/v1/service.pb.h"
@@ -62,6 +63,7 @@ class Call : public std::enable_shared_from_this<Call> {
     wire::PayloadWriter::Mode reply_mode = wire::PayloadWriter::Mode::kPayload;
     bool is_on_slow_link = false;
     absl::Duration transport_timeout = absl::InfiniteDuration();
+    std::weak_ptr<const std::span<std::byte>> inbox;
   };
 
   Call(Daemon& daemon, std::shared_ptr<Caller> caller, Arrival arrival);
@@ -119,6 +121,9 @@ class Call : public std::enable_shared_from_this<Call> {
 
   // For whoever is about to answer. If its message is left empty, so is the method's response.
   Reply& reply() { return *reply_; }
+  // The client's shared memory for the reply's payload, or null. Tensors that lie there as they do
+  // in the payload are not copied. Never read it, and let go of it before answering with a failure.
+  std::shared_ptr<const std::span<std::byte>> inbox() const { return arrival_.inbox.lock(); }
   // Fails if Reserve would.
   absl::Status CheckCouldReserve(uint64_t bytes) const;
   // Counts the reply as so many bytes, even beyond the limit.

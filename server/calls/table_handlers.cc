@@ -7,6 +7,7 @@
 #include "model/sizes.h"
 #include "server/calls/methods.h"
 #include "server/saving/checkpointer.h"
+#include "wire/frames/limits.h"
 #include "wire/messages/messages.h"
 
 namespace gradpool::server {
@@ -25,6 +26,24 @@ absl::StatusOr<RowQuery> DecodeQuery(const std::string& table, const Message& me
   GP_RETURN_IF_ERROR(checks.CheckExport(table, message.part(), parts));
   return RowQuery{static_cast<uint64_t>(message.part()), static_cast<uint64_t>(parts),
                   message.with_state()};
+}
+
+// Share::Lookup, with the rows written straight into the client's inbox if they travel as they are
+// and the whole answer is sure to go there.
+absl::StatusOr<LookupResult> LookUp(Share& share, const Call& call, const NamedTensors& ids,
+                                    LookupRules rules, uint64_t rows_bytes) {
+  const auto inbox = call.inbox();
+  if (!inbox || call.request().lookup().round_to() != v1::DATA_TYPE_UNSPECIFIED ||
+      rows_bytes < wire::kLeastSharedBytes || rows_bytes > inbox->size() ||
+      wire::MostBytesOfLookup(ids, rows_bytes) > inbox->size()) {
+    return share.Lookup(call.id(), ids, rules);
+  }
+  uint64_t end = 0;
+  return share.Lookup(call.id(), ids, rules, [&](DType dtype, Shape shape) {
+    const uint64_t bytes = NumElements(shape) * SizeOf(dtype);
+    if (bytes > 0) end = wire::NextOffset(end, bytes) + bytes;
+    return Tensor::Adopt(dtype, std::move(shape), inbox->data() + end - bytes, inbox);
+  });
 }
 
 }  // namespace
@@ -87,10 +106,10 @@ OrStaged Stage(const v1::LookupRequest& request, const CallPtr& call, const Mode
     rules.has_room = true;
   }
   Cargo cargo = request.read_only() ? Cargo() : CargoOf(*call, Cargo::Sighted{ids});
-  const auto fill = [&call = *call, ids = std::move(ids), rounding, bytes, rules, growth](
-                        Share& share, Reply& reply) -> absl::Status {
+  const auto fill = [&call = *call, ids = std::move(ids), rounding, bytes, rows_bytes, rules,
+                     growth](Share& share, Reply& reply) -> absl::Status {
     call.CountReply(bytes);
-    GP_ASSIGN_OR_RETURN(const LookupResult result, share.Lookup(call.id(), ids, rules));
+    GP_ASSIGN_OR_RETURN(const LookupResult result, LookUp(share, call, ids, rules, rows_bytes));
     growth->Release();
     v1::LookupResponse& response = *reply.message.mutable_lookup();
     response.set_step(result.step);

@@ -11,7 +11,13 @@ namespace gradpool::server {
 SharedPayloads::SharedPayloads(Segments* segments, const v1::ExchangeRequest& header)
     : segments_(segments), wants_offer_(header.wants_shared_memory()) {
   if (!header.extents().empty()) status_ = FindRequest(header);
-  if (header.inbox() != 0) inbox_ = Find(header.inbox());
+  if (header.inbox() == 0) return;
+  const auto segment = Find(header.inbox());
+  if (!segment || !segment->is_writable()) return;
+  // With a count of holders of its own, which tells whether a handler has it.
+  const auto held = std::make_shared<std::pair<std::span<std::byte>, decltype(segment)>>(
+      std::span(segment->data(), segment->size()), segment);
+  inbox_ = {held, &held->first};
 }
 
 std::shared_ptr<const wire::Segment> SharedPayloads::Find(uint64_t id) {
@@ -57,9 +63,14 @@ absl::StatusOr<wire::PayloadReader> SharedPayloads::CopyRequest(Executor& execut
   return wire::PayloadReader(std::move(copy), request->size());
 }
 
+bool SharedPayloads::TakeInboxBack() {
+  const auto lent = inbox();
+  inbox_ = nullptr;
+  return lent.expired();
+}
+
 bool SharedPayloads::InboxTakes(uint64_t bytes) const {
-  return inbox_ && inbox_->is_writable() && bytes >= wire::kLeastSharedBytes &&
-         bytes <= inbox_->size();
+  return inbox_ && bytes >= wire::kLeastSharedBytes && bytes <= inbox_->size();
 }
 
 bool SharedPayloads::FillInbox(const wire::PayloadWriter& payload, Executor& executor) {

@@ -3,6 +3,7 @@
 
 #include <cstdint>
 #include <memory>
+#include <span>
 
 #include "absl/status/statusor.h"
 #include "gradpool/v1/service.pb.h"
@@ -25,6 +26,12 @@ class SharedPayloads {
   wire::PayloadReader LendRequest();
   absl::StatusOr<wire::PayloadReader> CopyRequest(Executor& executor);
 
+  // For a handler that writes its reply in place. It must hold the inbox while it does.
+  std::weak_ptr<const std::span<std::byte>> inbox() const { return inbox_; }
+  // For before a failure is sent. False if a handler is writing to the inbox: the client must then
+  // get no answer, for it would use that memory again.
+  bool TakeInboxBack();
+
   bool InboxTakes(uint64_t bytes) const;
   // Requires InboxTakes. False if the payload's loan has been taken back.
   bool FillInbox(const wire::PayloadWriter& payload, Executor& executor);
@@ -42,7 +49,7 @@ class SharedPayloads {
   bool segment_unknown_ = false;
   std::shared_ptr<const wire::LentPayload> request_;
   std::weak_ptr<const wire::LentPayload> lent_;
-  std::shared_ptr<const wire::Segment> inbox_;
+  std::shared_ptr<const std::span<std::byte>> inbox_;
   bool inbox_is_filled_ = false;
 };
 

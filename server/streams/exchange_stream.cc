@@ -133,10 +133,10 @@ class ExchangeStream final : public Stream, public Caller {
     if (shortcut_ && !AwaitShortcut()) HangUp();
   }
 
-  // The client has closed the shortcut, or does not keep to its rules.
+  // For a client that is not to be answered. If it is still there, it will try again.
   void HangUp() {
     OnClosed();
-    Finish(absl::CancelledError("the stream's shortcut has ended"));
+    Finish(absl::CancelledError("the server has ended the stream"));
   }
 
   void OnFrame(const grpc::ByteBuffer& frame, bool by_shortcut) {
@@ -183,7 +183,8 @@ class ExchangeStream final : public Stream, public Caller {
                              .access = access(),
                              .payload_size = payload_size_,
                              .inline_size = frame.Length() - chunk.size(),
-                             .is_on_slow_link = chunk_size_ < wire::kFirstChunkBytes};
+                             .is_on_slow_link = chunk_size_ < wire::kFirstChunkBytes,
+                             .inbox = shared_.inbox()};
     first_chunk_ = std::move(chunk);
     const CallPtr call = call_ = std::make_shared<Call>(
         daemon(), std::shared_ptr<Caller>(shared_from_this(), this), std::move(arrival));
@@ -370,6 +371,7 @@ class ExchangeStream final : public Stream, public Caller {
   }
 
   void QueueFailure(const absl::Status& status, bool retry = false) {
+    if (!shared_.TakeInboxBack()) return HangUp();
     Queue({FailureFrame(status, retry, Conclusion())});
   }
 

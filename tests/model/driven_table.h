@@ -27,7 +27,8 @@ struct Driven {
 
   void Look(const std::vector<int64_t>& ids) {
     Tensor out = Tensor::Uninitialized(options.dtype, {std::ssize(ids), options.dim});
-    table.Lookup(Must(table.PlanLookup(ids, {})), step, out, InlineExecutor());
+    table.Lookup(Must(table.PlanLookup(ids, {}, out, InlineExecutor())), step, out,
+                 InlineExecutor());
   }
 
   void Step(const std::vector<int64_t>& sorted_ids, const Tensor& gradient) {

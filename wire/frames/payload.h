@@ -34,6 +34,9 @@ absl::StatusOr<Tensor> DecodeOutline(const v1::Tensor& message);
 // Where a tensor of `bytes` goes in a payload that so far ends at `end`.
 uint64_t NextOffset(uint64_t end, uint64_t bytes);
 
+// The most that the answer to a lookup of `ids` takes in a payload, if its rows take `rows_bytes`.
+uint64_t MostBytesOfLookup(const NamedTensors& ids, uint64_t rows_bytes);
+
 // Lays tensors out in a payload, without copying them. Copies of a writer share the tensors.
 class PayloadWriter {
  public:
@@ -74,7 +77,7 @@ class PayloadWriter {
   const std::vector<Piece>& pieces() const { return pieces_; }
 
   // These give bytes [begin, end) of the payload, cut at even offsets, unless the loan has been
-  // taken back. The slices keep their memory alive.
+  // taken back. The slices keep their memory alive. CopyTo skips a tensor that is in its place.
   std::optional<std::vector<grpc::Slice>> Slices(uint64_t begin, uint64_t end) const;
   bool CopyTo(uint64_t begin, uint64_t end, std::byte* out, Executor& executor,
               bool past_caches = false) const;

@@ -47,6 +47,12 @@ uint64_t NextOffset(uint64_t end, uint64_t bytes) {
   return (end + alignment - 1) & ~(alignment - 1);
 }
 
+uint64_t MostBytesOfLookup(const NamedTensors& ids, uint64_t rows_bytes) {
+  // A table's rows and its `found` may each need padding.
+  for (const auto& [table, wanted] : ids) rows_bytes += wanted.size() + 2 * kBufferAlignment;
+  return rows_bytes;
+}
+
 bool PayloadWriter::HasElements(const Tensor& tensor) {
   if (!tensor.is_outline()) return tensor.size() > 0;
   status_ = InvalidArgument("a %s is only an outline, with no elements", Describe(tensor));
@@ -129,7 +135,7 @@ void PayloadWriter::Fill(uint64_t begin, uint64_t end, std::byte* out, bool past
     if (const Rounding rounding = piece->rounding) {
       const auto* floats = reinterpret_cast<const float*>(piece->data);
       kernels::Store({floats + skipped / 2, size / 2}, *rounding, out + (at - begin));
-    } else {
+    } else if (out + (at - begin) != piece->data + skipped) {
       CopyBytes(out + (at - begin), piece->data + skipped, size, past_caches);
     }
     at += size;

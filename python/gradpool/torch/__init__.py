@@ -14,12 +14,13 @@ except ModuleNotFoundError as error:
     ) from error
 
 from gradpool.torch._collection import EmbeddingBagCollection
-from gradpool.torch._embedding import Embedding, EmbeddingBag, lookup, prefetch
+from gradpool.torch._embedding import Embedding, EmbeddingBag
 from gradpool.torch._lion import Lion
 from gradpool.torch._loader import ElasticLoader
 from gradpool.torch._local_optimizer import LocalOptimizer
 from gradpool.torch._optimizer import DistributedOptimizer
 from gradpool.torch._serving.reader import Reader
+from gradpool.torch._table_module import lookup, prefetch
 
 __all__ = [
     "DistributedOptimizer",

@@ -2,16 +2,26 @@
 
 import itertools
 from collections import Counter
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from functools import partial
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 
 from gradpool._errors import InvalidArgumentError
-from gradpool.torch._embedding import EmbeddingBag, lookup
+from gradpool.torch._embedding import EmbeddingBag
+from gradpool.torch._pooling import sum_bags
+from gradpool.torch._table_module import Rows, look_up
 
 _DTYPES = {"FP32": "float32", "FP16": "float16", "BF16": "bfloat16"}
+
+
+class _Arguments(NamedTuple):
+    """For one table's EmbeddingBag, with its features one after another."""
+
+    ids: torch.Tensor
+    offsets: torch.Tensor
+    weights: torch.Tensor | None
 
 
 class EmbeddingBagCollection(torch.nn.Module):
@@ -61,33 +71,67 @@ class EmbeddingBagCollection(torch.nn.Module):
         if self._is_weighted and features.weights_or_none() is None:
             raise InvalidArgumentError("the collection is weighted, and the batch has no weights")
 
-        pooled = dict(self._pool(by_name))
-        if (inverse := features.inverse_indices_or_none()) is not None:
-            # Each feature came with only its distinct bags.
-            bag_of_sample = dict(zip(*inverse, strict=True))
-            pooled = {key: bags[bag_of_sample[key[0]]] for key, bags in pooled.items()}
+        bags: list[Any] = [self.embedding_bags[table] for table in self._features]
+        arguments = [self._arguments_for(table, by_name) for table in self._features]
+        found = look_up([(bag, given.ids) for bag, given in zip(bags, arguments, strict=True)])
+        is_even = not features.variable_stride_per_key() and not features.inverse_indices_or_none()
+        values = _sum_at_once(found, arguments, features.stride()) if is_even else None
+        if values is None:
+            values = self._pool_each(found, arguments, features)
+        columns = [(name, table) for table, names in self._features.items() for name in names]
         return KeyedTensor(
-            keys=[name if tables_of[name] == 1 else f"{name}@{table}" for name, table in pooled],
-            length_per_key=[bags.shape[1] for bags in pooled.values()],
-            values=torch.cat(list(pooled.values()), dim=1).float(),
+            keys=[name if tables_of[name] == 1 else f"{name}@{table}" for name, table in columns],
+            length_per_key=[self.embedding_bags[table].embedding_dim for _, table in columns],
+            values=values,
         )
 
-    def _pool(self, by_name: Mapping[str, Any]) -> Iterator[tuple[tuple[str, str], torch.Tensor]]:
-        """The bags of each feature and table. Features that share a table are pooled together."""
-        inputs: dict[Any, Any] = {}
-        for table, names in self._features.items():
+    def _arguments_for(self, table: str, by_name: Mapping[str, Any]) -> _Arguments:
+        parts = [by_name[name] for name in self._features[table]]
+        weights = None
+        if self._is_weighted:
             bag: Any = self.embedding_bags[table]
-            parts = [by_name[name] for name in names]
-            lengths = torch.cat([part.lengths() for part in parts])
-            weights = None
-            if self._is_weighted:
-                weights = torch.cat([part.weights() for part in parts]).to(bag.anchor.dtype)
-            ids = torch.cat([part.values() for part in parts])
-            inputs[bag] = ids, lengths.cumsum(0) - lengths, weights
-        for (table, names), bags in zip(self._features.items(), lookup(inputs), strict=True):
-            counts = [len(by_name[name].lengths()) for name in names]
-            keys = [(name, table) for name in names]
-            yield from zip(keys, torch.split(bags, counts), strict=True)
+            weights = torch.cat([part.weights() for part in parts]).to(bag.anchor.dtype)
+        if len(parts) == 1:
+            return _Arguments(parts[0].values(), parts[0].offsets()[:-1], weights)
+        lengths = torch.cat([part.lengths() for part in parts])
+        ids = torch.cat([part.values() for part in parts])
+        return _Arguments(ids, lengths.cumsum(0) - lengths, weights)
+
+    def _pool_each(
+        self, found: list[Rows], arguments: list[_Arguments], features: Any
+    ) -> torch.Tensor:
+        bags_in = dict(zip(features.keys(), features.stride_per_key(), strict=True))
+        # With these, each feature came with only its distinct bags.
+        inverse = features.inverse_indices_or_none()
+        bag_of_sample = None if inverse is None else dict(zip(*inverse, strict=True))
+        columns = []
+        for names, rows, given in zip(self._features.values(), found, arguments, strict=True):
+            pooled = rows.call_module(*given).split([bags_in[name] for name in names])
+            for name, bags in zip(names, pooled, strict=True):
+                columns.append(bags if bag_of_sample is None else bags[bag_of_sample[name]])
+        return torch.cat(columns, dim=1).float()
+
+
+def _sum_at_once(
+    found: list[Rows], arguments: list[_Arguments], samples: int
+) -> torch.Tensor | None:
+    """Every table's bags straight into their columns, unless a module must be called for its own."""
+    tables = []
+    for rows, (_, offsets, weights) in zip(found, arguments, strict=True):
+        bag = rows.module
+        hooks = (
+            bag._forward_hooks,
+            bag._forward_pre_hooks,
+            bag._backward_hooks,
+            bag._backward_pre_hooks,
+        )
+        if type(bag) is not EmbeddingBag or any(hooks):
+            return None
+        bags = bag._to_sum(rows, offsets, weights)
+        if bags is None or len(offsets) % samples != 0:
+            return None
+        tables.append(bags)
+    return sum_bags(tables, samples)
 
 
 def _bag(config: Any, is_weighted: bool, options: dict[str, Any]) -> EmbeddingBag:

@@ -13,13 +13,13 @@ from gradpool._results import Bookmark, Snapshot, StepResult
 from gradpool._task import Task
 from gradpool.torch import _edits, _gradients, _state
 from gradpool.torch._clock import Clock
-from gradpool.torch._embedding import Source
 from gradpool.torch._extras import Extra
 from gradpool.torch._hyperparameters import Hyperparameters, Values, by_group, from_server
 from gradpool.torch._memos import memos_among
 from gradpool.torch._replica import Replica
 from gradpool.torch._scheduler import Schedulers
 from gradpool.torch._slot import Role
+from gradpool.torch._table_module import Source
 from gradpool.torch._worker import warn_of_unpushed
 
 

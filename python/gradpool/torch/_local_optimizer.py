@@ -21,10 +21,10 @@ from gradpool._model import Model
 from gradpool._optimizers import Optimizer
 from gradpool._task import Task
 from gradpool.torch import _gradients, _state
-from gradpool.torch._embedding import TableModule
 from gradpool.torch._loads import Loads
 from gradpool.torch._local_job import POSITION, LocalJob, extras_at, refuse_extras
 from gradpool.torch._scheduler import mark_stepped
+from gradpool.torch._table_module import TableModule
 from gradpool.torch._tensors import to_tensor
 from gradpool.torch._worker import Worker, joint
 

@@ -1,22 +1,26 @@
 """The distinct ids of a batch, and bags of their rows."""
 
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
+import numpy as np
 import torch
 from torch.nn import functional
 
 from gradpool import _check, _native
+from gradpool._arrays import Array
+from gradpool.torch._tensors import to_tensor
 
 
 class Groups(NamedTuple):
     """A batch's ids, with the equal ones together."""
 
-    distinct: torch.Tensor  # Sorted, and on the CPU.
-    positions: torch.Tensor  # Of each id, in `distinct`.
+    distinct: Array  # Sorted.
+    positions: Array | torch.Tensor  # Of each id, in `distinct`. A tensor if they are off the CPU.
     # These two only for ids on the CPU: their flat places in the order of `distinct`, and where
-    # the places of each distinct id begin.
-    order: torch.Tensor | None = None
-    starts: torch.Tensor | None = None
+    # the places of each distinct id begin, followed by their end.
+    order: Array | None = None
+    starts: Array | None = None
 
 
 def check_ids(ids: object) -> None:
@@ -27,71 +31,78 @@ def check_ids(ids: object) -> None:
 def group(ids: torch.Tensor) -> Groups:
     check_ids(ids)
     if ids.is_cpu:
-        return Groups(*map(torch.from_numpy, _native.group_ids(ids.long().contiguous().numpy())))
+        return Groups(*_native.group_ids(ids.long().contiguous().numpy()))
     distinct, positions = torch.unique(ids.long(), return_inverse=True)
-    return Groups(distinct.cpu(), positions)
+    return Groups(distinct.cpu().numpy(), positions)
+
+
+class Bags(NamedTuple):
+    """One table's part of a batch on the CPU: a bag for each sample, feature after feature."""
+
+    rows: Array  # Of the distinct ids, in float32. The backward pass overwrites them.
+    groups: Groups
+    bounds: Array  # Where each bag's ids begin, followed by their end. They pass are_bounds.
+    weights: Array | None  # For each id, in float32.
+    learn: Callable[[Array, torch.Tensor], None] | None  # Takes the distinct ids and the gradient.
+
+
+def are_bounds(bounds: Array, ids: int) -> bool:
+    """Whether they cut so many ids into one or more bags, and leave none out."""
+    has_ends = len(bounds) > 1 and bounds[0] == 0 and bounds[-1] == ids
+    return bool(has_ends and (bounds[1:] >= bounds[:-1]).all())
+
+
+def weights_of_means(bounds: Array) -> Array:
+    sizes = np.diff(bounds)
+    return np.repeat(1 / sizes.clip(min=1).astype(np.float32), sizes)
+
+
+def _with_new_rows(bags: Bags) -> Bags:
+    """For a second backward pass through one graph."""
+    shape = len(bags.groups.distinct), bags.rows.shape[1]
+    return bags._replace(rows=np.empty(shape, np.float32))
 
 
 class _Sums(torch.autograd.Function):
-    """The gradient of a row is itself a bag, of the gradients of the bags that have the row.
+    """The gradients go to the tables as a side effect.
 
-    So it takes PyTorch's fast forward kernel, and none of the sorting of its backward one.
+    The input `tie` is a leaf that nobody else has, so only a backward pass for all leaves runs it.
     """
 
     @staticmethod
-    def forward(ctx: Any, rows: torch.Tensor, groups: Groups, options: dict[str, Any]) -> Any:
-        ctx.groups, ctx.mode = groups, options["mode"]
-        ctx.save_for_backward(options["offsets"], options["per_sample_weights"])
-        return functional.embedding_bag(groups.positions, rows.detach(), **options)
+    def forward(ctx: Any, tie: torch.Tensor, tables: list[Bags], samples: int) -> torch.Tensor:
+        ctx.tables = tables
+        width = sum((len(bags.bounds) - 1) // samples * bags.rows.shape[1] for bags in tables)
+        pooled = torch.empty(samples, width, dtype=torch.float32, device="cpu")
+        _native.sum_bags(tables, pooled.numpy(), torch.get_num_threads())
+        return pooled
 
     @staticmethod
     @torch.autograd.function.once_differentiable
-    def backward(ctx: Any, of_bags: torch.Tensor) -> tuple[torch.Tensor, None, None]:
-        _, positions, order, starts = ctx.groups
-        offsets, weights = ctx.saved_tensors
-        if offsets is None:
-            sizes = order.new_full([len(of_bags)], positions.shape[1])
-        else:
-            sizes = offsets[: len(of_bags)].diff(append=offsets.new_tensor([len(order)])).long()
-        if ctx.mode == "mean":
-            of_bags = of_bags / sizes.clamp(min=1)[:, None]
-        bags = torch.repeat_interleave(sizes, output_size=len(order)).index_select(0, order)
-        weights = None if weights is None else weights.flatten().index_select(0, order)
-        of_rows = functional.embedding_bag(
-            bags, of_bags.contiguous(), starts, mode="sum", per_sample_weights=weights
-        )
-        return of_rows, None, None
+    def backward(ctx: Any, of_pooled: torch.Tensor) -> tuple[None, None, None]:
+        # The gradients take the rows' memory, which a daemon on this host reads in place.
+        tables = [bags if len(bags.rows) else _with_new_rows(bags) for bags in ctx.tables]
+        ctx.tables = [bags._replace(rows=bags.rows[:0].copy()) for bags in tables]
+        gradient = of_pooled.contiguous().numpy(force=True)
+        _native.sum_gradients(tables, gradient, torch.get_num_threads())
+        for bags in tables:
+            if bags.learn is not None:
+                bags.learn(bags.groups.distinct, to_tensor(bags.rows))
+        return None, None, None
 
 
-def _ids_in_bags(positions: torch.Tensor, options: dict[str, Any]) -> int:
-    """How many of the ids come before the end of the last bag. Off the CPU, all are taken to."""
-    offsets = options["offsets"]
-    has_end = options["include_last_offset"] and offsets is not None and len(offsets) > 0
-    if has_end and positions.is_cpu and positions.dim() == 1:
-        return int(offsets[-1])
-    return positions.numel()
+def sum_bags(tables: list[Bags], samples: int) -> torch.Tensor:
+    """A row for each sample, with the sums of its bags side by side."""
+    tie = torch.empty(0, device="cpu", requires_grad=any(bags.learn for bags in tables))
+    return _Sums.apply(tie, tables, samples)  # type: ignore[no-any-return,no-untyped-call]
 
 
-def pool(rows: torch.Tensor, groups: Groups, **options: Any) -> torch.Tensor:
-    """As functional.embedding_bag, for the rows of the distinct ids."""
+def pool_in_pytorch(rows: torch.Tensor, positions: torch.Tensor, **options: Any) -> torch.Tensor:
+    """As functional.embedding_bag, for whatever sum_bags cannot do."""
     offsets, weights = options["offsets"], options["per_sample_weights"]
-    positions = groups.positions.to(rows.device)
-    used = _ids_in_bags(positions, options)
-    is_plain = (
-        rows.requires_grad
-        and rows.is_cpu
-        and rows.dtype is torch.float32
-        and groups.order is not None
-        and 0 < used == positions.numel()
-        and (offsets is None or len(offsets) > 0)
-        and options["mode"] != "max"
-        and options["padding_idx"] is None
-        and not (weights is not None and weights.requires_grad)
-    )
-    if is_plain:
-        return _Sums.apply(rows, groups, options)  # type: ignore[no-any-return,no-untyped-call]
-    if used < positions.numel():
+    has_end = options["include_last_offset"] and offsets is not None and len(offsets) > 0
+    if has_end and positions.is_cpu and positions.dim() == 1 and offsets[-1] < len(positions):
         # For ids beyond the last offset, PyTorch's backward pass reads uninitialised memory.
-        positions = positions[:used]
-        options["per_sample_weights"] = None if weights is None else weights[:used]
+        positions = positions[: offsets[-1]]
+        options["per_sample_weights"] = None if weights is None else weights[: offsets[-1]]
     return functional.embedding_bag(positions, rows, **options)

@@ -16,12 +16,12 @@ from gradpool._errors import InvalidArgumentError
 from gradpool.torch import _forms, _sharded
 from gradpool.torch._base import Base
 from gradpool.torch._bulk import Bulk
-from gradpool.torch._embedding import TableModule
 from gradpool.torch._extras import Extra, Extras
 from gradpool.torch._groups import ParamGroups
 from gradpool.torch._keys import join_key, owner_of, plain_key, stored_name
 from gradpool.torch._memos import without_memos
 from gradpool.torch._slot import Role, Slot
+from gradpool.torch._table_module import TableModule
 from gradpool.torch._tensors import to_arrays, write
 from gradpool.torch._watch import Watch
 

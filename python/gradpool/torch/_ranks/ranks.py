@@ -18,8 +18,8 @@ from gradpool import _check
 from gradpool._errors import Error, InvalidArgumentError, warn
 from gradpool._results import Bookmark, StepResult, from_fields
 from gradpool.torch import _gradients, _sharded
-from gradpool.torch._embedding import TableModule
 from gradpool.torch._ranks.channel import Channel, OnEachRank
+from gradpool.torch._table_module import TableModule
 
 _PARTING = timedelta(seconds=5)
 

@@ -14,11 +14,11 @@ from gradpool._client import Client, Path, connect
 from gradpool._errors import InvalidArgumentError, error_for, warn
 from gradpool._mirror import Mirror
 from gradpool._tables import encode_default
-from gradpool.torch._embedding import TableModule
 from gradpool.torch._replica import Replica
 from gradpool.torch._serving.gate import Gate, guard
 from gradpool.torch._serving.sources import Daemon, Folder, Update, Wanted
 from gradpool.torch._slot import Role
+from gradpool.torch._table_module import TableModule
 from gradpool.torch._tensors import to_arrays
 
 _served: "weakref.WeakSet[torch.nn.Module]" = weakref.WeakSet()
