@@ -7,6 +7,7 @@
 // Highway includes this file again for each instruction set.
 #undef HWY_TARGET_INCLUDE
 #define HWY_TARGET_INCLUDE "tensor/row_sums.cc"
+#include "hwy/cache_control.h"
 #include "hwy/foreach_target.h"
 #include "hwy/highway.h"
 
@@ -14,53 +15,54 @@ HWY_BEFORE_NAMESPACE();
 namespace gradpool::kernels::HWY_NAMESPACE {
 namespace hn = hwy::HWY_NAMESPACE;
 
-// sum = weight * row, or if kAdds sum += weight * row
-template <bool kAdds>
-HWY_INLINE void TakeRow(const float* row, float weight, size_t width, float* sum) {
-  size_t i = 0;
-  const auto take = [&](auto d) HWY_ATTR {
-    for (; i + hn::Lanes(d) <= width; i += hn::Lanes(d)) {
-      const auto value = hn::LoadU(d, row + i);
-      hn::StoreU(kAdds ? hn::MulAdd(value, hn::Set(d, weight), hn::LoadU(d, sum + i))
-                       : hn::Mul(value, hn::Set(d, weight)),
-                 d, sum + i);
+constexpr size_t kFloatsInLine = kCacheLine / sizeof(float);
+
+// Writes kVectors vectors of one sum, from `column` on. They stay in registers until they are
+// whole, and are arguments because Arm's scalable vectors cannot lie in an array.
+template <size_t kVectors, class D, class... V>
+HWY_INLINE void SumColumns(D d, const RowSums& sums, size_t number, size_t column, V... totals) {
+  if constexpr (sizeof...(V) < kVectors) {
+    SumColumns<kVectors>(d, sums, number, column, totals..., hn::Zero(d));
+  } else {
+    constexpr size_t kPicksAhead = 12;
+    const size_t lanes = hn::Lanes(d);
+    const auto row_of = [&](size_t pick) {
+      return sums.rows + sums.picks[pick] * sums.row_stride + column;
+    };
+    for (size_t pick = sums.bounds[number], end = sums.bounds[number + 1]; pick < end; ++pick) {
+      const float* coming = row_of(std::min(pick + kPicksAhead, sums.picks.size() - 1));
+      for (size_t i = 0; i < kVectors * lanes; i += kFloatsInLine) PrefetchLine(coming + i);
+      const auto weight = hn::Set(d, sums.weights != nullptr ? sums.weights[pick] : 1);
+      const float* row = row_of(pick);
+      ((totals = hn::MulAdd(hn::LoadU(d, row), weight, totals), row += lanes), ...);
     }
-  };
-  take(hn::ScalableTag<float>());
-  if (i == width) return;
-  take(hn::CappedTag<float, 4>());
-  take(hn::CappedTag<float, 1>());
+    float* out = sums.out + number * sums.out_stride + column;
+    if (sums.past_caches) {
+      ((hn::Stream(totals, d, out), out += lanes), ...);
+    } else {
+      ((hn::StoreU(totals, d, out), out += lanes), ...);
+    }
+  }
 }
 
 void SumSomeRows(const RowSums& given, size_t begin, size_t end) {
-  constexpr size_t kPicksAhead = 12, kSumsAhead = 6;
-  const RowSums sums = given;  // A copy, which no store can be feared to change.
-  const size_t fetched_bytes = std::min(sums.width * sizeof(float), kPrefetchBytes / 4);
-  const auto fetch = [&](const float* row) {
-    for (size_t at = 0; at < fetched_bytes; at += kCacheLine)
-      PrefetchLine(reinterpret_cast<const std::byte*>(row) + at);
-  };
-  const auto row_of = [&](size_t pick) { return sums.rows + sums.picks[pick] * sums.row_stride; };
-  const auto weight_of = [&](size_t pick) { return sums.weights ? sums.weights[pick] : 1; };
-  const auto fetch_after = [&](size_t pick) {
-    fetch(row_of(std::min(pick + kPicksAhead, sums.picks.size() - 1)));
-  };
+  RowSums sums = given;  // A copy, which the compiler need not read again after each store.
+  sums.past_caches &= reinterpret_cast<uintptr_t>(sums.out) % kCacheLine == 0 &&
+                      sums.width % kFloatsInLine == 0 && sums.out_stride % kFloatsInLine == 0;
+  const hn::CappedTag<float, kFloatsInLine> d;
+  const size_t lanes = hn::Lanes(d);
   for (size_t number = begin; number < end; ++number) {
-    float* const sum = sums.out + number * sums.out_stride;
-    fetch(sums.out + std::min(number + kSumsAhead, end - 1) * sums.out_stride);
-    const size_t first = sums.bounds[number];
-    const size_t last = sums.bounds[number + 1];
-    if (first == last) {
-      std::fill_n(sum, sums.width, 0);
-      continue;
-    }
-    fetch_after(first);
-    TakeRow<false>(row_of(first), weight_of(first), sums.width, sum);
-    for (size_t pick = first + 1; pick < last; ++pick) {
-      fetch_after(pick);
-      TakeRow<true>(row_of(pick), weight_of(pick), sums.width, sum);
-    }
+    size_t i = 0;
+    for (; i + 8 * lanes <= sums.width; i += 8 * lanes) SumColumns<8>(d, sums, number, i);
+    for (; i + 4 * lanes <= sums.width; i += 4 * lanes) SumColumns<4>(d, sums, number, i);
+    for (; i + 2 * lanes <= sums.width; i += 2 * lanes) SumColumns<2>(d, sums, number, i);
+    for (; i + lanes <= sums.width; i += lanes) SumColumns<1>(d, sums, number, i);
+    const hn::CappedTag<float, 4> few;
+    for (; i + hn::Lanes(few) <= sums.width; i += hn::Lanes(few))
+      SumColumns<1>(few, sums, number, i);
+    for (; i < sums.width; ++i) SumColumns<1>(hn::CappedTag<float, 1>(), sums, number, i);
   }
+  if (sums.past_caches) hwy::FlushStream();
 }
 
 }  // namespace gradpool::kernels::HWY_NAMESPACE

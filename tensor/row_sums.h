@@ -17,6 +17,7 @@ struct RowSums {
   std::span<const int64_t> bounds;
   float* out;
   size_t out_stride;
+  bool past_caches = false;  // As for CopyBytes.
 };
 
 // Writes sums [begin, end), each in the order of its picks. A sum of none is zeros.

@@ -1,6 +1,7 @@
 // The calls of Parameters that take no step: edits, rows of tables, and the saved state.
 #include <utility>
 
+#include "base/memory/copy.h"
 #include "base/status.h"
 #include "base/text/text.h"
 #include "model/engine/parameters.h"
@@ -124,7 +125,8 @@ bool Parameters::GradientsCreateRows(size_t number) const {
 absl::StatusOr<LookupResult> Parameters::Lookup(const NamedTensors& ids, LookupRules rules,
                                                 int64_t step, Allocate allocate,
                                                 absl::FunctionRef<void()> before_changing) {
-  GP_RETURN_IF_ERROR(CheckLookup(ids).status());
+  GP_ASSIGN_OR_RETURN(const uint64_t bytes, CheckLookup(ids));
+  rules.past_caches = bytes >= kTooLargeForCaches;
   // No table changes until all of them have their memory.
   std::vector<EmbeddingTable::Plan> plans;
   plans.reserve(ids.size());

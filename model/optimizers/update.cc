@@ -1,5 +1,7 @@
 #include "model/optimizers/update.h"
 
+#include <algorithm>
+#include <array>
 #include <cmath>
 #include <utility>
 
@@ -206,12 +208,24 @@ struct FtrlFormula {
 template <typename T>
 HWY_NOINLINE void SweepRowwise(const RuleAtStep& at, std::span<const Elements> rows) {
   Sweep<T> sweep(at, rows.front().dtype);
-  for (const Elements& row : rows) {
-    sweep.MoveTo(row);
-    PrefetchLine(row.slots[0] + row.ahead);
-    const T sum = *sweep.slots[0] + sweep.MeanSquaredGradient();
-    if (std::isfinite(sum)) *sweep.slots[0] = sum;
-    sweep.Run(DescentFormula<T>{static_cast<T>(at.lr) / (std::sqrt(sum) + static_cast<T>(at.eps))});
+  const T lr = at.lr, eps = at.eps;
+  // The rates of several rows come first, so that their roots and divisions overlap.
+  std::array<T, 8> sums, rates;
+  for (; !rows.empty(); rows = rows.subspan(std::min(rates.size(), rows.size()))) {
+    const size_t count = std::min(rates.size(), rows.size());
+    for (size_t i = 0; i < count; ++i) {
+      sweep.MoveTo(rows[i]);
+      PrefetchLine(rows[i].slots[0] + rows[i].ahead);
+      sums[i] = *sweep.slots[0] + sweep.MeanSquaredGradient();
+    }
+    for (size_t i = 0; i < count; ++i) {
+      if (std::isfinite(sums[i])) *reinterpret_cast<T*>(rows[i].slots[0]) = sums[i];
+      rates[i] = lr / (std::sqrt(sums[i]) + eps);
+    }
+    for (size_t i = 0; i < count; ++i) {
+      sweep.MoveTo(rows[i]);
+      sweep.Run(DescentFormula<T>{rates[i]});
+    }
   }
 }
 

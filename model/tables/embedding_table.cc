@@ -72,7 +72,7 @@ absl::StatusOr<Charge> EmbeddingTable::Reserve(size_t rows, size_t counters) con
 }
 
 uint64_t EmbeddingTable::BytesOfRows(const Table& options, const Rule* rule, uint64_t rows) {
-  constexpr uint64_t kBookkeeping = 36;  // A row's id and marks, and its share of the indexes.
+  constexpr uint64_t kBookkeeping = 39;  // A row's id and marks, and its share of the indexes.
   return rows * (Format(options, rule).bytes + kBookkeeping);
 }
 
@@ -100,8 +100,7 @@ void EmbeddingTable::JumpTo(int64_t step) {
 }
 
 size_t EmbeddingTable::RowsInTask() const {
-  constexpr size_t kMost = 2048;  // Even a short row costs its cache misses.
-  return std::clamp<size_t>(Blocks::kTaskElements / options_.dim, 1, kMost);
+  return std::clamp<size_t>(Blocks::kTaskElements / options_.dim, 1, RowStore::kIdsInTask);
 }
 
 void EmbeddingTable::Admit(std::span<const int64_t> ids, std::span<const size_t> positions,
@@ -130,9 +129,10 @@ void EmbeddingTable::ResetSlots(RowNumber row) const {
   });
 }
 
-void EmbeddingTable::ReadWeights(const std::byte* payload, std::byte* out) const {
+void EmbeddingTable::ReadWeights(const std::byte* payload, std::byte* out,
+                                 const Copier& copier) const {
   if (format_.dtype == options_.dtype) {
-    std::memcpy(out, payload, options_.dim * SizeOf(options_.dtype));
+    copier.Copy(out, payload, options_.dim * SizeOf(options_.dtype));
   } else {
     kernels::Store(std::span(reinterpret_cast<const float*>(payload), options_.dim), options_.dtype,
                    out);
@@ -185,9 +185,10 @@ void EmbeddingTable::ReadPresent(Plan& plan, Tensor& out, Executor& executor) co
   executor.ParallelFor(plan.ids.size(), RowsInTask(), [&](size_t begin, size_t end) {
     const std::span<RowNumber> rows = std::span(plan.rows).subspan(begin);
     std::byte* const first = out.mutable_data() + begin * out_bytes;
+    const Copier copier(plan.rules.past_caches);
     store().FindEach(
         std::span(plan.ids).subspan(begin, end - begin), rows, options_.dim * SizeOf(format_.dtype),
-        [&](size_t i) { ReadWeights(store().payload(rows[i]), first + i * out_bytes); });
+        [&](size_t i) { ReadWeights(store().payload(rows[i]), first + i * out_bytes, copier); });
   });
 }
 
@@ -226,6 +227,7 @@ void EmbeddingTable::Lookup(Plan plan, int64_t step, Tensor& out, Executor& exec
   }
   ReadAbsent(plan, out, executor);
   if (!plan.rules.create) return;
+  rows_.Remember(std::move(plan.ids), std::move(plan.rows));
   if (!deterministic_) EvictAboveMaxRows();
   plan.growth.Release();
   SettleCharge();
@@ -238,7 +240,7 @@ void EmbeddingTable::BeginUpdate(const RuleAtStep& rule, const Tensor* indices,
   SetStep(rule.global_step);
   rows_.log().BeginEdition();
   const auto ids = indices->values<int64_t>();
-  updating_ = store().FindAll(ids, executor);
+  updating_ = rows_.FindSorted(ids, executor);
   std::vector<size_t> absent;
   for (size_t i = 0; options_.admit_after == 1 && i < ids.size(); ++i) {
     if (updating_[i] == kNoRow && !IsBarred(ids[i])) absent.push_back(i);
@@ -253,25 +255,27 @@ void EmbeddingTable::Update(size_t begin, size_t count, const std::byte* gradien
   const size_t first = begin / dim;
   const size_t end = first + count / dim;
   const size_t rows_ahead = RowsAhead(format_.bytes);
+  const size_t gradient_bytes = dim * SizeOf(format_.dtype);
+  const std::array<Field, kMaxSlots> slots = format_.slots;
+  const std::span<const RowNumber> rows = updating_;
   std::array<Elements, kBatch> batch;
   size_t batched = 0;
-  for (size_t i = first; i < end; ++i) {
-    if (updating_[i] == kNoRow) continue;
-    store().marks(updating_[i]) = TrackedRows::MarksOf(first_marks_, i);
-    std::byte* row = store().payload(updating_[i]);
-    const RowNumber coming = updating_[std::min(i + rows_ahead, updating_.size() - 1)];
+  for (size_t i = first; i < end; ++i, gradient += gradient_bytes) {
+    if (rows[i] == kNoRow) continue;
+    std::byte* row = store().payload(rows[i]);
+    const RowNumber coming = rows[std::min(i + rows_ahead, rows.size() - 1)];
     const std::byte* coming_row = coming == kNoRow ? row : store().payload(coming);
-    Elements& elements = batch[batched++] = {
-        .dtype = options_.dtype,
-        .count = dim,
-        .gradient = gradient + (i - first) * dim * SizeOf(format_.dtype),
-        .old_weights = row,
-        .weights = row,
-        .starts_momentum = tally_.updates == 1,
-        .ahead = reinterpret_cast<intptr_t>(coming_row) - reinterpret_cast<intptr_t>(row)};
-    for (size_t slot = 0; slot < kMaxSlots; ++slot) {
-      if (format_.slots[slot].count > 0) elements.slots[slot] = row + format_.slots[slot].offset;
-    }
+    store().Prefetch(coming, 0);
+    store().marks(rows[i]) = TrackedRows::MarksOf(first_marks_, i);
+    Elements& elements = batch[batched++];
+    elements.dtype = options_.dtype;
+    elements.count = dim;
+    elements.gradient = gradient;
+    elements.old_weights = elements.weights = row;
+    for (size_t slot = 0; slot < kMaxSlots; ++slot)
+      elements.slots[slot] = slots[slot].count > 0 ? row + slots[slot].offset : nullptr;
+    elements.starts_momentum = tally_.updates == 1;
+    elements.ahead = reinterpret_cast<intptr_t>(coming_row) - reinterpret_cast<intptr_t>(row);
     if (batched == kBatch) UpdateElements(*rule_, {batch.data(), std::exchange(batched, 0)});
   }
   if (batched > 0) UpdateElements(*rule_, {batch.data(), batched});

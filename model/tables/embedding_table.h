@@ -13,6 +13,7 @@
 #include "absl/container/flat_hash_set.h"
 #include "absl/functional/function_ref.h"
 #include "absl/status/statusor.h"
+#include "base/memory/copy.h"
 #include "base/memory/memory_budget.h"
 #include "base/threads/executor.h"
 #include "gradpool/results.h"
@@ -27,8 +28,9 @@ namespace gradpool {
 
 struct LookupRules {
   bool create = true;
-  bool has_room = false;    // Memory was set aside for the new rows, so they are not refused.
-  bool is_serving = false;  // An id with no row reads as zeros, and not as its initial values.
+  bool has_room = false;     // Memory was set aside for the new rows, so they are not refused.
+  bool is_serving = false;   // An id with no row reads as zeros, and not as its initial values.
+  bool past_caches = false;  // How the rows are written, as for CopyBytes.
 };
 
 // A row's weights and state lie side by side. With an optimizer, 16-bit weights exist only as their
@@ -203,7 +205,8 @@ class EmbeddingTable final : public Trainable {
   void Admit(std::span<const int64_t> ids, std::span<const size_t> positions,
              std::span<RowNumber> rows, Executor& executor);
   void ResetSlots(RowNumber row) const;
-  void ReadWeights(const std::byte* payload, std::byte* out) const;
+  void ReadWeights(const std::byte* payload, std::byte* out,
+                   const Copier& copier = Copier(false)) const;
   // These two write the rows of `out` whose ids have a row when the lookup begins, and the others.
   void ReadPresent(Plan& plan, Tensor& out, Executor& executor) const;
   void ReadAbsent(const Plan& plan, Tensor& out, Executor& executor) const;

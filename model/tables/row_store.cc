@@ -49,7 +49,6 @@ RowNumber RowStore::Find(int64_t id, uint64_t hash) const {
 }
 
 std::vector<RowNumber> RowStore::FindAll(std::span<const int64_t> ids, Executor& executor) const {
-  constexpr size_t kIdsInTask = 2048;
   std::vector<RowNumber> rows(ids.size());
   executor.ParallelFor(ids.size(), kIdsInTask, [&](size_t begin, size_t end) {
     FindEach(ids.subspan(begin, end - begin), std::span(rows).subspan(begin), 0, [](size_t) {});

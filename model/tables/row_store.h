@@ -32,6 +32,8 @@ struct RowMarks {
 class RowStore {
  public:
   static constexpr size_t kMaxRows = kNoRow;
+  // Finding so many is worth waking a thread for.
+  static constexpr size_t kIdsInTask = 2048;
 
   // The payload is aligned to `alignment`, which is 2, 4 or 8.
   RowStore(size_t payload_bytes, size_t alignment);

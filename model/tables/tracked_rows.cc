@@ -12,7 +12,7 @@ constexpr size_t kMostErasedAtOnce = 8192;
 
 uint64_t TrackedRows::BytesAt(size_t rows) const {
   if (rows == 0) return 0;
-  return store_.BytesAt(rows) + log_.byte_size() + rows / 8 +
+  return store_.BytesAt(rows) + log_.byte_size() + rows / 8 + RecentLookups::BytesAt(rows) +
          (by_step_ ? by_step_->byte_size() : 0) + (by_date_ ? by_date_->byte_size() : 0);
 }
 
@@ -101,6 +101,7 @@ void TrackedRows::Erase(std::span<const int64_t> ids) {
     if (row == kNoRow) continue;
     for (auto& [whom, snapshot] : snapshots_) snapshot.CopyIfDue(row);
     store_.Erase(row);
+    recent_.Forget();
     const auto last = static_cast<RowNumber>(store_.size());
     for (auto& [whom, snapshot] : snapshots_) snapshot.NoteErasure(row, last);
     unsaved_.NoteErasure(row, last);

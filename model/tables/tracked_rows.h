@@ -7,11 +7,13 @@
 #include <map>
 #include <optional>
 #include <span>
+#include <utility>
 #include <vector>
 
 #include "base/memory/memory_budget.h"
 #include "model/tables/age_index.h"
 #include "model/tables/change_log.h"
+#include "model/tables/recent_lookups.h"
 #include "model/tables/row_set.h"
 #include "model/tables/row_snapshot.h"
 #include "model/tables/row_store.h"
@@ -21,8 +23,8 @@ namespace gradpool {
 // Whom a snapshot is for. Each may have one at a time. A warm start has a random value.
 enum class SnapshotFor : uint64_t { kCheckpoint, kStandby };
 
-// Keeps the change log, the order of use, the snapshots and the set of unsaved rows true to a
-// RowStore. Every change to a row is announced here first. Not thread-safe.
+// Keeps the change log, the order of use, the snapshots, the recent lookups and the set of unsaved
+// rows true to a RowStore. Every change to a row is announced here first. Not thread-safe.
 class TrackedRows {
  public:
   // The moment of a use. Steps are the table's own, which no load sets back.
@@ -45,6 +47,14 @@ class TrackedRows {
   void set_now(Moment now);
   // Which of the two searches for old rows are to be possible. Only the second needs dates.
   void IndexAges(bool by_step, bool by_date);
+
+  // As RecentLookups' methods.
+  void Remember(std::vector<int64_t> ids, std::vector<RowNumber> rows) {
+    recent_.Remember(std::move(ids), std::move(rows), store_);
+  }
+  std::vector<RowNumber> FindSorted(std::span<const int64_t> ids, Executor& executor) const {
+    return recent_.FindAll(ids, store_, executor);
+  }
 
   // ---- Changes. They ignore kNoRow. ----
 
@@ -92,6 +102,7 @@ class TrackedRows {
   Moment now_;
   uint32_t next_place_ = 0;  // In this step.
   ChangeLog log_;
+  RecentLookups recent_;
   std::optional<AgeIndex> by_step_, by_date_;
   bool has_undated_ = false;
   RowSet unsaved_;  // Those used or written since the last snapshot for a checkpoint.

@@ -8,6 +8,7 @@
 #include <span>
 #include <vector>
 
+#include "base/memory/copy.h"
 #include "base/threads/thread_pool.h"
 #include "python/binding/arrays.h"
 #include "python/binding/call.h"
@@ -32,6 +33,9 @@ struct Pooled {
       : values(ElementsOf<float>(array).data()),
         samples(nb::len(array)),
         width(nb::cast<size_t>(array.attr("shape")[1])) {}
+
+  // Neither it nor the gradients of its rows will then be in a cache when they are read.
+  bool is_large() const { return samples * width * sizeof(float) >= kTooLargeForCaches; }
 
   float* values;
   size_t samples, width;
@@ -73,7 +77,8 @@ void SumBags(const Bags& bags, const Pooled& pooled, size_t column, Executor& ex
               .weights = bags.weights,
               .bounds = bags.bounds.subspan(bag, pooled.samples + 1),
               .out = pooled.values + column,
-              .out_stride = pooled.width},
+              .out_stride = pooled.width,
+              .past_caches = pooled.is_large()},
              executor);
   }
 }
@@ -99,7 +104,8 @@ void SumGradients(const Bags& bags, const Pooled& gradient, size_t column, Execu
             .weights = weights.empty() ? nullptr : weights.data(),
             .bounds = bags.starts,
             .out = bags.rows,
-            .out_stride = bags.dim},
+            .out_stride = bags.dim,
+            .past_caches = gradient.is_large()},
            executor);
 }
 
