@@ -95,6 +95,11 @@ RowSum::Rows RowSum::Finish(Executor& executor) {
 SortedRows::SortedRows(RowSum& sum) : terms_(std::exchange(sum, {}).terms_) {
   const Tensor& like = terms_.front().rows.values;
   for (int axis = 1; axis < like.rank(); ++axis) row_size_ *= like.shape()[axis];
+  for (const RowSum::Term& term : terms_) {
+    const Tensor& values = term.rows.values;
+    sources_.push_back(
+        {{values.data(), values.dtype(), term.scale}, row_size_ * SizeOf(values.dtype())});
+  }
 
   if (terms_.size() == 1) {
     indices_ = terms_.front().rows.indices.Clone();
@@ -104,11 +109,11 @@ SortedRows::SortedRows(RowSum& sum) : terms_(std::exchange(sum, {}).terms_) {
 
   size_t total = 0;
   for (const RowSum::Term& term : terms_) total += term.rows.indices.size();
-  mentions_.reserve(total);
+  mentions_.resize(total);
+  auto next = mentions_.begin();
   for (size_t term = 0; term < terms_.size(); ++term) {
     const auto indices = terms_[term].rows.indices.values<int64_t>();
-    for (size_t row = 0; row < indices.size(); ++row)
-      mentions_.push_back({indices[row], term, row});
+    for (size_t row = 0; row < indices.size(); ++row) *next++ = {indices[row], term, row};
   }
   SortByIndex(mentions_);
 
@@ -127,13 +132,7 @@ SortedRows::SortedRows(RowSum& sum) : terms_(std::exchange(sum, {}).terms_) {
 
 std::optional<kernels::Term> SortedRows::LoneTerm() const {
   if (!starts_.empty()) return std::nullopt;
-  const RowSum::Term& term = terms_.front();
-  return kernels::Term{term.rows.values.data(), term.rows.values.dtype(), term.scale};
-}
-
-const std::byte* SortedRows::ValuesOf(Mention mention) const {
-  const Tensor& values = terms_[mention.term].rows.values;
-  return values.data() + size_t{mention.row} * row_size_ * SizeOf(values.dtype());
+  return sources_.front();
 }
 
 template <typename T>
@@ -187,6 +186,14 @@ void SortedRows::Read(size_t begin, size_t end, std::byte* out, int64_t* counts)
         PrefetchBytes(ValuesOf(mentions_[i]), fetched_bytes);
       }
       const std::span<T> sum(reinterpret_cast<T*>(out) + (row - begin) * row_size_, row_size_);
+      // Most rows have one mention, and a call of a kernel would take longer than its work.
+      if (const Source& source = sources_[mentions_[first].term];
+          last == first + 1 && counts == nullptr && source.dtype == DTypeOf<T>()) {
+        const auto* values = reinterpret_cast<const T*>(ValuesOf(mentions_[first]));
+        std::transform(values, values + row_size_, sum.begin(),
+                       [scale = static_cast<T>(source.scale)](T value) { return value * scale; });
+        continue;
+      }
       const int64_t count = AddUp(std::span(mentions_).subspan(first, last - first), sum, scratch);
       if (counts != nullptr) counts[row - begin] = count;
     }

@@ -85,12 +85,20 @@ class SortedRows {
     uint64_t row : 40;
   };
 
-  const std::byte* ValuesOf(Mention mention) const;
+  // A term, as the loops over rows need it.
+  struct Source : kernels::Term {
+    size_t row_bytes;
+  };
+
+  const std::byte* ValuesOf(Mention mention) const {
+    return sources_[mention.term].values + size_t{mention.row} * sources_[mention.term].row_bytes;
+  }
   // Sets `out` to the sum of the mentioned rows, and returns how many terms they are from.
   template <typename T>
   int64_t AddUp(std::span<const Mention> mentions, std::span<T> out, std::vector<T>& scratch) const;
 
   std::vector<RowSum::Term> terms_;
+  std::vector<Source> sources_;
   size_t row_size_ = 1;
   // A lone term needs neither of these.
   std::vector<Mention> mentions_;  // By index, and then in the order in which they came.

@@ -1,4 +1,5 @@
 // The calls of Parameters that take no step: edits, rows of tables, and the saved state.
+#include <span>
 #include <utility>
 
 #include "base/memory/copy.h"
@@ -8,6 +9,7 @@
 #include "model/optimizers/state.h"
 #include "model/sizes.h"
 #include "model/tables/bulk.h"
+#include "tensor/blocks.h"
 
 namespace gradpool {
 namespace {
@@ -126,26 +128,37 @@ absl::StatusOr<LookupResult> Parameters::Lookup(const NamedTensors& ids, LookupR
                                                 int64_t step, Allocate allocate,
                                                 absl::FunctionRef<void()> before_changing) {
   GP_ASSIGN_OR_RETURN(const uint64_t bytes, CheckLookup(ids));
-  rules.past_caches = bytes >= kTooLargeForCaches;
-  // No table changes until all of them have their memory.
-  std::vector<EmbeddingTable::Plan> plans;
-  plans.reserve(ids.size());
+  rules.past_caches |= bytes >= kTooLargeForCaches;
+  struct Part {
+    const std::string& name;
+    const Tensor& ids;
+    EmbeddingTable& table;
+    Tensor& rows;
+    EmbeddingTable::Plan plan;
+  };
+  std::vector<Part> parts;
+  parts.reserve(ids.size());
   LookupResult result = {step};
   for (const auto& [name, wanted] : ids) {
     const Layout::Entry& entry = layout_[layout_.NumberOf(name)];
-    const EmbeddingTable& table = TableNamed(name);
-    Tensor& out = result.rows[name] = allocate(entry.dtype, RowsShape(wanted, entry));
-    GP_ASSIGN_OR_RETURN(plans.emplace_back(),
-                        table.PlanLookup(wanted.values<int64_t>(), rules, out, executor_));
+    Tensor& rows = result.rows[name] = allocate(entry.dtype, RowsShape(wanted, entry));
+    parts.push_back({name, wanted, TableNamed(name), rows});
+  }
+  const size_t tasks = bytes / (Blocks::kTaskElements * sizeof(float)) + 1;
+  executor_.ParallelFor(parts.size(), parts.size() / tasks + 1, [&](size_t begin, size_t end) {
+    for (Part& part : std::span(parts).subspan(begin, end - begin))
+      part.plan = part.table.PlanLookup(part.ids.values<int64_t>(), rules, part.rows, executor_);
+  });
+  // No table changes until all of them have their memory.
+  for (auto& [name, wanted, table, rows, plan] : parts) {
+    GP_RETURN_IF_ERROR(table.ReserveFor(plan));
     if (table.options().admit_after > 1) result.admit_after[name] = table.options().admit_after;
-    if (plans.back().absent_positions().empty()) continue;
+    if (plan.absent_positions().empty()) continue;
     Tensor& found = result.found[name] = Tensor::Full(DType::kBool, wanted.shape(), 1);
-    for (const size_t i : plans.back().absent_positions()) found.mutable_data()[i] = std::byte{0};
+    for (const size_t i : plan.absent_positions()) found.mutable_data()[i] = std::byte{0};
   }
   if (rules.create) before_changing();
-  auto plan = plans.begin();
-  for (auto& [name, out] : result.rows)
-    TableNamed(name).Lookup(std::move(*plan++), step, out, executor_);
+  for (Part& part : parts) part.table.Lookup(std::move(part.plan), step, part.rows, executor_);
   return result;
 }
 

@@ -154,9 +154,8 @@ void EmbeddingTable::CountSightings(Plan& plan) const {
   }
 }
 
-absl::StatusOr<EmbeddingTable::Plan> EmbeddingTable::PlanLookup(std::span<const int64_t> ids,
-                                                                LookupRules rules, Tensor& out,
-                                                                Executor& executor) const {
+EmbeddingTable::Plan EmbeddingTable::PlanLookup(std::span<const int64_t> ids, LookupRules rules,
+                                                Tensor& out, Executor& executor) const {
   Plan plan;
   plan.ids.assign(ids.begin(), ids.end());
   plan.rules = rules;
@@ -166,8 +165,11 @@ absl::StatusOr<EmbeddingTable::Plan> EmbeddingTable::PlanLookup(std::span<const 
   }
   if (!rules.create) return plan;
   options_.admit_after == 1 ? void(plan.admitted = plan.absent) : CountSightings(plan);
-  if (rules.has_room) return plan;
+  return plan;
+}
 
+absl::Status EmbeddingTable::ReserveFor(Plan& plan) const {
+  if (plan.rules.has_room) return absl::OkStatus();
   // Repeated ids are worth finding only if the rows would not fit otherwise.
   absl::StatusOr<Charge> growth = Reserve(plan.admitted.size(), plan.waiting.size());
   if (!growth.ok()) {
@@ -176,13 +178,15 @@ absl::StatusOr<EmbeddingTable::Plan> EmbeddingTable::PlanLookup(std::span<const 
     growth = Reserve(distinct.size(), plan.waiting.size());
   }
   GP_ASSIGN_OR_RETURN(plan.growth, std::move(growth));
-  return plan;
+  return absl::OkStatus();
 }
 
 void EmbeddingTable::ReadPresent(Plan& plan, Tensor& out, Executor& executor) const {
   const size_t out_bytes = options_.dim * SizeOf(options_.dtype);
   plan.rows.resize(plan.ids.size());
-  executor.ParallelFor(plan.ids.size(), RowsInTask(), [&](size_t begin, size_t end) {
+  // Even tasks, so that no thread is woken for a few rows.
+  const size_t tasks = std::max<size_t>(plan.ids.size() / RowsInTask(), 1);
+  executor.ParallelFor(plan.ids.size(), plan.ids.size() / tasks + 1, [&](size_t begin, size_t end) {
     const std::span<RowNumber> rows = std::span(plan.rows).subspan(begin);
     std::byte* const first = out.mutable_data() + begin * out_bytes;
     const Copier copier(plan.rules.past_caches);

@@ -39,8 +39,8 @@ struct LookupRules {
 // Use it from one thread at a time, but for Update. A method that fails changes nothing.
 class EmbeddingTable final : public Trainable {
  public:
-  // A lookup that has read the rows that exist, and has the memory for those that it will create.
-  // It holds only until the table next changes.
+  // A lookup that has read the rows that exist, and knows which it will create. It holds only until
+  // the table next changes.
   class Plan {
    public:
     // Of the ids that have no row.
@@ -88,9 +88,11 @@ class EmbeddingTable final : public Trainable {
 
   // ---- Training: embedding_table.cc ----
 
-  // Together these fill `out` with a row for each id. They never read it.
-  absl::StatusOr<Plan> PlanLookup(std::span<const int64_t> ids, LookupRules rules, Tensor& out,
-                                  Executor& executor) const;
+  // These three, in this order, fill `out` with a row for each id, and never read it. The first may
+  // run beside that of other tables.
+  Plan PlanLookup(std::span<const int64_t> ids, LookupRules rules, Tensor& out,
+                  Executor& executor) const;
+  absl::Status ReserveFor(Plan& plan) const;
   void Lookup(Plan plan, int64_t step, Tensor& out, Executor& executor);
 
   // With admit_after 1, rows are created even beyond the budget: the pushes have been accepted.

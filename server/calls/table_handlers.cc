@@ -38,6 +38,7 @@ absl::StatusOr<LookupResult> LookUp(Share& share, const Call& call, const NamedT
       wire::MostBytesOfLookup(ids, rows_bytes) > inbox->size()) {
     return share.Lookup(call.id(), ids, rules);
   }
+  rules.past_caches = rows_bytes >= wire::kLargeForAnInbox;
   uint64_t end = 0;
   return share.Lookup(call.id(), ids, rules, [&](DType dtype, Shape shape) {
     const uint64_t bytes = NumElements(shape) * SizeOf(dtype);

@@ -74,10 +74,8 @@ bool SharedPayloads::InboxTakes(uint64_t bytes) const {
 }
 
 bool SharedPayloads::FillInbox(const wire::PayloadWriter& payload, Executor& executor) {
-  // Every worker gets a copy, and together they would push the variables out of the caches.
-  constexpr uint64_t kLarge = 512 << 10;
   inbox_is_filled_ = payload.CopyTo(0, payload.size(), inbox_->data(), executor,
-                                    /*past_caches=*/payload.size() >= kLarge);
+                                    /*past_caches=*/payload.size() >= wire::kLargeForAnInbox);
   return inbox_is_filled_;
 }
 

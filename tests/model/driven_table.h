@@ -27,8 +27,9 @@ struct Driven {
 
   void Look(const std::vector<int64_t>& ids) {
     Tensor out = Tensor::Uninitialized(options.dtype, {std::ssize(ids), options.dim});
-    table.Lookup(Must(table.PlanLookup(ids, {}, out, InlineExecutor())), step, out,
-                 InlineExecutor());
+    EmbeddingTable::Plan plan = table.PlanLookup(ids, {}, out, InlineExecutor());
+    GP_CHECK(table.ReserveFor(plan).ok());
+    table.Lookup(std::move(plan), step, out, InlineExecutor());
   }
 
   void Step(const std::vector<int64_t>& sorted_ids, const Tensor& gradient) {

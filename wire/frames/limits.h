@@ -19,6 +19,9 @@ constexpr bool IsForPipes(uint64_t payload_size) { return payload_size > kEagerP
 
 // A smaller payload is cheaper to send along with its header than through shared memory.
 inline constexpr uint64_t kLeastSharedBytes = uint64_t{4} << 10;
+// A response of this size is written past the caches. Every worker gets one, and together they
+// would push the model out.
+inline constexpr uint64_t kLargeForAnInbox = uint64_t{512} << 10;
 
 inline constexpr int kMaxRequestBytes = 16 << 20;
 inline constexpr uint64_t kMaxUnaryResponseBytes = uint64_t{256} << 20;
