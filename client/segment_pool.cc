@@ -110,6 +110,11 @@ std::unique_ptr<SegmentPool::Rental> SegmentPool::NewRental(uint64_t bytes) {
   return nullptr;
 }
 
+bool SegmentPool::IsMostlyRented() {
+  MutexLock lock(mu_);
+  return rentals_ - std::ssize(idle_) > kMostRentals / 2;
+}
+
 void SegmentPool::Trim() {
   std::vector<std::unique_ptr<Rental>> unwanted;
   {

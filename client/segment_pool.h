@@ -46,6 +46,8 @@ class SegmentPool : public std::enable_shared_from_this<SegmentPool> {
 
   // Null if no more can be had.
   std::shared_ptr<Rental> Rent(uint64_t bytes);
+  // Whether over half of those that can be had are rented.
+  bool IsMostlyRented();
   // Frees the segments that have lain unused for a minute, or whose place is needed.
   void Trim();
 

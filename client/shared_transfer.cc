@@ -57,7 +57,8 @@ SharedTransfer::SharedTransfer(SharedMemory& memory, const wire::PayloadWriter& 
                                uint64_t expected_bytes, v1::ExchangeRequest& header)
     : memory_(memory),
       pool_(PoolFor(memory, *header.mutable_request())),
-      wants_offer_(!pool_ && memory.WantsOffer()) {
+      wants_offer_(!pool_ && memory.WantsOffer()),
+      is_lookup_(header.request().has_lookup()) {
   header.clear_extents();
   header.clear_inbox();
   header.set_wants_shared_memory(wants_offer_);
@@ -167,8 +168,10 @@ absl::StatusOr<std::shared_ptr<std::byte>> SharedTransfer::OnAnswer(
   const uint64_t size = frame.payload_size();
   if (!inbox || size > inbox->segment->size())
     return absl::InternalError("the server's response does not fit in the inbox that it names");
-  if (size >= inbox->segment->size() / 4) return HandOver(std::move(inbox));
-  // Or a few rows would keep a whole model's worth of memory.
+  // A few rows must not keep a whole model's worth of memory, nor a batch's many lookups the
+  // segments that its step needs.
+  if (size >= inbox->segment->size() / 4 && !(is_lookup_ && pool_->IsMostlyRented()))
+    return HandOver(std::move(inbox));
   std::shared_ptr<std::byte> copy = AllocateBuffer(size);
   std::copy_n(inbox->segment->data(), size, copy.get());
   return copy;

@@ -40,6 +40,7 @@ class SharedTransfer {
   SharedMemory& memory_;
   const std::shared_ptr<SegmentPool> pool_;
   bool wants_offer_ = false;
+  const bool is_lookup_;
   std::string call_;  // By which the size of its response is remembered.
 
   // While the server may use them.

@@ -46,8 +46,8 @@ class RowIndex {
   void Prefetch(uint64_t hash) const {
     const Bucket& bucket = BucketOf(hash);
     const size_t home = bucket.Home(hash);
-    constexpr size_t kMostProbes = 3;  // Usually. They may run on into the next cache line.
-    const size_t last = std::min(home + kMostProbes, bucket.entries.size());
+    constexpr size_t kUsualProbes = 3;  // They may run on into the next cache line.
+    const size_t last = std::min(home + kUsualProbes, bucket.entries.size());
     PrefetchLine(bucket.entries.data() + home);
     PrefetchLine(bucket.entries.data() + last);
   }

@@ -81,8 +81,7 @@ def _holds_floats(dtype: DType) -> bool:
     return dtype.kind == "f" or dtype.name == "bfloat16"
 
 
-def _read(name: str, value: Any) -> Array:
-    expected = "an array of real numbers"
+def _read(name: str, value: Any, expected: str = "an array of real numbers") -> Array:
     try:
         array = _to_numpy(value)
     except (TypeError, ValueError, RuntimeError, BufferError) as error:
@@ -132,7 +131,7 @@ def as_ids(name: str, value: Any, copy: bool = False) -> Array:
     if isinstance(value, list | tuple | int):
         # NumPy would make floats of a list that has such hashes beside other numbers.
         value = _signed_ids(value)
-    array = _read(name, value)
+    array = _read(name, value, "an array of 64-bit integers")
     if array.dtype.kind == "u" and array.itemsize == INT64.itemsize:
         array = array.astype(np.uint64, copy=False).view(INT64)
     return as_array(name, array, INT64, copy)

@@ -122,7 +122,8 @@ class Call : public std::enable_shared_from_this<Call> {
   // For whoever is about to answer. If its message is left empty, so is the method's response.
   Reply& reply() { return *reply_; }
   // The client's shared memory for the reply's payload, or null. Tensors that lie there as they do
-  // in the payload are not copied. Never read it, and let go of it before answering with a failure.
+  // in the payload are not copied. Never read it, for the client can write to it. Let go of it
+  // before answering with a failure.
   std::shared_ptr<const std::span<std::byte>> inbox() const { return arrival_.inbox.lock(); }
   // Fails if Reserve would.
   absl::Status CheckCouldReserve(uint64_t bytes) const;

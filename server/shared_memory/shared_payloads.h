@@ -28,7 +28,7 @@ class SharedPayloads {
 
   // For a handler that writes its reply in place. It must hold the inbox while it does.
   std::weak_ptr<const std::span<std::byte>> inbox() const { return inbox_; }
-  // For before a failure is sent. False if a handler is writing to the inbox: the client must then
+  // For before a failure is sent. False if a handler holds the inbox: the client must then
   // get no answer, for it would use that memory again.
   bool TakeInboxBack();
 

@@ -89,6 +89,23 @@ TEST(SparseSumTest, DividesEachRowByTheGradientsThatNamedIt) {
   EXPECT_EQ(mean.dense_shape, Shape{9});
 }
 
+TEST(SparseSumTest, ALoneGradientComesOutSortedWhetherOrNotItWas) {
+  for (const IndexedSlices& slices : {IndexedSlices{Ids({0, 4, 7}), Floats({1, 2, 3})},
+                                      IndexedSlices{Ids({4, 0, 7}), Floats({2, 1, 3})},
+                                      IndexedSlices{Ids({0, 4, 4, 7}), Floats({1, 1, 1, 3})}}) {
+    RowSum sum;
+    sum.Add(slices, 2);
+    const RowSum::Rows rows = sum.Finish(InlineExecutor());
+    EXPECT_THAT(rows.indices.ToDoubles(), ElementsAre(0, 4, 7));
+    EXPECT_THAT(rows.values.ToDoubles(), ElementsAre(2, 4, 6));
+    EXPECT_THAT(rows.counts, Each(1));
+    EXPECT_TRUE(rows.indices.IsExclusive() && rows.values.IsExclusive());
+
+    sum.StartFrom({rows.indices, rows.values, {3, 1, 2}});
+    EXPECT_THAT(sum.Finish(InlineExecutor()).counts, ElementsAre(3, 1, 2));
+  }
+}
+
 TEST(SparseSumTest, ManyGradientsMatchAPlainMapInBoundedMemory) {
   constexpr int64_t kRows = 300;
   constexpr int64_t kDim = 256;

@@ -21,13 +21,18 @@ Model OpenShared(const std::string& address, const ModelSpec& spec, std::string 
   return Must(ConnectBy(Transport::kSharedMemory, address, std::move(worker)).OpenModel("m", spec));
 }
 
-int SegmentsOf(pid_t process) {
+std::vector<uint64_t> SegmentSizesOf(pid_t process) {
   std::ifstream maps("/proc/" + std::to_string(process) + "/maps");
-  int count = 0;
-  for (std::string line; std::getline(maps, line);)
-    count += line.find("memfd:gradpool") != std::string::npos ? 1 : 0;
-  return count;
+  std::vector<uint64_t> sizes;
+  for (std::string line; std::getline(maps, line);) {
+    if (line.find("memfd:gradpool") == std::string::npos) continue;
+    const uint64_t end = std::stoull(line.substr(line.find('-') + 1), nullptr, 16);
+    sizes.push_back(end - std::stoull(line, nullptr, 16));
+  }
+  return sizes;
 }
+
+size_t SegmentsOf(pid_t process) { return SegmentSizesOf(process).size(); }
 
 void Fill(Tensor& tensor, float value) { std::ranges::fill(tensor.mutable_values<float>(), value); }
 
@@ -198,6 +203,84 @@ TEST(SharedMemoryTest, GradientBuffersNeedNoOtherSegmentAndMixWithOtherTensors) 
   EXPECT_TRUE(IsAll(now.at("z"), -6));
   EXPECT_TRUE(IsAll(buffers.at("w"), 2));
   EXPECT_TRUE(Fails(model.GradientBuffers({{"x"}}), kInvalidArgument, {"\"x\"", "\"w\""}));
+}
+
+TEST(SharedMemoryTest, LookupsOfAnySizeReadAsTheyDoOverGrpcAndNeverUseIt) {
+  const LocalServer server({}, 1);
+  const Proxy proxy(server.address());
+  const ModelSpec spec = {.tables = {{"empty", {.dim = 4}},
+                                     {"half", {.dim = 5, .dtype = DType::kBFloat16}},
+                                     {"odd", {.dim = 3, .dtype = DType::kFloat64}},
+                                     {"wide", {.dim = 64}}},
+                          .optimizer = Sgd{}};
+  const Model shared = OpenShared(proxy.address(), spec);
+  const Model plain = Must(ConnectBy(Transport::kGrpc, server.address()).OpenModel("m", spec));
+  const uint64_t before = proxy.passed(kToClient);
+
+  for (const int64_t count : {17, 1001, 3000, 40'001}) {
+    const NamedTensors ids = {
+        {"empty", Ids({})}, {"half", Range(7)}, {"odd", Range(count)}, {"wide", Range(count)}};
+    const LookupResult expected = Must(plain.Lookup(ids, {.create = false}));
+    const LookupResult got = Must(shared.Lookup(ids));
+    for (const auto& [table, wanted] : ids) {
+      EXPECT_TRUE(SameBits(got.rows.at(table), expected.rows.at(table))) << table << count;
+      EXPECT_TRUE(SameBits(got.found.at(table), expected.found.at(table))) << table << count;
+    }
+  }
+  EXPECT_LT(proxy.passed(kToClient) - before, 4000);
+}
+
+TEST(SharedMemoryTest, ManyLookupsThatAreKeptLeaveAStepItsSegments) {
+  const LocalServer server({}, 1);
+  const Proxy proxy(server.address());
+  ModelSpec spec = VectorModel(kSize);
+  spec.tables = {{"t", {.dim = 8}}};
+  const Model model = OpenShared(proxy.address(), spec);
+  StepBy(model, Filled(kSize, 1), 0);
+  const uint64_t before = proxy.passed(kToServer) + proxy.passed(kToClient);
+
+  std::vector<Tensor> kept(40);
+  for (Tensor& rows : kept) rows = Must(model.Lookup({{"t", Range(1000)}})).rows.at("t");
+  EXPECT_TRUE(IsAll(StepBy(model, Filled(kSize, 1), 1), -2));
+
+  EXPECT_LT(proxy.passed(kToServer) + proxy.passed(kToClient) - before, 20'000);
+  for (const Tensor& rows : kept) EXPECT_TRUE(SameBits(rows, kept.front()));
+}
+
+TEST(SharedMemoryTest, AGradientThatIsWrittenOverItsRowsIsReadThere) {
+  const Daemon daemon;
+  const Model model = OpenShared(daemon.address(), TableModel(1024));
+  const Tensor ids = Range(100);
+  Tensor rows = Must(model.Lookup({{"t", ids}})).rows.at("t");
+  Fill(rows, 1);
+
+  Must(model.Step({{"t", IndexedSlices{ids, rows}}}, 0));
+
+  const auto holds_rows = [&](uint64_t size) { return size >= rows.byte_size(); };
+  EXPECT_EQ(std::ranges::count_if(SegmentSizesOf(daemon.id()), holds_rows), 1);
+  EXPECT_TRUE(IsAll(Must(model.Lookup({{"t", ids}})).rows.at("t"), -1));
+  EXPECT_TRUE(IsAll(rows, 1));
+}
+
+TEST(WholeTest, AStepThatIsGivenUpCountsWithItsRowsGradientAsItWas) {
+  const LocalServer server;
+  const ModelSpec spec = TableModel(1024, {.quorum = 2});
+  const Model a = OpenShared(server.address(), spec, "a");
+  const Model b = OpenShared(server.address(), spec, "b");
+  const Tensor ids = Range(100);
+  Tensor rows = Must(a.Lookup({{"t", ids}})).rows.at("t");
+  Fill(rows, 2);
+  const CallOptions call = {.interrupted = [&] { return Must(b.Info()).num_accumulated == 1; }};
+  EXPECT_TRUE(Fails(a.Step({{"t", IndexedSlices{ids, rows}}}, 0, {.call = call}), kCancelled));
+
+  // Neither the caller nor a later result may write where the server has yet to read.
+  EXPECT_TRUE(IsAll(rows, 2));
+  Fill(rows, 100);
+  rows = {};
+  Must(a.Lookup({{"t", ids}}));
+
+  Must(b.Step({{"t", IndexedSlices{ids, Tensor::Full(DType::kFloat32, {100, 1024}, 4)}}}, 0));
+  EXPECT_TRUE(IsAll(Must(b.Lookup({{"t", ids}})).rows.at("t"), -3));
 }
 
 TEST(WholeTest, AStepThatIsGivenUpCountsWithTheGradientAsItWas) {

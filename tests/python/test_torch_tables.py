@@ -1,5 +1,6 @@
 """Embedding and EmbeddingBag against PyTorch's own."""
 
+from functools import partial
 from unittest import mock
 
 import pytest
@@ -149,6 +150,106 @@ def test_a_bags_gradient_is_pytorchs(mode, offsets):
     optimizer.step()
     rows = torch.from_numpy(optimizer.model.export_rows("table").values)
     torch.testing.assert_close(rows, theirs.weight - theirs.weight.grad)
+
+
+def twins(dim, rows=50, **options):
+    """An EmbeddingBag with its optimizer, and PyTorch's with the same rows."""
+    ours, theirs = (
+        gradpool.torch.EmbeddingBag(dim, **options),
+        nn.EmbeddingBag(rows, dim, **options),
+    )
+    optimizer = DistributedOptimizer(optim.SGD(ours.parameters(), lr=1), ours)
+    optimizer.model.import_rows("table", range(rows), theirs.weight.detach())
+    return ours, optimizer, theirs
+
+
+def assert_same_step(optimizer, theirs):
+    optimizer.step()
+    rows = torch.from_numpy(optimizer.model.export_rows("table").values)
+    torch.testing.assert_close(rows, theirs.weight - theirs.weight.grad, rtol=1e-4, atol=1e-4)
+
+
+@pytest.mark.parametrize("threads", [1, 3])
+def test_a_large_batch_of_bags_is_pytorchs(threads, request):
+    request.addfinalizer(partial(torch.set_num_threads, torch.get_num_threads()))
+    torch.set_num_threads(threads)
+    ours, optimizer, theirs = twins(256, rows=9000)
+    lengths = torch.randint(4, [9000])
+    ids, target = torch.randint(9000, [lengths.sum()]), torch.randn(9000, 256)
+    got, expected = (bag(ids, lengths.cumsum(0) - lengths) for bag in (ours, theirs))
+    torch.testing.assert_close(got, expected)
+    for pooled in (got, expected):
+        (pooled * target).sum().backward()
+    assert_same_step(optimizer, theirs)
+
+
+def test_every_backward_pass_through_a_bag_adds_its_gradient_and_no_other_pass_does():
+    ours, optimizer, theirs = twins(64, mode="sum")
+    ids, scale = torch.randint(50, (30, 3)), torch.ones(64, requires_grad=True)
+    for bag in (ours, theirs):
+        weights = torch.arange(90.0).view(30, 3) / 90
+        sums = bag(ids, per_sample_weights=weights)
+        pooled = sums * scale
+        pooled.sum().backward(inputs=[sums], retain_graph=True)
+        torch.autograd.grad(pooled.sum(), scale, retain_graph=True)
+        pooled.sum().backward(inputs=[scale], retain_graph=True)
+        pooled.sin().sum().backward(retain_graph=True)
+        pooled.cos().sum().backward()
+        with pytest.raises(RuntimeError, match="second time"):
+            sums.sum().backward()
+    assert_same_step(optimizer, theirs)
+
+
+def test_an_embeddings_output_is_a_tensor_of_its_own():
+    table = gradpool.torch.Embedding(2)
+    optimizer = DistributedOptimizer(optim.SGD(table.parameters()), table)
+    ids = torch.tensor([[5, 7, 5]])
+    embedded = table(ids)
+    embedded.register_hook(lambda gradient: gradient / 4)
+    embedded *= 2
+    embedded.sum().backward()
+    assert table.anchor.grad.tolist() == [[1, 1], [0.5, 0.5]]
+    with torch.no_grad():
+        assert torch.equal(torch.vmap(lambda x: x * table(ids))(torch.ones(1))[0], table(ids))
+    optimizer.close()
+
+
+def test_rows_whose_output_gets_no_gradient_are_not_pushed():
+    class Stop(torch.autograd.Function):
+        forward = staticmethod(lambda ctx, x: x.clone())
+        backward = staticmethod(lambda ctx, gradient: None)
+
+    ours, optimizer, _ = twins(4)
+    Stop.apply(ours(torch.tensor([[1, 2]]))).sum().backward()
+    assert ours.anchor.grad is None
+    optimizer.close()
+
+
+def test_a_bag_that_a_hook_calls_again_learns_from_both_calls():
+    ours, optimizer, theirs = twins(64)
+    ids = torch.randint(50, (30, 3))
+    for bag in (ours, theirs):
+        bag.register_forward_hook(lambda bag, given, pooled: pooled.sin() + bag.forward(*given))
+    gradpool.torch.lookup({ours: ids})[0].sum().backward()
+    theirs(ids).sum().backward()
+    assert_same_step(optimizer, theirs)
+
+
+@pytest.mark.parametrize("offsets", [[1, 2], [0, 9], [0, -1]], ids=str)
+def test_offsets_that_pytorch_refuses_are_refused(offsets):
+    ours, optimizer, theirs = twins(4)
+    for bag in (theirs, ours):
+        with pytest.raises((RuntimeError, IndexError)):
+            bag(torch.arange(4), torch.tensor(offsets))
+    optimizer.close()
+
+
+@pytest.mark.filterwarnings("ignore:.*torch.jit.trace")
+def test_a_trace_is_refused_since_it_would_ignore_its_ids():
+    ours, optimizer, _ = twins(4)
+    with fails("FAILED_PRECONDITION", "a trace would keep the rows"):
+        torch.jit.trace(ours, torch.tensor([[1, 2]]))
+    optimizer.close()
 
 
 def test_sightings_are_counted_after_admission_is_turned_on():

@@ -6,6 +6,7 @@ import sys
 import pytest
 import torch
 from torch import optim
+from torch.nn.modules.module import register_module_forward_hook
 
 import gradpool.torch
 from gradpool.torch import DistributedOptimizer
@@ -93,6 +94,28 @@ def test_torchrecs_dlrm_trains_unchanged_with_one_lookup_a_step(server, torchrec
         for optimizer, one in zip(optimizers, logits, strict=True):
             train(optimizer, (one - 1).square().mean())
     assert len(lookups) == 5
+
+
+@pytest.mark.parametrize("way", ["hook", "global hook", "forward"])
+def test_what_is_put_around_a_tables_bag_is_called(server, torchrec, way, request):
+    tables = [config(torchrec, "films", feature_names=["liked", "seen"]), config(torchrec, "user")]
+    ours = gradpool.torch.EmbeddingBagCollection(tables)
+    optimizer = DistributedOptimizer(optim.SGD(ours.parameters()), ours)
+    expected, bag = ours(batch(torchrec, 0)).to_dict(), ours.embedding_bags["user"]
+
+    def double(module, _, pooled):
+        return 2 * pooled if module is bag else None
+
+    if way == "forward":
+        bag.forward = lambda *given: 2 * type(bag).forward(bag, *given)
+    else:
+        add = bag.register_forward_hook if way == "hook" else register_module_forward_hook
+        request.addfinalizer(add(double).remove)
+    got = ours(batch(torchrec, 0))
+    torch.testing.assert_close(got.to_dict(), {**expected, "user": 2 * expected["user"]})
+    got.values().sum().backward()
+    assert bag.anchor.grad.sum() == 2 * 4 * len(batch(torchrec, 0)["user"].values())
+    optimizer.close()
 
 
 def test_a_batch_of_distinct_bags_is_spread_over_its_samples(server, torchrec):

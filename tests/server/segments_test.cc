@@ -12,6 +12,7 @@
 #include <thread>
 
 #include "absl/strings/str_cat.h"
+#include "server/shared_memory/shared_payloads.h"
 #include "tests/server/raw_stream.h"
 #include "tests/support/eventually.h"
 #include "tests/support/local_server.h"
@@ -156,6 +157,40 @@ TEST_F(SegmentsTest, AResponseThatDoesNotFitItsInboxComesInFrames) {
     const auto answer = Ask(absl::StrCat("request { pull { name: 'm' } } inbox: ", inbox));
     EXPECT_FALSE(answer.payload_in_inbox());
     EXPECT_EQ(answer.payload().size(), kBytes);
+  }
+}
+
+TEST_F(SegmentsTest, ALookupLeavesItsInboxAloneUnlessTheWholeAnswerFits) {
+  Must(server_.Connect().OpenModel("rows", {.tables = {{"t", {.dim = 1024}}}, .optimizer = Sgd{}}));
+  // The row fits, and the byte that says that it was not found does not.
+  const auto tight = Must(wire::Segment::Create(4096));
+  Attach(socket_, 2, tight->file());
+
+  const auto answer =
+      Ask("request { lookup { name: 'rows' ids { key: 't' value { dtype: DATA_TYPE_INT64 shape: 1 "
+          "data: '12345678' } } } } inbox: 2");
+
+  EXPECT_EQ(answer.payload().size(), 4097);
+  EXPECT_EQ(std::count(tight->data(), tight->data() + 4096, std::byte{0}), 4096);
+}
+
+TEST(SharedPayloadsTest, AnInboxCanBeTakenBackOnlyWhileNoHandlerHoldsIt) {
+  const auto poller = Must(Poller::Start(1));
+  const auto segments = Must(server::Segments::Start(*poller));
+  v1::SharedMemoryOffer offer;
+  segments->Offer(offer);
+  const Descriptor socket = Must(wire::ConnectOnHost(offer.socket_name()));
+  wire::SendMessage(socket, offer.password());
+  Await(socket);
+  wire::SendMessage(socket, wire::BytesOfId(1), Must(wire::Segment::Create(kBytes))->file());
+
+  for (const bool is_writing : {false, true}) {
+    server::SharedPayloads shared(segments.get(), ParsedFrame("inbox: 1"));
+    const auto lent = shared.inbox();
+    ASSERT_FALSE(lent.expired());
+    const auto held = is_writing ? lent.lock() : nullptr;
+    EXPECT_EQ(shared.TakeInboxBack(), !is_writing);
+    EXPECT_EQ(lent.expired(), !is_writing);
   }
 }
 

@@ -7,6 +7,7 @@
 
 #include "hwy/targets.h"
 #include "tensor/int4.h"
+#include "tensor/row_sums.h"
 #include "tests/support/matchers.h"
 #include "tests/tensor/old_cpu.h"
 
@@ -47,6 +48,33 @@ TEST_P(KernelsTest, LaysFourBitCodesOutAsTheProtocolSays) {
   const Int4Blocks packed = PackInt4(values);
   EXPECT_EQ(packed.scales.item(), 2);
   EXPECT_EQ(static_cast<uint32_t>(packed.codes.values<int32_t>()[0]), 0x8888871F);
+}
+
+TEST_P(KernelsTest, SumsChosenRowsOfAnyWidthAndWritesNothingBesideThem) {
+  const std::vector<int64_t> picks = {2, 0, 2, 1, 1};
+  const std::vector<int64_t> bounds = {0, 3, 3, 4, 5};
+  const std::vector<float> weights = {1, -2, 0.5, 4, 8};
+  for (const int64_t width : {1, 3, 4, 7, 16, 24, 64, 255, 272}) {
+    for (const bool is_weighted : {false, true}) {
+      std::vector<float> rows(3 * width);
+      std::iota(rows.begin(), rows.end(), 1);
+      Tensor out = Tensor::Full(DType::kFloat32, {4, 2 * width}, -1);
+      std::vector<double> expected = out.ToDoubles();
+      for (int64_t sum = 0; sum < 3; ++sum) {
+        for (int64_t i = 0; i < width; ++i) {
+          double& total = expected[sum * 2 * width + i] = 0;
+          for (int64_t pick = bounds[sum]; pick < bounds[sum + 1]; ++pick)
+            total += rows[picks[pick] * width + i] * (is_weighted ? weights[pick] : 1);
+        }
+      }
+      const auto floats = static_cast<size_t>(width);
+      kernels::SumRows({floats, rows.data(), floats, picks, is_weighted ? weights.data() : nullptr,
+                        bounds, out.mutable_values<float>().data(), 2 * floats,
+                        /*past_caches=*/is_weighted},
+                       0, 3);
+      EXPECT_EQ(out.ToDoubles(), expected) << width << " " << is_weighted;
+    }
+  }
 }
 
 template <typename Narrow>

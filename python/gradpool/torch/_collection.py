@@ -112,26 +112,29 @@ class EmbeddingBagCollection(torch.nn.Module):
         return torch.cat(columns, dim=1).float()
 
 
+def _is_plain(bag: torch.nn.Module) -> bool:
+    """Whether calling it would run nothing but EmbeddingBag's own `forward`."""
+    kinds = "forward_hooks", "forward_pre_hooks", "backward_hooks", "backward_pre_hooks"
+    has_hooks = any(
+        vars(bag)[f"_{kind}"] or getattr(torch.nn.modules.module, f"_global_{kind}")
+        for kind in kinds
+    )
+    return type(bag) is EmbeddingBag and "forward" not in vars(bag) and not has_hooks
+
+
 def _sum_at_once(
     found: list[Rows], arguments: list[_Arguments], samples: int
 ) -> torch.Tensor | None:
-    """Every table's bags straight into their columns, unless a module must be called for its own."""
-    tables = []
+    """Every table's bags straight into their columns. None if some module must be called."""
+    tables, width = [], 0
     for rows, (_, offsets, weights) in zip(found, arguments, strict=True):
-        bag = rows.module
-        hooks = (
-            bag._forward_hooks,
-            bag._forward_pre_hooks,
-            bag._backward_hooks,
-            bag._backward_pre_hooks,
-        )
-        if type(bag) is not EmbeddingBag or any(hooks):
-            return None
-        bags = bag._to_sum(rows, offsets, weights)
-        if bags is None or len(offsets) % samples != 0:
+        bag: Any = rows.module
+        bags = bag._to_sum(rows, offsets, weights) if _is_plain(bag) else None
+        if bags is None or (len(bags.bounds) - 1) % samples != 0:
             return None
         tables.append(bags)
-    return sum_bags(tables, samples)
+        width += (len(bags.bounds) - 1) // samples * bags.rows.shape[1]
+    return sum_bags(tables, [samples, width])
 
 
 def _bag(config: Any, is_weighted: bool, options: dict[str, Any]) -> EmbeddingBag:

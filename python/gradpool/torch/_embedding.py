@@ -25,7 +25,7 @@ def _can_sum(found: Rows) -> bool:
     """Whether sum_bags can stand in for PyTorch."""
     anchor = found.module.anchor
     is_float = anchor.is_cpu and anchor.dtype is torch.float32
-    return is_float and found.ids.is_cpu and _padding_in(found) is None
+    return is_float and found.groups.order is not None and _padding_in(found) is None
 
 
 def _bags_of(found: Rows, bounds: Array, weights: Array | None) -> Bags:
@@ -68,7 +68,7 @@ class Embedding(TableModule):
         found, count = self._fetch(ids), ids.numel()
         if count > 0 and _can_sum(found):
             bags = _bags_of(found, np.arange(count + 1), None)
-            return sum_bags([bags], count).view(*ids.shape, self.embedding_dim)
+            return sum_bags([bags], [*ids.shape, self.embedding_dim])
         rows, positions, padding = _for_pytorch(found)
         return functional.embedding(positions, rows, padding)
 
@@ -98,7 +98,7 @@ class EmbeddingBag(TableModule):
     ) -> torch.Tensor:
         found = self._fetch(ids)
         if bags := self._to_sum(found, offsets, per_sample_weights):
-            return sum_bags([bags], len(bags.bounds) - 1)
+            return sum_bags([bags], [len(bags.bounds) - 1, self.embedding_dim])
         rows, positions, padding = _for_pytorch(found)
         return pool_in_pytorch(
             rows,

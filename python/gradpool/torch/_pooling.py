@@ -1,6 +1,7 @@
 """The distinct ids of a batch, and bags of their rows."""
 
-from collections.abc import Callable
+import math
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -21,6 +22,12 @@ class Groups(NamedTuple):
     # the places of each distinct id begin, followed by their end.
     order: Array | None = None
     starts: Array | None = None
+
+    def counts(self) -> Array:
+        """How often each distinct id came."""
+        if isinstance(self.positions, torch.Tensor):
+            return self.positions.flatten().bincount().cpu().numpy()
+        return np.bincount(self.positions.ravel())
 
 
 def check_ids(ids: object) -> None:
@@ -57,6 +64,33 @@ def weights_of_means(bounds: Array) -> Array:
     return np.repeat(1 / sizes.clip(min=1).astype(np.float32), sizes)
 
 
+class _Pooling:
+    """One call's bags, from their sums to their gradients."""
+
+    def __init__(self, tables: list[Bags], shape: Sequence[int]) -> None:
+        self.of_sums: torch.Tensor | None = None  # Their gradient, until it has been learned.
+        self._tables, self._shape = tables, shape
+        self._flat = math.prod(shape[:-1]), shape[-1]
+
+    def sums(self) -> torch.Tensor:
+        sums = torch.empty(self._shape, dtype=torch.float32, device="cpu")
+        _native.sum_bags(self._tables, sums.numpy().reshape(self._flat), torch.get_num_threads())
+        return sums
+
+    def learn(self, _: object) -> None:
+        """The gradients take the rows' memory, which a daemon on this host reads in place."""
+        of_sums, self.of_sums = self.of_sums, None
+        if of_sums is None:
+            return
+        tables = [bags if len(bags.rows) else _with_new_rows(bags) for bags in self._tables]
+        self._tables = [bags._replace(rows=bags.rows[:0].copy()) for bags in tables]
+        gradient = of_sums.contiguous().numpy(force=True).reshape(self._flat)
+        _native.sum_gradients(tables, gradient, torch.get_num_threads())
+        for bags in tables:
+            if bags.learn is not None:
+                bags.learn(bags.groups.distinct, to_tensor(bags.rows))
+
+
 def _with_new_rows(bags: Bags) -> Bags:
     """For a second backward pass through one graph."""
     shape = len(bags.groups.distinct), bags.rows.shape[1]
@@ -64,37 +98,29 @@ def _with_new_rows(bags: Bags) -> Bags:
 
 
 class _Sums(torch.autograd.Function):
-    """The gradients go to the tables as a side effect.
-
-    The input `tie` is a leaf that nobody else has, so only a backward pass for all leaves runs it.
-    """
+    @staticmethod
+    def forward(ctx: Any, leaf: torch.Tensor, pooling: _Pooling) -> torch.Tensor:
+        ctx.pooling = pooling
+        ctx.set_materialize_grads(False)
+        ctx.save_for_backward(leaf)  # So that a graph that was not retained refuses a second pass.
+        return pooling.sums()
 
     @staticmethod
-    def forward(ctx: Any, tie: torch.Tensor, tables: list[Bags], samples: int) -> torch.Tensor:
-        ctx.tables = tables
-        width = sum((len(bags.bounds) - 1) // samples * bags.rows.shape[1] for bags in tables)
-        pooled = torch.empty(samples, width, dtype=torch.float32, device="cpu")
-        _native.sum_bags(tables, pooled.numpy(), torch.get_num_threads())
-        return pooled
-
-    @staticmethod
-    @torch.autograd.function.once_differentiable
-    def backward(ctx: Any, of_pooled: torch.Tensor) -> tuple[None, None, None]:
-        # The gradients take the rows' memory, which a daemon on this host reads in place.
-        tables = [bags if len(bags.rows) else _with_new_rows(bags) for bags in ctx.tables]
-        ctx.tables = [bags._replace(rows=bags.rows[:0].copy()) for bags in tables]
-        gradient = of_pooled.contiguous().numpy(force=True)
-        _native.sum_gradients(tables, gradient, torch.get_num_threads())
-        for bags in tables:
-            if bags.learn is not None:
-                bags.learn(bags.groups.distinct, to_tensor(bags.rows))
-        return None, None, None
+    def backward(ctx: Any, of_sums: torch.Tensor | None) -> tuple[torch.Tensor, None]:
+        (leaf,) = ctx.saved_tensors
+        ctx.pooling.of_sums = of_sums
+        return torch.empty_like(leaf), None
 
 
-def sum_bags(tables: list[Bags], samples: int) -> torch.Tensor:
-    """A row for each sample, with the sums of its bags side by side."""
-    tie = torch.empty(0, device="cpu", requires_grad=any(bags.learn for bags in tables))
-    return _Sums.apply(tie, tables, samples)  # type: ignore[no-any-return,no-untyped-call]
+def sum_bags(tables: list[Bags], shape: Sequence[int]) -> torch.Tensor:
+    """The last axis of `shape` has the sums of a sample's bags, side by side."""
+    pooling = _Pooling(tables, shape)
+    if not any(bags.learn for bags in tables):
+        return pooling.sums()
+    # It stands for the rows. Nobody else has it, so only a backward pass for all leaves reaches it.
+    leaf = torch.empty(0, device="cpu", requires_grad=True)
+    leaf.register_hook(pooling.learn)  # type: ignore[no-untyped-call]
+    return _Sums.apply(leaf, pooling)  # type: ignore[no-any-return,no-untyped-call]
 
 
 def pool_in_pytorch(rows: torch.Tensor, positions: torch.Tensor, **options: Any) -> torch.Tensor:

@@ -18,7 +18,7 @@ from gradpool._model import Model
 from gradpool._results import Bookmark, LookupResult
 from gradpool._spec import Table
 from gradpool.torch._pooling import Groups, check_ids, group
-from gradpool.torch._tensors import to_arrays
+from gradpool.torch._tensors import to_gradients
 
 # Enough for a pipeline a few batches deep. Older ones were evidently not wanted.
 _PREFETCHES_KEPT = 8
@@ -150,8 +150,8 @@ class TableModule(torch.nn.Module):
         if most == 1 or not self._creates():
             return _Query(groups, distinct, self._creates())
         # An id is sent once for each occurrence, but more than admit_after would change nothing.
-        repeats = torch.as_tensor(groups.positions).flatten().bincount().cpu().clamp(max=most) - 1
-        sent = np.concatenate([distinct, distinct.repeat(repeats.numpy())])
+        repeats = np.minimum(groups.counts(), most) - 1
+        sent = np.concatenate([distinct, distinct.repeat(repeats)])
         return _Query(groups, sent, create=True)
 
     def _query_again(self, earlier: _Query) -> _Query:
@@ -189,16 +189,17 @@ class TableModule(torch.nn.Module):
             gradient = both.new_zeros(len(ids), self.embedding_dim)
             gradient.index_add_(0, torch.as_tensor(positions, device=both.device), both)
         # A gradient must have its parameter's shape, which an expanded scalar has at no cost.
-        self.anchor.grad = None
-        self.anchor.data = gradient.new_zeros(()).expand_as(gradient)
-        self.anchor.grad = gradient
+        anchor = self.anchor
+        anchor.grad = None
+        anchor.data = gradient.new_zeros(()).expand_as(gradient)
+        anchor.grad = gradient
         self._ids, self._pushed = ids, False
 
     def _slices(self) -> IndexedSlices | None:
         if (gradient := self._gradient()) is None:
             return None
         self._pushed = True
-        return IndexedSlices(self._ids, to_arrays({self._name: gradient})[self._name])
+        return IndexedSlices(self._ids, to_gradients({self._name: gradient})[self._name])
 
     def _save_to_state_dict(self, *arguments: Any) -> None:
         """The rows are saved with the optimizer's state."""
@@ -274,6 +275,12 @@ def _in_calls(queries: Mapping[int, tuple[TableModule, _Query]]) -> Iterable[_Ca
 
 def look_up(pairs: Sequence[tuple[TableModule, torch.Tensor]]) -> list[Rows]:
     """From a Reader's mirrors, from prefetches that are current, or else from the server."""
+    if torch.jit.is_tracing():  # type: ignore[attr-defined,no-untyped-call]
+        raise error_for(
+            "FAILED_PRECONDITION",
+            "a trace would keep the rows of this call's ids for every input. Trace the layers "
+            "that come after the tables",
+        )
     rows, queries = {}, {}
     for number, (module, ids) in enumerate(pairs):
         if module._served is not None:
