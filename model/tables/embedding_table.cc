@@ -72,8 +72,9 @@ absl::StatusOr<Charge> EmbeddingTable::Reserve(size_t rows, size_t counters) con
 }
 
 uint64_t EmbeddingTable::BytesOfRows(const Table& options, const Rule* rule, uint64_t rows) {
-  constexpr uint64_t kBookkeeping = 39;  // A row's id and marks, and its share of the indexes.
-  return rows * (Format(options, rule).bytes + kBookkeeping);
+  constexpr uint64_t kBookkeeping = 36;  // A row's id and marks, and its share of the indexes.
+  const uint64_t payload_bytes = rows * Format(options, rule).bytes;
+  return payload_bytes + RecentLookups::BytesAt(payload_bytes) + rows * kBookkeeping;
 }
 
 void EmbeddingTable::SettleCharge() {

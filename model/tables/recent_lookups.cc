@@ -9,17 +9,15 @@ namespace {
 // Each is a pass over a step's ids, and more would cost as much as they spare.
 constexpr size_t kMostLookups = 8;
 
-size_t MostRememberedIds(size_t rows) { return std::min<size_t>(rows / 4, 1 << 20); }
-
 }  // namespace
 
-uint64_t RecentLookups::BytesAt(size_t rows) {
-  return MostRememberedIds(rows) * (sizeof(int64_t) + sizeof(RowNumber));
+uint64_t RecentLookups::BytesAt(uint64_t payload_bytes) {
+  return std::min<uint64_t>(payload_bytes / 64, 16 << 20);
 }
 
 void RecentLookups::Remember(std::vector<int64_t> ids, std::vector<RowNumber> rows,
-                             const RowStore& store) {
-  size_t room = MostRememberedIds(store.size());
+                             uint64_t payload_bytes) {
+  size_t room = BytesAt(payload_bytes) / (sizeof(int64_t) + sizeof(RowNumber));
   if (ids.empty() || ids.size() > room || !std::ranges::is_sorted(ids)) return;
   lookups_.insert(lookups_.begin(), {std::move(ids), std::move(rows)});
   size_t kept = 0;

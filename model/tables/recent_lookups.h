@@ -15,12 +15,12 @@ namespace gradpool {
 // changes no result. Not thread-safe.
 class RecentLookups {
  public:
-  // The most that it takes, for a store of so many rows.
-  static uint64_t BytesAt(size_t rows);
+  // The most that it takes, for a table whose rows' payloads take so much.
+  static uint64_t BytesAt(uint64_t payload_bytes);
 
-  // `rows` are those of `ids` in `store`, or kNoRow. It keeps only ids that are sorted, as a
-  // PyTorch worker's are.
-  void Remember(std::vector<int64_t> ids, std::vector<RowNumber> rows, const RowStore& store);
+  // `rows` are those of `ids`, or kNoRow. It keeps only ids that are sorted, as a PyTorch worker's
+  // are. `payload_bytes` is as above.
+  void Remember(std::vector<int64_t> ids, std::vector<RowNumber> rows, uint64_t payload_bytes);
   // Call it whenever a row is erased, which gives another a new number.
   void Forget() { lookups_.clear(); }
 

@@ -12,8 +12,9 @@ constexpr size_t kMostErasedAtOnce = 8192;
 
 uint64_t TrackedRows::BytesAt(size_t rows) const {
   if (rows == 0) return 0;
-  return store_.BytesAt(rows) + log_.byte_size() + rows / 8 + RecentLookups::BytesAt(rows) +
-         (by_step_ ? by_step_->byte_size() : 0) + (by_date_ ? by_date_->byte_size() : 0);
+  return store_.BytesAt(rows) + log_.byte_size() + rows / 8 +
+         RecentLookups::BytesAt(rows * payload_bytes_) + (by_step_ ? by_step_->byte_size() : 0) +
+         (by_date_ ? by_date_->byte_size() : 0);
 }
 
 void TrackedRows::set_now(Moment now) {

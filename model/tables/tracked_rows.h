@@ -50,7 +50,7 @@ class TrackedRows {
 
   // As RecentLookups' methods.
   void Remember(std::vector<int64_t> ids, std::vector<RowNumber> rows) {
-    recent_.Remember(std::move(ids), std::move(rows), store_);
+    recent_.Remember(std::move(ids), std::move(rows), store_.size() * payload_bytes_);
   }
   std::vector<RowNumber> FindSorted(std::span<const int64_t> ids, Executor& executor) const {
     return recent_.FindAll(ids, store_, executor);

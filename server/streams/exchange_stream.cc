@@ -133,10 +133,10 @@ class ExchangeStream final : public Stream, public Caller {
     if (shortcut_ && !AwaitShortcut()) HangUp();
   }
 
-  // For a client that is not to be answered. If it is still there, it will try again.
-  void HangUp() {
+  // With no answer. By default, the client has closed the shortcut or does not keep to its rules.
+  void HangUp(const char* why = "the stream's shortcut has ended") {
     OnClosed();
-    Finish(absl::CancelledError("the server has ended the stream"));
+    Finish(absl::CancelledError(why));
   }
 
   void OnFrame(const grpc::ByteBuffer& frame, bool by_shortcut) {
@@ -371,7 +371,7 @@ class ExchangeStream final : public Stream, public Caller {
   }
 
   void QueueFailure(const absl::Status& status, bool retry = false) {
-    if (!shared_.TakeInboxBack()) return HangUp();
+    if (!shared_.TakeInboxBack()) return HangUp("a call failed while its inbox was in use");
     Queue({FailureFrame(status, retry, Conclusion())});
   }
 

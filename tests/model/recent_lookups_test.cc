@@ -10,7 +10,8 @@ namespace {
 
 TEST(RecentLookupsTest, EachGradientReachesItsOwnRowWhateverCameAfterItsLookup) {
   constexpr int64_t kRange = 60'000;
-  Driven driven({.dim = 1, .init = Table::Init::kZeros}, Sgd{.lr = 1});
+  constexpr int64_t kDim = 64;  // A table of shorter rows would have no room to remember.
+  Driven driven({.dim = kDim, .init = Table::Init::kZeros}, Sgd{.lr = 1});
   std::map<int64_t, double> expected;
   std::mt19937_64 random(1);
   const auto draw = [&](size_t count) {
@@ -43,14 +44,17 @@ TEST(RecentLookupsTest, EachGradientReachesItsOwnRowWhateverCameAfterItsLookup) 
     std::erase_if(pushed, [](int64_t id) { return id % 5 == 0; });
     std::ranges::sort(pushed);
     pushed.erase(std::ranges::unique(pushed).begin(), pushed.end());
-    driven.Step(pushed, Tensor::Vector(std::vector<float>(pushed.begin(), pushed.end())));
+    Tensor gradient = Tensor::Zeros(DType::kFloat32, {std::ssize(pushed), kDim});
+    for (size_t i = 0; i < pushed.size(); ++i)
+      gradient.mutable_values<float>()[i * kDim] = static_cast<float>(pushed[i]);
+    driven.Step(pushed, gradient);
     for (const int64_t id : pushed) expected[id] -= static_cast<double>(id);
   }
 
   const TableRows rows = driven.table.Export({}).rows;
   std::map<int64_t, double> got;
   for (int64_t i = 0; i < rows.ids.size(); ++i)
-    got[rows.ids.values<int64_t>()[i]] = rows.values.values<float>()[i];
+    got[rows.ids.values<int64_t>()[i]] = rows.values.values<float>()[i * kDim];
   EXPECT_TRUE(got == expected);
 }
 
