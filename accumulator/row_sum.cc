@@ -115,7 +115,7 @@ SortedRows::SortedRows(RowSum& sum) : terms_(std::exchange(sum, {}).terms_) {
     const auto indices = terms_[term].rows.indices.values<int64_t>();
     for (size_t row = 0; row < indices.size(); ++row) *next++ = {indices[row], term, row};
   }
-  SortByIndex(mentions_);
+  SortByIndex(std::span(mentions_));
 
   // With no branch, for which indices repeat cannot be predicted.
   starts_.resize(total + 1);

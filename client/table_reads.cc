@@ -64,7 +64,7 @@ std::vector<Record> LastRecords(const std::vector<Page>& pages) {
     for (const int64_t id : pages[page].rows.ids.values<int64_t>())
       records.push_back({id, page, row++});
   }
-  SortByIndex(records);
+  SortByIndex(std::span(records));
   const auto same_id = [](const Record& a, const Record& b) { return a.index == b.index; };
   records.erase(records.begin(), std::unique(records.rbegin(), records.rend(), same_id).base());
   return records;

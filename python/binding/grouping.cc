@@ -22,7 +22,7 @@ std::array<Tensor, 4> GroupIds(const Tensor& given) {
   const std::span<const int64_t> ids = given.values<int64_t>();
   std::vector<Occurrence> sorted(ids.size());
   for (int64_t i = 0; i < given.size(); ++i) sorted[i] = {ids[i], i};
-  SortByIndex(sorted);
+  SortByIndex(std::span(sorted));
 
   std::array<Tensor, 4> groups;
   for (Tensor& one : groups) one = Tensor::Uninitialized(DType::kInt64, {given.size() + 1});

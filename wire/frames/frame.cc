@@ -4,13 +4,13 @@
 #include <google/protobuf/message_lite.h>
 
 #include <algorithm>
-#include <cstring>
 #include <mutex>
 #include <new>
 #include <optional>
 #include <string>
 
 #include "base/memory/buffer.h"
+#include "base/memory/copy.h"
 #include "base/status.h"
 #include "base/text/text.h"
 
@@ -146,9 +146,9 @@ absl::StatusOr<Chunk> Chunk::Parse(const grpc::ByteBuffer& frame,
   return chunk;
 }
 
-void Chunk::CopyTo(std::byte* out) const {
+void Chunk::CopyTo(std::byte* out, bool past_caches) const {
   for (const auto& piece : pieces_) {
-    std::memcpy(out, piece.data(), piece.size());
+    CopyBytes(out, reinterpret_cast<const std::byte*>(piece.data()), piece.size(), past_caches);
     out += piece.size();
   }
 }
@@ -169,7 +169,7 @@ absl::Status PayloadBuffer::Append(const Chunk& chunk) {
   if (chunk.size() > size_ - filled_) {
     return InvalidArgument("payload_size is %d, but %d bytes came", size_, filled_ + chunk.size());
   }
-  chunk.CopyTo(data_.get() + filled_);
+  chunk.CopyTo(data_.get() + filled_, /*past_caches=*/size_ >= kTooLargeForCaches);
   filled_ += chunk.size();
   return absl::OkStatus();
 }

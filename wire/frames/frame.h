@@ -38,7 +38,7 @@ class Chunk {
                                      google::protobuf::MessageLite& header);
 
   uint64_t size() const { return size_; }
-  void CopyTo(std::byte* out) const;
+  void CopyTo(std::byte* out, bool past_caches = false) const;
 
  private:
   std::vector<grpc::Slice> slices_;
