@@ -127,27 +127,32 @@ class RowStore {
 };
 
 // An id waits for the index, then for its row's page, and then for the rest of its row. So each
-// turn of the loop takes four ids through one stage each. Prefetches that came in bursts would be
-// dropped.
+// turn of the loop takes three bursts of ids through one stage each. The processor overlaps the
+// page walks of prefetches only within a tight loop, and drops some of a long one.
 template <typename Use>
 void RowStore::FindEach(std::span<const int64_t> ids, std::span<RowNumber> rows, size_t bytes,
                         Use use) const {
-  // The turns from an id's first stage to its others.
-  constexpr size_t kProbe = 16, kFetch = 24, kUse = 28;
-  std::array<uint64_t, kProbe> hashes = {};
-  const size_t count = ids.size();
-  // Before the first id has reached a stage, its position wraps round to beyond `count`.
-  for (size_t turn = 0; turn < count + kUse; ++turn) {
-    if (const size_t i = turn - kProbe; i < count) {
-      rows[i] = index_.Find(hashes[i % kProbe], [](RowNumber) { return true; });
+  constexpr size_t kBurst = 8;
+  std::array<uint64_t, 2 * kBurst> hashes = {};
+  const auto hash_of = [&](size_t i) -> uint64_t& { return hashes[i % hashes.size()]; };
+  for (size_t newest = 0; newest < ids.size() + 2 * kBurst; newest += kBurst) {
+    const auto for_burst = [&](size_t turns_ago, auto body) {
+      if (newest < turns_ago * kBurst) return;
+      const size_t first = newest - turns_ago * kBurst;
+      for (size_t i = first, end = std::min(first + kBurst, ids.size()); i < end; ++i) body(i);
+    };
+    for_burst(0, [&](size_t i) { hash_of(i) = HashOf(ids[i]); });
+    for_burst(0, [&](size_t i) { index_.Prefetch(hash_of(i)); });
+    for_burst(1,
+              [&](size_t i) { rows[i] = index_.Find(hash_of(i), [](RowNumber) { return true; }); });
+    for_burst(1, [&](size_t i) {
       if (rows[i] != kNoRow) PrefetchLine(Address(rows[i]));
-    }
-    if (turn < count) index_.Prefetch(hashes[turn % kProbe] = HashOf(ids[turn]));
-    if (const size_t i = turn - kFetch; i < count && bytes > 0) Prefetch(rows[i], bytes);
-    if (const size_t i = turn - kUse; i < count) {
+    });
+    for_burst(2, [&](size_t i) {
+      if (bytes > 0 && i + kBurst < ids.size()) Prefetch(rows[i + kBurst], bytes);
       if (rows[i] != kNoRow && id(rows[i]) != ids[i]) rows[i] = Find(ids[i]);
       if (rows[i] != kNoRow) use(i);
-    }
+    });
   }
 }
 
