@@ -2,6 +2,7 @@
 
 #include <functional>
 #include <random>
+#include <utility>
 
 #include "base/scramble.h"
 #include "gtest/gtest.h"
@@ -30,7 +31,7 @@ TEST(RadixSortTest, IsAStableSortOfIdsOfAnyKind) {
       std::vector<Item> items(size);
       for (size_t i = 0; i < size; ++i) items[i] = {static_cast<int64_t>(kinds[kind]()), i};
       std::vector<Item> expected = items;
-      std::ranges::stable_sort(expected, {}, &Item::index);
+      std::ranges::sort(expected, {}, [](Item item) { return std::pair(item.index, item.place); });
       SortByIndex(std::span(items));
       EXPECT_TRUE(items == expected) << "kind " << kind << ", size " << size;
     }
