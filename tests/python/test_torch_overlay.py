@@ -14,7 +14,7 @@ from torch import nn, optim
 from gradpool.torch import DistributedOptimizer
 
 from support import fails, in_threads, python, run
-from torch_support import assert_same_weights, loss_at, train
+from torch_support import MOVES_STORAGE, assert_same_weights, loss_at, train
 
 pytestmark = pytest.mark.usefixtures("server")
 
@@ -48,6 +48,7 @@ def assert_as_on_the_server(net, optimizer):
 
 @TRANSPORTS
 @pytest.mark.parametrize("has_frozen", [False, True])
+@MOVES_STORAGE
 def test_it_trains_as_in_pytorch_and_its_views_stay_good(transport, has_frozen):
     plain, net = large_net(), large_net()
     for one in (plain, net):
@@ -65,6 +66,7 @@ def test_it_trains_as_in_pytorch_and_its_views_stay_good(transport, has_frozen):
 
 
 @TRANSPORTS
+@MOVES_STORAGE
 def test_agreed_no_write_goes_unnoticed_or_comes_back_later(transport, tmp_path):
     net = large_net()
     optimizer = DistributedOptimizer(sgd(net), net, transport=transport)
@@ -87,6 +89,7 @@ def test_agreed_no_write_goes_unnoticed_or_comes_back_later(transport, tmp_path)
 
 
 @pytest.mark.parametrize("transport", ["shm", "network"])
+@MOVES_STORAGE
 def test_rounded_weights_are_mapped_too(transport):
     net = large_net()
     optimizer = DistributedOptimizer(sgd(net), net, transport=transport, compression="bfloat16")
@@ -98,6 +101,7 @@ def test_rounded_weights_are_mapped_too(transport):
         assert_as_on_the_server(net, optimizer)
 
 
+@MOVES_STORAGE
 def test_a_net_that_is_moved_in_inference_mode_can_be_trained():
     plain, net = large_net(), large_net()
     inner = sgd(net)
@@ -123,6 +127,7 @@ def test_a_script_that_writes_to_all_its_weights_ends_up_with_copies_and_the_sam
     assert resource.getrusage(resource.RUSAGE_THREAD).ru_minflt - faults < pages / 4
 
 
+@MOVES_STORAGE
 def test_after_its_optimizer_a_net_keeps_one_segment():
     def private_mappings():
         gc.collect()
@@ -136,6 +141,7 @@ def test_after_its_optimizer_a_net_keeps_one_segment():
     assert private_mappings() == before + 1
 
 
+@MOVES_STORAGE
 def test_only_a_change_of_bits_breaks_a_backward_pass():
     net = large_net()
     before_wrapping = net[2].weight.square().sum()

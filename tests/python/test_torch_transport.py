@@ -12,7 +12,7 @@ import gradpool
 from gradpool.torch import DistributedOptimizer
 
 from support import fails, python, run
-from torch_support import assert_same_weights, loss_at, train
+from torch_support import MOVES_STORAGE, assert_same_weights, loss_at, train
 
 pytestmark = pytest.mark.usefixtures("server")
 
@@ -72,6 +72,7 @@ def test_each_way_of_zeroing_matches_pytorch(transport, device):
     assert_same_weights(net, plain)
 
 
+@MOVES_STORAGE
 def test_lasting_gradients_move_into_buffers_unless_something_shares_their_memory():
     net = wide_net()
     own = np.zeros((256, 4), np.float32)

@@ -3,11 +3,17 @@
 import io
 from functools import partial
 
+import pytest
 import torch
 from torch import nn, optim
 from torch.optim import lr_scheduler
 
 from gradpool.torch import DistributedOptimizer
+
+MOVES_STORAGE = pytest.mark.skipif(
+    not hasattr(torch._C, "_storage_Use_Count"),
+    reason="this PyTorch cannot tell whether a storage has views, so none is moved",
+)
 
 
 def mlp(seed=0, dtype=torch.float64):

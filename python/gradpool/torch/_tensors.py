@@ -49,6 +49,10 @@ def write(pairs: Sequence[tuple[torch.Tensor, Array]], narrows: bool = False) ->
     upload(targets, sources, narrows)
 
 
+# PyTorch 2.3 for the CPU alone does not.
+_COUNTS_USERS = hasattr(torch._C, "_storage_Use_Count")
+
+
 def _count_users(tensor: torch.Tensor) -> int:
     return int(torch._C._storage_Use_Count(tensor.untyped_storage()._cdata))
 
@@ -62,8 +66,8 @@ def has_own_memory(tensor: torch.Tensor) -> bool:
 
 
 def is_alone(tensor: torch.Tensor) -> bool:
-    """Whether no view or array shares its memory, so that nobody would notice if that moved."""
-    return _count_users(tensor) == _count_users(torch.empty(1, device="cpu"))
+    """Whether it is known that no view or array shares its memory, which may therefore move."""
+    return _COUNTS_USERS and _count_users(tensor) == _count_users(torch.empty(1, device="cpu"))
 
 
 def view_of(tensor: torch.Tensor) -> Array | None:
